@@ -1,0 +1,153 @@
+"""Times Warpsmith's GEMMs beside DeepGEMM (block-scaled FP8) and cuBLAS or CUTLASS (bf16)."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import warpsmith
+from common import (
+    ROTATED_BYTES,
+    Call,
+    column_major,
+    dequantize,
+    describe_machine,
+    random_fp8,
+    require_close,
+    summarize,
+    time_alternately,
+)
+from torch import Tensor
+
+
+class Shape(NamedTuple):
+    layout: str
+    groups: int
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        rows = str(self.m) if self.layout == "dense" else f"{self.groups} x {self.m}"
+        return f"{self.layout:<10} {rows:>9} {self.n:>6} {self.k:>6}"
+
+    def copies(self, element_bytes: int) -> int:
+        return -(-ROTATED_BYTES // (self.groups * self.n * self.k * element_bytes))
+
+    def weights(self) -> tuple[int, ...]:
+        return (self.n, self.k) if self.layout == "dense" else (self.groups, self.n, self.k)
+
+    def rows(self) -> tuple[int, ...]:
+        return (self.groups, self.m) if self.layout == "masked" else (self.groups * self.m,)
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        batched = a.view(self.groups, self.m, self.k) @ b.view(self.groups, self.n, self.k).mT
+        return batched.view(*self.rows(), self.n)
+
+    def counts(self) -> Tensor | None:
+        counts = torch.full((self.groups,), self.m, dtype=torch.int32, device="cuda")
+        return counts if self.layout == "masked" else None
+
+    def row_ids(self) -> Tensor | None:
+        ids = torch.arange(self.groups, dtype=torch.int32, device="cuda").repeat_interleave(self.m)
+        return ids if self.layout == "contiguous" else None
+
+
+DENSE = [
+    Shape("dense", 1, m, n, k)
+    for n, k in [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)]
+    for m in (64, 128, 4096)
+]
+GROUPED = [
+    Shape(layout, groups, m, n, k)
+    for layout, groups, m in [("masked", 32, 16), ("masked", 32, 128), ("contiguous", 8, 4096)]
+    for n, k in [(4096, 7168), (7168, 2048)]
+]
+
+
+def check_and_time(sides: dict[str, Call], out: Tensor, expected: Tensor, calls: int) -> list[float]:
+    for name, call in sides.items():
+        out.fill_(torch.nan)
+        result = call(0)
+        got = result.view_as(out) if isinstance(result, Tensor) else out
+        require_close(name, got, expected, 1e-4)
+    return list(time_alternately(sides, max(calls, 2)).values())
+
+
+def time_fp8(shape: Shape) -> list[float]:
+    import deep_gemm
+
+    a = column_major(random_fp8((*shape.rows(), shape.k), 1))
+    first = random_fp8(shape.weights(), 128)
+    b = [(first[0].clone(), first[1].clone()) for _ in range(shape.copies(1))]
+    out = torch.empty(*shape.rows(), shape.n, dtype=torch.bfloat16, device="cuda")
+    counts, row_ids = shape.counts(), shape.row_ids()
+
+    def peer(index: int, overlap: bool) -> None:
+        deep_gemm.set_pdl(overlap)
+        operands = a, b[index % len(b)], out
+        if shape.layout == "dense":
+            deep_gemm.fp8_gemm_nt(*operands, compiled_dims="nk")
+        elif shape.layout == "masked":
+            deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(*operands, counts, shape.m)
+        else:
+            deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(*operands, row_ids)
+
+    sides: dict[str, Call] = {
+        "Warpsmith": lambda i: warpsmith.gemm(a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids),
+        "DeepGEMM": lambda i: peer(i, False),
+        "DeepGEMM with PDL": lambda i: peer(i, True),
+    }
+    return check_and_time(sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b))
+
+
+def time_bf16(shape: Shape) -> list[float]:
+    a = torch.randn(*shape.rows(), shape.k, dtype=torch.bfloat16, device="cuda")
+    first = torch.randn(shape.weights(), dtype=torch.bfloat16, device="cuda")
+    b = [first.clone() for _ in range(shape.copies(2))]
+    out = torch.empty(*shape.rows(), shape.n, dtype=torch.bfloat16, device="cuda")
+    counts, row_ids = shape.counts(), shape.row_ids()
+    ends = torch.arange(1, shape.groups + 1, dtype=torch.int32, device="cuda") * shape.m
+
+    def peer(index: int) -> Tensor:
+        if shape.layout == "dense":
+            return torch.matmul(a, b[index % len(b)].mT, out=out)
+        return torch._grouped_mm(a.view(-1, shape.k), b[index % len(b)].mT, offs=ends)
+
+    sides: dict[str, Call] = {
+        "Warpsmith": lambda i: warpsmith.gemm(a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids),
+        "torch": peer,
+    }
+    return check_and_time(sides, out, shape.product(a.float(), first.float()), len(b))
+
+
+def compare(title: str, peers: list[str], shapes: list[Shape], time: Callable[[Shape], list[float]]) -> None:
+    """Each ratio is against the faster of the peer's settings."""
+    names = "".join(f"{name:>12}" for name in ["Warpsmith", *peers])
+    print(f"{title}, us\n{'layout':<10} {'M':>9} {'N':>6} {'K':>6}{names}   ratio")
+    ratios = []
+    for shape in shapes:
+        times = time(shape)
+        ratios.append(min(times[1:]) / times[0])
+        print(f"{shape}{''.join(f'{us:12.1f}' for us in times)}  {ratios[-1]:5.2f}x", flush=True)
+    summarize(title, ratios)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["fp8", "bf16"])
+    only = parser.parse_args().only
+    print(describe_machine())
+    torch.manual_seed(0)
+    if only != "bf16":
+        compare("FP8 dense", ["DeepGEMM", "with PDL"], DENSE, time_fp8)
+        compare("FP8 grouped", ["DeepGEMM", "with PDL"], GROUPED, time_fp8)
+    if only != "fp8":
+        compare("bf16 dense", ["cuBLAS"], DENSE, time_bf16)
+        compare("bf16 grouped", ["grouped_mm"], GROUPED, time_bf16)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+//! Reads a framework's tensors without linking to the framework.
+//!
+//! PyTorch 2.10 and later offer DLPack's C exchange table, which gives a tensor's layout and the
+//! current stream without a Python call. Anything else goes through `warpsmith._torch`.
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr, slice,
+    sync::OnceLock,
+};
+
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    ffi, intern,
+    prelude::*,
+    types::PyTuple,
+};
+use warpsmith::{DType, Device, Operand, Stream, TensorView};
+
+use crate::to_python;
+
+const CUDA: i32 = 2;
+const MAX_RANK: usize = 3;
+
+/// `DLTensor` of dlpack.h.
+#[repr(C)]
+struct DlTensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    rank: i32,
+    type_code: u8,
+    type_bits: u8,
+    type_lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLPackExchangeAPI` of dlpack.h, major version 1.
+#[repr(C)]
+struct Exchange {
+    major: u32,
+    minor: u32,
+    older: *const c_void,
+    unused: [*const c_void; 3],
+    describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int>,
+    current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
+}
+
+fn exchange(tensor: &Bound<'_, PyAny>) -> Option<&'static Exchange> {
+    let capsule =
+        tensor.get_type().getattr(intern!(tensor.py(), "__dlpack_c_exchange_api__")).ok()?;
+    let name = c"dlpack_exchange_api".as_ptr();
+    // SAFETY: a capsule of this name holds a table that lives as long as the process and starts
+    // with its version, which is read before the rest is trusted.
+    unsafe {
+        if ffi::PyCapsule_IsValid(capsule.as_ptr(), name) == 0 {
+            return None;
+        }
+        let table = ffi::PyCapsule_GetPointer(capsule.as_ptr(), name);
+        (*table.cast::<u32>() == 1).then(|| &*table.cast::<Exchange>())
+    }
+}
+
+/// A tensor on a CUDA device, before its type and rank have been accepted.
+struct Layout<'a> {
+    ordinal: u32,
+    address: u64,
+    dtype: DType,
+    shape: &'a [i64],
+    strides: &'a [i64],
+}
+
+impl Layout<'_> {
+    fn view<'py>(&self, name: &str) -> PyResult<TensorView<'py>> {
+        let rank = self.shape.len();
+        if rank > MAX_RANK || self.strides.len() != rank {
+            return Err(PyValueError::new_err(format!(
+                "{name}: may have {MAX_RANK} dimensions, not {rank}"
+            )));
+        }
+        let sizes = |values: &[i64]| -> [usize; MAX_RANK] {
+            // A negative stride becomes one that no address space can hold, and is refused.
+            std::array::from_fn(|axis| values.get(axis).map_or(0, |&value| value as usize))
+        };
+        let (shape, strides) = (sizes(self.shape), sizes(self.strides));
+        // SAFETY: the framework vouches for the memory. The tensor lives through the call, and its
+        // allocator reuses memory only in the order of the current stream, where the work goes.
+        let view = unsafe {
+            device(self.ordinal)?.view(self.address, self.dtype, &shape[..rank], &strides[..rank])
+        };
+        view.map_err(|error| PyValueError::new_err(format!("{name}: its {error}")))
+    }
+}
+
+/// `Device::cuda` without its lock.
+fn device(ordinal: u32) -> PyResult<&'static Device> {
+    static OPEN: [OnceLock<Device>; 256] = [const { OnceLock::new() }; 256];
+    let slot = OPEN
+        .get(ordinal as usize)
+        .ok_or_else(|| PyValueError::new_err(format!("there is no cuda:{ordinal}")))?;
+    match slot.get() {
+        Some(device) => Ok(device),
+        None => Device::cuda(ordinal).map(|device| slot.get_or_init(|| device)).map_err(to_python),
+    }
+}
+
+/// Gives `then` the layout of a CUDA tensor of a supported type, or explains why it is not one.
+fn with_layout<T>(
+    name: &str,
+    tensor: &Bound<'_, PyAny>,
+    then: impl FnOnce(Layout<'_>) -> PyResult<T>,
+) -> PyResult<T> {
+    if let Some(describe) = exchange(tensor).and_then(|table| table.describe) {
+        // SAFETY: zeros are a valid DLTensor. The table belongs to this tensor's type, and on
+        // success the shape and strides have `rank` entries and live until Python code runs again.
+        unsafe {
+            let mut raw: DlTensor = std::mem::zeroed();
+            if describe(tensor.as_ptr(), &mut raw) != 0 {
+                // The slow way below gives a message that names the argument.
+                ffi::PyErr_Clear();
+            } else if let (CUDA, Some(dtype)) = (raw.device_type, dtype(&raw)) {
+                let list = |values: *const i64| match values.is_null() {
+                    true => &[][..],
+                    false => slice::from_raw_parts(values, raw.rank as usize),
+                };
+                let address = raw.data as u64 + raw.byte_offset;
+                return then(Layout {
+                    ordinal: raw.device_id as u32,
+                    address,
+                    dtype,
+                    shape: list(raw.shape),
+                    strides: list(raw.strides),
+                });
+            }
+        }
+    }
+    let described = helpers(tensor.py())?.call_method1("describe", (name, tensor))?;
+    let (ordinal, address, dtype, shape, strides): (u32, u64, String, Vec<i64>, Vec<i64>) =
+        described.extract()?;
+    let dtype =
+        dtype.parse().map_err(|error| PyValueError::new_err(format!("{name}: its {error}")))?;
+    then(Layout { ordinal, address, dtype, shape: &shape, strides: &strides })
+}
+
+fn dtype(raw: &DlTensor) -> Option<DType> {
+    match (raw.type_code, raw.type_bits, raw.type_lanes) {
+        (0, 32, 1) => Some(DType::Int32),
+        (0, 64, 1) => Some(DType::Int64),
+        (1, 8, 1) => Some(DType::Uint8),
+        (2, 16, 1) => Some(DType::Fp16),
+        (2, 32, 1) => Some(DType::Fp32),
+        (4, 16, 1) => Some(DType::Bf16),
+        (10, 8, 1) => Some(DType::E4m3fn),
+        _ => None,
+    }
+}
+
+fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import(intern!(py, "warpsmith._torch"))
+}
+
+pub fn view<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<TensorView<'py>> {
+    with_layout(name, tensor, |layout| layout.view(name))
+}
+
+pub fn optional_view<'py>(
+    name: &str,
+    tensor: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Option<TensorView<'py>>> {
+    tensor.map(|tensor| view(name, tensor)).transpose()
+}
+
+/// The values of a tensor or of a (values, scales) pair, and the scales.
+fn split<'py>(
+    name: &str,
+    operand: &Bound<'py, PyAny>,
+) -> PyResult<(Bound<'py, PyAny>, Option<Bound<'py, PyAny>>)> {
+    match operand.cast::<PyTuple>() {
+        Err(_) => Ok((operand.clone(), None)),
+        Ok(pair) if pair.len() == 2 => Ok((pair.get_item(0)?, Some(pair.get_item(1)?))),
+        Ok(other) => Err(PyTypeError::new_err(format!(
+            "{name}: must be a tensor or a (values, scales) pair, not a tuple of {}",
+            other.len()
+        ))),
+    }
+}
+
+pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand<'py>> {
+    let (values, scales) = split(name, operand)?;
+    let values = view(name, &values)?;
+    let Some(scales) = scales else { return Ok(values.into()) };
+    // The name is only spelt out on failure, to keep formatting off the hot path.
+    let scales = view(name, &scales).or_else(|_| view(&format!("scales of {name}"), &scales))?;
+    Ok(Operand::scaled(values, scales))
+}
+
+/// The framework's current stream on the device of `operand`.
+pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyResult<Stream> {
+    let (tensor, _) = split(name, operand)?;
+    let ordinal = with_layout(name, &tensor, |layout| Ok(layout.ordinal))?;
+    let mut handle = ptr::null_mut();
+    let handle = match exchange(&tensor).and_then(|table| table.current_stream) {
+        // SAFETY: the function writes one pointer, and sets a Python error if it fails.
+        Some(current) => match unsafe { current(CUDA, ordinal as i32, &mut handle) } {
+            0 => handle as usize,
+            _ => return Err(PyErr::fetch(tensor.py())),
+        },
+        None => helpers(tensor.py())?.call_method1("current_stream", (ordinal,))?.extract()?,
+    };
+    // SAFETY: it is this device's current stream, which the framework keeps through the call.
+    let mut stream = unsafe { Stream::from_raw(device(ordinal)?, handle) };
+    sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
+    Ok(stream)
+}

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture
+def torch():
+    """PyTorch with a Hopper GPU as its default device. Without one the test is skipped."""
+    torch = pytest.importorskip("torch", reason="needs PyTorch and a Hopper GPU")
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    yield torch
+    torch.set_default_device(None)
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fp8(torch):
+    """Block quantisation written with PyTorch alone."""
+
+    def spread(scales, shape, block_rows):
+        wide = scales.repeat_interleave(block_rows, -2).repeat_interleave(128, -1)
+        return wide[..., : shape[-2], : shape[-1]]
+
+    def quantize(x, block_rows=128):
+        *lead, rows, columns = x.shape
+        padded = torch.nn.functional.pad(x.float(), (0, -columns % 128, 0, -rows % block_rows))
+        blocks = padded.view(*lead, -1, block_rows, padded.shape[-1] // 128, 128)
+        scales = blocks.abs().amax((-3, -1)).clamp(min=1e-10) / 448
+        return (x / spread(scales, x.shape, block_rows)).to(torch.float8_e4m3fn), scales
+
+    def dequantize(pair, block_rows=128):
+        return pair[0].float() * spread(pair[1], pair[0].shape, block_rows)
+
+    return SimpleNamespace(quantize=quantize, dequantize=dequantize)
+
+
+@pytest.fixture
+def calc_diff():
+    """DeepGEMM's measure of difference, over everything or for each row."""
+
+    def measure(got, expected, dim=None):
+        got, expected = got.double(), expected.double()
+        return 1 - 2 * (got * expected).sum(dim) / (got * got + expected * expected).sum(dim)
+
+    return measure
+
+
+@pytest.fixture
+def python():
+    """Runs a program in a new interpreter and returns what it printed."""
+
+    def run(program, env=None):
+        done = subprocess.run(
+            [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

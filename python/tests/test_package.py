@@ -1,0 +1,44 @@
+"""What holds without a GPU."""
+
+import importlib.resources
+
+import pytest
+import warpsmith
+from warpsmith import moe
+
+
+def test_import_loads_neither_torch_nor_a_vendor_library(python):
+    program = """
+import sys, warpsmith
+maps = open("/proc/self/maps").read()
+print("torch" in sys.modules, "libcuda" in maps, "libnvrtc" in maps, warpsmith.stats().compiled)
+"""
+    assert python(program) == "False False False 0"
+
+
+def test_the_package_is_typed():
+    files = importlib.resources.files("warpsmith")
+    assert files.joinpath("py.typed").is_file()
+    assert files.joinpath("_native.pyi").is_file()
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: warpsmith.gemm([1.0], [1.0]), "a"),
+        (lambda: warpsmith.gemm([1.0], [1.0], out=[1.0]), "a"),
+        (lambda: warpsmith.gemm((1, 2, 3), [1.0], out=[1.0]), "a"),
+        (lambda: warpsmith.quantize(None), "x"),
+        (lambda: warpsmith.pack("text"), "source"),
+        (lambda: moe.sort(3, 8), "ids"),
+        (lambda: moe.Layer(moe.Mlp(1, 2, 3)), "experts.gate"),
+    ],
+)
+def test_what_is_not_a_tensor_is_refused_by_name(call, name):
+    with pytest.raises(TypeError, match=f"^{name}: must be a"):
+        call()
+
+
+def test_a_router_refuses_counts_out_of_range():
+    with pytest.raises(ValueError, match="^top_k: must be a whole number from 1 to 32, not -1"):
+        moe.Router("softmax", -1)

@@ -1,0 +1,29 @@
+"""GPU kernels for mixture-of-experts inference, compiled at first use and cached by hash.
+
+Every call takes PyTorch tensors, runs on their device's current stream, and can be captured in a
+CUDA graph. A bad argument raises ValueError or TypeError before anything is launched. There is no
+backward pass.
+"""
+
+from dataclasses import dataclass
+
+from . import _native, moe
+from ._gemm import gemm, pack, quantize
+from ._native import Error, __version__
+
+__all__ = ["Error", "Stats", "__version__", "gemm", "moe", "pack", "quantize", "stats"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Kernels that were compiled, read from the disk cache, or found damaged there."""
+
+    compiled: int
+    cached: int
+    damaged: int
+    compile_seconds: float
+
+
+def stats() -> Stats:
+    """What this process has compiled and found in the cache so far."""
+    return Stats(*_native.stats())

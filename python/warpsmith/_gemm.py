@@ -1,0 +1,72 @@
+"""Products, and preparing their operands."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._torch import Operand, new_operand, padded, result_type, torch, values_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    out: Operand | None = None,
+    out_dtype: dtype | None = None,
+    up: Operand | None = None,
+    ends: Tensor | None = None,
+    row_ids: Tensor | None = None,
+    counts: Tensor | None = None,
+    expected_rows: int | None = None,
+    sms: int | None = None,
+) -> Operand:
+    """`a @ b.mT` on the current stream, for `a` of [M, K] and `b` of [N, K].
+
+    Both are bfloat16, float16, or (float8_e4m3fn, scales) pairs; the scales' shape says whether
+    they are per tensor, per row or per block. K is a multiple of 8, and rows are contiguous and
+    start at multiples of 16 bytes (see `pack`).
+
+    Args:
+        out: Where to write. Without it a result of `out_dtype` is allocated: by default the
+            operands' type, or bfloat16 for FP8. An FP8 result is a pair, scaled per 1x128 block.
+        up: A second matrix like `b`, which makes the result `silu(a @ b.mT) * (a @ up.mT)`.
+        ends: For `b` of [groups, N, K]: int32 [groups], where each group's rows of `a` end.
+        row_ids: Or int32 [M], each row's group or -1. Groups start at multiples of 128 rows.
+        counts: Or int32 [groups], the rows in use of `a` as [groups, M, K].
+        expected_rows: A group's usual number of rows. It only guides the choice of tiles.
+        sms: The most multiprocessors to use.
+
+    Rows that belong to no group are not written.
+    """
+    if out is None:
+        values = values_of("a", a)
+        shape = values.shape[:-1] + values_of("b", b).shape[-2:-1]
+        out = new_operand(values, shape, out_dtype or result_type(values))
+    elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
+        raise ValueError(f"out: must have out_dtype, {out_dtype}")
+    _native.gemm(a, b, up, out, (ends, row_ids, counts), expected_rows, sms)
+    return out
+
+
+def quantize(x: Tensor, *, out: Operand | None = None, sms: int | None = None) -> Operand:
+    """`x` of [rows, K] as float8_e4m3fn values and a float32 scale for each 1x128 block."""
+    if out is None:
+        out = new_operand(x, values_of("x", x).shape, torch().float8_e4m3fn)
+    _native.quantize(x, out, sms)
+    return out
+
+
+def pack(source: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A copy of `source` whose rows are contiguous and padded to multiples of 16 bytes.
+
+    Only transposed weights, and FP8 ones whose K is not a multiple of 16, need it. Scales stay as
+    they are. `pack(new, out=packed[e])` replaces one expert in place.
+    """
+    if out is None:
+        out = padded(source, values_of("source", source).shape, source.dtype)
+    _native.pack(source, out)
+    return out

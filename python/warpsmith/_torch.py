@@ -1,0 +1,70 @@
+"""What the package needs from PyTorch, which is imported only once a tensor has been passed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+Operand: TypeAlias = "Tensor | tuple[Tensor, Tensor]"
+"""A tensor, or FP8 values with their float32 scales."""
+
+SCALE_BLOCK = 128
+_ROW_ALIGNMENT = 16
+
+
+def torch() -> ModuleType:
+    """The module, which whoever made a tensor has imported already."""
+    return sys.modules["torch"]
+
+
+def values_of(name: str, operand: Operand) -> Tensor:
+    values = operand[0] if isinstance(operand, tuple) and operand else operand
+    if "torch" not in sys.modules or not isinstance(values, torch().Tensor):
+        raise TypeError(f"{name}: must be a torch tensor, not {type(values).__name__}")
+    return values
+
+
+def describe(name: str, tensor: Tensor) -> tuple[int, int, str, Sequence[int], Sequence[int]]:
+    """A tensor's device, address, dtype, shape and strides, for the native module."""
+    if values_of(name, tensor) is not tensor:
+        raise TypeError(f"{name}: must be one tensor, without scales")
+    if not tensor.is_cuda:
+        raise ValueError(f"{name}: must be on a CUDA device, not on {tensor.device}")
+    if tensor.layout != torch().strided:
+        raise ValueError(f"{name}: must be a dense tensor, not {tensor.layout}")
+    return tensor.device.index, tensor.data_ptr(), str(tensor.dtype), tensor.shape, tensor.stride()
+
+
+def current_stream(device: int) -> int:
+    return int(torch().cuda.current_stream(device).cuda_stream)
+
+
+def is_fp8(element: dtype) -> bool:
+    return bool(element == torch().float8_e4m3fn)
+
+
+def result_type(values: Tensor) -> dtype:
+    """What a product of `values` gives unless told otherwise."""
+    return torch().bfloat16 if is_fp8(values.dtype) else values.dtype
+
+
+def padded(like: Tensor, shape: Sequence[int], element: dtype) -> Tensor:
+    """An uninitialised tensor whose rows start at multiples of 16 bytes."""
+    *lead, columns = shape or (1,)
+    padding = -columns % (_ROW_ALIGNMENT // element.itemsize)
+    whole = like.new_empty((*lead, columns + padding), dtype=element)
+    return whole[..., :columns] if padding else whole
+
+
+def new_operand(like: Tensor, shape: Sequence[int], element: dtype) -> Operand:
+    """An uninitialised result. FP8 gets padded rows and column-major block scales."""
+    if not is_fp8(element) or len(shape) < 2:
+        return like.new_empty(shape, dtype=element)
+    *lead, rows, columns = shape
+    scales = like.new_empty((*lead, -(-columns // SCALE_BLOCK), rows), dtype=torch().float32)
+    return padded(like, shape, element), scales.mT

@@ -1,0 +1,227 @@
+"""A mixture-of-experts layer on one GPU: `Layer` as one call, and its stages on their own."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from . import _native
+from ._torch import SCALE_BLOCK, Operand, new_operand, result_type, torch, values_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+__all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort"]
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """The rule that picks experts. Ids are distinct, best first; a tie goes to the lower id.
+
+    Attributes:
+        scoring: Softmax over all experts then top-k; top-k then softmax; or a sigmoid of each.
+        bias: float32 [experts], added to the scores for choosing only.
+        groups: Equal groups of experts, of which only the best `top_groups` are chosen from.
+        renormalize: Whether a token's weights are divided by their sum.
+        scale: Multiplies the weights, last of all.
+    """
+
+    scoring: Literal["softmax", "top_k_softmax", "sigmoid"]
+    top_k: int
+    _: KW_ONLY
+    bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = False
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("top_k", "groups", "top_groups"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or not 1 <= value <= 32:
+                raise ValueError(f"{name}: must be a whole number from 1 to 32, not {value!r}")
+
+
+class Mlp(NamedTuple):
+    """The weights of `down(silu(gate(x)) * up(x))`, as checkpoints store them.
+
+    `gate` and `up` are [experts, intermediate, hidden] and `down` is [experts, hidden,
+    intermediate]; shared experts have no first dimension. FP8 weights are (values, scales) pairs.
+    """
+
+    gate: Operand
+    up: Operand
+    down: Operand
+
+    @classmethod
+    def fused(cls, gate_up: Operand, down: Operand, *, up_first: bool = False) -> Mlp:
+        """From a matrix that holds all the gate's rows and then all of up's. Nothing is copied."""
+        values = values_of("gate_up", gate_up)
+        if values.dim() < 2 or values.shape[-2] % 2:
+            raise ValueError(f"gate_up: must have an even number of rows, not {list(values.shape)}")
+        halves: list[Operand] = list(values.tensor_split(2, dim=-2))
+        if isinstance(gate_up, tuple):
+            halves = list(zip(halves, _split_scales(values, gate_up[1]), strict=True))
+        gate, up = reversed(halves) if up_first else halves
+        return cls(gate, up, down)
+
+
+def _split_scales(values: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
+    axis = values.dim() - 2
+    if values_of("scales of gate_up", scales).dim() <= axis or scales.shape[axis] == 1:
+        return scales, scales
+    rows = values.shape[axis]
+    if scales.shape[axis] != rows and rows % (2 * SCALE_BLOCK):
+        raise ValueError(
+            f"gate_up: has halves of {rows // 2} rows, so a block of its scales may cover both; "
+            "give gate and up apart, each with its own scales"
+        )
+    return tuple(scales.tensor_split(2, dim=axis))
+
+
+class Layer:
+    """Routed experts, and optionally shared ones.
+
+    It keeps the tensors that it is given and no other state, so weights can be overwritten between
+    calls or replays. With `gate` ([experts, hidden]) and `router` it routes for itself.
+    """
+
+    def __init__(
+        self,
+        experts: Mlp,
+        *,
+        shared: Mlp | None = None,
+        gate: Tensor | None = None,
+        router: Router | None = None,
+    ) -> None:
+        if (gate is None) != (router is None):
+            raise ValueError("gate and router: must be given together")
+        self._experts = experts
+        self._shared = shared
+        self._own_routing = None if gate is None or router is None else (gate, router)
+        # Refuses bad weights now, not at the first call.
+        self.workspace_bytes(0, 1)
+
+    def workspace_bytes(self, tokens: int, top_k: int | None = None) -> int:
+        """Bytes of workspace for up to `tokens`. `top_k` is the router's unless it is given."""
+        if top_k is None:
+            if self._own_routing is None:
+                raise ValueError("top_k: must be given, as the layer has no router")
+            top_k = self._own_routing[1].top_k
+        return _native.workspace_bytes(self._experts, self._shared, tokens, top_k)
+
+    def __call__(
+        self,
+        x: Operand,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+        invalid_ids: Tensor | None = None,
+        sms: int | None = None,
+    ) -> Tensor:
+        """The layer's result for `x` of [tokens, hidden].
+
+        Args:
+            x: bfloat16 or float16; with FP8 weights and `ids`, also a quantised pair.
+            ids: int32 or int64 [tokens, top_k], in place of the router. -1 marks an unused slot.
+            weights: [tokens, top_k], to go with `ids`.
+            out: Where to write; it may be `x`. Allocated if not given.
+            workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
+            invalid_ids: One int32, which gains the number of other `ids` that name no expert.
+            sms: The most multiprocessors to use.
+        """
+        values = values_of("x", x)
+        routing: tuple[Tensor, Router] | tuple[Tensor, Tensor, Tensor | None]
+        if ids is not None and weights is not None:
+            routing, top_k = (ids, weights, invalid_ids), _slots("ids", ids)[1]
+        elif ids is None and weights is None and self._own_routing is not None:
+            routing, top_k = self._own_routing, self._own_routing[1].top_k
+        else:
+            raise ValueError("ids and weights: must both be given, or neither if there is a router")
+        if out is None:
+            out = values.new_empty(values.shape, dtype=result_type(values))
+        if workspace is None:
+            size = self.workspace_bytes(values.shape[0] if values.dim() else 0, top_k)
+            workspace = values.new_empty(size, dtype=torch().uint8)
+        _native.layer(self._experts, self._shared, x, routing, out, workspace, sms)
+        return out
+
+
+def _slots(name: str, tensor: Tensor) -> tuple[int, int]:
+    shape = values_of(name, tensor).shape
+    if len(shape) != 2:
+        raise ValueError(f"{name}: must have the shape [tokens, top_k], not {list(shape)}")
+    return shape[0], shape[1]
+
+
+def route(
+    logits: Tensor,
+    router: Router,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+    sms: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """int32 ids and float32 weights, both [tokens, top_k], from `logits` of [tokens, experts]."""
+    if out is None:
+        shape = (*values_of("logits", logits).shape[:1], router.top_k)
+        out = logits.new_empty(shape, dtype=torch().int32), logits.new_empty(shape, dtype=torch().float32)
+    _native.route(router, logits, *out, sms)
+    return out
+
+
+def sort(
+    ids: Tensor,
+    experts: int,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+    invalid_ids: Tensor | None = None,
+    sms: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each slot's row in a stable order by expert, and where each expert's rows end.
+
+    An id that names no expert gets row -1. Unless it is -1 itself, it is counted in `invalid_ids`.
+    """
+    if out is None:
+        shape, int32 = _slots("ids", ids), torch().int32
+        out = ids.new_empty(shape, dtype=int32), ids.new_empty(experts, dtype=int32)
+    elif values_of("ends", out[1]).shape != (experts,):
+        raise ValueError(f"ends: must have the shape [{experts}], not {list(out[1].shape)}")
+    _native.sort(ids, *out, invalid_ids, sms)
+    return out
+
+
+def scatter(
+    x: Operand,
+    rows: Tensor,
+    *,
+    out: Operand | None = None,
+    out_dtype: dtype | None = None,
+    sms: int | None = None,
+) -> Operand:
+    """Each token of `x` copied to its `rows`; quantised, if `out_dtype` is FP8 and `x` is not."""
+    if out is None:
+        values, (tokens, top_k) = values_of("x", x), _slots("rows", rows)
+        out = new_operand(values, (tokens * top_k, *values.shape[-1:]), out_dtype or values.dtype)
+    elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
+        raise ValueError(f"out: must have out_dtype, {out_dtype}")
+    _native.scatter(x, rows, out, sms)
+    return out
+
+
+def combine(
+    sorted: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    *,
+    shared: Tensor | None = None,
+    out: Tensor | None = None,
+    sms: int | None = None,
+) -> Tensor:
+    """For each token, its `rows` of `sorted` summed by `weights`, plus its row of `shared`."""
+    if out is None:
+        hidden = values_of("sorted", sorted).shape[-1:]
+        out = sorted.new_empty((_slots("rows", rows)[0], *hidden))
+    _native.combine(sorted, rows, weights, shared, out, sms)
+    return out

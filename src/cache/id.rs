@@ -1,0 +1,46 @@
+//! A variant's identity: a hash of what it is made from.
+
+use std::fmt;
+
+use crate::{Target, template::Source};
+
+/// No path, time, order of building or compiler enters it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Id(String);
+
+impl Id {
+    /// `kernel` and `shared_bytes` are hashed because an entry hands them to the driver.
+    pub fn of(
+        source: &Source,
+        kernel: &str,
+        shared_bytes: u32,
+        options: &[&str],
+        target: Target,
+    ) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("warpsmith variant id, version 1");
+        // Lengths and counts keep one field from passing for the start of the next.
+        let mut section = |fields: &[&str]| {
+            hasher.update(&(fields.len() as u64).to_le_bytes());
+            for field in fields {
+                hasher.update(&(field.len() as u64).to_le_bytes()).update(field.as_bytes());
+            }
+        };
+        section(&["machine code", target.name(), kernel, &shared_bytes.to_string()]);
+        section(options);
+        section(&[&source.text]);
+        for (name, text) in &source.headers {
+            section(&[name, text]);
+        }
+        Self(hasher.finalize().to_hex().to_string())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}

@@ -1,0 +1,332 @@
+//! Conformance cases of the GEMM.
+
+use fastrand::Rng;
+
+use super::{
+    Case, Outcome, ensure,
+    host::{Host, HostOperand},
+    placed::{Placed, PlacedOperand, Placement},
+    reference::{Expected, compare_row, expect_untouched},
+};
+use crate::{
+    DType::{self, Bf16, E4m3fn, Fp16, Fp32},
+    Gemm, Groups, Stream, TensorView,
+    ops::{
+        SCALE_BLOCK,
+        gemm::{
+            problem::{Grouping, Scaling, Shape},
+            tiling::Tiling,
+        },
+    },
+    pack,
+};
+
+/// Between them these have every type, scaling, grouping and epilogue. N and K are ragged: no tile
+/// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
+fn shapes() -> Vec<Shape> {
+    use Grouping::{Dense, Ends, Masked, RowIds};
+    use Scaling::{Block, None, Row, Tensor};
+    let shape = |(dtype, a_scaling, b_scaling, out, grouping, gated)| Shape {
+        n: 600,
+        k: if dtype == E4m3fn { 2184 } else { 1096 },
+        groups: if grouping == Dense { 1 } else { 4 },
+        grouping,
+        dtype,
+        out,
+        a_scaling,
+        b_scaling,
+        gated,
+    };
+    [
+        (E4m3fn, Block, Block, Bf16, Dense, false),
+        (E4m3fn, Block, Block, Bf16, Masked, false),
+        (E4m3fn, Block, Block, Fp16, RowIds, false),
+        (E4m3fn, Block, Block, E4m3fn, Ends, true),
+        (E4m3fn, Row, Row, Fp32, Ends, false),
+        (E4m3fn, Row, Tensor, Bf16, Dense, true),
+        (E4m3fn, Block, Row, E4m3fn, Masked, true),
+        (Bf16, None, None, Bf16, Dense, false),
+        (Bf16, None, None, Bf16, Ends, true),
+        (Bf16, None, None, Fp32, Dense, false),
+        (Fp16, None, None, Fp16, Masked, false),
+        (Fp16, None, None, E4m3fn, RowIds, false),
+    ]
+    .map(shape)
+    .into()
+}
+
+pub(super) fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    let product = |shape, m| Product {
+        shape,
+        m,
+        tiling: None,
+        sms: None,
+        inputs: Placement::Padded,
+        output: Placement::Padded,
+    };
+
+    // Each tiling meets some of the shapes. Few SMs make every block take several tiles.
+    for (index, shape) in shapes().into_iter().enumerate() {
+        let all = Tiling::all(&shape);
+        let stride = if shape.out.is_fp8() { 2 } else { 5 };
+        for &tiling in all.iter().skip(index % stride).step_by(stride) {
+            let m = tiling.unit().0 * 5 / 4 + 3;
+            cases.push(
+                Product { tiling: Some(tiling), sms: Some(2), ..product(shape, m) }.case("tiling"),
+            );
+        }
+        cases.extend([1, 100, 700].map(|m| product(shape, m).case("planned")));
+        let narrow = Shape { n: 131, k: 72, ..shape };
+        cases.push(
+            Product { output: Placement::Unaligned, ..product(narrow, 300) }.case("unaligned"),
+        );
+    }
+
+    let [fp8, _, _, gated, .., bf16, _, _, masked, _] = shapes()[..] else { return cases };
+    for shape in [fp8, bf16] {
+        cases.extend(
+            [(1, 8), (8, 128), (129, 136)]
+                .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
+        );
+    }
+    cases.push(product(Shape { k: 0, ..bf16 }, 5).case("small"));
+    cases.push(product(Shape { groups: 100, n: 136, k: 256, ..gated }, 3).case("many groups"));
+    cases.push(product(Shape { groups: 70, n: 64, k: 64, ..masked }, 20).case("many groups"));
+    for (shape, m) in [
+        (fp8, 300),
+        (fp8, 9),
+        (Shape { groups: 3, ..gated }, 150),
+        (Shape { groups: 3, ..masked }, 150),
+    ] {
+        let far = Product { inputs: Placement::Far, output: Placement::Far, ..product(shape, m) };
+        cases.push(far.case("far offsets").alone());
+    }
+    cases.extend([E4m3fn, Bf16].map(|dtype| {
+        Case::new(format!("pack {dtype}"), move |stream, rng| packing(stream, rng, dtype))
+    }));
+    cases
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Product {
+    shape: Shape,
+    /// The most rows of a group.
+    m: usize,
+    tiling: Option<Tiling>,
+    sms: Option<usize>,
+    inputs: Placement,
+    output: Placement,
+}
+
+/// Rows assigned to groups.
+pub(crate) struct Layout {
+    /// The shape of `a` and `out` before their last dimension.
+    pub lead: Vec<usize>,
+    /// The group of each row, batch after batch.
+    pub owners: Vec<Option<usize>>,
+    /// The tensor that tells the kernel so.
+    pub described: Host,
+}
+
+impl Layout {
+    /// `capacity` is the rows of a dense or masked matrix, and else the spare rows at the end.
+    pub fn new(grouping: Grouping, counts: &[usize], capacity: usize) -> Self {
+        let mut owners = Vec::new();
+        let mut ends = Vec::new();
+        for (group, &count) in counts.iter().enumerate() {
+            owners.extend(vec![Some(group); count]);
+            ends.push(owners.len() as f64);
+            match grouping {
+                Grouping::RowIds => owners.resize(owners.len().next_multiple_of(128), None),
+                Grouping::Masked => owners.resize((group + 1) * capacity, None),
+                Grouping::Dense | Grouping::Ends => {}
+            }
+        }
+        if matches!(grouping, Grouping::Ends | Grouping::RowIds) {
+            owners.resize(owners.len() + capacity, None);
+        }
+        let described: Vec<f64> = match grouping {
+            Grouping::RowIds => {
+                owners.iter().map(|owner| owner.map_or(-1.0, |group| group as f64)).collect()
+            }
+            Grouping::Masked => counts.iter().map(|&count| count as f64).collect(),
+            Grouping::Dense | Grouping::Ends => ends,
+        };
+        let lead = if grouping == Grouping::Masked {
+            vec![counts.len(), capacity]
+        } else {
+            vec![owners.len()]
+        };
+        Self { lead, owners, described: Host::new(DType::Int32, &[described.len()], described) }
+    }
+
+    /// The batch and row of an index into `owners`.
+    pub fn place(&self, index: usize) -> (usize, usize) {
+        let rows = self.lead[self.lead.len() - 1];
+        (index / rows, index % rows)
+    }
+}
+
+/// A product's inputs on the host, sized so that its results are about 1.
+pub(crate) struct Inputs {
+    pub a: HostOperand,
+    /// `b`, then `up` if the product is gated.
+    pub weights: Vec<HostOperand>,
+}
+
+impl Inputs {
+    pub fn random(rng: &mut Rng, shape: &Shape, layout: &Layout) -> Self {
+        let Shape { n, k, groups, dtype, .. } = *shape;
+        let a = HostOperand::random(
+            rng,
+            dtype,
+            &[&layout.lead[..], &[k]].concat(),
+            shape.a_scaling,
+            1,
+            1.0,
+        );
+        let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
+        let deviation = (k.max(1) as f64).sqrt().recip();
+        let matrix =
+            |_| HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation);
+        Self { a, weights: (0..shape.matrices()).map(matrix).collect() }
+    }
+
+    /// The dequantised weights of one output channel.
+    pub fn channel(&self, group: usize, column: usize) -> Vec<Vec<f64>> {
+        self.weights.iter().map(|matrix| matrix.row(group, column)).collect()
+    }
+
+    pub fn expected(&self, row: &[f64], channel: &[Vec<f64>]) -> Expected {
+        let dot = |weights: &Vec<f64>| Expected::dot(row, weights, self.a.values.dtype);
+        channel.get(1).map_or(dot(&channel[0]), |up| Expected::swiglu(dot(&channel[0]), dot(up)))
+    }
+}
+
+pub(crate) fn call<'a>(
+    grouping: Grouping,
+    a: &'a PlacedOperand,
+    weights: &'a [PlacedOperand],
+    out: &'a PlacedOperand,
+    groups: TensorView<'a>,
+) -> Gemm<'a> {
+    let plain = Gemm::new(a.operand(), weights[0].operand(), out.operand());
+    let gemm = weights.get(1).map_or(plain, |up| plain.swiglu(up.operand()));
+    match grouping {
+        Grouping::Dense => gemm,
+        Grouping::Ends => gemm.grouped(Groups::Ends(groups)),
+        Grouping::RowIds => gemm.grouped(Groups::RowIds(groups)),
+        Grouping::Masked => gemm.grouped(Groups::Counts(groups)),
+    }
+}
+
+impl Product {
+    fn case(self, kind: &str) -> Case {
+        let tiling = self.tiling.map_or(String::new(), |tiling| format!(" {tiling}"));
+        let name = format!("gemm {kind}: {} M={}{tiling}", self.shape, self.m);
+        Case::new(name, move |stream, rng| self.run(stream, rng))
+    }
+
+    /// A full group, an empty one, and others of any size.
+    fn layout(&self, rng: &mut Rng) -> Layout {
+        let Self { shape, m, .. } = *self;
+        let counts: Vec<usize> = (0..shape.groups)
+            .map(|group| {
+                if group + 1 == shape.groups {
+                    m
+                } else if group == 1 {
+                    0
+                } else {
+                    rng.usize(..=m)
+                }
+            })
+            .collect();
+        let mut layout = Layout::new(
+            shape.grouping,
+            &counts,
+            if shape.grouping == Grouping::Masked { m } else { 5 },
+        );
+        // Counts outside the tensor mean the same as those at its edges.
+        let wild = |count: f64| match shape.grouping {
+            Grouping::Masked if count == m as f64 => i32::MAX.into(),
+            Grouping::Masked if count == 0.0 => -7.0,
+            _ => count,
+        };
+        layout.described =
+            Host::new(DType::Int32, &layout.described.shape, layout.described.iter().map(wild));
+        layout
+    }
+
+    fn run(&self, stream: &mut Stream, rng: &mut Rng) -> Outcome {
+        let shape = &self.shape;
+        self.sms.map(|sms| stream.limit_sms(sms)).transpose()?;
+        let layout = self.layout(rng);
+        let mut inputs = Inputs::random(rng, shape, &layout);
+        for (batch, row) in (0..layout.owners.len())
+            .filter(|&i| layout.owners[i].is_none())
+            .map(|i| layout.place(i))
+        {
+            inputs.a.spoil_row(batch, row);
+        }
+
+        let a = PlacedOperand::new(stream, &inputs.a, self.inputs, rng.bool())?;
+        let weights = inputs
+            .weights
+            .iter()
+            .map(|matrix| PlacedOperand::new(stream, matrix, self.inputs, rng.bool()));
+        let weights = weights.collect::<Result<Vec<_>, _>>()?;
+        let out = PlacedOperand::poisoned(
+            stream,
+            shape.out,
+            &[&layout.lead[..], &[shape.n]].concat(),
+            self.output,
+        )?;
+        let groups = Placed::new(stream, &layout.described, Placement::Unaligned)?;
+        let gemm = call(shape.grouping, &a, &weights, &out, groups.view()).tiled(self.tiling);
+        gemm.run(stream)?;
+
+        let result = out.read(stream)?;
+        let mut channels = (usize::MAX, Vec::new());
+        for (index, owner) in layout.owners.iter().enumerate() {
+            let (batch, row) = layout.place(index);
+            let Some(group) = *owner else {
+                expect_untouched(&result, batch, row)?;
+                continue;
+            };
+            if channels.0 != group {
+                channels =
+                    (group, (0..shape.n).map(|column| inputs.channel(group, column)).collect());
+            }
+            let values = inputs.a.row(batch, row);
+            let expected: Vec<Expected> =
+                channels.1.iter().map(|channel| inputs.expected(&values, channel)).collect();
+            compare_row(&result, batch, row, &expected)?;
+        }
+
+        let first = out.values.read_bytes(stream)?;
+        gemm.run(stream)?;
+        ensure!(out.values.read_bytes(stream)? == first, "a second run gave other bits");
+        Ok(())
+    }
+}
+
+/// Packs transposed weights whole, then replaces one expert.
+fn packing(stream: &mut Stream, rng: &mut Rng, dtype: DType) -> Outcome {
+    let [weights, other] = [(); 2].map(|()| Host::normal(rng, dtype, &[3, 37, 360], 1.0));
+    let [source, replacement] = [&weights, &other]
+        .map(|host| Placed::new(stream, &host.transposed(), Placement::Unaligned));
+    let packed = Placed::poisoned(stream, dtype, &weights.shape, Placement::Padded)?;
+    let (source, replacement) = (source?, replacement?);
+    pack(stream, source.view().transposed(), packed.view())?;
+    pack(stream, replacement.view().transposed().select(1)?, packed.view().select(1)?)?;
+    let result = packed.read(stream)?;
+    for (expert, row) in (0..3 * 37).map(|i| (i / 37, i % 37)) {
+        let expected = if expert == 1 { &other } else { &weights };
+        ensure!(
+            result.row(expert, row) == expected.row(expert, row),
+            "row [{expert}, {row}] differs"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,179 @@
+//! Tensors on the host, held exactly in f64.
+
+use std::{f64::consts::TAU, sync::Arc};
+
+use fastrand::Rng;
+
+use crate::{
+    DType,
+    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+};
+
+/// Row-major values that are all representable in `dtype`.
+#[derive(Clone, Debug)]
+pub(crate) struct Host {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// Repeated if the shape holds more, so that gigabytes of weights need no gigabytes here.
+    pub values: Arc<Vec<f64>>,
+}
+
+/// A prime, so that no two rows of a repeating tensor are alike.
+const MAX_DISTINCT: usize = 1_048_573;
+
+pub(crate) fn normal(rng: &mut Rng) -> f64 {
+    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
+}
+
+impl Host {
+    pub fn new(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+        let round = |value| {
+            let bytes = &mut [0; 8][..dtype.size()];
+            dtype.encode(value, bytes);
+            dtype.decode(bytes)
+        };
+        Self {
+            dtype,
+            shape: shape.into(),
+            values: Arc::new(values.into_iter().map(round).collect()),
+        }
+    }
+
+    pub fn generate(dtype: DType, shape: &[usize], value: impl FnMut() -> f64) -> Self {
+        let count = shape.iter().product::<usize>().min(MAX_DISTINCT);
+        Self::new(dtype, shape, std::iter::repeat_with(value).take(count))
+    }
+
+    pub fn normal(rng: &mut Rng, dtype: DType, shape: &[usize], deviation: f64) -> Self {
+        Self::generate(dtype, shape, || deviation * normal(rng))
+    }
+
+    /// The shape as (batches, rows, columns).
+    pub fn extents(&self) -> [usize; 3] {
+        let mut extents = [1; 3];
+        extents[3 - self.shape.len()..].copy_from_slice(&self.shape);
+        extents
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = f64> {
+        self.values.iter().copied().cycle().take(self.len())
+    }
+
+    pub fn at(&self, batch: usize, row: usize, column: usize) -> f64 {
+        let [_, rows, columns] = self.extents();
+        self.values[((batch * rows + row) * columns + column) % self.values.len()]
+    }
+
+    pub fn row(&self, batch: usize, row: usize) -> Vec<f64> {
+        let [_, rows, columns] = self.extents();
+        let start = (batch * rows + row) * columns % self.values.len().max(1);
+        self.values[start..]
+            .iter()
+            .chain(self.values.iter().cycle())
+            .take(columns)
+            .copied()
+            .collect()
+    }
+
+    /// Sets every element of a row to a value that `dtype` can hold.
+    pub fn fill_row(&mut self, batch: usize, row: usize, value: f64) {
+        if self.values.len() < self.len() {
+            self.values = Arc::new(self.iter().collect());
+        }
+        let [_, rows, columns] = self.extents();
+        Arc::make_mut(&mut self.values)[(batch * rows + row) * columns..][..columns].fill(value);
+    }
+
+    /// The last two dimensions exchanged.
+    pub fn transposed(&self) -> Self {
+        let [batches, rows, columns] = self.extents();
+        let mut shape = self.shape.clone();
+        shape.swap(self.shape.len() - 2, self.shape.len() - 1);
+        let values = (0..batches * rows * columns)
+            .map(|i| self.at(i / (rows * columns), i % rows, i / rows % columns));
+        Self { dtype: self.dtype, shape, values: Arc::new(values.collect()) }
+    }
+
+    pub fn encode(&self, values: impl Iterator<Item = f64>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for value in values {
+            let start = bytes.len();
+            bytes.resize(start + self.dtype.size(), 0);
+            self.dtype.encode(value, &mut bytes[start..]);
+        }
+        bytes
+    }
+}
+
+/// Values with their scales.
+#[derive(Clone, Debug)]
+pub(crate) struct HostOperand {
+    pub values: Host,
+    pub scales: Option<Host>,
+    /// Rows and columns that share a scale.
+    block: (usize, usize),
+}
+
+impl HostOperand {
+    /// Random values whose real size is about `deviation`. Scales differ by a factor of up to four,
+    /// so that a scale taken from the wrong place shows.
+    pub fn random(
+        rng: &mut Rng,
+        dtype: DType,
+        shape: &[usize],
+        scaling: Scaling,
+        block_rows: usize,
+        deviation: f64,
+    ) -> Self {
+        const FP8_DEVIATION: f64 = 64.0;
+        let block = match scaling {
+            Scaling::None => return Host::normal(rng, dtype, shape, deviation).into(),
+            Scaling::Tensor => (usize::MAX, usize::MAX),
+            Scaling::Row => (1, usize::MAX),
+            Scaling::Block => (block_rows, SCALE_BLOCK),
+        };
+        let values = Host::normal(rng, dtype, shape, FP8_DEVIATION);
+        let [_, rows, columns] = values.extents();
+        let blocks = [rows.div_ceil(block.0), columns.div_ceil(block.1)];
+        let shape = [&shape[..shape.len() - 2], &blocks].concat();
+        let scales = Host::generate(DType::Fp32, &shape, || {
+            deviation / FP8_DEVIATION * (2.0 * rng.f64() - 1.0).exp2()
+        });
+        Self { values, scales: Some(scales), block }
+    }
+
+    /// Activations with a scale for each 1x128 block, if there are scales.
+    pub fn blockwise(values: Host, scales: Option<Host>) -> Self {
+        Self { values, scales, block: (1, SCALE_BLOCK) }
+    }
+
+    /// One row, dequantised.
+    pub fn row(&self, batch: usize, row: usize) -> Vec<f64> {
+        let mut values = self.values.row(batch, row);
+        if let Some(scales) = &self.scales {
+            for (block, values) in values.chunks_mut(self.block.1).enumerate() {
+                let scale = scales.at(batch, row / self.block.0, block);
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        values
+    }
+
+    /// Fills a row, and the scales that are its alone, with NaN.
+    pub fn spoil_row(&mut self, batch: usize, row: usize) {
+        self.values.fill_row(batch, row, f64::NAN);
+        if let Some(scales) = self.scales.as_mut().filter(|_| self.block.0 == 1) {
+            scales.fill_row(batch, row, f64::NAN);
+        }
+    }
+}
+
+impl From<Host> for HostOperand {
+    fn from(values: Host) -> Self {
+        Self::blockwise(values, None)
+    }
+}

@@ -1,0 +1,140 @@
+//! What the kernels should compute, in f64, with how far off a correct kernel can be. It shares no
+//! code with them.
+
+use super::{Outcome, ensure, host::HostOperand};
+use crate::{DType, ops::SCALE_BLOCK};
+
+/// An exact value, and the error that fp32 arithmetic may have gathered on the way to it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Expected {
+    pub value: f64,
+    pub slack: f64,
+}
+
+impl Expected {
+    pub fn exactly(value: f64) -> Self {
+        Self { value, slack: 0.0 }
+    }
+
+    /// Errors grow with the terms' magnitudes, not with their sum. FP8 tensor cores keep about 13
+    /// bits while they add up the 128 terms of a block; other sums keep about 23.
+    pub fn dot(a: &[f64], b: &[f64], dtype: DType) -> Self {
+        let (value, magnitude) = a
+            .iter()
+            .zip(b)
+            .fold((0.0, 0.0), |(sum, size), (a, b)| (sum + a * b, size + f64::abs(a * b)));
+        Self { value, slack: magnitude * 2f64.powi(if dtype.is_fp8() { -10 } else { -19 }) }
+    }
+
+    pub fn swiglu(gate: Self, up: Self) -> Self {
+        const STEEPEST_SILU: f64 = 1.1;
+        let silu = gate.value / (1.0 + (-gate.value).exp());
+        let silu_slack = STEEPEST_SILU * gate.slack + 1e-5 * silu.abs();
+        Self {
+            value: silu * up.value,
+            slack: silu_slack * (up.value.abs() + up.slack) + silu.abs() * up.slack,
+        }
+    }
+
+    /// Whether `got` is this value rounded to `dtype`, which counts in units of `scale`.
+    pub fn admits(&self, got: f64, dtype: DType, scale: f64) -> bool {
+        // Half a step: relative for normal numbers, absolute for subnormal ones.
+        let (relative, absolute) = match dtype {
+            DType::E4m3fn => (-4, -10),
+            DType::Bf16 => (-8, -126),
+            DType::Fp16 => (-11, -25),
+            _ => (-24, -126),
+        };
+        let rounding = ((self.value.abs() + self.slack) * 2f64.powi(relative))
+            .max(scale * 2f64.powi(absolute));
+        (got - self.value).abs() <= self.slack + rounding * 1.001
+    }
+}
+
+/// Compares one row of a result, and for FP8 its scales, element by element.
+pub(crate) fn compare_row(
+    result: &HostOperand,
+    batch: usize,
+    row: usize,
+    expected: &[Expected],
+) -> Outcome {
+    let got = result.row(batch, row);
+    for (block, (got, expected)) in
+        got.chunks(SCALE_BLOCK).zip(expected.chunks(SCALE_BLOCK)).enumerate()
+    {
+        let scale = result.scales.as_ref().map(|scales| scales.at(batch, row, block));
+        if let Some(scale) = scale {
+            let scale_at = |sign: f64| {
+                expected.iter().map(|e| e.value.abs() + sign * e.slack).fold(1e-10, f64::max)
+                    / 448.0
+            };
+            let allowed = scale_at(-1.0) * (1.0 - 1e-6)..=scale_at(1.0) * (1.0 + 1e-6);
+            ensure!(
+                allowed.contains(&scale),
+                "scale [{batch}, {row}, {block}] is {scale:e}, not in {allowed:?}"
+            );
+        }
+        for (offset, (&got, expected)) in got.iter().zip(expected).enumerate() {
+            ensure!(
+                expected.admits(got, result.values.dtype, scale.unwrap_or(1.0)),
+                "element [{batch}, {row}, {}] is {got}, not {} within {:e} and rounding",
+                block * SCALE_BLOCK + offset,
+                expected.value,
+                expected.slack
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A row that no kernel should have written still holds its poison.
+pub(crate) fn expect_untouched(result: &HostOperand, batch: usize, row: usize) -> Outcome {
+    let scales = result.scales.iter().flat_map(|scales| scales.row(batch, row));
+    let untouched = result.values.row(batch, row).into_iter().chain(scales).all(f64::is_nan);
+    ensure!(untouched, "row [{batch}, {row}] is not in use, but was written");
+    Ok(())
+}
+
+/// One expert's output for one token, with nothing rounded on the way.
+pub(crate) fn mlp(x: &[f64], [gate, up, down]: &[HostOperand; 3], expert: usize) -> Vec<f64> {
+    let project = |weights: &HostOperand, input: &[f64]| -> Vec<Expected> {
+        let outputs = weights.values.extents()[1];
+        (0..outputs)
+            .map(|output| Expected::dot(input, &weights.row(expert, output), DType::Fp32))
+            .collect()
+    };
+    let hidden = project(gate, x)
+        .into_iter()
+        .zip(project(up, x))
+        .map(|(gate, up)| Expected::swiglu(gate, up).value);
+    project(down, &hidden.collect::<Vec<_>>()).iter().map(|output| output.value).collect()
+}
+
+/// Compares a token's result with a reference that skips the layer's inner roundings. Those make an
+/// error of about 5% of the row's size with FP8 activations and 0.4% with 16-bit ones; each element
+/// may be off by ten times that, and the row as a whole by three times.
+pub(crate) fn compare_layer_row(
+    token: usize,
+    got: &[f64],
+    expected: &[f64],
+    has_fp8: bool,
+) -> Outcome {
+    let rms = |values: &mut dyn Iterator<Item = f64>| {
+        (values.map(|value| value * value).sum::<f64>() / got.len() as f64).sqrt()
+    };
+    let usual = rms(&mut expected.iter().copied()) * if has_fp8 { 0.05 } else { 0.004 };
+    for (column, (got, expected)) in got.iter().zip(expected).enumerate() {
+        ensure!(
+            (got - expected).abs() <= 10.0 * usual,
+            "element [{token}, {column}] is {got}, not {expected} within {:e}",
+            10.0 * usual
+        );
+    }
+    let error = rms(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
+    ensure!(
+        error <= 3.0 * usual,
+        "token {token} is off by {error:e} on average, over {:e}",
+        3.0 * usual
+    );
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! `warpsmith check`.
+
+use std::sync::{Mutex, PoisonError};
+
+use serde_json::json;
+
+use super::{
+    Report, note,
+    options::{DeviceOption, JobsOption},
+    progress,
+};
+use crate::{
+    Error,
+    check::{self, Outcome},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    device: DeviceOption,
+    /// Run only the cases whose names hold this text.
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    filter: String,
+    /// Name the cases without running them.
+    #[arg(long)]
+    list: bool,
+    /// Chooses the random data.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    jobs: JobsOption,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
+    let mut cases = check::cases();
+    cases.retain(|case| case.name.contains(&arguments.filter));
+    if cases.is_empty() {
+        return Err(Error::argument(
+            "--filter",
+            "matches no case; `warpsmith check --list` names them",
+        )
+        .into());
+    }
+    if arguments.list {
+        let names: Vec<String> = cases.into_iter().map(|case| case.name).collect();
+        return Ok(Report::new(names.clone(), json!({ "cases": names })));
+    }
+
+    let device = arguments.device.open()?;
+    let bar = progress(cases.len());
+    let failures = Mutex::new(Vec::new());
+    check::run(&device, &cases, arguments.seed, arguments.jobs.count(), |case, outcome| {
+        tracing::info!("finished {}", case.name);
+        if let Err(failure) = outcome {
+            bar.suspend(|| note(format!("FAILED {}: {failure}", case.name)));
+            let record = json!({ "case": case.name, "message": failure.to_string() });
+            failures.lock().unwrap_or_else(PoisonError::into_inner).push(record);
+        }
+        bar.inc(1);
+    });
+    bar.finish_and_clear();
+
+    let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let (passed, failed) = (cases.len() - failures.len(), failures.len());
+    let json = json!({ "device": device.to_string(), "passed": passed, "failed": failed, "failures": failures });
+    Ok(Report::new([format!("on {device}"), format!("{passed} passed, {failed} failed")], json)
+        .succeeded_if(failed == 0))
+}

@@ -1,0 +1,114 @@
+//! The `warpsmith` command. Results go to standard output and everything else to standard error.
+
+mod bench;
+mod check;
+mod compile;
+mod doctor;
+mod list;
+mod options;
+mod prewarm;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+use crate::{Error, check::Failure};
+
+/// GPU kernels for mixture-of-experts inference, compiled at first use and cached by hash.
+#[derive(Parser)]
+#[command(name = "warpsmith", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON object.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the devices, compilers and cache that were found, and what to install.
+    Doctor,
+    /// List the built-in templates and their parameters.
+    List,
+    /// Compile one variant of a template. Needs no GPU.
+    Compile(compile::Arguments),
+    /// Compile every kernel that a model's MoE layers can need. Needs no GPU.
+    Prewarm(prewarm::Arguments),
+    /// Compare the kernels with references on the CPU.
+    Check(check::Arguments),
+    /// Check, then time.
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
+}
+
+/// What a command has to say, in both forms.
+struct Report {
+    plain: Vec<u8>,
+    json: serde_json::Value,
+    succeeded: bool,
+}
+
+impl Report {
+    fn new(lines: impl IntoIterator<Item = String>, json: serde_json::Value) -> Self {
+        let plain = lines.into_iter().flat_map(|line| (line + "\n").into_bytes()).collect();
+        Self { plain, json, succeeded: true }
+    }
+
+    fn succeeded_if(self, succeeded: bool) -> Self {
+        Self { succeeded, ..self }
+    }
+}
+
+/// Runs the command line. The status is 0, 1 for failed work, or 2 for a wrong call or bad input.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    crate::log::to_stderr();
+    let outcome = match cli.command {
+        Command::Doctor => Ok(doctor::run()),
+        Command::List => Ok(list::run()),
+        Command::Compile(arguments) => compile::run(&arguments),
+        Command::Prewarm(arguments) => prewarm::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Bench(benchmark) => bench::run(&benchmark),
+    };
+    let (output, status) = match outcome {
+        Ok(report) => {
+            let output =
+                if cli.json { format!("{}\n", report.json).into_bytes() } else { report.plain };
+            (output, u8::from(!report.succeeded))
+        }
+        Err(failure) => {
+            note(format!("error: {failure}"));
+            let is_input = matches!(
+                failure,
+                Failure::Error(
+                    Error::Argument { .. } | Error::Template { .. } | Error::File { .. }
+                )
+            );
+            let json = format!("{}\n", serde_json::json!({ "error": failure.to_string() }));
+            (if cli.json { json.into_bytes() } else { Vec::new() }, if is_input { 2 } else { 1 })
+        }
+    };
+    match io::stdout().write_all(&output).and_then(|()| io::stdout().flush()) {
+        // A reader that has seen enough, such as `head`, is no failure.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            note(format!("error: the result could not be written: {error}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::from(status),
+    }
+}
+
+/// Like `eprintln`, but it survives a closed standard error.
+fn note(line: String) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// A bar on a terminal, and nothing elsewhere.
+fn progress(steps: usize) -> indicatif::ProgressBar {
+    indicatif::ProgressBar::new(steps as u64)
+}

@@ -1,0 +1,142 @@
+//! NVRTC, opened by path.
+//!
+//! cudarc's own loader takes whichever library the dynamic linker finds by name. That could differ
+//! from the one whose fingerprint goes into the cache, so this table is opened here.
+
+use std::{
+    ffi::{CString, c_char, c_int, c_void},
+    fs,
+    path::Path,
+    ptr,
+};
+
+use libloading::Library;
+
+use crate::template::Source;
+
+type Program = *mut c_void;
+type Status = c_int;
+type Strings = *const *const c_char;
+type GetSize = unsafe extern "C" fn(Program, *mut usize) -> Status;
+type GetBytes = unsafe extern "C" fn(Program, *mut c_char) -> Status;
+
+pub(super) struct Nvrtc {
+    pub version: (u32, u32),
+    create: unsafe extern "C" fn(
+        *mut Program,
+        *const c_char,
+        *const c_char,
+        c_int,
+        Strings,
+        Strings,
+    ) -> Status,
+    compile: unsafe extern "C" fn(Program, c_int, Strings) -> Status,
+    destroy: unsafe extern "C" fn(*mut Program) -> Status,
+    log: (GetSize, GetBytes),
+    cubin: (GetSize, GetBytes),
+}
+
+impl Nvrtc {
+    pub fn open(path: &Path) -> Result<Self, String> {
+        // SAFETY: the file is NVIDIA's library, whose initialisers have no preconditions. Each
+        // symbol is given the type that nvrtc.h declares, and stays valid as nothing is unloaded.
+        unsafe {
+            let open =
+                |path: &Path| Library::new(path).map(|library| &*Box::leak(Box::new(library)));
+            let library = open(path).map_err(|error| with_source(&error))?;
+            macro_rules! symbol {
+                ($name:literal) => {
+                    *library.get($name).map_err(|error| with_source(&error))?
+                };
+            }
+            let get_version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status =
+                symbol!("nvrtcVersion");
+            let (mut major, mut minor) = (0, 0);
+            get_version(&mut major, &mut minor);
+
+            // NVRTC asks for its builtins by bare name, which finds them once they are loaded.
+            let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+            if fs::exists(&builtins).unwrap_or(false) {
+                open(&builtins).map_err(|error| with_source(&error))?;
+            }
+            Ok(Self {
+                version: (major as u32, minor as u32),
+                create: symbol!("nvrtcCreateProgram"),
+                compile: symbol!("nvrtcCompileProgram"),
+                destroy: symbol!("nvrtcDestroyProgram"),
+                log: (symbol!("nvrtcGetProgramLogSize"), symbol!("nvrtcGetProgramLog")),
+                cubin: (symbol!("nvrtcGetCUBINSize"), symbol!("nvrtcGetCUBIN")),
+            })
+        }
+    }
+
+    /// The cubin and the compiler's log, or the log alone if it failed.
+    pub fn compile(
+        &self,
+        source: &Source,
+        options: &[String],
+    ) -> Result<(Vec<u8>, String), String> {
+        let main = CStrings::new([&source.text, &source.file])?;
+        let names = CStrings::new(source.headers.keys())?;
+        let headers = CStrings::new(source.headers.values())?;
+        let options = CStrings::new(options)?;
+
+        let mut program: Program = ptr::null_mut();
+        // SAFETY: every string ends in NUL and outlives the calls, the counts are the arrays'
+        // lengths, buffers have the size that NVRTC asks for, and the program is destroyed once.
+        unsafe {
+            let [text, file] = [main.pointers[0], main.pointers[1]];
+            let status =
+                (self.create)(&mut program, text, file, names.count(), headers.all(), names.all());
+            if status != 0 {
+                return Err(format!("nvrtcCreateProgram failed with status {status}"));
+            }
+            let status = (self.compile)(program, options.count(), options.all());
+            let fetch = |(get_size, get_bytes): (GetSize, GetBytes)| {
+                let mut size = 0;
+                get_size(program, &mut size);
+                let mut bytes = vec![0u8; size];
+                if size > 0 && get_bytes(program, bytes.as_mut_ptr().cast()) != 0 {
+                    bytes.clear();
+                }
+                bytes
+            };
+            let log =
+                String::from_utf8_lossy(&fetch(self.log)).trim_end_matches(['\0', '\n']).to_owned();
+            let cubin = if status == 0 { fetch(self.cubin) } else { Vec::new() };
+            (self.destroy)(&mut program);
+            match (cubin.is_empty(), log.is_empty()) {
+                (false, _) => Ok((cubin, log)),
+                (true, false) => Err(log),
+                (true, true) => Err(format!("NVRTC gave no code and no log (status {status})")),
+            }
+        }
+    }
+}
+
+/// The loader's own words are in the error's source.
+fn with_source(error: &dyn std::error::Error) -> String {
+    error.source().map_or(error.to_string(), ToString::to_string)
+}
+
+struct CStrings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl CStrings {
+    fn new<'a>(strings: impl IntoIterator<Item = &'a String>) -> Result<Self, String> {
+        let owned: Result<Vec<CString>, _> =
+            strings.into_iter().map(|text| CString::new(text.as_str())).collect();
+        let owned = owned.map_err(|_| "the source holds a NUL character")?;
+        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned })
+    }
+
+    fn count(&self) -> c_int {
+        self.pointers.len() as c_int
+    }
+
+    fn all(&self) -> Strings {
+        self.pointers.as_ptr()
+    }
+}

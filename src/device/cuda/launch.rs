@@ -1,0 +1,118 @@
+//! Hands a launch to the CUDA driver: tensor maps, clusters and overlap with the previous kernel.
+
+use std::{ffi::c_void, mem, ptr};
+
+use cudarc::driver::sys::{
+    CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUtensorMap, CUtensorMapDataType,
+    CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
+};
+
+use super::driver::call;
+use crate::{
+    Result,
+    device::{Argument, Function, Grid, Handle, TensorMap},
+    error::require,
+};
+
+const MAX_ARGUMENTS: usize = 32;
+const MAX_TENSOR_MAPS: usize = 6;
+
+/// # Safety
+/// As for `Backend::launch`, with the function's context current.
+pub(super) unsafe fn launch(
+    stream: Handle,
+    function: Function,
+    grid: Grid,
+    arguments: &[Argument],
+) -> Result<()> {
+    require!(arguments.len() <= MAX_ARGUMENTS, "arguments", "may be at most {MAX_ARGUMENTS}");
+    let mut maps = [CUtensorMap { opaque: [0; 16] }; MAX_TENSOR_MAPS];
+    let mut free_maps = maps.iter_mut();
+    let mut pointers = [ptr::null_mut::<c_void>(); MAX_ARGUMENTS];
+    for (pointer, argument) in pointers.iter_mut().zip(arguments) {
+        *pointer = match argument {
+            Argument::Int32(value) => ptr::from_ref(value) as *mut c_void,
+            Argument::Fp32(value) => ptr::from_ref(value) as *mut c_void,
+            Argument::View(view) => ptr::from_ref(view) as *mut c_void,
+            Argument::TensorMap(map) => {
+                require!(
+                    free_maps.len() > 0,
+                    "arguments",
+                    "may hold {MAX_TENSOR_MAPS} tensor maps"
+                );
+                let encoded = free_maps.next().map_or(ptr::null_mut(), ptr::from_mut);
+                if let Some(map) = map {
+                    // SAFETY: `encoded` points into `maps`.
+                    unsafe { encode(map, encoded)? };
+                }
+                encoded.cast()
+            }
+        };
+    }
+
+    // SAFETY: zero is a valid attribute, the one that the driver ignores.
+    let mut attributes: [CUlaunchAttribute; 2] = unsafe { mem::zeroed() };
+    // Every kernel waits for its predecessor itself, after its set-up.
+    attributes[0].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[0].value.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[1].value.clusterDim.x = grid.cluster as u32;
+    attributes[1].value.clusterDim.y = 1;
+    attributes[1].value.clusterDim.z = 1;
+    let config = CUlaunchConfig {
+        gridDimX: grid.blocks as u32,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: grid.threads as u32,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: function.shared_bytes,
+        hStream: stream.0 as _,
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: if grid.cluster > 1 { 2 } else { 1 },
+    };
+    // SAFETY: the caller vouches for the handles and arguments. The driver copies what the
+    // pointers lead to before it returns, and writes through none of them.
+    unsafe {
+        call!(cuLaunchKernelEx(
+            &config,
+            function.handle.0 as _,
+            pointers.as_mut_ptr(),
+            ptr::null_mut()
+        ))
+    }
+}
+
+/// # Safety
+/// `encoded` is valid for writing.
+unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
+    // Copies only move bits, so the element's size is all that matters.
+    let element = match map.element_bytes {
+        1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    };
+    let swizzle = match map.box_row_bytes {
+        32 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    let box_extents = [(map.box_row_bytes / map.element_bytes) as u32, map.box_rows as u32, 1];
+    // SAFETY: the arrays have the lengths that a rank of 3 asks for. The tensor is not touched.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            encoded,
+            element,
+            3,
+            map.address as *mut c_void,
+            map.extents.as_ptr(),
+            map.pitches.as_ptr(),
+            box_extents.as_ptr(),
+            [1u32; 3].as_ptr(),
+            CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle,
+            CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))
+    }
+}

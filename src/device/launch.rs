@@ -1,0 +1,87 @@
+//! A launch's geometry and arguments, in terms that no vendor owns.
+
+use crate::TensorView;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    /// Blocks to a cluster. It divides `blocks`.
+    pub cluster: usize,
+}
+
+/// The kernels' `View<T>`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct RawView {
+    pub address: u64,
+    pub strides: [u64; 3],
+}
+
+/// A tensor that the copy engine moves in boxes, which are swizzled in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TensorMap {
+    pub address: u64,
+    pub element_bytes: usize,
+    /// Columns, rows and batches.
+    pub extents: [u64; 3],
+    /// Bytes between rows and between batches.
+    pub pitches: [u64; 2],
+    /// 32, 64 or 128, which is also the width of the swizzle.
+    pub box_row_bytes: usize,
+    pub box_rows: usize,
+}
+
+impl TensorMap {
+    /// `view` is not empty, and its rows are contiguous and 16-byte aligned.
+    pub fn new(view: &TensorView<'_>, box_rows: usize, box_row_bytes: usize) -> Self {
+        let element_bytes = view.dtype().size();
+        let [batches, rows, columns] = view.extents();
+        let [batch_step, row_step, _] = view.steps();
+        // A dimension of one is never stepped along, but the driver still checks its pitch.
+        let pitch = |extent, step| if extent > 1 { step * element_bytes } else { 16 };
+        Self {
+            address: view.address,
+            element_bytes,
+            extents: [columns, rows, batches].map(|extent| extent as u64),
+            pitches: [pitch(rows, row_step), pitch(batches, batch_step)].map(|pitch| pitch as u64),
+            box_row_bytes,
+            box_rows,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Argument {
+    Int32(i32),
+    Fp32(f32),
+    View(RawView),
+    /// `None` for a map that this launch does not use.
+    TensorMap(Option<TensorMap>),
+}
+
+impl From<usize> for Argument {
+    /// Views bound every count by 2^30.
+    fn from(count: usize) -> Self {
+        debug_assert!(i32::try_from(count).is_ok());
+        Self::Int32(count as i32)
+    }
+}
+
+impl From<bool> for Argument {
+    fn from(flag: bool) -> Self {
+        Self::Int32(flag.into())
+    }
+}
+
+impl From<TensorView<'_>> for Argument {
+    fn from(view: TensorView<'_>) -> Self {
+        Self::View(RawView { address: view.address, strides: view.steps().map(|step| step as u64) })
+    }
+}
+
+impl From<Option<TensorView<'_>>> for Argument {
+    fn from(view: Option<TensorView<'_>>) -> Self {
+        view.map_or(Self::View(RawView::default()), Self::from)
+    }
+}

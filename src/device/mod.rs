@@ -1,0 +1,89 @@
+//! What a kind of device must do: memory, streams, modules, launches and graphs.
+
+pub(crate) mod cuda;
+mod launch;
+#[cfg(test)]
+pub(crate) mod recorder;
+
+use std::time::Duration;
+
+pub(crate) use self::launch::{Argument, Grid, TensorMap};
+use crate::{Result, Target, view::DeviceId};
+
+/// What plans may know about a device.
+#[derive(Clone, Debug)]
+pub(crate) struct Facts {
+    pub id: DeviceId,
+    pub name: String,
+    pub target: Target,
+    pub sms: usize,
+    /// As 1000 major + 10 minor.
+    pub driver: u32,
+}
+
+/// A driver's handle. Drivers are thread-safe, so it travels as a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(pub usize);
+
+/// A loaded kernel. It stays loaded for the life of the process, since graphs may name it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Function {
+    pub handle: Handle,
+    pub shared_bytes: u32,
+}
+
+/// Rows of bytes in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rows {
+    pub address: u64,
+    pub width: usize,
+    pub pitch: usize,
+    pub count: usize,
+}
+
+impl Rows {
+    pub fn one(address: u64, width: usize) -> Self {
+        Self { address, width, pitch: width, count: 1 }
+    }
+}
+
+/// Any thread may call these, whatever device it has current.
+///
+/// # Safety of the `unsafe` methods
+/// Handles come from this backend, or from the same device's runtime, and are still alive.
+/// Addresses lie in live allocations that are large enough for what is done to them.
+pub(crate) trait Backend: Send + Sync {
+    fn facts(&self) -> &Facts;
+
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+    /// Waits for work that is still running.
+    unsafe fn free(&self, address: u64);
+    /// `bytes` holds the rows without gaps. Returns when the copy is done.
+    unsafe fn upload(&self, stream: Handle, rows: Rows, bytes: &[u8]) -> Result<()>;
+    /// The same, towards the host.
+    unsafe fn download(&self, stream: Handle, rows: Rows, bytes: &mut [u8]) -> Result<()>;
+    unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()>;
+
+    fn create_stream(&self) -> Result<Handle>;
+    unsafe fn destroy_stream(&self, stream: Handle);
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()>;
+    /// The device's time for what `work` puts on the stream.
+    unsafe fn time(&self, stream: Handle, work: &mut dyn FnMut() -> Result<()>)
+    -> Result<Duration>;
+
+    /// `binary` is a compiler's whole output. Loading does not disturb a graph capture.
+    unsafe fn load(&self, binary: &[u8], kernel: &str, shared_bytes: u32) -> Result<Function>;
+    /// `arguments` match the kernel's parameters, and the kernel stays inside their memory.
+    unsafe fn launch(
+        &self,
+        stream: Handle,
+        function: Function,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()>;
+
+    unsafe fn begin_capture(&self, stream: Handle) -> Result<()>;
+    unsafe fn end_capture(&self, stream: Handle) -> Result<Handle>;
+    unsafe fn replay(&self, graph: Handle, stream: Handle) -> Result<()>;
+    unsafe fn destroy_graph(&self, graph: Handle);
+}

@@ -1,0 +1,14 @@
+//! From a variant to a loaded kernel: memory, then disk, then the compiler.
+
+mod builder;
+mod kernels;
+#[cfg(test)]
+mod tests;
+mod variant;
+
+pub use self::builder::{Stats, stats};
+pub(crate) use self::{
+    builder::{Builder, Built, Origin, Platform},
+    kernels::Kernels,
+    variant::Variant,
+};

@@ -1,0 +1,45 @@
+//! The name of one specialisation of a built-in template.
+
+use std::{
+    hash::{Hash, Hasher},
+    ptr,
+};
+
+use crate::{
+    Result,
+    template::{Bound, Template, Value},
+};
+
+/// Cheap to make and to hash: nothing is checked or rendered until its kernel is missing.
+#[derive(Clone, Debug)]
+pub(crate) struct Variant {
+    pub template: &'static Template,
+    settings: Vec<(&'static str, Value)>,
+}
+
+impl Variant {
+    pub fn new(template: &'static Template, settings: Vec<(&'static str, Value)>) -> Self {
+        Self { template, settings }
+    }
+
+    pub fn bind(&self) -> Result<Bound<'static>> {
+        self.template.bind(&self.settings)
+    }
+}
+
+impl PartialEq for Variant {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.template, other.template) && self.settings == other.settings
+    }
+}
+
+impl Eq for Variant {}
+
+impl Hash for Variant {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        ptr::hash(self.template, state);
+        for (_, value) in &self.settings {
+            value.hash(state);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! GPU kernels for mixture-of-experts inference, compiled at first use and cached by hash.
+//!
+//! Open a [`Device`], make a [`Stream`], and run a [`Gemm`] or a [`moe::Layer`] on it. Ops take
+//! [`TensorView`]s, of a [`Tensor`] or of memory allocated elsewhere. They check their arguments
+//! on the host, and never allocate device memory or wait for the device, so all of them can be
+//! captured in a [`Graph`].
+//!
+//! The driver and the compiler are found at run time: the crate builds and loads without either.
+
+// Some internals serve the command alone.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+mod cache;
+mod compiler;
+mod device;
+mod dtype;
+mod error;
+mod jit;
+mod ops;
+mod parallel;
+mod runtime;
+mod target;
+mod template;
+#[cfg(test)]
+mod testing;
+mod text;
+mod view;
+
+#[cfg(feature = "cli")]
+mod bench;
+#[cfg(feature = "cli")]
+mod check;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "log")]
+#[doc(hidden)]
+pub mod log;
+#[cfg(feature = "cli")]
+mod model;
+
+pub(crate) use self::target::Target;
+pub use self::{
+    dtype::DType,
+    error::{Error, Result},
+    jit::{Stats, stats},
+    ops::{
+        Operand,
+        gemm::{Gemm, Groups},
+        moe, pack, padded_pitch, quantize,
+    },
+    runtime::{Device, Graph, Stream, Tensor},
+    view::TensorView,
+};

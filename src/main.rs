@@ -1,0 +1,5 @@
+//! The `warpsmith` command.
+
+fn main() -> std::process::ExitCode {
+    warpsmith::cli::main()
+}

@@ -1,0 +1,113 @@
+//! Matrix products, dense and grouped.
+
+mod cost;
+pub(crate) mod plan;
+pub(crate) mod problem;
+mod run;
+#[cfg(test)]
+mod tests;
+pub(crate) mod tiling;
+
+use self::tiling::Tiling;
+use super::{Operand, Work};
+use crate::{Result, Stream, TensorView};
+
+/// Which matrix of `b` each row of `a` is multiplied by. The tensors are int32 and are read on the
+/// device, so a graph replays with new values. No value in them can lead outside a tensor.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Groups<'a> {
+    /// `a` is `[M, K]`, and `[groups]` holds where each group's rows end. Groups follow each other
+    /// from row 0 without padding.
+    Ends(TensorView<'a>),
+    /// `a` is `[M, K]`, and `[M]` holds each row's group, or -1 for the padding after a group.
+    /// Groups start at multiples of 128 rows.
+    RowIds(TensorView<'a>),
+    /// `a` is `[groups, M, K]`, and `[groups]` holds how many rows of each are in use.
+    Counts(TensorView<'a>),
+}
+
+/// `out = a × bᵀ`, with `a` as `[M, K]`, `b` as `[N, K]` and `out` as `[M, N]`.
+///
+/// `a` and `b` are both bf16, fp16 or FP8, and sums are kept in fp32. K is a multiple of 8, and
+/// their rows are contiguous and start at multiples of 16 bytes. `out` is bf16, fp16, fp32, or FP8
+/// with a scale written for each 1x128 block. Rows of `out` that belong to no group are not touched.
+///
+/// ```no_run
+/// use warpsmith::{DType, Device, Gemm, Stream, Tensor};
+///
+/// let stream = Stream::new(&Device::cuda(0)?)?;
+/// let a = Tensor::zeros(&stream, DType::Bf16, &[64, 512])?;
+/// let b = Tensor::zeros(&stream, DType::Bf16, &[1024, 512])?;
+/// let out = Tensor::zeros(&stream, DType::Bf16, &[64, 1024])?;
+/// Gemm::new(&a, &b, &out).run(&stream)?;
+/// # Ok::<(), warpsmith::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "nothing happens until `run`"]
+pub struct Gemm<'a> {
+    a: Operand<'a>,
+    b: Operand<'a>,
+    up: Option<Operand<'a>>,
+    out: Operand<'a>,
+    groups: Option<Groups<'a>>,
+    expected_rows: Option<usize>,
+    /// What an enclosing op calls `a`, `b`, `up` and `out`.
+    names: [&'static str; 4],
+    /// Overrides the planner, to check and time each tiling.
+    tiling: Option<Tiling>,
+}
+
+impl<'a> Gemm<'a> {
+    /// A dense product.
+    pub fn new(
+        a: impl Into<Operand<'a>>,
+        b: impl Into<Operand<'a>>,
+        out: impl Into<Operand<'a>>,
+    ) -> Self {
+        Self {
+            a: a.into(),
+            b: b.into(),
+            up: None,
+            out: out.into(),
+            groups: None,
+            expected_rows: None,
+            names: ["a", "b", "up", "out"],
+            tiling: None,
+        }
+    }
+
+    /// Makes it a grouped product, with `b` as `[groups, N, K]`.
+    pub fn grouped(self, groups: Groups<'a>) -> Self {
+        Self { groups: Some(groups), ..self }
+    }
+
+    /// How many rows a group usually has. It only guides the choice of tiles; without it, `a` is
+    /// taken to be full.
+    pub fn expected_rows(self, rows: usize) -> Self {
+        Self { expected_rows: Some(rows), ..self }
+    }
+
+    /// Makes it `out = silu(a × bᵀ) ⊙ (a × upᵀ)`. `up` has the shape and format of `b`, and both
+    /// may be views of one tensor.
+    pub fn swiglu(self, up: impl Into<Operand<'a>>) -> Self {
+        Self { up: Some(up.into()), ..self }
+    }
+
+    /// Puts the product on `stream`, compiling its kernel if this is the first use.
+    pub fn run(&self, stream: &Stream) -> Result<()> {
+        Work::run(stream, |work| self.plan(work))
+    }
+
+    pub(crate) fn named(self, names: [&'static str; 4]) -> Self {
+        Self { names, ..self }
+    }
+
+    pub(crate) fn tiled(self, tiling: Option<Tiling>) -> Self {
+        Self { tiling, ..self }
+    }
+
+    pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {
+        run::plan(work, &self.check(work)?, self.tiling)
+    }
+}

@@ -1,0 +1,85 @@
+//! Chooses a tiling. This touches no device, clock, file or environment.
+//!
+//! Each shape has a short menu: the best tilings at a few row counts on a nominal device. A call
+//! picks from the menu by its own row and SM counts, so neither can ever make a new variant.
+
+use std::sync::LazyLock;
+
+use dashmap::DashMap;
+
+use super::{cost, problem::Shape, tiling::Tiling};
+use crate::jit::Variant;
+
+pub(crate) const NOMINAL_SMS: usize = 132;
+
+/// Rows of a group for which the menu is drawn up.
+const ANCHORS: [f32; 11] =
+    [8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
+
+/// A tiling joins the menu only if it beats those on it by this much, since each costs a compile.
+const WORTH_A_COMPILE: f32 = 0.98;
+
+#[derive(Debug)]
+pub(crate) struct Choice {
+    pub tiling: Tiling,
+    pub variant: Variant,
+    /// It is offered above this many rows, so a job of few tokens compiles only what it can use.
+    above_rows: f32,
+}
+
+/// What a group of `rows_per_group` rows, or fewer, may choose from.
+pub(crate) fn menu(shape: &Shape, rows_per_group: f32) -> &'static [Choice] {
+    // Only a memo of a pure function. It grows by one short list for each shape of weights.
+    static MENUS: LazyLock<DashMap<Shape, &'static [Choice], foldhash::fast::RandomState>> =
+        LazyLock::new(DashMap::default);
+    let known = MENUS.get(shape).map(|menu| *menu);
+    let whole =
+        known.unwrap_or_else(|| *MENUS.entry(*shape).or_insert_with(|| draw_up(shape).leak()));
+    &whole[..whole.partition_point(|choice| choice.above_rows < rows_per_group)]
+}
+
+pub(crate) fn choose(shape: &Shape, rows_per_group: f32, sms: usize) -> &'static Choice {
+    let offered = menu(shape, rows_per_group);
+    let (index, _) =
+        cheapest(shape, offered.iter().map(|choice| &choice.tiling), rows_per_group, sms);
+    &offered[index]
+}
+
+fn draw_up(shape: &Shape) -> Vec<Choice> {
+    let all = Tiling::all(shape);
+    let mut menu: Vec<Choice> = Vec::new();
+    let mut above_rows = f32::NEG_INFINITY;
+    for rows in ANCHORS {
+        let (index, best) = cheapest(shape, all.iter(), rows, NOMINAL_SMS);
+        let (_, present) =
+            cheapest(shape, menu.iter().map(|choice| &choice.tiling), rows, NOMINAL_SMS);
+        if menu.is_empty() || best < present * WORTH_A_COMPILE {
+            menu.push(Choice {
+                tiling: all[index],
+                variant: all[index].variant(shape),
+                above_rows,
+            });
+        }
+        above_rows = rows;
+    }
+    menu
+}
+
+/// The first of the cheapest, and its cost.
+fn cheapest<'a>(
+    shape: &Shape,
+    tilings: impl Iterator<Item = &'a Tiling>,
+    rows: f32,
+    sms: usize,
+) -> (usize, f32) {
+    let costs = tilings.map(|tiling| cost::cycles(shape, tiling, rows, sms)).enumerate();
+    costs.fold((0, f32::INFINITY), |best, next| if next.1 < best.1 { next } else { best })
+}
+
+/// All tilings, from the one thought fastest to the one thought slowest.
+pub(crate) fn ranked(shape: &Shape, rows_per_group: f32, sms: usize) -> Vec<Tiling> {
+    let mut all = Tiling::all(shape);
+    let cycles = |tiling: &Tiling| cost::cycles(shape, tiling, rows_per_group, sms);
+    all.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
+    all
+}

@@ -1,0 +1,90 @@
+//! Turns a checked product and its tiling into a launch.
+
+use std::borrow::Cow;
+
+use super::{
+    plan,
+    problem::{Grouping, Matrix, Problem},
+    tiling::{Pair, STAGE_ROW_BYTES, Tiling},
+};
+use crate::{
+    Result,
+    device::{Argument, Grid, Rows, TensorMap},
+    error::require,
+    ops::{MAX_EXTENT, ROW_ALIGNMENT, Work, operand::Scales},
+    runtime::Step,
+};
+
+pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<()> {
+    let Problem { shape, m, rows_per_group, a, b, up, out, groups } = problem;
+    if out.values.is_empty() || shape.groups == 0 {
+        return Ok(());
+    }
+    if shape.k == 0 {
+        zero(work, out);
+        return Ok(());
+    }
+    let (tiling, variant) = match forced {
+        Some(tiling) => (tiling, Cow::Owned(tiling.variant(shape))),
+        None => {
+            let choice = plan::choose(shape, *rows_per_group, work.sms);
+            (choice.tiling, Cow::Borrowed(&choice.variant))
+        }
+    };
+    if work.is_listing() {
+        work.could_choose(plan::menu(shape, *rows_per_group).iter().map(|choice| &choice.variant));
+    }
+
+    // Group sizes are on the device, so the grid is sized for the most tiles that they could make.
+    let (unit_rows, unit_columns) = tiling.unit();
+    let row_units = match shape.grouping {
+        Grouping::Dense | Grouping::RowIds => m.div_ceil(unit_rows),
+        Grouping::Ends => (m / unit_rows + shape.groups).min(*m),
+        Grouping::Masked => m.div_ceil(unit_rows) * shape.groups,
+    };
+    let units = row_units.saturating_mul(shape.n.div_ceil(unit_columns));
+    require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
+    let cluster = tiling.cluster();
+    let clusters = units.min(work.sms / cluster).max(1);
+    let grid = Grid { blocks: clusters * cluster, threads: tiling.threads(), cluster };
+
+    // Each block of a pair loads half of the tile that they share.
+    let load_map = |matrix: &Matrix<'_>, rows: usize, shared_in: Pair| {
+        let rows = if tiling.pair == shared_in { rows / 2 } else { rows };
+        TensorMap::new(&matrix.values, rows, STAGE_ROW_BYTES)
+    };
+    let out_is_aligned =
+        out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
+    let out_map = (out_is_aligned && !tiling.swapped).then(|| {
+        let (rows, row_bytes) = tiling.store_box(shape);
+        TensorMap::new(&out.values, rows, row_bytes)
+    });
+    let arguments = vec![
+        Argument::TensorMap(Some(load_map(a, tiling.rows, Pair::ShareA))),
+        Argument::TensorMap(Some(load_map(b, tiling.columns, Pair::ShareB))),
+        Argument::TensorMap(up.as_ref().map(|up| load_map(up, tiling.columns, Pair::ShareB))),
+        Argument::TensorMap(out_map),
+        out.values.view.into(),
+        a.scales.into(),
+        b.scales.into(),
+        up.map_or(Scales::NONE, |up| up.scales).into(),
+        out.scales.into(),
+        groups.map(|groups| groups.view).into(),
+        shape.groups.into(),
+        (*m).into(),
+        out_is_aligned.into(),
+    ];
+    work.launch(variant, grid, arguments);
+    Ok(())
+}
+
+/// An empty sum is zero. This writes every row, whether or not a group uses it.
+fn zero(work: &mut Work, out: &Matrix<'_>) {
+    let [batches, count, columns] = out.values.extents();
+    let size = out.values.dtype().size();
+    let [batch_pitch, pitch, _] = out.values.steps().map(|step| step * size);
+    work.steps.extend((0..batches).map(|batch| {
+        let address = out.values.address + (batch * batch_pitch) as u64;
+        Step::Zero(Rows { address, width: columns * size, pitch, count })
+    }));
+}

@@ -1,0 +1,231 @@
+//! The ways in which the Hopper kernel can cut up a product. Its static assertions are the
+//! authority on what is possible; tests compile what is offered here.
+
+use std::fmt;
+
+use super::problem::{Grouping, Scaling, Shape};
+use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
+
+/// The most that a block can have.
+const SHARED_BYTES: usize = 232_448;
+/// The depth of a stage.
+pub(super) const STAGE_ROW_BYTES: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pair {
+    None,
+    /// Neighbours along N.
+    ShareA,
+    /// Neighbours along M.
+    ShareB,
+}
+
+impl Pair {
+    fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::ShareA => "share_a",
+            Self::ShareB => "share_b",
+        }
+    }
+}
+
+/// See the parameters of templates/gemm/gemm.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tiling {
+    pub rows: usize,
+    pub columns: usize,
+    pub swapped: bool,
+    pub pair: Pair,
+    pub split: usize,
+    pub store_passes: usize,
+    pub blocks_per_sm: usize,
+}
+
+impl Tiling {
+    /// Every tiling that is offered for `shape`. There is always one.
+    pub fn all(shape: &Shape) -> Vec<Self> {
+        let mut all = Vec::new();
+        let plain = Self {
+            rows: 0,
+            columns: 0,
+            swapped: false,
+            pair: Pair::None,
+            split: 1,
+            store_passes: 1,
+            blocks_per_sm: 1,
+        };
+        for rows in [8, 16, 32, 48, 64, 96, 128] {
+            for columns in [64, 128, 256] {
+                let tile = Self { rows, columns, swapped: true, ..plain };
+                all.extend([1, 2, 3, 4, 6, 8].map(|split| Self { split, ..tile }));
+                all.extend([1, 2, 3, 4, 6, 8].map(|split| Self {
+                    split,
+                    blocks_per_sm: 2,
+                    ..tile
+                }));
+                all.push(Self { pair: Pair::ShareA, ..tile });
+            }
+        }
+        for rows in [64, 128, 256] {
+            for columns in (32..=256).step_by(16) {
+                for pair in [Pair::None, Pair::ShareA, Pair::ShareB] {
+                    all.extend([1, 2].map(|store_passes| Self {
+                        rows,
+                        columns,
+                        pair,
+                        store_passes,
+                        ..plain
+                    }));
+                }
+            }
+        }
+        all.retain(|tiling| tiling.suits(shape));
+        all
+    }
+
+    fn suits(&self, shape: &Shape) -> bool {
+        let (unit_rows, _) = self.unit();
+        let pass_bytes = self.columns / self.store_passes * shape.out.size();
+        let exchange_bytes = self.rows * self.columns * shape.matrices() * 4;
+        let stages = self.stages(shape);
+        let one_pass = Self { store_passes: 1, ..*self }.stages(shape);
+        self.wide(shape) <= 256
+            && self.registers(shape) <= if self.blocks_per_sm == 1 { 200 } else { 100 }
+            && (self.blocks_per_sm == 1 || self.math_groups() == 1)
+            && stages >= 3
+            && (!shape.out.is_fp8() || self.columns == SCALE_BLOCK)
+            && (shape.grouping != Grouping::RowIds || 128 % unit_rows == 0)
+            && (self.pair != Pair::ShareA || (self.rows >= 64 && shape.n > self.columns))
+            && (self.split == 1 || (steps(shape) >= 2 * self.split && exchange_bytes <= stages * self.stage_bytes(shape)))
+            && self.columns.is_multiple_of(16 * self.store_passes)
+            && pass_bytes.is_multiple_of(32)
+            // A second pass is worth it only where it buys a stage that is missed.
+            && (self.store_passes == 1 || (one_pass < 5 && stages > one_pass))
+    }
+
+    /// Rows and columns that one cluster computes.
+    pub fn unit(&self) -> (usize, usize) {
+        match self.pair {
+            Pair::None => (self.rows, self.columns),
+            Pair::ShareA => (self.rows, 2 * self.columns),
+            Pair::ShareB => (2 * self.rows, self.columns),
+        }
+    }
+
+    pub fn cluster(&self) -> usize {
+        if self.pair == Pair::None { self.split } else { 2 }
+    }
+
+    pub fn math_groups(&self) -> usize {
+        let tall = if self.swapped { self.columns } else { self.rows };
+        if tall > 64 { 2 } else { 1 }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        (self.math_groups() + 1) * 128
+    }
+
+    /// The side of the tile that lies along the matrix instruction's width.
+    fn wide(&self, shape: &Shape) -> usize {
+        if self.swapped { self.rows } else { self.columns * shape.matrices() }
+    }
+
+    /// Sums that each math thread holds.
+    pub(super) fn sums(&self, shape: &Shape) -> usize {
+        self.rows * self.columns * shape.matrices() / (self.math_groups() * 128)
+    }
+
+    /// FP8 needs room for one instruction's result beside the sums, so a wide tile takes two.
+    pub(super) fn mma_width(&self, shape: &Shape) -> usize {
+        let wide = self.wide(shape);
+        if shape.dtype.is_fp8() && wide > 192 { wide / 2 } else { wide }
+    }
+
+    /// A math thread's registers for sums, partial sums and scales.
+    fn registers(&self, shape: &Shape) -> usize {
+        let partial = if shape.dtype.is_fp8() { self.mma_width(shape) / 2 } else { 0 };
+        let row_scales =
+            if self.swapped && shape.a_scaling == Scaling::Block { self.rows / 4 } else { 0 };
+        let runs =
+            if shape.b_scaling == Scaling::Block { self.runs() * shape.matrices() } else { 0 };
+        self.sums(shape) + partial + row_scales + runs
+    }
+
+    /// Stretches of columns that each fetch their own block scale.
+    pub(super) fn runs(&self) -> usize {
+        self.columns / power_of_two_factor(self.columns, SCALE_BLOCK)
+    }
+
+    pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
+        (self.rows + self.columns * shape.matrices()) * STAGE_ROW_BYTES
+    }
+
+    fn shared_bytes(&self) -> usize {
+        // The system keeps 1 KiB of an SM's shared memory for each block.
+        (SHARED_BYTES + 1024) / self.blocks_per_sm - 1024
+    }
+
+    /// At most as many as the kernel fits.
+    pub(super) fn stages(&self, shape: &Shape) -> usize {
+        let finishers = (1..=self.split)
+            .rev()
+            .find(|count| (self.rows / 8).is_multiple_of(*count))
+            .unwrap_or(1);
+        let staging = self.rows / finishers * self.columns / self.store_passes * shape.out.size();
+        let row_maxima = if self.swapped { 32 * self.rows } else { 16 };
+        let notes = 64
+            + 4 * self.runs() * shape.matrices()
+            + if shape.a_scaling == Scaling::Block { 4 * self.rows } else { 0 };
+        self.shared_bytes().saturating_sub(staging + row_maxima) / (self.stage_bytes(shape) + notes)
+    }
+
+    /// Rows and row bytes of the box in which a warpgroup stores its results.
+    pub(super) fn store_box(&self, shape: &Shape) -> (usize, usize) {
+        let pass_bytes = self.columns / self.store_passes * shape.out.size();
+        (self.rows / self.math_groups(), power_of_two_factor(pass_bytes, 128))
+    }
+
+    pub fn variant(&self, shape: &Shape) -> Variant {
+        let settings = vec![
+            ("N", shape.n.into()),
+            ("K", shape.k.into()),
+            ("DTYPE", shape.dtype.into()),
+            ("OUT", shape.out.into()),
+            ("A_SCALES", shape.a_scaling.name().into()),
+            ("B_SCALES", shape.b_scaling.name().into()),
+            ("GROUPING", shape.grouping.name().into()),
+            ("GATED", shape.gated.into()),
+            ("TILE_M", self.rows.into()),
+            ("TILE_N", self.columns.into()),
+            ("MMA_N", self.mma_width(shape).into()),
+            ("SWAPPED", self.swapped.into()),
+            ("PAIR", self.pair.name().into()),
+            ("SPLIT_K", self.split.into()),
+            ("STORE_PASSES", self.store_passes.into()),
+            ("SHARED_BYTES", self.shared_bytes().into()),
+        ];
+        Variant::new(&builtin::GEMM, settings)
+    }
+}
+
+/// Stages that a tile's whole depth takes.
+pub(super) fn steps(shape: &Shape) -> usize {
+    (shape.k * shape.dtype.size()).div_ceil(STAGE_ROW_BYTES)
+}
+
+fn power_of_two_factor(number: usize, limit: usize) -> usize {
+    limit.min(1 << number.trailing_zeros())
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = format!("{}x{}", self.rows, self.columns);
+        text.extend(self.swapped.then_some(" swapped"));
+        text.extend((self.pair != Pair::None).then(|| format!(" {}", self.pair.name())));
+        text.extend((self.split > 1).then(|| format!(" split={}", self.split)));
+        text.extend((self.store_passes > 1).then(|| format!(" passes={}", self.store_passes)));
+        text.extend((self.blocks_per_sm > 1).then(|| format!(" blocks={}", self.blocks_per_sm)));
+        f.pad(&text)
+    }
+}

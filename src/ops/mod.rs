@@ -1,0 +1,27 @@
+//! The operations. Each checks its arguments, plans without touching a device, then launches.
+
+pub(crate) mod gemm;
+pub mod moe;
+mod operand;
+mod pack;
+mod rules;
+mod work;
+
+pub(crate) use self::work::Work;
+pub use self::{moe::scatter::quantize, operand::Operand, pack::pack};
+
+use crate::DType;
+
+/// Kernels index each dimension with 32 bits and need room to round up.
+const MAX_EXTENT: usize = 1 << 30;
+
+/// Channels that share one scale in the block-scaled format.
+pub(crate) const SCALE_BLOCK: usize = 128;
+
+/// The alignment of rows that are moved by wide accesses or by the copy engine.
+pub(crate) const ROW_ALIGNMENT: usize = 16;
+
+/// Elements between the rows of a padded matrix of `columns`: the next multiple of 16 bytes.
+pub fn padded_pitch(dtype: DType, columns: usize) -> usize {
+    columns.saturating_add(ROW_ALIGNMENT / dtype.size() - 1) & !(ROW_ALIGNMENT / dtype.size() - 1)
+}

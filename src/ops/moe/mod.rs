@@ -1,0 +1,66 @@
+//! A mixture-of-experts layer on one GPU: [`Layer`] as one call, and its stages on their own.
+//!
+//! | stage | call |
+//! |---|---|
+//! | gate logits | [`Gemm`](crate::Gemm), with an fp32 result |
+//! | choosing experts | [`route`] |
+//! | a row for each (token, slot), ordered by expert | [`sort`] |
+//! | copying tokens to their rows, and quantising them | [`scatter`] |
+//! | first product, SwiGLU and requantisation | [`Gemm`](crate::Gemm), grouped by ends, with `swiglu` |
+//! | second product | [`Gemm`](crate::Gemm), grouped by ends |
+//! | weighted sum, plus the shared experts | [`combine`] |
+
+mod combine;
+mod layer;
+mod route;
+pub(super) mod scatter;
+mod sort;
+#[cfg(test)]
+mod tests;
+mod workspace;
+
+pub use self::{
+    combine::combine,
+    layer::{Layer, Mlp, Routing},
+    route::{Router, Scoring, route},
+    scatter::scatter,
+    sort::sort,
+};
+use crate::{
+    Result,
+    error::require,
+    ops::{MAX_EXTENT, rules::Checked},
+};
+
+const MAX_EXPERTS: usize = 1024;
+const MAX_TOP_K: usize = 32;
+
+/// The tokens and top-k of a tensor with an entry for each slot.
+fn slots_of(tensor: Checked<'_>) -> Result<(usize, usize)> {
+    let [_, tokens, top_k] = tensor.of_rank(&["tokens", "top_k"])?.extents();
+    check_slots(tensor.name, tokens, top_k)?;
+    Ok((tokens, top_k))
+}
+
+fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
+    require!(
+        (1..=MAX_TOP_K).contains(&top_k),
+        name,
+        "must have a top_k from 1 to {MAX_TOP_K}, not {top_k}"
+    );
+    require!(
+        tokens.saturating_mul(top_k) <= MAX_EXTENT,
+        name,
+        "may have 2^30 slots, not {tokens} x {top_k}"
+    );
+    Ok(())
+}
+
+fn check_experts(name: impl ToString, experts: usize) -> Result<()> {
+    require!(
+        (1..=MAX_EXPERTS).contains(&experts),
+        name,
+        "must cover 1 to {MAX_EXPERTS} experts, not {experts}"
+    );
+    Ok(())
+}

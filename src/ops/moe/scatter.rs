@@ -1,0 +1,98 @@
+//! Copies tokens to their rows, quantising them on the way.
+
+use super::slots_of;
+use crate::{
+    DType, Operand, Result, Stream, TensorView,
+    error::require,
+    jit::Variant,
+    ops::{
+        Work,
+        rules::{FLOATS, OPERANDS},
+    },
+    template::builtin,
+};
+
+/// Copies each token of `x` `[tokens, hidden]` to the rows of `out` `[any, hidden]` that int32
+/// `rows` `[tokens, top_k]` names. A row outside `out`, such as -1, is skipped.
+///
+/// `out` has the type of `x`, or is FP8, and then 16-bit or fp32 tokens are quantised as by
+/// [`quantize`](crate::quantize).
+pub fn scatter<'a>(
+    stream: &Stream,
+    x: impl Into<Operand<'a>>,
+    rows: impl Into<TensorView<'a>>,
+    out: impl Into<Operand<'a>>,
+) -> Result<()> {
+    Work::run(stream, |work| plan(work, x.into(), Some(rows.into()), out.into()))
+}
+
+/// Quantises `x` `[rows, K]` (bf16, fp16 or fp32) to FP8 with a scale for each 1x128 block:
+/// `max(largest magnitude, 1e-10) / 448`. K is a multiple of 8, and the rows of both tensors start
+/// at multiples of 16 bytes.
+pub fn quantize<'a>(stream: &Stream, x: impl Into<TensorView<'a>>, out: Operand<'a>) -> Result<()> {
+    Work::run(stream, |work| plan_quantize(work, x.into(), out))
+}
+
+pub(super) fn plan_quantize(work: &mut Work, x: TensorView<'_>, out: Operand<'_>) -> Result<()> {
+    work.check("x", x)?.of_type(&FLOATS)?;
+    work.check("out", out.values)?.of_type(&[DType::E4m3fn])?;
+    plan(work, x.into(), None, out)
+}
+
+pub(super) fn plan(
+    work: &mut Work,
+    x: Operand<'_>,
+    rows: Option<TensorView<'_>>,
+    out: Operand<'_>,
+) -> Result<()> {
+    const THREADS: usize = 128;
+    let values = work
+        .check("x", x.values)?
+        .of_type(&[DType::Bf16, DType::Fp16, DType::Fp32, DType::E4m3fn])?
+        .of_rank(&["tokens", "hidden"])?
+        .with_columns_in_eights()?
+        .with_aligned_rows()?;
+    let [_, tokens, hidden] = values.extents();
+    let x_scales = x.input_scales(work, "x", 1)?;
+    let rows = rows.map(|rows| work.check("rows", rows)?.of_type(&[DType::Int32])).transpose()?;
+    let top_k = rows.map(slots_of).transpose()?.map_or(0, |(_, top_k)| top_k);
+    rows.map(|rows| rows.of_shape(&["tokens", "top_k"], &[tokens, top_k])).transpose()?;
+
+    let inputs = [Some(values), x_scales.given, rows].into_iter().flatten();
+    let out_rows = if rows.is_some() { out.values.extents()[1] } else { tokens };
+    let sorted = work
+        .check("out", out.values)?
+        .of_type(&OPERANDS)?
+        .of_shape(&["rows", "hidden"], &[out_rows, hidden])?
+        .with_aligned_rows()?
+        .writable()?
+        .apart_from(inputs.clone())?;
+    let (from, to) = (values.dtype(), sorted.dtype());
+    require!(
+        to == from || to.is_fp8(),
+        "out",
+        "must be e4m3fn or have the type of x, {from}, not {to}"
+    );
+    let out_scales = out.output_scales(work, "out")?;
+    out_scales.given.map(|scales| scales.apart_from(inputs.chain([sorted]))).transpose()?;
+
+    let width = if to.is_fp8() && hidden.is_multiple_of(16) { 16 } else { 8 };
+    let settings = vec![
+        ("HIDDEN", hidden.into()),
+        ("TOP_K", top_k.into()),
+        ("DTYPE", from.into()),
+        ("OUT", to.into()),
+    ];
+    let arguments = vec![
+        values.view.into(),
+        x_scales.into(),
+        rows.map(|rows| rows.view).into(),
+        sorted.view.into(),
+        out_scales.into(),
+        tokens.into(),
+        out_rows.into(),
+    ];
+    let items = tokens * hidden.div_ceil(THREADS * width);
+    work.launch_over(Variant::new(&builtin::SCATTER, settings), items, THREADS, arguments);
+    Ok(())
+}

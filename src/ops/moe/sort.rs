@@ -1,0 +1,71 @@
+//! Orders the (token, slot) pairs by expert.
+
+use std::borrow::Cow;
+
+use super::{check_experts, slots_of};
+use crate::{
+    DType, Result, Stream, TensorView, device::Grid, error::require, jit::Variant, ops::Work,
+    template::builtin,
+};
+
+/// Gives each slot of `ids` (int32 or int64 `[tokens, top_k]`) a row, in a stable order by expert
+/// and without gaps. Writes int32 `rows` `[tokens, top_k]` and `ends` `[experts]`, where each
+/// expert's rows end.
+///
+/// An id that names no expert gets row -1. Unless it is -1 itself, it also adds one to
+/// `invalid_ids`, a single int32. An id repeated within a token gets a row each time.
+pub fn sort<'a>(
+    stream: &Stream,
+    ids: impl Into<TensorView<'a>>,
+    rows: impl Into<TensorView<'a>>,
+    ends: impl Into<TensorView<'a>>,
+    invalid_ids: Option<TensorView<'a>>,
+) -> Result<()> {
+    Work::run(stream, |work| plan(work, ids.into(), rows.into(), ends.into(), invalid_ids))
+}
+
+pub(super) fn plan(
+    work: &mut Work,
+    ids: TensorView<'_>,
+    rows: TensorView<'_>,
+    ends: TensorView<'_>,
+    invalid_ids: Option<TensorView<'_>>,
+) -> Result<()> {
+    const WARPS: usize = 8;
+    let ids = work.check("ids", ids)?.of_type(&[DType::Int32, DType::Int64])?;
+    let (tokens, top_k) = slots_of(ids)?;
+    let output = |name, view| {
+        work.check(name, view)?.of_type(&[DType::Int32])?.writable()?.apart_from([ids])
+    };
+    let rows = output("rows", rows)?.of_shape(&["tokens", "top_k"], &[tokens, top_k])?;
+    let ends = output("ends", ends)?.of_rank(&["experts"])?.apart_from([rows])?;
+    let experts = ends.extents()[2];
+    check_experts("ends", experts)?;
+    if let Some(counter) = invalid_ids {
+        require!(
+            counter.extents() == [1; 3],
+            "invalid_ids",
+            "must have one element, not the shape {:?}",
+            counter.shape()
+        );
+        output("invalid_ids", counter)?.apart_from([rows, ends])?;
+    }
+
+    // Even without slots one block runs, to write the ends.
+    let slots = tokens * top_k;
+    let warp_slots = slots.div_ceil(work.sms * WARPS).next_power_of_two().max(32);
+    let grid =
+        Grid { blocks: slots.div_ceil(warp_slots * WARPS).max(1), threads: WARPS * 32, cluster: 1 };
+    let settings =
+        vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
+    let arguments = vec![
+        ids.view.into(),
+        rows.view.into(),
+        ends.view.into(),
+        invalid_ids.into(),
+        slots.into(),
+        (warp_slots.ilog2() as usize).into(),
+    ];
+    work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments);
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Cuts a caller's workspace into intermediate tensors.
+
+use crate::{
+    DType, Operand, Result, TensorView,
+    ops::{SCALE_BLOCK, padded_pitch},
+    view::DeviceId,
+};
+
+/// Whole cache lines.
+const ALIGNMENT: usize = 128;
+
+/// Hands out consecutive pieces. Sizing a workspace is cutting one that starts at address 0.
+#[derive(Debug)]
+pub(super) struct Cutter {
+    device: DeviceId,
+    base: u64,
+    used: usize,
+    peak: usize,
+}
+
+impl Cutter {
+    pub fn new(device: DeviceId, base: u64) -> Self {
+        Self { device, base, used: 0, peak: 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.peak
+    }
+
+    /// Pieces cut by `cut` are reused by whatever is cut afterwards.
+    pub fn briefly<T>(&mut self, cut: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let used = self.used;
+        let pieces = cut(self);
+        self.used = used;
+        pieces
+    }
+
+    pub fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<TensorView<'static>> {
+        self.piece(dtype, shape, None)
+    }
+
+    /// A matrix whose rows are padded to 16 bytes.
+    pub fn matrix(
+        &mut self,
+        dtype: DType,
+        rows: usize,
+        columns: usize,
+    ) -> Result<TensorView<'static>> {
+        self.piece(dtype, &[rows, columns], Some(&[padded_pitch(dtype, columns), 1]))
+    }
+
+    /// A padded matrix, with column-major block scales if it is FP8.
+    pub fn operand(
+        &mut self,
+        dtype: DType,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Operand<'static>> {
+        let values = self.matrix(dtype, rows, columns)?;
+        if !dtype.is_fp8() {
+            return Ok(values.into());
+        }
+        let scales = self.dense(DType::Fp32, &[columns.div_ceil(SCALE_BLOCK), rows])?;
+        Ok(Operand::scaled(values, scales.transposed()))
+    }
+
+    fn piece(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        strides: Option<&[usize]>,
+    ) -> Result<TensorView<'static>> {
+        let start = self.used.next_multiple_of(ALIGNMENT);
+        let view = TensorView::new(self.device, self.base + start as u64, dtype, shape, strides)?;
+        self.used = start + view.span();
+        self.peak = self.peak.max(self.used);
+        Ok(view)
+    }
+}

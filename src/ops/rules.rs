@@ -1,0 +1,160 @@
+//! Rules for tensor arguments. Each refusal names the argument, the rule and what was given.
+
+use std::{fmt, ops::Deref};
+
+use super::ROW_ALIGNMENT;
+use crate::{
+    DType, Result, TensorView,
+    error::{one_of, require},
+};
+
+pub(super) const HALVES: [DType; 2] = [DType::Bf16, DType::Fp16];
+pub(super) const FLOATS: [DType; 3] = [DType::Fp32, DType::Bf16, DType::Fp16];
+/// What the tensor cores multiply.
+pub(super) const OPERANDS: [DType; 3] = [DType::Bf16, DType::Fp16, DType::E4m3fn];
+
+/// An argument as the caller knows it.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Name {
+    Plain(&'static str),
+    ScalesOf(&'static str),
+}
+
+impl From<&'static str> for Name {
+    fn from(name: &'static str) -> Self {
+        Self::Plain(name)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(name) => f.write_str(name),
+            Self::ScalesOf(name) => write!(f, "scales of {name}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Checked<'a> {
+    pub name: Name,
+    pub view: TensorView<'a>,
+}
+
+impl<'a> Deref for Checked<'a> {
+    type Target = TensorView<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.view
+    }
+}
+
+impl Checked<'_> {
+    pub fn of_type(self, allowed: &[DType]) -> Result<Self> {
+        require!(
+            allowed.contains(&self.dtype()),
+            self.name,
+            "must be {}, not {}",
+            one_of(allowed),
+            self.dtype()
+        );
+        Ok(self)
+    }
+
+    /// `dimensions` names them, as in `["tokens", "hidden"]`.
+    pub fn of_rank(self, dimensions: &[&str]) -> Result<Self> {
+        let shape = self.shape();
+        require!(
+            shape.len() == dimensions.len(),
+            self.name,
+            "must have the shape [{}], not {shape:?}",
+            dimensions.join(", ")
+        );
+        Ok(self)
+    }
+
+    pub fn of_shape(self, dimensions: &[&str], expected: &[usize]) -> Result<Self> {
+        let shape = self.shape();
+        require!(
+            shape == expected,
+            self.name,
+            "must have the shape [{}] = {expected:?}, not {shape:?}",
+            dimensions.join(", ")
+        );
+        Ok(self)
+    }
+
+    pub fn with_columns_in_eights(self) -> Result<Self> {
+        let columns = self.extents()[2];
+        require!(
+            columns.is_multiple_of(8),
+            self.name,
+            "must have a last dimension that is a multiple of 8, not {columns}"
+        );
+        Ok(self)
+    }
+
+    pub fn with_contiguous_rows(self) -> Result<Self> {
+        require!(
+            self.is_empty() || self.extents()[2] == 1 || self.steps()[2] == 1,
+            self.name,
+            "must have stride 1 in its last dimension, not strides {:?}",
+            self.strides()
+        );
+        Ok(self)
+    }
+
+    pub fn with_aligned_rows(self) -> Result<Self> {
+        let this = self.with_contiguous_rows()?;
+        require!(
+            this.is_empty() || this.rows_are_aligned(),
+            this.name,
+            "must have rows that start at multiples of {ROW_ALIGNMENT} bytes, under 2^40 apart, not \
+             address {:#x} with strides {:?} of {}; `pack` makes such a copy",
+            this.address,
+            this.strides(),
+            this.dtype()
+        );
+        Ok(this)
+    }
+
+    /// Whether the copy engine can address the rows.
+    pub fn rows_are_aligned(&self) -> bool {
+        let pitch_fits = |axis: usize| {
+            let pitch = self.steps()[axis] * self.dtype().size();
+            self.extents()[axis] == 1
+                || (pitch.is_multiple_of(ROW_ALIGNMENT) && (1..1 << 40).contains(&pitch))
+        };
+        self.address.is_multiple_of(ROW_ALIGNMENT as u64) && pitch_fits(0) && pitch_fits(1)
+    }
+
+    /// An output must give each element its own place.
+    pub fn writable(self) -> Result<Self> {
+        let mut axes: [(usize, usize); 3] =
+            std::array::from_fn(|axis| (self.steps()[axis], self.extents()[axis]));
+        axes.sort_unstable();
+        let mut reach = 1;
+        for (step, extent) in axes.into_iter().filter(|&(_, extent)| extent > 1) {
+            require!(
+                self.is_empty() || step >= reach,
+                self.name,
+                "must not overlap itself, as shape {:?} with strides {:?} does",
+                self.shape(),
+                self.strides()
+            );
+            reach += step * (extent - 1);
+        }
+        Ok(self)
+    }
+
+    /// Compares address ranges only, so views that interleave are refused too.
+    pub fn apart_from<'b>(self, others: impl IntoIterator<Item = Checked<'b>>) -> Result<Self> {
+        let end = self.address + self.span() as u64;
+        for other in others {
+            let shared =
+                end.min(other.address + other.span() as u64) > self.address.max(other.address);
+            require!(!shared, self.name, "must not overlap {}", other.name);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,111 @@
+//! What an op has decided to launch.
+
+use std::borrow::Cow;
+
+use super::{
+    MAX_EXTENT,
+    rules::{Checked, Name},
+};
+use crate::{
+    DType, Result, Stream, TensorView,
+    device::{Argument, Grid},
+    error::require,
+    jit::Variant,
+    runtime::{Launch, Step},
+    view::DeviceId,
+};
+
+/// Ops plan into this, so a call of several kernels is checked whole before any is launched, and
+/// prewarming lists its variants by running the very code that launches them.
+#[derive(Debug)]
+pub(crate) struct Work {
+    device: DeviceId,
+    pub sms: usize,
+    pub steps: Vec<Step>,
+    /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
+    others: Vec<Variant>,
+}
+
+impl Work {
+    /// Plans with `plan` and launches the result.
+    pub fn run(stream: &Stream, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let mut work = Self::new(stream.device().facts().id, stream.sms());
+        plan(&mut work)?;
+        // SAFETY: plans take their memory from views, which were borrowed for this call and checked
+        // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
+        // that they read from device memory.
+        unsafe { stream.submit(&work.steps) }
+    }
+
+    /// Every variant that `plan` can choose, for its token count or any lower one.
+    pub fn list(plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<Vec<Variant>> {
+        let mut work = Self::new(DeviceId::Imaginary, 1);
+        plan(&mut work)?;
+        let chosen = work.steps.iter().filter_map(Step::variant).cloned();
+        Ok(chosen.chain(work.others).collect::<indexmap::IndexSet<_>>().into_iter().collect())
+    }
+
+    pub fn new(device: DeviceId, sms: usize) -> Self {
+        Self { device, sms, steps: Vec::new(), others: Vec::new() }
+    }
+
+    /// Starts checking an argument, with what holds for all of them.
+    pub(super) fn check<'a>(
+        &self,
+        name: impl Into<Name>,
+        view: TensorView<'a>,
+    ) -> Result<Checked<'a>> {
+        let name = name.into();
+        require!(
+            view.device == self.device,
+            name,
+            "must be on {}, as the stream is, not on {}",
+            self.device,
+            view.device
+        );
+        let size = view.dtype().size() as u64;
+        require!(
+            view.is_empty() || (view.address != 0 && view.address.is_multiple_of(size)),
+            name,
+            "must have an address that is a multiple of its {size}-byte elements, not {:#x}",
+            view.address
+        );
+        // Bytes are only ever a workspace, which no kernel indexes.
+        let fits = view.dtype() == DType::Uint8
+            || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
+        require!(fits, name, "may be at most 2^30 along a dimension, not {:?}", view.shape());
+        Ok(Checked { name, view })
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        variant: Cow<'static, Variant>,
+        grid: Grid,
+        arguments: Vec<Argument>,
+    ) {
+        self.steps.push(Step::Launch(Launch { variant, grid, arguments }));
+    }
+
+    /// Launches a kernel that strides over `items` with whatever blocks it is given.
+    pub(super) fn launch_over(
+        &mut self,
+        variant: Variant,
+        items: usize,
+        threads: usize,
+        arguments: Vec<Argument>,
+    ) {
+        const THREADS_PER_SM: usize = 2048;
+        let blocks = items.min(self.sms * (THREADS_PER_SM / threads));
+        if blocks > 0 {
+            self.launch(Cow::Owned(variant), Grid { blocks, threads, cluster: 1 }, arguments);
+        }
+    }
+
+    pub(super) fn is_listing(&self) -> bool {
+        self.device == DeviceId::Imaginary
+    }
+
+    pub(super) fn could_choose<'a>(&mut self, variants: impl Iterator<Item = &'a Variant>) {
+        self.others.extend(variants.cloned());
+    }
+}

@@ -1,0 +1,210 @@
+//! Kernel templates: declared parameters, their checks, and rendering to source.
+
+pub(crate) mod builtin;
+mod header;
+mod render;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use indexmap::IndexMap;
+
+pub(crate) use self::{
+    header::{ArgumentType, Header},
+    value::Value,
+};
+use crate::{DType, Error, Result, Target, error::one_of, text};
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+const MAX_HEADERS: usize = 128;
+
+/// A parsed template, built in or from a user's file.
+#[derive(Debug)]
+pub(crate) struct Template {
+    /// The name that the compiler sees. It holds no folder of this machine.
+    file: String,
+    /// Where a user's template and its own headers lie.
+    folder: Option<PathBuf>,
+    pub header: Header,
+    body: String,
+}
+
+/// Everything that a compiler needs, and nothing that depends on where it came from.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub file: String,
+    pub text: String,
+    /// The headers that `text` reaches, rendered, by the names that include them.
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Source {
+    /// The template and then each header, for reading.
+    pub fn listing(&self) -> String {
+        let files = [(&self.file, &self.text)].into_iter().chain(&self.headers);
+        files
+            .map(|(name, text)| format!("// ==== {name} ====\n{text}"))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+/// A template with a checked value for each parameter, in the order declared.
+#[derive(Debug)]
+pub(crate) struct Bound<'a> {
+    pub template: &'a Template,
+    pub values: IndexMap<String, Value>,
+}
+
+impl Template {
+    fn parse(file: &str, text: &str, folder: Option<&Path>) -> Result<Self> {
+        let (header, body) = Header::split(text)
+            .map_err(|message| Error::Template { file: shown(folder, file), message })?;
+        Ok(Self { file: file.into(), folder: folder.map(Path::to_owned), header, body })
+    }
+
+    /// Reads a user's template. Its includes are looked up beside it, then among the built-ins.
+    pub fn open(path: &Path) -> Result<Self> {
+        let text = text::read(path, MAX_FILE_BYTES)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Self::parse(&name, &text, path.parent())
+    }
+
+    pub fn name(&self) -> &str {
+        &self.header.kernel
+    }
+
+    /// The file as its author knows it.
+    pub fn path(&self) -> String {
+        shown(self.folder.as_deref(), &self.file)
+    }
+
+    /// Checks `settings` against the declaration and fills in the defaults.
+    pub fn bind(&self, settings: &[(impl AsRef<str>, Value)]) -> Result<Bound<'_>> {
+        let declared = &self.header.parameters;
+        let refuse = |message| Error::Template { file: self.path(), message };
+        let mut given = BTreeMap::new();
+        for (name, value) in settings {
+            let name = name.as_ref();
+            if !declared.contains_key(name) {
+                let known =
+                    if declared.is_empty() { "none".into() } else { one_of(declared.keys()) };
+                return Err(refuse(format!("has no parameter {name:?}; it takes {known}")));
+            }
+            if given.insert(name, value).is_some() {
+                return Err(refuse(format!("parameter {name} is set twice")));
+            }
+        }
+        let values = declared.iter().map(|(name, parameter)| {
+            let value = given.get(name.as_str()).copied().or(parameter.default.as_ref());
+            let value = value.ok_or_else(|| format!("is not set; it must be {}", parameter.rule()));
+            match value.and_then(|value| parameter.admit(value)) {
+                Ok(value) => Ok((name.clone(), value)),
+                Err(rule) => Err(refuse(format!("parameter {name} {rule}"))),
+            }
+        });
+        Ok(Bound { template: self, values: values.collect::<Result<_>>()? })
+    }
+
+    fn header_text(&self, name: &str) -> Result<Option<String>> {
+        match self.folder.as_ref().map(|folder| folder.join(name)) {
+            Some(path) if path.is_file() => text::read(&path, MAX_FILE_BYTES).map(Some),
+            _ => Ok(builtin::file(name).map(str::to_owned)),
+        }
+    }
+}
+
+fn shown(folder: Option<&Path>, file: &str) -> String {
+    folder.map_or(file.into(), |folder| folder.join(file).display().to_string())
+}
+
+impl Bound<'_> {
+    /// `NAME=VALUE` for each parameter.
+    pub fn describe(&self) -> String {
+        let pairs: Vec<String> =
+            self.values.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        if pairs.is_empty() { "no parameters".into() } else { pairs.join(" ") }
+    }
+
+    /// Dynamic shared memory that a launch needs.
+    pub fn shared_bytes(&self) -> u32 {
+        let declared = match &self.template.header.shared_bytes {
+            Some(Value::Word(name)) => self.values.get(name.as_ref()),
+            other => other.as_ref(),
+        };
+        match declared {
+            Some(&Value::Int(bytes)) => bytes.clamp(0, u32::MAX.into()) as u32,
+            _ => 0,
+        }
+    }
+
+    /// Renders the template and every header that it reaches.
+    pub fn render(&self, target: Target) -> Result<Source> {
+        let template = self.template;
+        let mut values = serde_json::json!(self.values);
+        values["arguments"] = self.signature().into();
+        values["target"] = target.name().into();
+        let refuse = |file: &str, message| Error::Template {
+            file: shown(template.folder.as_deref(), file),
+            message,
+        };
+        let render = |file: &str, text: &str| {
+            render::render(text, &values).map_err(|message| refuse(file, message))
+        };
+
+        let text = render(&template.file, &template.body)?;
+        let mut headers = BTreeMap::new();
+        let mut wanted: Vec<String> = includes(&text).collect();
+        while let Some(name) = wanted.pop() {
+            if headers.contains_key(&name) {
+                continue;
+            }
+            // The compiler would read it behind the id's back, and a change would go unseen.
+            if Path::new(&name).is_absolute() {
+                return Err(refuse(
+                    &template.file,
+                    format!("includes {name:?} by an absolute path"),
+                ));
+            }
+            if headers.len() == MAX_HEADERS {
+                return Err(refuse(&template.file, format!("includes over {MAX_HEADERS} headers")));
+            }
+            // The compiler reports a missing header with its line, unless an #if skips it.
+            let Some(raw) = template.header_text(&name)? else { continue };
+            let rendered = render(&name, &raw)?;
+            wanted.extend(includes(&rendered));
+            headers.insert(name, rendered);
+        }
+        Ok(Source { file: template.file.clone(), text, headers })
+    }
+
+    /// The kernel's C++ parameter list, so that it cannot differ from the declaration.
+    fn signature(&self) -> String {
+        let declare = |(name, argument): (&String, &ArgumentType)| match argument {
+            ArgumentType::Int32 => format!("const int {name}"),
+            ArgumentType::Fp32 => format!("const float {name}"),
+            ArgumentType::TensorMap => format!("const __grid_constant__ TensorMap {name}"),
+            ArgumentType::View { element, is_const } => {
+                let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
+                let dtype = dtype.parse::<DType>().map_or("void", DType::name);
+                let qualifier = if *is_const { "const " } else { "" };
+                format!("const View<{qualifier}{dtype}> {name}")
+            }
+        };
+        self.template.header.arguments.iter().map(declare).collect::<Vec<_>>().join(", ")
+    }
+}
+
+fn includes(text: &str) -> impl Iterator<Item = String> {
+    text.lines().filter_map(|line| {
+        let directive =
+            line.trim_start().strip_prefix('#')?.trim_start().strip_prefix("include")?;
+        let (name, _) = directive.trim_start().strip_prefix(['"', '<'])?.split_once(['"', '>'])?;
+        Some(name.to_owned())
+    })
+}

@@ -1,0 +1,138 @@
+//! Handlebars rendering that keeps the author's line numbers.
+
+use std::{io, sync::LazyLock};
+
+use handlebars::{Handlebars, RenderErrorReason, handlebars_helper};
+
+/// Names that parameters cannot have, because the renderer uses them.
+pub(super) const RESERVED: [&str; 9] =
+    ["arguments", "target", "add", "sub", "mul", "div", "range", "operands", "placeholders"];
+
+const MAX_OUTPUT_BYTES: usize = 8 << 20;
+const MAX_NESTING: usize = 16;
+const MAX_COUNT: u64 = 4096;
+
+/// Brackets a line's number while it passes through the renderer.
+const MARK: char = '\u{1}';
+
+static ENGINE: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
+    fn bounded(count: u64) -> Result<std::ops::Range<u64>, RenderErrorReason> {
+        let excess = || RenderErrorReason::Other(format!("a count may be at most {MAX_COUNT}"));
+        (count <= MAX_COUNT).then_some(0..count).ok_or_else(excess)
+    }
+    fn defined(result: Option<i64>) -> Result<i64, RenderErrorReason> {
+        result.ok_or_else(|| RenderErrorReason::Other("overflow or division by zero".into()))
+    }
+    fn list(items: impl Iterator<Item = String>) -> String {
+        items.collect::<Vec<_>>().join(", ")
+    }
+    handlebars_helper!(add: |a: i64, b: i64| defined(a.checked_add(b))?);
+    handlebars_helper!(sub: |a: i64, b: i64| defined(a.checked_sub(b))?);
+    handlebars_helper!(mul: |a: i64, b: i64| defined(a.checked_mul(b))?);
+    handlebars_helper!(div: |a: i64, b: i64| defined(a.checked_div(b))?);
+    handlebars_helper!(range: |count: u64| bounded(count)?.collect::<Vec<_>>());
+    handlebars_helper!(operands: |constraint: str, array: str, count: u64|
+        list(bounded(count)?.map(|i| format!("\"{constraint}\"({array}[{i}])"))));
+    handlebars_helper!(placeholders: |first: u64, count: u64|
+        list(bounded(count)?.map(|i| format!("%{}", first.saturating_add(i)))));
+
+    let mut engine = Handlebars::new();
+    engine.set_strict_mode(true);
+    engine.register_escape_fn(handlebars::no_escape);
+    engine.register_helper("add", Box::new(add));
+    engine.register_helper("sub", Box::new(sub));
+    engine.register_helper("mul", Box::new(mul));
+    engine.register_helper("div", Box::new(div));
+    engine.register_helper("range", Box::new(range));
+    engine.register_helper("operands", Box::new(operands));
+    engine.register_helper("placeholders", Box::new(placeholders));
+    engine
+});
+
+/// The rendered text, with a `#line` wherever a block has repeated or dropped lines.
+pub(super) fn render(text: &str, values: &serde_json::Value) -> Result<String, String> {
+    if !text.contains("{{") {
+        return Ok(text.to_owned());
+    }
+    let mut output = Bounded(Vec::new());
+    ENGINE.render_template_to_write(&mark_lines(text)?, values, &mut output).map_err(|error| {
+        let (line, reason) = match error.reason() {
+            RenderErrorReason::TemplateError(syntax) => {
+                (syntax.pos().map(|(line, _)| line), syntax.reason().to_string())
+            }
+            RenderErrorReason::MissingVariable(Some(name)) => {
+                (error.line_no, format!("{name} is not a declared parameter"))
+            }
+            other => (error.line_no, other.to_string()),
+        };
+        line.map_or(reason.clone(), |line| format!("line {line}: {reason}"))
+    })?;
+    Ok(restore_lines(&String::from_utf8_lossy(&output.0)))
+}
+
+/// Starts each line outside a tag with its number. On the way it refuses what could exhaust the
+/// renderer's stack: partials, which can recurse, and deep nesting.
+fn mark_lines(text: &str) -> Result<String, String> {
+    let mut marked = String::with_capacity(text.len() * 2);
+    let (mut in_tag, mut blocks, mut brackets) = (false, 0usize, 0usize);
+    for (number, line) in (1..).zip(text.split_inclusive('\n')) {
+        if !in_tag {
+            marked += &format!("{MARK}{number}{MARK}");
+        }
+        marked += line;
+        for (at, letter) in line.char_indices() {
+            let rest = &line[at..];
+            if let Some(tag) = rest.strip_prefix("{{") {
+                let tag = tag.trim_start_matches(['~', ' ', '\t']);
+                if tag.trim_start_matches(['#', ' ']).starts_with(['>', '*']) {
+                    return Err(format!("line {number}: partials are not supported; use #include"));
+                }
+                blocks += usize::from(tag.starts_with(['#', '^']));
+                blocks = blocks.saturating_sub(tag.starts_with('/').into());
+                (in_tag, brackets) = (true, 0);
+            } else if rest.starts_with("}}") {
+                in_tag = false;
+            } else if in_tag && matches!(letter, '(' | '[' | '{') {
+                brackets += 1;
+            } else if letter == MARK {
+                return Err(format!("line {number}: holds a control character"));
+            }
+            if blocks > MAX_NESTING || brackets > MAX_NESTING {
+                return Err(format!("line {number}: may nest {MAX_NESTING} blocks or brackets"));
+            }
+        }
+    }
+    Ok(marked)
+}
+
+fn restore_lines(marked: &str) -> String {
+    let mut text = String::with_capacity(marked.len());
+    let mut expected = 1;
+    for line in marked.split_inclusive('\n') {
+        let pieces: Vec<&str> = line.split(MARK).collect();
+        let number = pieces.get(1).and_then(|number| number.parse().ok()).unwrap_or(expected);
+        // A directive cannot interrupt a continued line; the next plain line catches up.
+        if number != expected && !text.ends_with("\\\n") {
+            text += &format!("#line {number}\n");
+            expected = number;
+        }
+        text.extend(pieces.into_iter().step_by(2));
+        expected += 1usize;
+    }
+    text
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::Error::other(format!("renders to over {MAX_OUTPUT_BYTES} bytes")));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

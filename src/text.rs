@@ -1,0 +1,66 @@
+//! Reads text files as editors save them.
+
+use std::{fs::File, io::Read, path::Path};
+
+use crate::{Error, Result};
+
+/// The file's text with `\n` line ends. It may be UTF-8 or UTF-16, with or without a byte order
+/// mark, and at most `limit` bytes long.
+pub(crate) fn read(path: &Path, limit: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Error::file(path, error))?;
+    if bytes.len() > limit {
+        return Err(Error::file(path, format!("is larger than the limit of {limit} bytes")));
+    }
+    decode(&bytes).map_err(|message| Error::file(path, message))
+}
+
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks::<2>();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        let text = String::from_utf16(&units).ok().filter(|_| rest.is_empty());
+        text.ok_or("is not valid UTF-16")
+    };
+    // Without a mark, UTF-16 shows in the zero byte of a first ASCII character.
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let valid = &bytes[..error.utf8_error().valid_up_to()];
+            let line = valid.iter().filter(|&&byte| byte == b'\n').count() + 1;
+            format!("line {line} is not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_encodings_and_line_ends_give_the_same_text() {
+        let windows = "\u{feff}a\r\né\r\n";
+        let little: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in
+            [windows.as_bytes(), &little, &little[2..], &big, &big[2..], "a\ré\r".as_bytes()]
+        {
+            assert_eq!(decode(bytes).unwrap(), "a\né\n");
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_refused_by_line() {
+        assert!(decode(b"a\n\xe9\n").unwrap_err().starts_with("line 2 "));
+    }
+
+    #[test]
+    fn an_endless_file_is_refused_at_the_limit() {
+        let error = read(Path::new("/dev/zero"), 100).unwrap_err();
+        assert!(error.to_string().contains("limit of 100 bytes"));
+    }
+}

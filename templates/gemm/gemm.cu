@@ -1,0 +1,145 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "gemm"
+about = "out = a times b transposed, dense or grouped, with optional SwiGLU and requantisation"
+shared_bytes = "SHARED_BYTES"
+
+[parameters]
+N = { type = "int", min = 1, max = 1073741824, about = "output channels" }
+K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "depth of the sum" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn"], default = "bf16", about = "type of a and b" }
+OUT = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn"], default = "bf16", about = "type of out; FP8 gets a scale per 128 channels" }
+A_SCALES = { type = "choice", one_of = ["none", "row", "block"], default = "none", about = "what one scale of a covers; a block is 1x128" }
+B_SCALES = { type = "choice", one_of = ["none", "tensor", "row", "block"], default = "none", about = "what one scale of b covers; a block is 128x128" }
+GROUPING = { type = "choice", one_of = ["dense", "ends", "row_ids", "masked"], default = "dense", about = "how rows are assigned to matrices of b" }
+GATED = { type = "bool", default = false, about = "out = silu(a b^T) * (a up^T)" }
+TILE_M = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "rows of a tile" }
+TILE_N = { type = "int", min = 16, max = 256, multiple_of = 16, default = 128, about = "output channels of a tile" }
+MMA_N = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "width of one matrix instruction" }
+SWAPPED = { type = "bool", default = false, about = "for few tokens: they lie along the instruction's width" }
+PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together" }
+SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's depth" }
+STORE_PASSES = { type = "int", min = 1, max = 4, default = 1, about = "pieces in which a tile leaves; more leave room for more stages" }
+SHARED_BYTES = { type = "int", min = 16384, max = 232448, default = 232448, about = "shared memory of a block, filled with stages" }
+
+[arguments]
+a = "TensorMap"
+b = "TensorMap"
+up = "TensorMap"
+out_map = "TensorMap"
+out = "View<OUT>"
+a_scales = "View<const fp32>"
+b_scales = "View<const fp32>"
+up_scales = "View<const fp32>"
+out_scales = "View<fp32>"
+groups = "View<const int32>"
+group_count = "int32"
+m = "int32"
+out_is_aligned = "int32"
+*/
+// clang-format on
+#include "include/types.cuh"
+
+enum class Scales { none, tensor, row, block };
+enum class Grouping { dense, ends, row_ids, masked };
+enum class Pair { none, share_a, share_b };
+
+// clang-format off
+using In = {{DTYPE}};
+using Out = {{OUT}};
+constexpr int N = {{N}};
+constexpr int K = {{K}};
+constexpr Scales A_SCALES = Scales::{{A_SCALES}};
+constexpr Scales B_SCALES = Scales::{{B_SCALES}};
+constexpr Grouping GROUPING = Grouping::{{GROUPING}};
+constexpr bool GATED = {{GATED}};
+constexpr int TILE_M = {{TILE_M}};
+constexpr int TILE_N = {{TILE_N}};
+constexpr bool SWAPPED = {{SWAPPED}};
+constexpr Pair PAIR = Pair::{{PAIR}};
+constexpr int SPLIT_K = {{SPLIT_K}};
+constexpr int STORE_PASSES = {{STORE_PASSES}};
+constexpr int SHARED_BYTES = {{SHARED_BYTES}};
+// clang-format on
+
+#include "gemm/epilogue.cuh"
+#include "gemm/scheduler.cuh"
+#include "gemm/sm90/loader.cuh"
+#include "gemm/sm90/main_loop.cuh"
+#include "gemm/sm90/split_k.cuh"
+#include "gemm/sm90/store.cuh"
+
+// The loader warp: walks this block's tiles and feeds their stages to the math warps.
+WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loader) {
+  Ring ring;
+  for (Tile tile; scheduler.next(tile);) {
+    loader.load(shared, ring, tile);
+    if constexpr (SPLIT_K > 1) stay_out_of_exchange();
+  }
+  loader.announce_end(shared, ring);
+}
+
+// The math warpgroups: multiply each tile that arrives, finish it and store it.
+WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Store& store) {
+  const int warpgroup = from_lane(thread_index() / wgmma::THREADS, 0);
+  Ring ring;
+  for (Tile tile; receive_tile(shared, ring, tile);) {
+    if (Accumulator::team_rows(tile, warpgroup) <= 0) {
+      skip_tile(shared, ring);
+      continue;
+    }
+    Accumulator sums{warpgroup};
+    multiply_tile(shared, ring, sums);
+
+    Finished share = gather_split(shared, sums, tile);
+    if (tile.rows > 0) {
+      epilogue.apply(share, tile, shared.row_maxima);
+      store.write(share, tile, shared.staging);
+    }
+    if constexpr (SPLIT_K > 1) leave_exchange();
+    // The lanes part ways while storing. Joining them here lets the assembler keep the ring's
+    // position, and with it every operand descriptor, in uniform registers.
+    sync_warp();
+  }
+  store.drain();
+}
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
+  // clang-format on
+  extern __shared__ __align__(1024) uint8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = from_lane(thread_index() / WARP_SIZE, 0);
+  const Loader loader{a, b, up, a_scales, b_scales, up_scales};
+
+  if (warp == MATH_WARPS) {
+    loader.prefetch_maps();
+    shared.init_barriers();
+  }
+  sync_after_setup();
+  admit_next_kernel();
+
+  if (warp >= MATH_WARPS) {
+    if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
+    if (warp > MATH_WARPS) return;
+    const Scheduler scheduler{groups, group_count, m};
+    if constexpr (GROUPING == Grouping::dense) {
+      Scheduler ahead = scheduler;
+      if (Tile first; ahead.next(first)) loader.prefetch_weights(first);
+    }
+    await_previous_kernel();
+    load_tiles(shared, scheduler, loader);
+  } else {
+    if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
+    await_previous_kernel();
+    compute_tiles(shared, Epilogue{a_scales, b_scales, up_scales, out_scales},
+                  Store{out_map, out, out_is_aligned != 0});
+  }
+
+  // The other block of a pair may still be signalling this one's barriers.
+  if constexpr (PAIR != Pair::none) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
+}

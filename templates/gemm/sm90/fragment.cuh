@@ -1,0 +1,112 @@
+// How a tile's sums are spread over the registers of the math warpgroups.
+//
+// The matrix instruction takes a tall operand, 64 rows at a time, and a wide one. Normally tokens
+// are tall and weights wide. With few tokens the two are swapped, as the width can be as low as 8.
+#pragma once
+#include "gemm/tile.cuh"
+#include "include/wgmma.cuh"
+
+constexpr int TALL = SWAPPED ? TILE_N : TILE_M;
+constexpr int MATH_GROUPS = TALL > wgmma::ROWS ? 2 : 1;
+constexpr int MATH_THREADS = MATH_GROUPS * wgmma::THREADS;
+constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
+// Rows of the tall operand that one warpgroup takes from each matrix.
+constexpr int GROUP_TALL = TALL / MATH_GROUPS;
+
+static_assert(GROUP_TALL % wgmma::ROWS == 0, "the tall side of a tile is 64, 128 or 256");
+
+// A thread's part of a tile of TOKENS rows. See epilogue.cuh for the interface.
+template <int TOKENS>
+struct Fragment {
+  // A slab is 64 rows of the tall operand. Gate and up follow each other on the weights' side.
+  static constexpr int SLABS = GROUP_TALL / wgmma::ROWS * (SWAPPED ? MATRICES : 1);
+  static constexpr int WIDE = SWAPPED ? TOKENS : TILE_N * MATRICES;
+  static constexpr int SIZE = SLABS * WIDE / 2;
+  static constexpr int ROWS = SWAPPED ? TOKENS / 4 : 2 * SLABS;
+  static constexpr int COLUMNS = SIZE / ROWS / MATRICES;
+
+  // A team is the threads that together hold whole rows of the tile.
+  static constexpr int TEAMS = SWAPPED ? 1 : MATH_GROUPS;
+  static constexpr int TEAM_THREADS = MATH_THREADS / TEAMS;
+  static constexpr int TEAM_ROWS = TOKENS / TEAMS;
+
+  int warpgroup;
+  // Slab after slab, each in the order of wgmma::Accumulators.
+  float values[SIZE];
+
+  struct Place {
+    int matrix, r, c;
+  };
+
+  static WS_INLINE constexpr int index_of(int matrix, int r, int c) {
+    const int tall = SWAPPED ? matrix * COLUMNS + c : r;
+    const int wide = SWAPPED ? r : matrix * COLUMNS + c;
+    return tall / 2 * (WIDE / 2) + wide / 2 * 4 + tall % 2 * 2 + wide % 2;
+  }
+
+  static WS_INLINE constexpr Place place_of(int index) {
+    const int tall = index / (WIDE / 2) * 2 + index / 2 % 2;
+    const int wide = index % (WIDE / 2) / 4 * 2 + index % 2;
+    const int channel = SWAPPED ? tall : wide;
+    return {channel / COLUMNS, SWAPPED ? wide : tall, channel % COLUMNS};
+  }
+
+  WS_INLINE float& at(int matrix, int r, int c) { return values[index_of(matrix, r, c)]; }
+  WS_INLINE int row(int r) const { return SWAPPED ? along_wide(r) : along_tall(r); }
+  WS_INLINE int column(int c) const { return SWAPPED ? along_tall(c) : along_wide(c); }
+
+  WS_INLINE bool speaks_for_rows() const {
+    return SWAPPED ? thread_index() < 4 : lane_index() % 4 == 0;
+  }
+
+  // `scratch` holds TOKENS floats for each warp. The team must meet again before it is reused.
+  WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
+    if constexpr (SWAPPED) {
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        const float of_warp = max_across_lanes<4>(largest[r]);
+        if (lane_index() < 4) scratch[row(r) * MATH_WARPS + thread_index() / WARP_SIZE] = of_warp;
+      }
+      sync_team();
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r)
+        largest[r] =
+            max_across_lanes<4>(scratch[row(r) * MATH_WARPS + lane_index() / 4 % MATH_WARPS]);
+    } else {
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) largest[r] = max_across_lanes<1, 4>(largest[r]);
+    }
+  }
+
+  WS_INLINE int team() const { return SWAPPED ? 0 : warpgroup; }
+  WS_INLINE void sync_team() const { sync_threads<TEAM_THREADS>(1 + team()); }
+
+  // How many of the team's rows are real; zero or less for none.
+  static WS_INLINE int team_rows(const Tile& tile, int warpgroup) {
+    return lesser(tile.rows - (SWAPPED ? 0 : warpgroup * TEAM_ROWS), TEAM_ROWS);
+  }
+
+ private:
+  WS_INLINE int along_tall(int i) const {
+    const int warp = thread_index() % wgmma::THREADS / WARP_SIZE;
+    return warpgroup * GROUP_TALL + i / 2 * wgmma::ROWS + warp * 16 + i % 2 * 8 + lane_index() / 4;
+  }
+
+  static WS_INLINE int along_wide(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
+};
+
+using Accumulator = Fragment<TILE_M>;
+
+static_assert(Accumulator::WIDE % wgmma::COLUMNS == 0, "MMA_N must divide the tile's wide side");
+static_assert(Accumulator::SIZE <= 192, "the tile's sums do not fit in registers");
+
+// In a split, this many blocks each finish a share of the tile's rows, eight at the least.
+WS_INLINE constexpr int count_finishers() {
+  int count = SPLIT_K;
+  while (TILE_M / 8 % count != 0) --count;
+  return count;
+}
+constexpr int FINISHERS = count_finishers();
+
+// What the epilogue and the store see.
+using Finished = Fragment<TILE_M / FINISHERS>;

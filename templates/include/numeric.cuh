@@ -1,0 +1,44 @@
+// Arithmetic and warp reductions that several kernels share, on top of the vendor's wrappers.
+#pragma once
+#include "include/nvidia.cuh"
+
+// Channels that share one scale in the block-scaled format.
+constexpr int SCALE_BLOCK = 128;
+
+// The scale that maps a block's largest magnitude to FP8's largest value.
+// The floor keeps an all-zero block from dividing by zero.
+WS_INLINE float fp8_scale(float largest) { return max_of(largest, 1e-10f) * (1.0f / 448.0f); }
+
+WS_INLINE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
+
+template <class T, int COUNT>
+WS_INLINE Vector<T, COUNT> narrow(const float (&values)[COUNT]) {
+  Vector<Vector<T, 2>, COUNT / 2> pairs;
+#pragma unroll
+  for (int i = 0; i < COUNT / 2; ++i) pairs.at[i] = narrow<T>(values[2 * i], values[2 * i + 1]);
+  return bit_cast<Vector<T, COUNT>>(pairs);
+}
+
+// The largest value among the lanes whose indices differ only in the bits FIRST, .., END / 2.
+template <int FIRST = 1, int END = WARP_SIZE>
+WS_INLINE float max_across_lanes(float value) {
+#pragma unroll
+  for (int mask = FIRST; mask < END; mask *= 2) value = max_of(value, from_lane_xor(value, mask));
+  return value;
+}
+
+WS_INLINE float sum_across_lanes(float value) {
+#pragma unroll
+  for (int mask = 1; mask < WARP_SIZE; mask *= 2) value += from_lane_xor(value, mask);
+  return value;
+}
+
+// The sum over this lane and those below it.
+WS_INLINE int running_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < WARP_SIZE; step *= 2) {
+    const int below = from_lane(value, lane_index() - step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}

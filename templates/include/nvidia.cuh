@@ -1,0 +1,159 @@
+// What every NVIDIA kernel needs: indices, warp exchanges, arithmetic and conversions.
+// One PTX instruction to a wrapper.
+#pragma once
+#include "include/types.cuh"
+
+constexpr int WARP_SIZE = 32;
+using LaneMask = uint32;
+
+// ---- Indices
+
+WS_INLINE int thread_index() {
+  uint32 index;
+  asm("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
+WS_INLINE int block_index() {
+  uint32 index;
+  asm("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  __builtin_assume(index < 1u << 31);
+  return index;
+}
+
+WS_INLINE int block_count() {
+  uint32 count;
+  asm("mov.u32 %0, %%nctaid.x;" : "=r"(count));
+  __builtin_assume(count < 1u << 31);
+  return count;
+}
+
+WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
+
+// ---- Ordering
+
+WS_INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
+WS_INLINE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// A barrier of THREADS threads. Id 0 belongs to sync_block.
+template <int THREADS>
+WS_INLINE void sync_threads(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
+// Kernels are launched so that they may start before the previous one in the stream has ended.
+// Every thread calls this before it touches global memory.
+WS_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel run up to its own await_previous_kernel.
+WS_INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+WS_INLINE void prefetch(const void* global) { asm volatile("prefetch.L1 [%0];" ::"l"(global)); }
+
+// Only for counting: the order of additions cannot change an integer sum.
+WS_INLINE void count_one(int* counter) {
+  asm volatile("red.relaxed.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+WS_INLINE uint32 shared_address(const void* shared) {
+  return static_cast<uint32>(__cvta_generic_to_shared(shared));
+}
+
+WS_INLINE void count_one_shared(int* counter) {
+  asm volatile("red.relaxed.cta.shared.add.s32 [%0], 1;" ::"r"(shared_address(counter)) : "memory");
+}
+
+// ---- Exchanges within a warp. All its lanes take part.
+
+template <class T>
+WS_INLINE T from_lane(T value, int lane) {
+  uint32 bits;
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, 0xffffffff;"
+               : "=r"(bits)
+               : "r"(bit_cast<uint32>(value)), "r"(lane));
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+WS_INLINE T from_lane_xor(T value, int mask) {
+  uint32 bits;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;"
+               : "=r"(bits)
+               : "r"(bit_cast<uint32>(value)), "r"(mask));
+  return bit_cast<T>(bits);
+}
+
+WS_INLINE LaneMask lanes_where(bool condition) {
+  LaneMask lanes;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.ballot.b32 %0, p, 0xffffffff; }"
+               : "=r"(lanes)
+               : "r"(static_cast<int>(condition)));
+  return lanes;
+}
+
+WS_INLINE int count_lanes(LaneMask lanes) {
+  int count;
+  asm("popc.b32 %0, %1;" : "=r"(count) : "r"(lanes));
+  return count;
+}
+
+WS_INLINE uint32 warp_max(uint32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// ---- Arithmetic
+
+// The other value, if one is NaN.
+WS_INLINE float max_of(float a, float b) {
+  float larger;
+  asm("max.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+WS_INLINE float magnitude(float x) {
+  asm("abs.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2 ulp of 2^(x log2 e); results under 2^-126 become zero.
+WS_INLINE float exponential(float x) {
+  x *= 1.4426950408889634f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 1 ulp; results under 2^-126 become zero.
+WS_INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// ---- Conversions. Narrowing rounds to nearest even; FP8 saturates at 448 and keeps NaN.
+
+WS_INLINE float widen(float x) { return x; }
+WS_INLINE float widen(bf16 x) { return bit_cast<float>(static_cast<uint32>(x.bits) << 16); }
+WS_INLINE float widen(fp16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+template <class T>
+WS_INLINE Vector<T, 2> narrow(float first, float second) {
+  if constexpr (is_same<T, fp32>) {
+    return {first, second};
+  } else if constexpr (is_fp8<T>) {
+    uint16 bits;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(first), "f"(second));
+    return bit_cast<Vector<T, 2>>(bits);
+  } else {
+    uint32 bits;
+    if constexpr (is_same<T, bf16>)
+      asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+    else
+      asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+    return bit_cast<Vector<T, 2>>(bits);
+  }
+}

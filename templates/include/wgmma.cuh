@@ -1,0 +1,63 @@
+// Hopper's warpgroup matrix instruction, 64 rows by the template's MMA_N columns.
+#pragma once
+#include "include/nvidia.cuh"
+
+namespace wgmma {
+
+constexpr int ROWS = 64;
+constexpr int COLUMNS = {{MMA_N}};
+constexpr int DEPTH_BYTES = 32;
+constexpr int THREADS = 128;
+
+// Thread t holds, in d[4j + 2h + e], row 16 (t / 32) + 8h + (t % 32) / 4 and column
+// 8j + 2 (t % 4) + e.
+using Accumulators = float[COLUMNS / 2];
+
+// An operand in shared memory: rows of 128 bytes along K, in the 128-byte swizzle.
+struct Operand {
+  uint32 sixteenths;
+
+  // `tile` is aligned to 1024 bytes, the swizzle's period.
+  static WS_INLINE Operand at(const void* tile) { return {(shared_address(tile) & 0x3ffff) / 16}; }
+
+  WS_INLINE Operand operator+(uint32 bytes) const { return {sixteenths + bytes / 16}; }
+
+  // Bits 0-13: the address. Bits 32-45: the distance between groups of eight rows, in the same
+  // unit. Bits 62-63: the swizzle. The leading offset is not used by this layout.
+  WS_INLINE uint64 descriptor() const { return sixteenths | (1024ull / 16) << 32 | 1ull << 62; }
+};
+
+// Comes before the first instruction of a batch.
+WS_INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+WS_INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for every committed batch but the newest.
+WS_INLINE void await_older() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+// clang-format off
+
+// Waits for every committed batch. Naming `d` keeps its readers below the wait.
+WS_INLINE void await(Accumulators& d) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : {{operands "+f" "d" (div MMA_N 2)}} :: "memory");
+}
+
+// Starts d = a times b transposed, plus d if `accumulate`.
+WS_INLINE void multiply(Accumulators& d, Operand a, Operand b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %{{add (div MMA_N 2) 2}}, 0;"
+      " wgmma.mma_async.sync.aligned.m64n{{MMA_N}}"
+      {{#if (eq DTYPE "e4m3fn")}} "k32.f32.e4m3.e4m3" {{/if}}
+      {{#if (eq DTYPE "bf16")}} "k16.f32.bf16.bf16" {{/if}}
+      {{#if (eq DTYPE "fp16")}} "k16.f32.f16.f16" {{/if}}
+      " { {{placeholders 0 (div MMA_N 2)}} }, {{placeholders (div MMA_N 2) 2}}, p, 1, 1"
+      // Only the 16-bit forms can transpose, and must be told not to.
+      {{#if (ne DTYPE "e4m3fn")}} ", 0, 0" {{/if}}
+      "; }"
+      : {{operands "+f" "d" (div MMA_N 2)}}
+      : "l"(a.descriptor()), "l"(b.descriptor()), "r"(static_cast<int>(accumulate))
+      : "memory");
+}
+
+// clang-format on
+
+}  // namespace wgmma

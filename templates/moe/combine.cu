@@ -1,0 +1,76 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "combine"
+about = "sums each token's rows by weight, in slot order, and adds the shared experts' result"
+
+[parameters]
+HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "channels of a token" }
+TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of the rows and the result" }
+WEIGHT = { type = "dtype", one_of = ["fp32", "bf16", "fp16"], default = "fp32", about = "type of the weights" }
+
+[arguments]
+sorted = "View<const DTYPE>"
+rows = "View<const int32>"
+weights = "View<const WEIGHT>"
+shared = "View<const DTYPE>"
+out = "View<DTYPE>"
+tokens = "int32"
+sorted_rows = "int32"
+*/
+#include "include/numeric.cuh"
+
+using Element = {{DTYPE}};
+constexpr int HIDDEN = {{HIDDEN}};
+constexpr int TOP_K = {{TOP_K}};
+// clang-format on
+
+constexpr int THREADS = 128;
+constexpr int WIDTH = 8;
+// A block takes one chunk of one token at a time.
+constexpr int CHUNKS = ceil_div(HIDDEN, THREADS * WIDTH);
+// Rows that a thread has in flight.
+constexpr int BATCH = lesser(TOP_K, 8);
+
+using Piece = Vector<Element, WIDTH>;
+
+WS_INLINE void add(float (&sums)[WIDTH], const Piece& piece, float weight) {
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) sums[i] += weight * widen(piece.at[i]);
+}
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
+  // clang-format on
+  admit_next_kernel();
+  await_previous_kernel();
+
+  for (int64 item = block_index(); item < static_cast<int64>(tokens) * CHUNKS;
+       item += block_count()) {
+    const int token = item / CHUNKS;
+    const int column = (item % CHUNKS * THREADS + thread_index()) * WIDTH;
+    if (column >= HIDDEN) continue;
+
+    float sums[WIDTH] = {};
+#pragma unroll 1
+    for (int first = 0; first < TOP_K; first += BATCH) {
+      uint32 sources[BATCH];
+      Piece pieces[BATCH] = {};
+      float factors[BATCH] = {};
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) sources[i] = first + i < TOP_K ? rows(token, first + i) : -1;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        // An unused slot's weight is not even read: it may be NaN.
+        if (sources[i] >= sorted_rows) continue;
+        pieces[i] = load<WIDTH>(sorted.row(sources[i]) + column);
+        factors[i] = widen(weights(token, first + i));
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], factors[i]);
+    }
+    if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
+    store(out.row(token) + column, narrow<Element>(sums));
+  }
+}
