@@ -40,11 +40,15 @@ class Shape(NamedTuple):
         return (self.n, self.k) if self.layout == "dense" else (self.groups, self.n, self.k)
 
     def rows(self) -> tuple[int, ...]:
-        return (self.groups, self.m) if self.layout == "masked" else (self.groups * self.m,)
+        # A masked buffer has room beyond its counts, as in a server. DeepGEMM relies on that.
+        return (self.groups, 256) if self.layout == "masked" else (self.groups * self.m,)
+
+    def live(self, rows: Tensor) -> Tensor:
+        """The rows in use, as [groups, m, columns]."""
+        return rows.view(self.groups, -1, rows.shape[-1])[:, : self.m]
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
-        batched = a.view(self.groups, self.m, self.k) @ b.view(self.groups, self.n, self.k).mT
-        return batched.view(*self.rows(), self.n)
+        return self.live(a) @ b.view(self.groups, self.n, self.k).mT
 
     def counts(self) -> Tensor | None:
         counts = torch.full((self.groups,), self.m, dtype=torch.int32, device="cuda")
@@ -67,11 +71,11 @@ GROUPED = [
 ]
 
 
-def check_and_time(sides: dict[str, Call], out: Tensor, expected: Tensor, calls: int) -> list[float]:
+def check_and_time(shape: Shape, sides: dict[str, Call], out: Tensor, expected: Tensor, calls: int) -> list[float]:
     for name, call in sides.items():
         out.fill_(torch.nan)
         result = call(0)
-        got = result.view_as(out) if isinstance(result, Tensor) else out
+        got = shape.live(result if isinstance(result, Tensor) else out)
         require_close(name, got, expected, 1e-4)
     return list(time_alternately(sides, max(calls, 2)).values())
 
@@ -100,7 +104,7 @@ def time_fp8(shape: Shape) -> list[float]:
         "DeepGEMM": lambda i: peer(i, False),
         "DeepGEMM with PDL": lambda i: peer(i, True),
     }
-    return check_and_time(sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b))
+    return check_and_time(shape, sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b))
 
 
 def time_bf16(shape: Shape) -> list[float]:
@@ -110,17 +114,18 @@ def time_bf16(shape: Shape) -> list[float]:
     out = torch.empty(*shape.rows(), shape.n, dtype=torch.bfloat16, device="cuda")
     counts, row_ids = shape.counts(), shape.row_ids()
     ends = torch.arange(1, shape.groups + 1, dtype=torch.int32, device="cuda") * shape.m
+    compact = shape.live(a).reshape(-1, shape.k)
 
     def peer(index: int) -> Tensor:
         if shape.layout == "dense":
             return torch.matmul(a, b[index % len(b)].mT, out=out)
-        return torch._grouped_mm(a.view(-1, shape.k), b[index % len(b)].mT, offs=ends)
+        return torch._grouped_mm(compact, b[index % len(b)].mT, offs=ends)
 
     sides: dict[str, Call] = {
         "Warpsmith": lambda i: warpsmith.gemm(a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids),
         "torch": peer,
     }
-    return check_and_time(sides, out, shape.product(a.float(), first.float()), len(b))
+    return check_and_time(shape, sides, out, shape.product(a.float(), first.float()), len(b))
 
 
 def compare(title: str, peers: list[str], shapes: list[Shape], time: Callable[[Shape], list[float]]) -> None:

@@ -33,7 +33,9 @@ pub fn gemm<'py>(
         (None, Some(ids), None) => gemm.grouped(Groups::RowIds(view("row_ids", ids)?)),
         (None, None, Some(counts)) => gemm.grouped(Groups::Counts(view("counts", counts)?)),
         _ => {
-            return Err(PyValueError::new_err("ends, row_ids and counts: at most one may be given"));
+            return Err(PyValueError::new_err(
+                "ends, row_ids and counts: at most one may be given",
+            ));
         }
     };
     launch(a.py(), || gemm.run(&stream))

@@ -66,5 +66,5 @@ def new_operand(like: Tensor, shape: Sequence[int], element: dtype) -> Operand:
     if not is_fp8(element) or len(shape) < 2:
         return like.new_empty(shape, dtype=element)
     *lead, rows, columns = shape
-    scales = like.new_empty((*lead, -(-columns // SCALE_BLOCK), rows), dtype=torch().float32)
+    scales = padded(like, (*lead, -(-columns // SCALE_BLOCK), rows), torch().float32)
     return padded(like, shape, element), scales.mT

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde::Serialize;
 
-use super::time_in_graph;
+use super::time_graphs;
 use crate::{
     DType, Result, Stream,
     check::{
@@ -17,6 +17,7 @@ use crate::{
         gemm::{
             plan,
             problem::{Grouping, Scaling, Shape},
+            tiling::Tiling,
         },
     },
 };
@@ -144,14 +145,16 @@ pub(crate) fn run(stream: &Stream, size: Size, alternatives: usize) -> Outcome<V
     let flop = 2.0 * rows * (shape.matrices() * shape.n * shape.k) as f64;
     let bytes = weight_bytes as f64
         + rows * (shape.k * shape.dtype.size() + shape.n * shape.out.size()) as f64;
-    let time = |tiling| {
-        let gemm = |copy: usize| {
-            call(shape.grouping, &a, &weights[copy % copies], &out, groups.view())
-                .tiled(Some(tiling))
-                .run(stream)
-        };
+    let gemm = |tiling, copy: usize| {
+        call(shape.grouping, &a, &weights[copy % copies], &out, groups.view())
+            .tiled(Some(tiling))
+            .run(stream)
+    };
+    let calls = copies.max(2);
+    let mut graphs = Vec::new();
+    for &tiling in &tilings {
         out.values.poison_again(stream)?;
-        gemm(0)?;
+        gemm(tiling, 0)?;
         let scales = out.read_scales(stream)?;
         for &(batch, row, column, expected) in &samples {
             let scale =
@@ -163,16 +166,16 @@ pub(crate) fn run(stream: &Stream, size: Size, alternatives: usize) -> Outcome<V
                 expected.value
             );
         }
-        let microseconds = time_in_graph(stream, copies.max(2), gemm)?;
-        Ok(Timing {
-            shape: shape.to_string(),
-            m,
-            tiling: tiling.to_string(),
-            planned: tiling == planned,
-            microseconds,
-            teraflops: flop / microseconds / 1e6,
-            terabytes_per_second: bytes / microseconds / 1e6,
-        })
+        graphs.push(stream.capture(move || (0..calls).try_for_each(|copy| gemm(tiling, copy)))?);
+    }
+    let timing = |(tiling, microseconds): (&Tiling, f64)| Timing {
+        shape: shape.to_string(),
+        m,
+        tiling: tiling.to_string(),
+        planned: *tiling == planned,
+        microseconds,
+        teraflops: flop / microseconds / 1e6,
+        terabytes_per_second: bytes / microseconds / 1e6,
     };
-    tilings.into_iter().map(time).collect()
+    Ok(tilings.iter().zip(time_graphs(stream, &graphs, calls)?).map(timing).collect())
 }

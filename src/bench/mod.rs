@@ -7,19 +7,21 @@ pub(crate) mod moe;
 
 use std::time::Duration;
 
-use crate::{Result, Stream};
+use crate::{Graph, Result, Stream};
 
-/// The median time of one call in microseconds, from replays of a graph of `calls` calls.
-fn time_in_graph(stream: &Stream, calls: usize, call: impl Fn(usize) -> Result<()>) -> Result<f64> {
-    const REPLAYS: usize = 7;
-    let graph = stream.capture(|| (0..calls).try_for_each(&call))?;
-    let replay = |_| {
-        // The first keeps the device busy while the second is being submitted.
-        graph.replay(stream)?;
-        stream.time(|| graph.replay(stream))
-    };
-    let times = (0..REPLAYS).map(replay).collect::<Result<Vec<_>>>()?;
-    Ok(median(times).as_secs_f64() * 1e6 / calls as f64)
+/// The median time of one call of each graph, in microseconds. The graphs hold `calls` calls each
+/// and are replayed in turn, since a card slows down as it heats up.
+fn time_graphs(stream: &Stream, graphs: &[Graph<'_>], calls: usize) -> Result<Vec<f64>> {
+    const ROUNDS: usize = 7;
+    let mut times = vec![Vec::new(); graphs.len()];
+    for _ in 0..ROUNDS {
+        for (graph, times) in graphs.iter().zip(&mut times) {
+            // The first replay keeps the device busy while the second is being submitted.
+            graph.replay(stream)?;
+            times.push(stream.time(|| graph.replay(stream))?);
+        }
+    }
+    Ok(times.into_iter().map(|times| median(times).as_secs_f64() * 1e6 / calls as f64).collect())
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {

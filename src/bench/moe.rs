@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde::Serialize;
 
-use super::time_in_graph;
+use super::time_graphs;
 use crate::{
     DType, Stream, Tensor,
     check::{
@@ -18,6 +18,8 @@ use crate::{
     ops::gemm::problem::Scaling,
     parallel,
 };
+
+const CALLS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Size {
@@ -111,7 +113,8 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
             dtype.is_fp8(),
         )?;
 
-        let microseconds = time_in_graph(stream, 4, call)?;
+        let graph = stream.capture(|| (0..CALLS).try_for_each(call))?;
+        let microseconds = time_graphs(stream, &[graph], CALLS)?[0];
         let active = all.iter().filter(|expert| ids.values.contains(expert)).count();
         let operand_bytes = |width: usize| {
             width * dtype.size() + if dtype.is_fp8() { width.div_ceil(128) * 4 } else { 0 }

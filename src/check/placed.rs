@@ -185,7 +185,7 @@ impl PlacedOperand {
         let scale_placement =
             if placement == Placement::Dense { placement } else { Placement::Unaligned };
         let scales = host.scales.as_ref().map(|scales| match column_major {
-            true => Placed::new(stream, &scales.transposed(), scale_placement),
+            true => Placed::new(stream, &scales.transposed(), Placement::Padded),
             false => Placed::new(stream, scales, scale_placement),
         });
         Ok(Self {
@@ -206,7 +206,7 @@ impl PlacedOperand {
         let transposed = [lead, &[matrix[1].div_ceil(SCALE_BLOCK), matrix[0]]].concat();
         let scales = dtype
             .is_fp8()
-            .then(|| Placed::poisoned(stream, DType::Fp32, &transposed, Placement::Unaligned));
+            .then(|| Placed::poisoned(stream, DType::Fp32, &transposed, Placement::Padded));
         Ok(Self {
             values: Placed::poisoned(stream, dtype, shape, placement)?,
             scales: scales.transpose()?,

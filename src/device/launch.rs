@@ -18,7 +18,7 @@ pub(crate) struct RawView {
     pub strides: [u64; 3],
 }
 
-/// A tensor that the copy engine moves in boxes, which are swizzled in shared memory.
+/// A tensor that the copy engine moves in boxes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TensorMap {
     pub address: u64,
@@ -27,9 +27,10 @@ pub(crate) struct TensorMap {
     pub extents: [u64; 3],
     /// Bytes between rows and between batches.
     pub pitches: [u64; 2],
-    /// 32, 64 or 128, which is also the width of the swizzle.
     pub box_row_bytes: usize,
     pub box_rows: usize,
+    /// In shared memory, by a pattern as wide as a box row, which is then 32, 64 or 128 bytes.
+    pub is_swizzled: bool,
 }
 
 impl TensorMap {
@@ -47,6 +48,7 @@ impl TensorMap {
             pitches: [pitch(rows, row_step), pitch(batches, batch_step)].map(|pitch| pitch as u64),
             box_row_bytes,
             box_rows,
+            is_swizzled: true,
         }
     }
 }

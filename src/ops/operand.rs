@@ -17,7 +17,8 @@ use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::r
 /// | `[.., rows, ceil(K/128)]` | each 1x128 block of activations |
 /// | `[.., ceil(rows/128), ceil(K/128)]` | each 128x128 block of weights |
 ///
-/// Scales may have any strides. Those of activations are fastest in column-major order.
+/// Scales may have any strides. Block scales of activations are fastest in column-major order
+/// with columns that start at multiples of 16 bytes, by about a tenth in a large product.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand<'a> {
     pub(crate) values: TensorView<'a>,

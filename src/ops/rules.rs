@@ -96,7 +96,7 @@ impl Checked<'_> {
 
     pub fn with_contiguous_rows(self) -> Result<Self> {
         require!(
-            self.is_empty() || self.extents()[2] == 1 || self.steps()[2] == 1,
+            self.is_empty() || self.rows_are_contiguous(),
             self.name,
             "must have stride 1 in its last dimension, not strides {:?}",
             self.strides()
@@ -116,6 +116,10 @@ impl Checked<'_> {
             this.dtype()
         );
         Ok(this)
+    }
+
+    pub fn rows_are_contiguous(&self) -> bool {
+        self.extents()[2] == 1 || self.steps()[2] == 1
     }
 
     /// Whether the copy engine can address the rows.

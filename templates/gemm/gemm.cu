@@ -27,6 +27,7 @@ SHARED_BYTES = { type = "int", min = 16384, max = 232448, default = 232448, abou
 a = "TensorMap"
 b = "TensorMap"
 up = "TensorMap"
+a_scales_map = "TensorMap"
 out_map = "TensorMap"
 out = "View<OUT>"
 a_scales = "View<const fp32>"
@@ -36,6 +37,7 @@ out_scales = "View<fp32>"
 groups = "View<const int32>"
 group_count = "int32"
 m = "int32"
+a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */
 // clang-format on
@@ -84,20 +86,20 @@ WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loa
 WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Store& store) {
   const int warpgroup = from_lane(thread_index() / wgmma::THREADS, 0);
   Ring ring;
+  int exchange_parity = 0;
   for (Tile tile; receive_tile(shared, ring, tile);) {
     if (Accumulator::team_rows(tile, warpgroup) <= 0) {
       skip_tile(shared, ring);
       continue;
     }
     Accumulator sums{warpgroup};
-    multiply_tile(shared, ring, sums);
+    multiply_tile(shared, ring, tile, sums);
 
-    Finished share = gather_split(shared, sums, tile);
+    Finished share = gather_split(shared, sums, tile, exchange_parity);
     if (tile.rows > 0) {
       epilogue.apply(share, tile, shared.row_maxima);
       store.write(share, tile, shared.staging);
     }
-    if constexpr (SPLIT_K > 1) leave_exchange();
     // The lanes part ways while storing. Joining them here lets the assembler keep the ring's
     // position, and with it every operand descriptor, in uniform registers.
     sync_warp();
@@ -111,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = from_lane(thread_index() / WARP_SIZE, 0);
-  const Loader loader{a, b, up, a_scales, b_scales, up_scales};
+  const Loader loader{a, b, up, a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
 
   if (warp == MATH_WARPS) {
     loader.prefetch_maps();
@@ -123,13 +125,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   if (warp >= MATH_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
     if (warp > MATH_WARPS) return;
-    const Scheduler scheduler{groups, group_count, m};
-    if constexpr (GROUPING == Grouping::dense) {
-      Scheduler ahead = scheduler;
-      if (Tile first; ahead.next(first)) loader.prefetch_weights(first);
-    }
     await_previous_kernel();
-    load_tiles(shared, scheduler, loader);
+    load_tiles(shared, Scheduler{groups, group_count, m}, loader);
   } else {
     if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
     await_previous_kernel();
@@ -139,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
 
   // The other block of a pair may still be signalling this one's barriers.
   if constexpr (PAIR != Pair::none) {
-    cluster_arrive_relaxed();
+    cluster_arrive();
     cluster_wait();
   }
 }

@@ -33,8 +33,10 @@ class Scheduler {
   // form a rough square and find their operands in the L2 cache.
   static constexpr int BAND = ceil_div(2048, UNIT_M);
 
-  static_assert(GROUPING != Grouping::row_ids || 128 % UNIT_M == 0,
+  static_assert(GROUPING != Grouping::row_ids || 128 % TILE_M == 0,
                 "with row ids groups start every 128 rows, which a tile must not cross");
+  static_assert(GROUPING != Grouping::row_ids || PAIR != Pair::share_b,
+                "a pair must skip the same tiles, so its blocks must read the same row ids");
 
   // Consecutive rows that share a matrix of b.
   struct Span {

@@ -42,6 +42,12 @@ WS_INLINE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
+// Counts towards such a barrier without waiting at it.
+template <int THREADS>
+WS_INLINE void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
 // Kernels are launched so that they may start before the previous one in the stream has ended.
 // Every thread calls this before it touches global memory.
 WS_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -82,6 +88,13 @@ WS_INLINE T from_lane_xor(T value, int mask) {
                : "=r"(bits)
                : "r"(bit_cast<uint32>(value)), "r"(mask));
   return bit_cast<T>(bits);
+}
+
+// The same value, but kept in a register: the assembler cannot see how to work it out again, which
+// it would otherwise do inside a loop.
+template <class T>
+WS_INLINE T held(T value) {
+  return from_lane_xor(value, 0);
 }
 
 WS_INLINE LaneMask lanes_where(bool condition) {

@@ -31,12 +31,8 @@ WS_INLINE void raise_registers_to() {
 
 // ---- Clusters. Their barrier counts only threads that have not exited.
 
-WS_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-
-// Arrives without publishing this thread's writes, which spares a fence.
-WS_INLINE void cluster_arrive_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
+// This does not publish the thread's writes: that would take a fence of the whole GPU.
+WS_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
 WS_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
@@ -47,15 +43,6 @@ WS_INLINE uint32 address_in_block(const void* shared, int rank) {
       : "=r"(address)
       : "r"(shared_address(shared)), "r"(rank));
   return address;
-}
-
-WS_INLINE Vector<float, 4> load_from_cluster(uint32 address) {
-  Vector<float, 4> v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
-               : "r"(address)
-               : "memory");
-  return v;
 }
 
 // ---- Barriers in shared memory. A phase ends when its arrivals and its expected bytes are in.
@@ -91,7 +78,20 @@ struct Barrier {
                  : "memory");
   }
 
+  // Never blocks.
   WS_INLINE bool has_passed(int parity) {
+    int passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.b32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return passed;
+  }
+
+  // Blocks for a while at most.
+  WS_INLINE bool passes_soon(int parity) {
     int passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
@@ -104,12 +104,12 @@ struct Barrier {
 
   // A new barrier counts as having passed parity 1.
   WS_INLINE void wait(int parity) {
-    while (!has_passed(parity)) {
+    while (!passes_soon(parity)) {
     }
   }
 };
 
-// Makes initialised barriers visible to the cluster, ahead of a relaxed arrival.
+// Makes initialised barriers visible to the cluster, ahead of cluster_arrive.
 WS_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -122,6 +122,15 @@ WS_INLINE void fence_copy_engine() { asm volatile("fence.proxy.async.shared::cta
 WS_INLINE void copy_word_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
+}
+
+// Stores 16 bytes in another block and counts them on a barrier of that block. Both addresses come
+// from address_in_block.
+WS_INLINE void send_to_block(uint32 address, const float* four, uint32 barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
+          "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      : "memory");
 }
 
 WS_INLINE void prefetch_map(const TensorMap& map) {
@@ -149,13 +158,6 @@ WS_INLINE void multicast_box(void* shared, const TensorMap& map, Coordinates at,
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&done)), "h"(blocks)
       : "memory");
-}
-
-// Brings a box as far as the L2 cache.
-WS_INLINE void prefetch_box(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.batch)
-               : "memory");
 }
 
 // Elements outside the tensor are dropped.

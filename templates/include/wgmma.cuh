@@ -36,9 +36,11 @@ WS_INLINE void await_older() { asm volatile("wgmma.wait_group.sync.aligned 1;" :
 
 // clang-format off
 
-// Waits for every committed batch. Naming `d` keeps its readers below the wait.
+// Waits for all committed batches but the newest LATER. Naming `d` keeps its readers below this.
+template <int LATER = 0>
 WS_INLINE void await(Accumulators& d) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : {{operands "+f" "d" (div MMA_N 2)}} :: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %{{div MMA_N 2}};"
+               : {{operands "+f" "d" (div MMA_N 2)}} : "n"(LATER) : "memory");
 }
 
 // Starts d = a times b transposed, plus d if `accumulate`.

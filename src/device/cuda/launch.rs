@@ -93,6 +93,7 @@ unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
         _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
     };
     let swizzle = match map.box_row_bytes {
+        _ if !map.is_swizzled => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
         32 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
         64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,

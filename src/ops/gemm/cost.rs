@@ -1,44 +1,144 @@
-//! Estimates a tiling's time on Hopper.
+//! Estimates a tiling's time on Hopper. Only the order of the estimates matters.
+//!
+//! The constants are in nanoseconds. They are a least-squares fit to the output of
+//! `warpsmith bench gemm --alternatives N` on an H100, over dense and grouped shapes of 1 to 4096
+//! rows a group.
 
 use super::{
     problem::{Grouping, Shape},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling, steps},
 };
 
-/// In SM cycles.
-pub(crate) fn cycles(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> f32 {
-    let (unit_rows, unit_columns) = tiling.unit();
-    let groups = shape.groups as f32 * rows_per_group.min(1.0);
-    let rows = rows_per_group.max(1.0);
-    let spread = if shape.grouping == Grouping::Dense { 0.0 } else { 1.22 * rows.sqrt() };
-    let row_units: f32 = [rows - spread, rows, rows + spread]
-        .iter()
-        .map(|r| (r.max(1.0) / unit_rows as f32).ceil())
-        .sum::<f32>()
-        / 3.0;
-    let units = groups * row_units * shape.n.div_ceil(unit_columns) as f32;
-    let usable = if tiling.cluster() > 2 { sms - sms / 32 } else { sms };
-    let slots = (usable / tiling.cluster()).max(1) as f32;
-    let waves = (units / slots).ceil();
-    let width = tiling.mma_width(shape) as f32;
-    let parts = tiling.sums(shape) as f32 * 2.0 / width;
-    let instruction = (width / 2.0).max((64.0 + width) / 4.0);
-    let math = 4.0 * parts * instruction * tiling.math_groups() as f32;
-    let chain =
-        parts * (4.0 * instruction + if shape.dtype.is_fp8() { 100.0 + width * 0.7 } else { 20.0 });
-    let mut loaded = tiling.stage_bytes(shape) as f32;
-    match tiling.pair {
-        Pair::ShareA => loaded -= (tiling.rows * STAGE_ROW_BYTES / 2) as f32,
-        Pair::ShareB => loaded -= (tiling.columns * shape.matrices() * STAGE_ROW_BYTES / 2) as f32,
-        Pair::None => {}
+/// A cycle of the tensor cores, at the clock that a loaded card holds.
+const CYCLE: f32 = 0.666;
+/// For each 64 rows of the tall operand that a matrix instruction reads again.
+const TALL_READ: f32 = 0.121;
+/// From a stage's last matrix instruction to its result.
+const LATENCY: f32 = 4.51;
+/// Adding one FP8 partial sum: when another warpgroup fills the gap, and when none does.
+const PROMOTE: f32 = 0.143;
+const PROMOTE_ALONE: f32 = 0.733;
+/// Reading and applying a block scale of one run of columns, or of one row of a swapped tile.
+const RUN_SCALE: f32 = 3.51;
+const ROW_SCALE: f32 = 0.653;
+/// A byte of a stage entering an SM, and one more for each row that lies outside `a`.
+const FEED: f32 = 0.0125;
+const MISSING_ROW: f32 = 1.0;
+/// Contention for the L2 cache when all SMs are busy, for each byte of `a` or `b` that one loads.
+const L2_A: f32 = 0.0005;
+const L2_B: f32 = 0.00241;
+/// Finishing a tile; then for each sum of a thread, by how it is stored.
+const TILE: f32 = 393.0;
+const STORE: f32 = 9.12;
+const STORE_SWAPPED: f32 = 31.7;
+const SECOND_PASS: f32 = 3.74;
+/// Adding up a split tile; then for each of its sums.
+const EXCHANGE: f32 = 1760.0;
+const EXCHANGE_SUM: f32 = 0.0987;
+/// A byte of device memory.
+const MEMORY: f32 = 0.000348;
+/// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
+const LAUNCH: f32 = 1880.0;
+const CLUSTER: f32 = 160.0;
+const TAIL: f32 = 9.69;
+
+/// How the rows of a product fall into tiles.
+struct Spread {
+    /// Groups that have rows.
+    groups: f32,
+    /// Rounds in which the clusters take a unit each.
+    waves: f32,
+    /// The share of the SMs at work in an average round.
+    fill: f32,
+    /// The share of the warpgroups whose rows are not all padding.
+    busy: f32,
+}
+
+impl Spread {
+    fn of(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> Self {
+        let (unit_rows, unit_columns) = tiling.unit();
+        let rows = rows_per_group.max(1.0);
+        // Routing gives groups about Poisson sizes; three points have that mean and variance.
+        let deviation = if shape.grouping == Grouping::Ends { (1.5 * rows).sqrt() } else { 0.0 };
+        let padded = |height: usize| {
+            let sizes = [rows - deviation, rows, rows + deviation];
+            sizes.map(|size| (size.max(1.0) / height as f32).ceil()).iter().sum::<f32>() / 3.0
+                * height as f32
+        };
+        let team_rows =
+            if tiling.swapped { tiling.rows } else { tiling.rows / tiling.math_groups() };
+
+        // A cluster lies within one of the chip's uneven groups of SMs, so large ones strand some.
+        let usable = match tiling.cluster() {
+            1 | 2 => sms,
+            3 | 4 => sms * 10 / 11,
+            _ => sms * 4 / 5,
+        };
+        let groups = shape.groups as f32 * rows_per_group.min(1.0);
+        let units =
+            groups * padded(unit_rows) / unit_rows as f32 * shape.n.div_ceil(unit_columns) as f32;
+        let waves = (units / (usable / tiling.cluster()).max(1) as f32).ceil().max(1.0);
+        let fill = (units * tiling.cluster() as f32 / waves / sms as f32).min(1.0);
+        Self { groups, waves, fill, busy: padded(team_rows) / padded(unit_rows) }
     }
-    let step = math.max(chain).max(loaded / 40.0);
-    let tile = steps(shape).div_ceil(tiling.split) as f32 * step
-        + 400.0
-        + 8.0 * tiling.sums(shape) as f32
-        + if tiling.split > 1 { 1200.0 } else { 0.0 };
-    let memory =
-        groups * (shape.n * shape.matrices() * shape.k * shape.dtype.size()) as f32 / 1700.0;
-    let compute = waves * tile;
-    compute.max(memory) + 0.2 * compute.min(memory) + 3000.0
+}
+
+pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> f32 {
+    let spread = Spread::of(shape, tiling, rows_per_group, sms);
+    let sums = tiling.sums(shape) as f32;
+    let store = if tiling.swapped { STORE_SWAPPED } else { STORE }
+        + SECOND_PASS * (tiling.store_passes - 1) as f32;
+    let exchange =
+        EXCHANGE + EXCHANGE_SUM * (tiling.rows * tiling.columns * shape.matrices()) as f32;
+    let tile = steps(shape).div_ceil(tiling.split) as f32
+        * stage(shape, tiling, rows_per_group, &spread)
+        + TILE
+        + sums * store
+        + if tiling.split > 1 { exchange } else { 0.0 };
+    let compute = spread.waves * tile;
+
+    let row_bytes = (shape.k * shape.dtype.size()) as f32;
+    let weights = (shape.n * shape.matrices()) as f32 * row_bytes;
+    let activations = rows_per_group.max(1.0) * (row_bytes + (shape.n * shape.out.size()) as f32);
+    let memory = spread.groups * (weights + activations) * MEMORY;
+
+    // The 8-norm: the larger of the two, and a little more where they are close. It uses only
+    // exactly rounded operations, so every machine draws up the same menu.
+    let ratio = compute.min(memory) / compute.max(memory);
+    let fourth = (ratio * ratio) * (ratio * ratio);
+    let both = compute.max(memory) * (1.0 + fourth * fourth).sqrt().sqrt().sqrt();
+    both + LAUNCH + TAIL * sums + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
+}
+
+/// One stage of one block: the slowest of the tensor cores, one warpgroup's chain and the loads.
+fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -> f32 {
+    let (sums, width) = (tiling.sums(shape) as f32, tiling.mma_width(shape) as f32);
+    let parts = 2.0 * sums / width;
+    // A narrow instruction waits for shared memory, not for the arithmetic.
+    let multiply = 4.0 * parts * (width / 2.0).max((64.0 + width) / 4.0) * CYCLE;
+    let (shared, alone) = if shape.dtype.is_fp8() {
+        let scales = if tiling.swapped {
+            ROW_SCALE * tiling.rows as f32
+        } else {
+            RUN_SCALE * tiling.runs() as f32
+        };
+        (PROMOTE * sums + scales, PROMOTE_ALONE * sums + scales + LATENCY * parts)
+    } else {
+        (0.0, LATENCY)
+    };
+    let tensor_cores =
+        tiling.math_groups() as f32 * spread.busy * (multiply + shared + TALL_READ * 64.0 * parts);
+
+    let missing = if shape.grouping == Grouping::Dense {
+        (tiling.rows as f32 - rows_per_group).max(0.0)
+    } else {
+        0.0
+    };
+    let feed = FEED * tiling.stage_bytes(shape) as f32 + MISSING_ROW * missing;
+    let loaded = |rows: usize, shared_in| {
+        (rows * STAGE_ROW_BYTES) as f32 * if tiling.pair == shared_in { 0.5 } else { 1.0 }
+    };
+    let contention = L2_A * loaded(tiling.rows, Pair::ShareA)
+        + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB);
+    tensor_cores.max(multiply + alone).max(feed) + contention * spread.fill
 }

@@ -72,14 +72,14 @@ fn cheapest<'a>(
     rows: f32,
     sms: usize,
 ) -> (usize, f32) {
-    let costs = tilings.map(|tiling| cost::cycles(shape, tiling, rows, sms)).enumerate();
+    let costs = tilings.map(|tiling| cost::nanoseconds(shape, tiling, rows, sms)).enumerate();
     costs.fold((0, f32::INFINITY), |best, next| if next.1 < best.1 { next } else { best })
 }
 
 /// All tilings, from the one thought fastest to the one thought slowest.
 pub(crate) fn ranked(shape: &Shape, rows_per_group: f32, sms: usize) -> Vec<Tiling> {
     let mut all = Tiling::all(shape);
-    let cycles = |tiling: &Tiling| cost::cycles(shape, tiling, rows_per_group, sms);
-    all.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
+    let time = |tiling: &Tiling| cost::nanoseconds(shape, tiling, rows_per_group, sms);
+    all.sort_by(|a, b| time(a).total_cmp(&time(b)));
     all
 }

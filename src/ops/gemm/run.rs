@@ -4,14 +4,14 @@ use std::borrow::Cow;
 
 use super::{
     plan,
-    problem::{Grouping, Matrix, Problem},
+    problem::{Grouping, Matrix, Problem, Scaling},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling},
 };
 use crate::{
     Result,
     device::{Argument, Grid, Rows, TensorMap},
     error::require,
-    ops::{MAX_EXTENT, ROW_ALIGNMENT, Work, operand::Scales},
+    ops::{MAX_EXTENT, ROW_ALIGNMENT, Work, operand::Scales, rules::Checked},
     runtime::Step,
 };
 
@@ -59,10 +59,22 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         let (rows, row_bytes) = tiling.store_box(shape);
         TensorMap::new(&out.values, rows, row_bytes)
     });
+    let columns = a
+        .scales
+        .given
+        .filter(|_| shape.a_scaling == Scaling::Block)
+        .map(|scales| Checked { view: scales.transposed(), ..scales });
+    let scales_map = columns
+        .filter(|columns| columns.rows_are_contiguous() && columns.rows_are_aligned())
+        .map(|columns| TensorMap {
+            is_swizzled: false,
+            ..TensorMap::new(&columns, 1, 4 * tiling.scale_rows(shape))
+        });
     let arguments = vec![
         Argument::TensorMap(Some(load_map(a, tiling.rows, Pair::ShareA))),
         Argument::TensorMap(Some(load_map(b, tiling.columns, Pair::ShareB))),
         Argument::TensorMap(up.as_ref().map(|up| load_map(up, tiling.columns, Pair::ShareB))),
+        Argument::TensorMap(scales_map),
         Argument::TensorMap(out_map),
         out.values.view.into(),
         a.scales.into(),
@@ -72,6 +84,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         groups.map(|groups| groups.view).into(),
         shape.groups.into(),
         (*m).into(),
+        scales_map.is_some().into(),
         out_is_aligned.into(),
     ];
     work.launch(variant, grid, arguments);

@@ -6,7 +6,7 @@ use std::fmt;
 use super::problem::{Grouping, Scaling, Shape};
 use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
 
-/// The most that a block can have.
+/// The most that a block can have, and the template's default.
 const SHARED_BYTES: usize = 232_448;
 /// The depth of a stage.
 pub(super) const STAGE_ROW_BYTES: usize = 128;
@@ -39,7 +39,6 @@ pub(crate) struct Tiling {
     pub pair: Pair,
     pub split: usize,
     pub store_passes: usize,
-    pub blocks_per_sm: usize,
 }
 
 impl Tiling {
@@ -53,22 +52,24 @@ impl Tiling {
             pair: Pair::None,
             split: 1,
             store_passes: 1,
-            blocks_per_sm: 1,
         };
         for rows in [8, 16, 32, 48, 64, 96, 128] {
             for columns in [64, 128, 256] {
-                let tile = Self { rows, columns, swapped: true, ..plain };
-                all.extend([1, 2, 3, 4, 6, 8].map(|split| Self { split, ..tile }));
                 all.extend([1, 2, 3, 4, 6, 8].map(|split| Self {
+                    rows,
+                    columns,
+                    swapped: true,
                     split,
-                    blocks_per_sm: 2,
-                    ..tile
+                    ..plain
                 }));
-                all.push(Self { pair: Pair::ShareA, ..tile });
             }
         }
-        for rows in [64, 128, 256] {
-            for columns in (32..=256).step_by(16) {
+        let widths: [(usize, &[usize]); 2] = [
+            (64, &[16, 32, 48, 64, 96, 112, 128, 192, 256]),
+            (128, &[32, 64, 96, 112, 128, 160, 176, 192, 224, 256]),
+        ];
+        for (rows, widths) in widths {
+            for &columns in widths {
                 for pair in [Pair::None, Pair::ShareA, Pair::ShareB] {
                     all.extend([1, 2].map(|store_passes| Self {
                         rows,
@@ -85,18 +86,17 @@ impl Tiling {
     }
 
     fn suits(&self, shape: &Shape) -> bool {
-        let (unit_rows, _) = self.unit();
         let pass_bytes = self.columns / self.store_passes * shape.out.size();
-        let exchange_bytes = self.rows * self.columns * shape.matrices() * 4;
+        let exchange_bytes =
+            self.split * self.rows / self.finishers() * self.columns * shape.matrices() * 4;
         let stages = self.stages(shape);
         let one_pass = Self { store_passes: 1, ..*self }.stages(shape);
         self.wide(shape) <= 256
-            && self.registers(shape) <= if self.blocks_per_sm == 1 { 200 } else { 100 }
-            && (self.blocks_per_sm == 1 || self.math_groups() == 1)
+            && self.registers(shape) <= 200
             && stages >= 3
             && (!shape.out.is_fp8() || self.columns == SCALE_BLOCK)
-            && (shape.grouping != Grouping::RowIds || 128 % unit_rows == 0)
-            && (self.pair != Pair::ShareA || (self.rows >= 64 && shape.n > self.columns))
+            && (shape.grouping != Grouping::RowIds || (128usize.is_multiple_of(self.rows) && self.pair != Pair::ShareB))
+            && (self.pair != Pair::ShareA || shape.n > self.columns)
             && (self.split == 1 || (steps(shape) >= 2 * self.split && exchange_bytes <= stages * self.stage_bytes(shape)))
             && self.columns.is_multiple_of(16 * self.store_passes)
             && pass_bytes.is_multiple_of(32)
@@ -161,23 +161,29 @@ impl Tiling {
         (self.rows + self.columns * shape.matrices()) * STAGE_ROW_BYTES
     }
 
-    fn shared_bytes(&self) -> usize {
-        // The system keeps 1 KiB of an SM's shared memory for each block.
-        (SHARED_BYTES + 1024) / self.blocks_per_sm - 1024
+    /// Blocks of a split that each finish some of the rows.
+    fn finishers(&self) -> usize {
+        (1..=self.split).rev().find(|count| (self.rows / 8).is_multiple_of(*count)).unwrap_or(1)
+    }
+
+    /// Block scales of `a` that a stage has room for.
+    pub(super) fn scale_rows(&self, shape: &Shape) -> usize {
+        match (shape.a_scaling, shape.grouping) {
+            (Scaling::Block, Grouping::Ends) => self.rows + 4,
+            (Scaling::Block, _) => self.rows,
+            _ => 4,
+        }
     }
 
     /// At most as many as the kernel fits.
     pub(super) fn stages(&self, shape: &Shape) -> usize {
-        let finishers = (1..=self.split)
-            .rev()
-            .find(|count| (self.rows / 8).is_multiple_of(*count))
-            .unwrap_or(1);
-        let staging = self.rows / finishers * self.columns / self.store_passes * shape.out.size();
-        let row_maxima = if self.swapped { 32 * self.rows } else { 16 };
-        let notes = 64
-            + 4 * self.runs() * shape.matrices()
-            + if shape.a_scaling == Scaling::Block { 4 * self.rows } else { 0 };
-        self.shared_bytes().saturating_sub(staging + row_maxima) / (self.stage_bytes(shape) + notes)
+        let staging =
+            self.rows / self.finishers() * self.columns / self.store_passes * shape.out.size();
+        let row_maxima = if self.swapped { 32 * self.rows + 8 } else { 24 };
+        let notes = (4 * self.scale_rows(shape) + 16 + 4 * self.runs() * shape.matrices())
+            .next_multiple_of(128)
+            + 16;
+        SHARED_BYTES.saturating_sub(staging + row_maxima) / (self.stage_bytes(shape) + notes)
     }
 
     /// Rows and row bytes of the box in which a warpgroup stores its results.
@@ -203,7 +209,6 @@ impl Tiling {
             ("PAIR", self.pair.name().into()),
             ("SPLIT_K", self.split.into()),
             ("STORE_PASSES", self.store_passes.into()),
-            ("SHARED_BYTES", self.shared_bytes().into()),
         ];
         Variant::new(&builtin::GEMM, settings)
     }
@@ -225,7 +230,6 @@ impl fmt::Display for Tiling {
         text.extend((self.pair != Pair::None).then(|| format!(" {}", self.pair.name())));
         text.extend((self.split > 1).then(|| format!(" split={}", self.split)));
         text.extend((self.store_passes > 1).then(|| format!(" passes={}", self.store_passes)));
-        text.extend((self.blocks_per_sm > 1).then(|| format!(" blocks={}", self.blocks_per_sm)));
         f.pad(&text)
     }
 }

@@ -60,7 +60,7 @@ impl Cutter {
         if !dtype.is_fp8() {
             return Ok(values.into());
         }
-        let scales = self.dense(DType::Fp32, &[columns.div_ceil(SCALE_BLOCK), rows])?;
+        let scales = self.matrix(DType::Fp32, columns.div_ceil(SCALE_BLOCK), rows)?;
         Ok(Operand::scaled(values, scales.transposed()))
     }
 

@@ -55,6 +55,11 @@ struct Fragment {
   WS_INLINE int row(int r) const { return SWAPPED ? along_wide(r) : along_tall(r); }
   WS_INLINE int column(int c) const { return SWAPPED ? along_tall(c) : along_wide(c); }
 
+  // row(r) - row(0), which is the same in every thread.
+  static WS_INLINE constexpr int row_offset(int r) {
+    return SWAPPED ? r / 2 * 8 + r % 2 : r / 2 * wgmma::ROWS + r % 2 * 8;
+  }
+
   WS_INLINE bool speaks_for_rows() const {
     return SWAPPED ? thread_index() < 4 : lane_index() % 4 == 0;
   }

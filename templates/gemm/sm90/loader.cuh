@@ -1,4 +1,6 @@
-// Fills the stages: operands by tensor copy, scales by word copies, which take any strides.
+// Fills the stages. Operands come by tensor copy, and so do the scales of `a` when they are aligned
+// and column-major. Other scales come by word copies, which take any strides; for `a` those cost a
+// large product about a tenth of its speed.
 #pragma once
 #include "gemm/sm90/pipeline.cuh"
 
@@ -7,35 +9,24 @@ struct Loader {
   const TensorMap& a;
   const TensorMap& b;
   const TensorMap& up;
+  const TensorMap& a_scales_map;
   const View<const fp32>& a_scales;
   const View<const fp32>& b_scales;
   const View<const fp32>& up_scales;
+  bool a_scales_are_mapped;
 
   WS_INLINE void prefetch_maps() const {
     if (!elected()) return;
     prefetch_map(a);
     prefetch_map(b);
     if constexpr (GATED) prefetch_map(up);
-  }
-
-  // Draws the first weights into the L2 cache while the previous kernel ends. The cache is
-  // coherent, so this is right even if that kernel is still writing them.
-  WS_INLINE void prefetch_weights(const Tile& tile) const {
-    if (!elected()) return;
-    const Steps steps;
-    const int row = tile.first_column + (PAIR == Pair::share_b ? rank_in_cluster() * TILE_N / 2 : 0);
-#pragma unroll 1
-    for (int step = steps.first; step < lesser(steps.end, steps.first + STAGES); ++step) {
-      prefetch_box(b, {step * STAGE_DEPTH, row, tile.group});
-      if constexpr (GATED) prefetch_box(up, {step * STAGE_DEPTH, row, tile.group});
-    }
+    if (maps_scales()) prefetch_map(a_scales_map);
   }
 
   WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
     const Steps steps;
-    // A lane fetches the scale of every 32nd row of a, and of one run of b or up.
+    // A lane fetches the scale of one run of b or up.
     const int lane = lane_index();
-    const float* a_scale = &a_scales(tile.batch(), tile.first_row + lane, steps.first);
     const bool of_up = GATED && lane >= RUNS;
     const int block = lesser(tile.first_column + lane % RUNS * RUN, N - 1) / SCALE_BLOCK;
     const float* b_scale = of_up ? &up_scales(tile.group, block, steps.first)
@@ -50,16 +41,12 @@ struct Loader {
 
       if (elected()) {
         if (step == steps.first) notes.tile = tile;
-        full.arrive_expecting(sizeof(Stage));
+        full.arrive_expecting(sizeof(Stage) + (maps_scales() ? sizeof(notes.a_scales) : 0));
         load_operands(shared.stages[ring.stage], full, tile, step * STAGE_DEPTH);
+        if (maps_scales())
+          load_box(notes.a_scales, a_scales_map, {tile.first_row - scales_before(tile), step, tile.batch()}, full);
       }
-      if constexpr (A_SCALES == Scales::block) {
-#pragma unroll
-        for (int row = 0; row < TILE_M; row += WARP_SIZE)
-          if (row + lane < tile.rows)
-            copy_word_async(&notes.a_scales[row + lane], a_scale + row * a_scales.stride[1]);
-        a_scale += a_scales.stride[2];
-      }
+      if (A_SCALES == Scales::block && !a_scales_are_mapped) copy_a_scales(notes, tile, step);
       if constexpr (B_SCALES == Scales::block) {
         if (lane < MATRICES * RUNS) copy_word_async(&notes.b_scales[lane], b_scale);
         b_scale += b_scale_step;
@@ -80,6 +67,16 @@ struct Loader {
  private:
   static_assert(MATRICES * RUNS <= WARP_SIZE, "each run of columns needs a lane for its scale");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
+
+  WS_INLINE bool maps_scales() const { return A_SCALES == Scales::block && a_scales_are_mapped; }
+
+  WS_INLINE void copy_a_scales(StageNotes& notes, const Tile& tile, int step) const {
+#pragma unroll 1
+    for (int row = lane_index(); row < tile.rows; row += WARP_SIZE)
+      copy_word_async(&notes.a_scales[scales_before(tile) + row],
+                      &a_scales(tile.batch(), tile.first_row + row, step));
+    sync_warp();
+  }
 
   WS_INLINE void load_operands(Stage& stage, Barrier& full, const Tile& tile, int depth) const {
     const Coordinates weights = {depth, tile.first_column, tile.group};

@@ -35,14 +35,21 @@ constexpr int PIECES = Accumulator::WIDE / wgmma::COLUMNS;
 constexpr int PARTS = Accumulator::SLABS * PIECES;
 constexpr int PART_SIZE = wgmma::COLUMNS / 2;
 
+// Where a warpgroup's operands lie in one stage.
 struct StageOperands {
   wgmma::Operand tall, wide;
 
-  WS_INLINE StageOperands(const Shared& shared, uint32 stage, int warpgroup) {
-    const wgmma::Operand a = wgmma::Operand::at(shared.stages) + stage * sizeof(Stage);
+  // The shuffles keep the assembler from working these out again after every barrier.
+  static WS_INLINE StageOperands of_first_stage(const Shared& shared, int warpgroup) {
+    const wgmma::Operand a = wgmma::Operand::at(shared.stages);
     const wgmma::Operand b = a + sizeof(Stage::a);
-    tall = (SWAPPED ? b : a) + warpgroup * GROUP_TALL * ROW_BYTES;
-    wide = SWAPPED ? a : b;
+    const wgmma::Operand tall = (SWAPPED ? b : a) + warpgroup * GROUP_TALL * ROW_BYTES;
+    return {from_lane(tall, 0), from_lane(SWAPPED ? a : b, 0)};
+  }
+
+  WS_INLINE StageOperands in_stage(uint32 stage) const {
+    const uint32 sixteenths = stage * static_cast<uint32>(sizeof(Stage) / 16);
+    return {tall.sixteenths + sixteenths, wide.sixteenths + sixteenths};
   }
 
   // Starts one part's product over the whole depth of the stage.
@@ -59,13 +66,13 @@ struct StageOperands {
 };
 
 // 16-bit operands: the tensor cores accumulate, and one stage is always in flight.
-WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, Accumulator& sums) {
+WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, StageOperands first, Accumulator& sums) {
   auto& parts = reinterpret_cast<wgmma::Accumulators(&)[PARTS]>(sums.values);
   const Steps steps;
   uint32 previous = 0;
 #pragma unroll 1
   for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-    const StageOperands operands(shared, ring.stage, sums.warpgroup);
+    const StageOperands operands = first.in_stage(ring.stage);
     shared.full[ring.stage].wait(ring.parity);
     wgmma::begin();
 #pragma unroll
@@ -88,10 +95,12 @@ struct StageScales {
   float rows[Accumulator::ROWS];
   float columns[MATRICES][Accumulator::COLUMNS / SHARING];
 
-  WS_INLINE void read(const StageNotes& notes, const Accumulator& sums) {
+  // `first_row` is the place of the thread's first row among the stage's scales.
+  WS_INLINE void read(const StageNotes& notes, uint32 first_row, const Accumulator& sums) {
+    const float* const own = notes.a_scales + first_row;
 #pragma unroll
     for (int r = 0; r < Accumulator::ROWS; ++r)
-      rows[r] = A_SCALES == Scales::block ? notes.a_scales[sums.row(r)] : 1.0f;
+      rows[r] = A_SCALES == Scales::block ? own[Accumulator::row_offset(r)] : 1.0f;
 #pragma unroll
     for (int i = 0; i < MATRICES * Accumulator::COLUMNS / SHARING; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES;
@@ -100,42 +109,93 @@ struct StageScales {
     }
   }
 
-  WS_INLINE float of(Accumulator::Place at) const {
-    return rows[at.r] * columns[at.matrix][at.c / SHARING];
+  WS_INLINE void add(const wgmma::Accumulators& partial, int part, Accumulator& sums) const {
+#pragma unroll
+    for (int i = 0; i < PART_SIZE; ++i) {
+      const Accumulator::Place at = Accumulator::place_of(part * PART_SIZE + i);
+      const float scale = rows[at.r] * columns[at.matrix][at.c / SHARING];
+      sums.values[part * PART_SIZE + i] += scale * partial[i];
+    }
   }
 };
 
-// FP8: the tensor cores keep too few bits for a long sum, so each stage is multiplied alone, then
-// scaled and added in FP32. While one warpgroup adds, the other has the tensor cores.
-WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, Accumulator& sums) {
+// Large tiles go stage by stage and part by part. While one warpgroup adds, the other has the
+// tensor cores.
+WS_INLINE void promote_in_parts(Shared& shared, Ring& ring, StageOperands first, uint32 first_row, Accumulator& sums) {
   const Steps steps;
   wgmma::Accumulators partial;
+  bool is_full = true;
 #pragma unroll 1
-  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-    const StageOperands operands(shared, ring.stage, sums.warpgroup);
+  for (int step = steps.first; step < steps.end; ++step) {
+    if (!is_full) shared.full[ring.stage].wait(ring.parity);
+    const StageOperands operands = first.in_stage(ring.stage);
     StageScales scales;
-    shared.full[ring.stage].wait(ring.parity);
+    scales.read(shared.notes[ring.stage], first_row, sums);
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       wgmma::begin();
       operands.multiply(partial, part, false);
       wgmma::commit();
-      if (part == 0) scales.read(shared.notes[ring.stage], sums);
       wgmma::await(partial);
-      if (part == PARTS - 1) release_stage(shared, ring.stage);
-#pragma unroll
-      for (int i = 0; i < PART_SIZE; ++i) {
-        const int index = part * PART_SIZE + i;
-        sums.values[index] += scales.of(Accumulator::place_of(index)) * partial[i];
+      if (part == PARTS - 1) {
+        release_stage(shared, ring.stage);
+        ring.advance();
+        // Asked now, so that the answer arrives during the additions.
+        is_full = shared.full[ring.stage].has_passed(ring.parity);
       }
+      scales.add(partial, part, sums);
     }
   }
 }
 
+// A small tile's stage is mostly latency, which COUNT stages in flight share.
+template <int COUNT>
+WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first, uint32 first_row, Accumulator& sums) {
+  wgmma::Accumulators partials[COUNT][PARTS];
+  StageScales scales[COUNT];
+  uint32 stages[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i, ring.advance()) {
+    const StageOperands operands = first.in_stage(ring.stage);
+    stages[i] = ring.stage;
+    shared.full[ring.stage].wait(ring.parity);
+    scales[i].read(shared.notes[ring.stage], first_row, sums);
+    wgmma::begin();
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) operands.multiply(partials[i][part], part, false);
+    wgmma::commit();
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+      i + 1 < COUNT ? wgmma::await<1>(partials[i][part]) : wgmma::await<0>(partials[i][part]);
+    release_stage(shared, stages[i]);
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) scales[i].add(partials[i][part], part, sums);
+  }
+}
+
+// FP8: the tensor cores keep too few bits for a long sum, so each stage is multiplied alone, then
+// scaled and added in FP32.
+WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, StageOperands first, const Tile& tile, Accumulator& sums) {
+  const uint32 first_row = held(scales_before(tile) + sums.row(0));
+  if constexpr (STAGES >= 6 && Accumulator::SIZE <= (MATH_GROUPS == 1 && !SWAPPED ? 48 : 32)) {
+    const Steps steps;
+    int left = steps.end - steps.first;
+#pragma unroll 1
+    for (; left >= 2; left -= 2) promote_together<2>(shared, ring, first, first_row, sums);
+    if (left > 0) promote_together<1>(shared, ring, first, first_row, sums);
+  } else {
+    promote_in_parts(shared, ring, first, first_row, sums);
+  }
+}
+
 // Adds this block's share of the tile's product to `sums`.
-WS_INLINE void multiply_tile(Shared& shared, Ring& ring, Accumulator& sums) {
+WS_INLINE void multiply_tile(Shared& shared, Ring& ring, const Tile& tile, Accumulator& sums) {
+  const StageOperands first = StageOperands::of_first_stage(shared, sums.warpgroup);
   if constexpr (is_fp8<In>)
-    multiply_and_promote(shared, ring, sums);
+    multiply_and_promote(shared, ring, first, tile, sums);
   else
-    multiply_in_place(shared, ring, sums);
+    multiply_in_place(shared, ring, first, sums);
 }

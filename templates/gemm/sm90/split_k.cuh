@@ -1,64 +1,69 @@
-// Adds up a tile whose depth was split over a cluster. Each block lays its sums over its drained
-// stages; then each finishing block reads a share of the rows from all of them, in rank order, so
-// the result has the same bits on every run and needs no workspace.
+// Adds up a tile whose depth was split over a cluster. Each finishing block receives a share of the
+// rows from every block, into its drained stages, and adds them in rank order. The result has the
+// same bits on every run and needs no workspace.
 #pragma once
 #include "gemm/sm90/pipeline.cuh"
 
+constexpr int RECEIVED_BYTES = SPLIT_K * Finished::SIZE * MATH_THREADS * sizeof(float);
+// The barrier at which the math warps hand the stages back to the loader. Teams use 1 and 2.
+constexpr int STAGES_READ = 3;
+
 static_assert(SPLIT_K == 1 || (SWAPPED && PAIR == Pair::none), "only a swapped tile can be split");
-static_assert(SPLIT_K == 1 || Accumulator::SIZE * MATH_THREADS * 4 <= sizeof(Shared::stages),
+static_assert(SPLIT_K == 1 || RECEIVED_BYTES <= sizeof(Shared::stages),
               "the stages are too small to carry the tile's sums");
 
-// The loader must not refill the stages until every block has read them.
+// The loader's part: it must not refill the stages until the sums in them have been read.
 WS_INLINE void stay_out_of_exchange() {
-  for (int meeting = 0; meeting < 2; ++meeting) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  }
+  cluster_arrive();
+  cluster_wait();
+  sync_threads<MATH_THREADS + WARP_SIZE>(STAGES_READ);
   fence_copy_engine();
 }
 
-// This block's share of the rows, summed over the split. `tile` is narrowed to it.
+// This block's share of the rows, summed over the split. `tile` is narrowed to it. `parity` is
+// that of the block's receiving barrier.
 template <class Sums>
-WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile) {
-  if constexpr (SPLIT_K == 1) return sums;
+WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile, int& parity) {
+  if constexpr (SPLIT_K == 1) {
+    return sums;
+  } else {
+    // A quad is four sums of one thread: two channels of two rows.
+    using Quad = Vector<float, 4>;
+    constexpr int QUADS = Finished::SIZE / 4;
+    constexpr int PER_SLAB = Finished::WIDE / 8;
+    Quad* const inbox = reinterpret_cast<Quad*>(shared.stages) + thread_index();
 
-  using Quad = Vector<float, 4>;
-  constexpr int QUADS_PER_SLAB = Accumulator::WIDE / 8;
-  constexpr int SHARE = Finished::WIDE / 8;
-  Quad* const quads = reinterpret_cast<Quad*>(shared.stages) + thread_index();
-
-  // The other warpgroup may still be multiplying the last stage.
-  sums.sync_team();
+    // Past this, no block of the cluster is multiplying from its stages.
+    cluster_arrive();
+    cluster_wait();
 #pragma unroll
-  for (int i = 0; i < Accumulator::SIZE / 4; ++i) {
-    const float* four = &sums.values[4 * i];
-    quads[i * MATH_THREADS] = {four[0], four[1], four[2], four[3]};
-  }
-  cluster_arrive();
-  cluster_wait();
-
-  const int skipped = rank_in_cluster() * Finished::TEAM_ROWS;
-  tile.first_row += skipped;
-  tile.rows -= skipped;
-  Finished share{sums.warpgroup};
-  if (tile.rows > 0) {
+    for (int finisher = 0; finisher < FINISHERS; ++finisher) {
+      if (finisher * Finished::TEAM_ROWS >= tile.rows) break;
+      const uint32 slot = address_in_block(inbox + rank_in_cluster() * QUADS * MATH_THREADS, finisher);
+      const uint32 barrier = address_in_block(&shared.received, finisher);
 #pragma unroll
-    for (int rank = 0; rank < SPLIT_K; ++rank) {
-      const uint32 first = address_in_block(quads + rank_in_cluster() * SHARE * MATH_THREADS, rank);
-#pragma unroll
-      for (int i = 0; i < Finished::SIZE / 4; ++i) {
-        const int quad = i / SHARE * QUADS_PER_SLAB + i % SHARE;
-        const Quad part = load_from_cluster(first + quad * MATH_THREADS * sizeof(Quad));
-#pragma unroll
-        for (int e = 0; e < 4; ++e) share.values[4 * i + e] += part.at[e];
+      for (int i = 0; i < QUADS; ++i) {
+        const int quad = (i / PER_SLAB * FINISHERS + finisher) * PER_SLAB + i % PER_SLAB;
+        send_to_block(slot + i * MATH_THREADS * sizeof(Quad), &sums.values[4 * quad], barrier);
       }
     }
+
+    const int skipped = rank_in_cluster() * Finished::TEAM_ROWS;
+    tile.first_row += skipped;
+    tile.rows = lesser(tile.rows - skipped, Finished::TEAM_ROWS);
+    Finished share{sums.warpgroup};
+    if (tile.rows > 0) {
+      if (thread_index() == 0) shared.received.arrive_expecting(RECEIVED_BYTES);
+      shared.received.wait(parity);
+      parity ^= 1;
+#pragma unroll
+      for (int i = 0; i < SPLIT_K * QUADS; ++i) {
+        const Quad part = inbox[i * MATH_THREADS];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) share.values[i % QUADS * 4 + e] += part.at[e];
+      }
+    }
+    arrive_at<MATH_THREADS + WARP_SIZE>(STAGES_READ);
+    return share;
   }
-
-  cluster_arrive();
-  tile.rows = lesser(tile.rows, Finished::TEAM_ROWS);
-  return share;
 }
-
-// Follows gather_split. The wait is left until here so that the epilogue hides it.
-WS_INLINE void leave_exchange() { cluster_wait(); }
