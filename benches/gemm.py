@@ -71,7 +71,9 @@ GROUPED = [
 ]
 
 
-def check_and_time(shape: Shape, sides: dict[str, Call], out: Tensor, expected: Tensor, calls: int) -> list[float]:
+def check_and_time(
+    shape: Shape, sides: dict[str, Call], out: Tensor, expected: Tensor, calls: int
+) -> list[float]:
     for name, call in sides.items():
         out.fill_(torch.nan)
         result = call(0)
@@ -100,11 +102,15 @@ def time_fp8(shape: Shape) -> list[float]:
             deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(*operands, row_ids)
 
     sides: dict[str, Call] = {
-        "Warpsmith": lambda i: warpsmith.gemm(a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids),
+        "Warpsmith": lambda i: warpsmith.gemm(
+            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids
+        ),
         "DeepGEMM": lambda i: peer(i, False),
         "DeepGEMM with PDL": lambda i: peer(i, True),
     }
-    return check_and_time(shape, sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b))
+    return check_and_time(
+        shape, sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b)
+    )
 
 
 def time_bf16(shape: Shape) -> list[float]:
@@ -122,13 +128,17 @@ def time_bf16(shape: Shape) -> list[float]:
         return torch._grouped_mm(compact, b[index % len(b)].mT, offs=ends)
 
     sides: dict[str, Call] = {
-        "Warpsmith": lambda i: warpsmith.gemm(a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids),
+        "Warpsmith": lambda i: warpsmith.gemm(
+            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids
+        ),
         "torch": peer,
     }
     return check_and_time(shape, sides, out, shape.product(a.float(), first.float()), len(b))
 
 
-def compare(title: str, peers: list[str], shapes: list[Shape], time: Callable[[Shape], list[float]]) -> None:
+def compare(
+    title: str, peers: list[str], shapes: list[Shape], time: Callable[[Shape], list[float]]
+) -> None:
     """Each ratio is against the faster of the peer's settings."""
     names = "".join(f"{name:>12}" for name in ["Warpsmith", *peers])
     print(f"{title}, us\n{'layout':<10} {'M':>9} {'N':>6} {'K':>6}{names}   ratio")

@@ -56,7 +56,8 @@ def cold_gemms() -> Figures:
 def host_times() -> Figures:
     """The product is so small that the GPU keeps up, and the queue never fills."""
     x = torch.ones(64, device="cuda")
-    sides = {**products(16, 256, 256), "torch.add": lambda: torch.add(x, x, out=x)}
+    sides = products(16, 256, 256)
+    sides["torch.add"] = lambda: torch.add(x, x, out=x)
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(21):
         for name, call in sides.items():
@@ -80,10 +81,16 @@ def first_layer_call() -> Figures:
 
     x, gate = (torch.randn(rows, 7168, device="cuda").bfloat16() for rows in (128, 256))
     bias = torch.zeros(256, device="cuda")
-    router = moe.Router("sigmoid", 8, bias=bias, groups=8, top_groups=4, renormalize=True, scale=2.5)
+    router = moe.Router(
+        "sigmoid", 8, bias=bias, groups=8, top_groups=4, renormalize=True, scale=2.5
+    )
     experts, shared = mlp(256), mlp()
     took = seconds(lambda: moe.Layer(experts, shared=shared, gate=gate, router=router)(x))
-    return {"seconds": took, "compiled": warpsmith.stats().compiled, "cached": warpsmith.stats().cached}
+    return {
+        "seconds": took,
+        "compiled": warpsmith.stats().compiled,
+        "cached": warpsmith.stats().cached,
+    }
 
 
 MEASUREMENTS = {f.__name__: f for f in (cold_gemms, host_times, first_layer_call)}
@@ -102,12 +109,16 @@ def main() -> None:
         for state in ("cold", "from a warm disk"):
             first = measure(first_layer_call, cache)
             kernels = f"{first['compiled']} kernels compiled, {first['cached']} cached"
-            print(f"layer's first call, {state}: {first['seconds'] * 1e3:.1f} ms ({kernels})", flush=True)
+            print(
+                f"layer's first call, {state}: {first['seconds'] * 1e3:.1f} ms ({kernels})",
+                flush=True,
+            )
         host = measure(host_times, cache)
         listed = ", ".join(f"{name} {value * 1e6:.1f} us" for name, value in host.items())
         print(f"host time of a warm Python call: {listed}", flush=True)
         ours, theirs = measure(cold_gemms, cache).values()
-        print(f"cold FP8 GEMM, median: Warpsmith {ours:.2f} s, DeepGEMM {theirs:.2f} s, {theirs / ours:.1f}x")
+        listed = f"Warpsmith {ours:.2f} s, DeepGEMM {theirs:.2f} s"
+        print(f"cold FP8 GEMM, median: {listed}, {theirs / ours:.1f}x")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def time_case(tokens: int, gate_up: Pair, down: Pair) -> tuple[float, float, flo
     workspace = torch.empty(layer.workspace_bytes(tokens, TOP_K), dtype=torch.uint8, device="cuda")
 
     group = torch.distributed.group.WORLD
-    buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, EXPERTS, tokens, TOP_K, HIDDEN, INTERMEDIATE)
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+        group, EXPERTS, tokens, TOP_K, HIDDEN, INTERMEDIATE
+    )
     transformed = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down)
     fields = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
     for field, values in zip(fields, (*x, ids, weights), strict=True):
@@ -83,7 +85,10 @@ def main() -> None:
     for tokens in TOKENS:
         ours, theirs, share = time_case(tokens, gate_up, down)
         ratios.append(theirs / ours)
-        print(f"{tokens:>6} {ours:>10.1f} {theirs:>10.1f}  {ratios[-1]:5.2f}x  {share:.2f}x", flush=True)
+        print(
+            f"{tokens:>6} {ours:>10.1f} {theirs:>10.1f}  {ratios[-1]:5.2f}x  {share:.2f}x",
+            flush=True,
+        )
     summarize("FP8 layer", ratios)
 
 

@@ -1,31 +1,16 @@
 //! What the unit tests share.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Mutex;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{
-    DType, Result, TensorView,
-    cache::Disk,
-    compiler::Compiler,
-    jit::{Builder, Platform},
-    target::Target,
-    view::DeviceId,
-};
+use crate::{DType, Result, Target, TensorView, jit::Platform, view::DeviceId};
 
 pub const HOPPER: Platform = Platform { target: Target::Sm90a, driver: None };
 
 /// The same cases on every run.
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}
-
-/// A builder that keeps nothing on disk, with the machine's compiler of that CUDA version.
-pub fn builder_with(major: u32) -> Arc<Builder> {
-    let compilers: Vec<_> =
-        Compiler::discover().into_iter().filter(|compiler| compiler.found.major == major).collect();
-    assert!(!compilers.is_empty(), "NVRTC {major} is missing; `make setup` installs it");
-    Arc::new(Builder::with_compilers(Disk::new(None), compilers))
 }
 
 /// A dense tensor that overlaps no other and has no memory behind it.
@@ -39,7 +24,7 @@ pub fn strided(
     strides: Option<&[usize]>,
     misalignment: u64,
 ) -> TensorView<'static> {
-    static NEXT: LazyLock<std::sync::Mutex<u64>> = LazyLock::new(|| 4096.into());
+    static NEXT: Mutex<u64> = Mutex::new(4096);
     let mut next = NEXT.lock().unwrap();
     let view =
         TensorView::new(DeviceId::Imaginary, *next + misalignment, dtype, shape, strides).unwrap();

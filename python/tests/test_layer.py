@@ -204,7 +204,11 @@ def test_weights_past_2_to_the_32_elements(torch, experts, calc_diff):
 
 def test_a_small_workspace_is_refused_with_the_size_needed(torch, experts):
     layer = moe.Layer(experts(4, 256, 128)[0])
-    x, ids, size = torch.randn(9, 256).bfloat16(), torch.randint(4, (9, 2)), layer.workspace_bytes(9, 2)
+    x, ids, size = (
+        torch.randn(9, 256).bfloat16(),
+        torch.randint(4, (9, 2)),
+        layer.workspace_bytes(9, 2),
+    )
     with pytest.raises(ValueError, match=f"^workspace: must have {size} bytes for 9 tokens"):
         layer(x, ids, ids.float(), workspace=torch.empty(size - 1, dtype=torch.uint8))
 

@@ -33,7 +33,9 @@ def test_first_use_under_capture_cold_on_disk_and_loaded(torch, python, tmp_path
 
 
 def test_cold_needs_no_toolchain_and_warm_needs_no_compiler(torch, python, tmp_path):
-    kept = {name: os.environ[name] for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ}
+    kept = {
+        name: os.environ[name] for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ
+    }
     env = {**kept, "PATH": "", "WARPSMITH_CACHE_DIR": str(tmp_path)}
     program = PRODUCT + "check(warpsmith.gemm(a, b))"
     assert python(program, env) == "1 0"

@@ -166,7 +166,10 @@ def route(
     """int32 ids and float32 weights, both [tokens, top_k], from `logits` of [tokens, experts]."""
     if out is None:
         shape = (*values_of("logits", logits).shape[:1], router.top_k)
-        out = logits.new_empty(shape, dtype=torch().int32), logits.new_empty(shape, dtype=torch().float32)
+        out = (
+            logits.new_empty(shape, dtype=torch().int32),
+            logits.new_empty(shape, dtype=torch().float32),
+        )
     _native.route(router, logits, *out, sms)
     return out
 

@@ -1,6 +1,6 @@
 //! Handlebars rendering that keeps the author's line numbers.
 
-use std::{io, sync::LazyLock};
+use std::{cell::Cell, io, sync::LazyLock};
 
 use handlebars::{Handlebars, RenderErrorReason, handlebars_helper};
 
@@ -11,6 +11,12 @@ pub(super) const RESERVED: [&str; 9] =
 const MAX_OUTPUT_BYTES: usize = 8 << 20;
 const MAX_NESTING: usize = 16;
 const MAX_COUNT: u64 = 4096;
+const MAX_LOOP_TURNS: u64 = 1 << 20;
+
+thread_local! {
+    /// Of the rendering that this thread is in.
+    static LOOP_TURNS: Cell<u64> = const { Cell::new(0) };
+}
 
 /// Brackets a line's number while it passes through the renderer.
 const MARK: char = '\u{1}';
@@ -30,7 +36,14 @@ static ENGINE: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
     handlebars_helper!(sub: |a: i64, b: i64| defined(a.checked_sub(b))?);
     handlebars_helper!(mul: |a: i64, b: i64| defined(a.checked_mul(b))?);
     handlebars_helper!(div: |a: i64, b: i64| defined(a.checked_div(b))?);
-    handlebars_helper!(range: |count: u64| bounded(count)?.collect::<Vec<_>>());
+    handlebars_helper!(range: |count: u64| {
+        // Nested loops that write nothing would otherwise run for hours.
+        LOOP_TURNS.set(LOOP_TURNS.get().saturating_add(count));
+        if LOOP_TURNS.get() > MAX_LOOP_TURNS {
+            Err(RenderErrorReason::Other(format!("loops may turn {MAX_LOOP_TURNS} times in all")))?;
+        }
+        bounded(count)?.collect::<Vec<_>>()
+    });
     handlebars_helper!(operands: |constraint: str, array: str, count: u64|
         list(bounded(count)?.map(|i| format!("\"{constraint}\"({array}[{i}])"))));
     handlebars_helper!(placeholders: |first: u64, count: u64|
@@ -54,6 +67,7 @@ pub(super) fn render(text: &str, values: &serde_json::Value) -> Result<String, S
     if !text.contains("{{") {
         return Ok(text.to_owned());
     }
+    LOOP_TURNS.set(0);
     let mut output = Bounded(Vec::new());
     ENGINE.render_template_to_write(&mark_lines(text)?, values, &mut output).map_err(|error| {
         let (line, reason) = match error.reason() {
@@ -110,7 +124,10 @@ fn restore_lines(marked: &str) -> String {
     let mut expected = 1;
     for line in marked.split_inclusive('\n') {
         let pieces: Vec<&str> = line.split(MARK).collect();
-        let number = pieces.get(1).and_then(|number| number.parse().ok()).unwrap_or(expected);
+        // Handlebars can swallow the line end after a block's tag, which leaves several marks.
+        let (marks, _) = pieces[1..].as_chunks::<2>();
+        let mark = marks.iter().find(|[_, text]| !text.trim().is_empty()).or(marks.last());
+        let number = mark.and_then(|[number, _]| number.parse().ok()).unwrap_or(expected);
         // A directive cannot interrupt a continued line; the next plain line catches up.
         if number != expected && !text.ends_with("\\\n") {
             text += &format!("#line {number}\n");

@@ -113,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = from_lane(thread_index() / WARP_SIZE, 0);
-  const Loader loader{a, b, up, a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
+  const Loader loader{a,        b,        up,        a_scales_map,
+                      a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
 
   if (warp == MATH_WARPS) {
     loader.prefetch_maps();

@@ -128,8 +128,9 @@ WS_INLINE void copy_word_async(void* shared, const void* global) {
 // from address_in_block.
 WS_INLINE void send_to_block(uint32 address, const float* four, uint32 barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-          "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
       : "memory");
 }
 
@@ -171,7 +172,9 @@ WS_INLINE void store_box(const TensorMap& map, Coordinates at, const void* share
 WS_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns when this thread's committed stores no longer need their shared memory.
-WS_INLINE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+WS_INLINE void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix
 // l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.

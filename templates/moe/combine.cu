@@ -29,7 +29,7 @@ constexpr int TOP_K = {{TOP_K}};
 constexpr int THREADS = 128;
 constexpr int WIDTH = 8;
 // A block takes one chunk of one token at a time.
-constexpr int CHUNKS = ceil_div(HIDDEN, THREADS * WIDTH);
+constexpr int CHUNKS = ceil_div(HIDDEN, THREADS* WIDTH);
 // Rows that a thread has in flight.
 constexpr int BATCH = lesser(TOP_K, 8);
 

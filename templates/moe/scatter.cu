@@ -33,7 +33,7 @@ constexpr int THREADS = 128;
 // A thread stores 16 bytes, unless rows end in half of that.
 constexpr int WIDTH = is_fp8<Out> && HIDDEN % 16 == 0 ? 16 : 8;
 // A block takes one chunk of one token at a time.
-constexpr int CHUNKS = ceil_div(HIDDEN, THREADS * WIDTH);
+constexpr int CHUNKS = ceil_div(HIDDEN, THREADS* WIDTH);
 constexpr int COPIES = greater(TOP_K, 1);
 
 // All lanes take part, with zeros past the end of the row.

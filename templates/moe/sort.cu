@@ -103,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   if (warp == 0) counts_to_starts(starts);
   sync_block();
   if (block_index() == 0)
-    for (int expert = thread; expert < EXPERTS; expert += THREADS) ends(expert) = starts[expert + 1];
+    for (int expert = thread; expert < EXPERTS; expert += THREADS)
+      ends(expert) = starts[expert + 1];
 
   int* const placed = counts[warp + 1];
   const uint32 begin = static_cast<uint32>(first_range + warp) << log2_warp_slots;

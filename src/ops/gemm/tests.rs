@@ -1,1 +1,167 @@
+use proptest::prelude::*;
 
+use super::{
+    Gemm, Groups, plan,
+    problem::{Grouping, Scaling, Shape},
+    tiling::Tiling,
+};
+use crate::{
+    DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
+    Operand, Result,
+    device::Argument,
+    ops::Work,
+    runtime::Step,
+    testing::{assert_refused, imaginary, strided},
+    view::DeviceId,
+};
+
+fn plan_on(gemm: Gemm<'_>, sms: usize) -> Result<Vec<Step>> {
+    let mut work = Work::new(DeviceId::Imaginary, sms);
+    gemm.plan(&mut work).map(|()| work.steps)
+}
+
+#[test]
+fn bad_arguments_are_refused_with_their_name_and_the_rule() {
+    let (a, b, out) =
+        (imaginary(Bf16, &[5, 64]), imaginary(Bf16, &[24, 64]), imaginary(Bf16, &[5, 24]));
+    let fp8 = |shape: &[usize], scales: &[usize]| {
+        Operand::scaled(imaginary(E4m3fn, shape), imaginary(Fp32, scales))
+    };
+    let (a8, b8) = (fp8(&[5, 256], &[5, 2]), fp8(&[24, 256], &[1, 2]));
+    let experts = imaginary(Bf16, &[3, 24, 64]);
+    let mut elsewhere = a;
+    elsewhere.device = DeviceId::Cuda(1);
+    for (gemm, start, part) in [
+        (Gemm::new(elsewhere, b, out), "a: ", "not on cuda:1"),
+        (Gemm::new(imaginary(Bf16, &[5, 72]), b, out), "a: ", "[M, K] = [5, 64], not [5, 72]"),
+        (Gemm::new(imaginary(Fp16, &[5, 64]), b, out), "a: ", "must be bf16, not fp16"),
+        (Gemm::new(a, imaginary(Fp32, &[24, 64]), out), "b: ", "bf16, fp16 or e4m3fn"),
+        (Gemm::new(a, imaginary(Bf16, &[24, 60]), out), "b: ", "multiple of 8"),
+        (Gemm::new(a, experts, out), "b: ", "shape [N, K]"),
+        (Gemm::new(a, imaginary(Bf16, &[64, 24]).transposed(), out), "b: ", "stride 1"),
+        (
+            Gemm::new(strided(Bf16, &[5, 64], Some(&[68, 1]), 0), b, out),
+            "a: ",
+            "multiples of 16 bytes",
+        ),
+        (
+            Gemm::new(strided(Bf16, &[5, 64], Some(&[0, 1]), 0), b, out),
+            "a: ",
+            "multiples of 16 bytes",
+        ),
+        (Gemm::new(strided(Bf16, &[5, 64], None, 8), b, out), "a: ", "multiples of 16 bytes"),
+        (Gemm::new(a, b, strided(Bf16, &[5, 24], None, 1)), "out: ", "2-byte elements"),
+        (Gemm::new(a, b, strided(Bf16, &[5, 24], Some(&[16, 1]), 0)), "out: ", "overlap itself"),
+        (Gemm::new(a, b, a.slice(1, 0..24).unwrap()), "out: ", "must not overlap a"),
+        (Gemm::new(a, b, imaginary(Int32, &[5, 24])), "out: ", "not int32"),
+        (Gemm::new(a, b, imaginary(Bf16, &[24, 5])), "out: ", "[M, N] = [5, 24]"),
+        (Gemm::new(a, b, fp8(&[5, 24], &[5])), "scales of out: ", "[5, 1], not [5]"),
+        (Gemm::new(a8.values, b8, out), "a: ", "needs scales"),
+        (Gemm::new(Operand::scaled(a, imaginary(Fp32, &[])), b, out), "a: ", "takes no scales"),
+        (
+            Gemm::new(a8, fp8(&[24, 256], &[24, 2]), out),
+            "scales of b: ",
+            "[1, 2] (per 128x128 block)",
+        ),
+        (
+            Gemm::new(Operand::scaled(a8.values, imaginary(Bf16, &[5, 2])), b8, out),
+            "scales of a: ",
+            "fp32",
+        ),
+        (Gemm::new(a8, b8, out).swiglu(fp8(&[24, 256], &[24])), "up: ", "same way as b"),
+        (
+            Gemm::new(a, experts, out).grouped(Groups::Ends(imaginary(Int64, &[3]))),
+            "ends: ",
+            "int32",
+        ),
+        (
+            Gemm::new(a, experts, out).grouped(Groups::RowIds(imaginary(Int32, &[3]))),
+            "row_ids: ",
+            "[M] = [5]",
+        ),
+        (
+            Gemm::new(a, experts, out).grouped(Groups::Counts(imaginary(Int32, &[3]))),
+            "a: ",
+            "[groups, M, K]",
+        ),
+        (Gemm::new(imaginary(Bf16, &[1 << 31, 64]), b, out), "a: ", "2^30"),
+    ] {
+        assert_refused(plan_on(gemm, 132), start, part);
+    }
+}
+
+#[test]
+fn an_empty_result_launches_nothing_and_an_empty_sum_is_zero() {
+    let product = |m, n, k| {
+        Gemm::new(imaginary(Bf16, &[m, k]), imaginary(Bf16, &[n, k]), imaginary(Bf16, &[m, n]))
+    };
+    assert!(plan_on(product(0, 8, 8), 132).unwrap().is_empty());
+    assert!(plan_on(product(8, 0, 8), 132).unwrap().is_empty());
+    assert!(matches!(plan_on(product(8, 8, 0), 132).unwrap()[..], [Step::Zero(_)]));
+}
+
+#[test]
+fn the_shape_of_scales_decides_what_they_cover() {
+    let scaling = |scales: &[usize]| {
+        let b = Operand::scaled(imaginary(E4m3fn, &[4, 300, 256]), imaginary(Fp32, scales));
+        let found = b.input_scales(&Work::new(DeviceId::Imaginary, 1), "b", 128).unwrap();
+        let Argument::View(indexed) = found.into() else { panic!("scales are a view") };
+        (found.scaling, indexed.strides)
+    };
+    assert_eq!(scaling(&[]), (Scaling::Tensor, [0, 0, 0]));
+    assert_eq!(scaling(&[4]), (Scaling::Tensor, [1, 0, 0]));
+    assert_eq!(scaling(&[4, 1, 1]), (Scaling::Tensor, [1, 0, 0]));
+    assert_eq!(scaling(&[4, 300]), (Scaling::Row, [300, 1, 0]));
+    assert_eq!(scaling(&[4, 300, 1]), (Scaling::Row, [300, 1, 0]));
+    assert_eq!(scaling(&[4, 3, 2]), (Scaling::Block, [6, 2, 1]));
+}
+
+fn any_shape() -> impl Strategy<Value = Shape> {
+    let grouping = prop::sample::select(vec![
+        Grouping::Dense,
+        Grouping::Ends,
+        Grouping::RowIds,
+        Grouping::Masked,
+    ]);
+    let types =
+        (prop::sample::select(vec![Bf16, E4m3fn]), prop::sample::select(vec![Bf16, Fp32, E4m3fn]));
+    (1..40_000usize, 1..3000usize, 1..1024usize, grouping, types, any::<bool>()).prop_map(
+        |(n, eights, groups, grouping, (dtype, out), gated): (_, _, _, _, (DType, _), _)| {
+            let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
+            let groups = if grouping == Grouping::Dense { 1 } else { groups };
+            Shape {
+                n,
+                k: 8 * eights,
+                groups,
+                grouping,
+                dtype,
+                out,
+                a_scaling: scaling,
+                b_scaling: scaling,
+                gated,
+            }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+    #[test]
+    fn any_call_chooses_from_the_menu_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
+        let chosen = plan::choose(&shape, rows, sms);
+        prop_assert!(Tiling::all(&shape).contains(&chosen.tiling));
+        prop_assert!(chosen.variant.bind().is_ok());
+        let menu = plan::menu(&shape, rows + more);
+        prop_assert!(menu.len() <= 11 && menu.iter().any(|choice| choice.variant == chosen.variant));
+    }
+
+    #[test]
+    fn a_grid_is_whole_clusters_within_the_sm_limit(m in 1..5000usize, n in 1..5000usize, eights in 1..999usize, sms in 1..140usize) {
+        let k = 8 * eights;
+        let gemm = Gemm::new(imaginary(Bf16, &[m, k]), imaginary(Bf16, &[n, k]), imaginary(Bf16, &[m, n]));
+        let steps = plan_on(gemm, sms).unwrap();
+        let [Step::Launch(launch)] = &steps[..] else { panic!("a product is one launch") };
+        let grid = launch.grid;
+        prop_assert!(grid.blocks > 0 && grid.blocks % grid.cluster == 0 && grid.blocks <= sms.max(grid.cluster));
+    }
+}

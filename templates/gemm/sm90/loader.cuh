@@ -44,7 +44,8 @@ struct Loader {
         full.arrive_expecting(sizeof(Stage) + (maps_scales() ? sizeof(notes.a_scales) : 0));
         load_operands(shared.stages[ring.stage], full, tile, step * STAGE_DEPTH);
         if (maps_scales())
-          load_box(notes.a_scales, a_scales_map, {tile.first_row - scales_before(tile), step, tile.batch()}, full);
+          load_box(notes.a_scales, a_scales_map,
+                   {tile.first_row - scales_before(tile), step, tile.batch()}, full);
       }
       if (A_SCALES == Scales::block && !a_scales_are_mapped) copy_a_scales(notes, tile, step);
       if constexpr (B_SCALES == Scales::block) {

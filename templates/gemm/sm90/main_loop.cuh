@@ -66,7 +66,8 @@ struct StageOperands {
 };
 
 // 16-bit operands: the tensor cores accumulate, and one stage is always in flight.
-WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, StageOperands first, Accumulator& sums) {
+WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, StageOperands first,
+                                 Accumulator& sums) {
   auto& parts = reinterpret_cast<wgmma::Accumulators(&)[PARTS]>(sums.values);
   const Steps steps;
   uint32 previous = 0;
@@ -121,7 +122,8 @@ struct StageScales {
 
 // Large tiles go stage by stage and part by part. While one warpgroup adds, the other has the
 // tensor cores.
-WS_INLINE void promote_in_parts(Shared& shared, Ring& ring, StageOperands first, uint32 first_row, Accumulator& sums) {
+WS_INLINE void promote_in_parts(Shared& shared, Ring& ring, StageOperands first, uint32 first_row,
+                                Accumulator& sums) {
   const Steps steps;
   wgmma::Accumulators partial;
   bool is_full = true;
@@ -150,7 +152,8 @@ WS_INLINE void promote_in_parts(Shared& shared, Ring& ring, StageOperands first,
 
 // A small tile's stage is mostly latency, which COUNT stages in flight share.
 template <int COUNT>
-WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first, uint32 first_row, Accumulator& sums) {
+WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first, uint32 first_row,
+                                Accumulator& sums) {
   wgmma::Accumulators partials[COUNT][PARTS];
   StageScales scales[COUNT];
   uint32 stages[COUNT];
@@ -178,7 +181,8 @@ WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first,
 
 // FP8: the tensor cores keep too few bits for a long sum, so each stage is multiplied alone, then
 // scaled and added in FP32.
-WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, StageOperands first, const Tile& tile, Accumulator& sums) {
+WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, StageOperands first,
+                                    const Tile& tile, Accumulator& sums) {
   const uint32 first_row = held(scales_before(tile) + sums.row(0));
   if constexpr (STAGES >= 6 && Accumulator::SIZE <= (MATH_GROUPS == 1 && !SWAPPED ? 48 : 32)) {
     const Steps steps;

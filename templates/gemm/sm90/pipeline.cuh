@@ -26,8 +26,11 @@ struct alignas(1024) Stage {
 
 // A tensor copy starts on a 16-byte boundary, so it may bring the scales of up to three rows that
 // come before a tile. Only groups given by their ends start at such rows.
-constexpr int SCALE_ROWS = A_SCALES != Scales::block ? 1 : TILE_M + (GROUPING == Grouping::ends ? 4 : 0);
-WS_INLINE int scales_before(const Tile& tile) { return GROUPING == Grouping::ends ? tile.first_row & 3 : 0; }
+constexpr int SCALE_ROWS =
+    A_SCALES != Scales::block ? 1 : TILE_M + (GROUPING == Grouping::ends ? 4 : 0);
+WS_INLINE int scales_before(const Tile& tile) {
+  return GROUPING == Grouping::ends ? tile.first_row & 3 : 0;
+}
 
 static_assert(SCALE_ROWS <= 256, "the scales of a tile do not fit one tensor copy");
 
@@ -43,8 +46,9 @@ constexpr int STAGING_BYTES = TILE_M / FINISHERS * TILE_N / STORE_PASSES * sizeo
 constexpr int ROW_MAXIMA = SWAPPED && is_fp8<Out> ? MATH_WARPS * TILE_M / FINISHERS : 4;
 constexpr int MAX_STAGES = 16;
 constexpr int STAGES =
-    lesser(MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 - static_cast<int>(sizeof(Barrier))) /
-                           static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
+    lesser(MAX_STAGES,
+           (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 - static_cast<int>(sizeof(Barrier))) /
+               static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
 
 static_assert(STAGES >= 2, "SHARED_BYTES is too small for two stages of this tile");
 static_assert(STEPS >= SPLIT_K, "K is too short to give each block of the split a stage");

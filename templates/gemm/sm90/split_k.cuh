@@ -39,7 +39,8 @@ WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile, int& par
 #pragma unroll
     for (int finisher = 0; finisher < FINISHERS; ++finisher) {
       if (finisher * Finished::TEAM_ROWS >= tile.rows) break;
-      const uint32 slot = address_in_block(inbox + rank_in_cluster() * QUADS * MATH_THREADS, finisher);
+      const uint32 slot =
+          address_in_block(inbox + rank_in_cluster() * QUADS * MATH_THREADS, finisher);
       const uint32 barrier = address_in_block(&shared.received, finisher);
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
