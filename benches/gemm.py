@@ -103,7 +103,7 @@ def time_fp8(shape: Shape) -> list[float]:
 
     sides: dict[str, Call] = {
         "Warpsmith": lambda i: warpsmith.gemm(
-            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids
+            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids, expected_rows=shape.m
         ),
         "DeepGEMM": lambda i: peer(i, False),
         "DeepGEMM with PDL": lambda i: peer(i, True),
@@ -129,7 +129,7 @@ def time_bf16(shape: Shape) -> list[float]:
 
     sides: dict[str, Call] = {
         "Warpsmith": lambda i: warpsmith.gemm(
-            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids
+            a, b[i % len(b)], out=out, counts=counts, row_ids=row_ids, expected_rows=shape.m
         ),
         "torch": peer,
     }

@@ -72,7 +72,8 @@ constexpr int SHARED_BYTES = {{SHARED_BYTES}};
 #include "gemm/sm90/split_k.cuh"
 #include "gemm/sm90/store.cuh"
 
-// The loader warp: walks this block's tiles and feeds their stages to the math warps.
+// A loader warp: walks this block's tiles and feeds their stages to the math warps.
+template <class Loader>
 WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loader) {
   Ring ring;
   for (Tile tile; scheduler.next(tile);) {
@@ -113,21 +114,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = from_lane(thread_index() / WARP_SIZE, 0);
-  const Loader loader{a,        b,        up,        a_scales_map,
-                      a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
+  const OperandLoader operands{a, b, up};
+  const ScaleLoader scales{a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
 
-  if (warp == MATH_WARPS) {
-    loader.prefetch_maps();
-    shared.init_barriers();
-  }
+  if (warp == MATH_WARPS) operands.prefetch_maps();
+  if (warp == MATH_WARPS + 1) scales.prefetch_maps();
+  if (warp == 0) shared.init_barriers();
   sync_after_setup();
   admit_next_kernel();
 
   if (warp >= MATH_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
-    if (warp > MATH_WARPS) return;
+    if (warp >= MATH_WARPS + LOADER_WARPS) return;
     await_previous_kernel();
-    load_tiles(shared, Scheduler{groups, group_count, m}, loader);
+    const Scheduler scheduler{groups, group_count, m};
+    if (LOADS_SCALES && warp > MATH_WARPS)
+      load_tiles(shared, scheduler, scales);
+    else
+      load_tiles(shared, scheduler, operands);
   } else {
     if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
     await_previous_kernel();

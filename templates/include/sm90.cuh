@@ -65,6 +65,13 @@ struct Barrier {
                  : "memory");
   }
 
+  // Adds bytes to those that the phase waits for. An arrival must follow.
+  WS_INLINE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   WS_INLINE void arrive_expecting(int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

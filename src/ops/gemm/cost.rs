@@ -1,7 +1,7 @@
 //! Estimates a tiling's time on Hopper. Only the order of the estimates matters.
 //!
-//! The constants are in nanoseconds. They are a least-squares fit to the output of
-//! `warpsmith bench gemm --alternatives N` on an H100, over dense and grouped shapes of 1 to 4096
+//! The constants are in nanoseconds. They are fitted to the output of
+//! `warpsmith bench gemm --alternatives N` on an H100 and an H200, over dense and grouped shapes of 1 to 4096
 //! rows a group.
 
 use super::{
@@ -10,42 +10,55 @@ use super::{
 };
 
 /// A cycle of the tensor cores, at the clock that a loaded card holds.
-const CYCLE: f32 = 0.666;
+const CYCLE: f32 = 0.63;
 /// For each 64 rows of the tall operand that a matrix instruction reads again.
-const TALL_READ: f32 = 0.121;
+const TALL_READ: f32 = 0.3;
 /// From a stage's last matrix instruction to its result.
-const LATENCY: f32 = 4.51;
+const LATENCY: f32 = 25.0;
 /// Adding one FP8 partial sum: when another warpgroup fills the gap, and when none does.
-const PROMOTE: f32 = 0.143;
-const PROMOTE_ALONE: f32 = 0.733;
+const PROMOTE: f32 = 0.14;
+const PROMOTE_ALONE: f32 = 0.5;
+/// The share of its time that a warpgroup with no rows still costs.
+const IDLE: f32 = 0.31;
 /// Reading and applying a block scale of one run of columns, or of one row of a swapped tile.
-const RUN_SCALE: f32 = 3.51;
-const ROW_SCALE: f32 = 0.653;
+const RUN_SCALE: f32 = 3.1;
+const ROW_SCALE: f32 = 0.48;
+/// Issuing the copies of a stage, however small: without scales, and with them.
+const ISSUE: f32 = 110.0;
+const ISSUE_FP8: f32 = 150.0;
 /// A byte of a stage entering an SM, and one more for each row that lies outside `a`.
-const FEED: f32 = 0.0125;
+const FEED: f32 = 0.0044;
 const MISSING_ROW: f32 = 1.0;
 /// Contention for the L2 cache when all SMs are busy, for each byte of `a` or `b` that one loads.
-const L2_A: f32 = 0.0005;
-const L2_B: f32 = 0.00241;
+const L2_A: f32 = 0.0011;
+const L2_B: f32 = 0.002;
 /// Finishing a tile; then for each sum of a thread, by how it is stored.
-const TILE: f32 = 393.0;
-const STORE: f32 = 9.12;
-const STORE_SWAPPED: f32 = 31.7;
-const SECOND_PASS: f32 = 3.74;
-/// Adding up a split tile; then for each of its sums.
-const EXCHANGE: f32 = 1760.0;
-const EXCHANGE_SUM: f32 = 0.0987;
+const TILE: f32 = 400.0;
+const STORE: f32 = 4.8;
+const STORE_SWAPPED: f32 = 12.0;
+const SECOND_PASS: f32 = 2.9;
+/// Adding up a split tile; then for each of its sums, and for each further block.
+const EXCHANGE: f32 = 1400.0;
+const EXCHANGE_SUM: f32 = 0.15;
+const EXCHANGE_BLOCK: f32 = 210.0;
 /// A byte of device memory.
-const MEMORY: f32 = 0.000348;
+const MEMORY: f32 = 0.00033;
+/// Memory is slower by these shares when SMs are idle, and when several tiles read the same weights.
+const STARVED: f32 = 0.31;
+const READ_AGAIN: f32 = 0.18;
+/// The share of the work that shows even behind slow memory. It keeps padding from looking free.
+const UNHIDDEN: f32 = 0.03;
 /// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
-const LAUNCH: f32 = 1880.0;
-const CLUSTER: f32 = 160.0;
-const TAIL: f32 = 9.69;
+const LAUNCH: f32 = 1100.0;
+const CLUSTER: f32 = 210.0;
+const TAIL: f32 = 5.3;
 
 /// How the rows of a product fall into tiles.
 struct Spread {
     /// Groups that have rows.
     groups: f32,
+    /// Units that the rows of a group make.
+    row_units: f32,
     /// Rounds in which the clusters take a unit each.
     waves: f32,
     /// The share of the SMs at work in an average round.
@@ -75,11 +88,11 @@ impl Spread {
             _ => sms * 4 / 5,
         };
         let groups = shape.groups as f32 * rows_per_group.min(1.0);
-        let units =
-            groups * padded(unit_rows) / unit_rows as f32 * shape.n.div_ceil(unit_columns) as f32;
+        let row_units = padded(unit_rows) / unit_rows as f32;
+        let units = groups * row_units * shape.n.div_ceil(unit_columns) as f32;
         let waves = (units / (usable / tiling.cluster()).max(1) as f32).ceil().max(1.0);
         let fill = (units * tiling.cluster() as f32 / waves / sms as f32).min(1.0);
-        Self { groups, waves, fill, busy: padded(team_rows) / padded(unit_rows) }
+        Self { groups, row_units, waves, fill, busy: padded(team_rows) / padded(unit_rows) }
     }
 }
 
@@ -88,8 +101,9 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let sums = tiling.sums(shape) as f32;
     let store = if tiling.swapped { STORE_SWAPPED } else { STORE }
         + SECOND_PASS * (tiling.store_passes - 1) as f32;
-    let exchange =
-        EXCHANGE + EXCHANGE_SUM * (tiling.rows * tiling.columns * shape.matrices()) as f32;
+    let exchange = EXCHANGE
+        + EXCHANGE_SUM * (tiling.rows * tiling.columns * shape.matrices()) as f32
+        + EXCHANGE_BLOCK * (tiling.split - 1) as f32;
     let tile = steps(shape).div_ceil(tiling.split) as f32
         * stage(shape, tiling, rows_per_group, &spread)
         + TILE
@@ -100,14 +114,20 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let row_bytes = (shape.k * shape.dtype.size()) as f32;
     let weights = (shape.n * shape.matrices()) as f32 * row_bytes;
     let activations = rows_per_group.max(1.0) * (row_bytes + (shape.n * shape.out.size()) as f32);
-    let memory = spread.groups * (weights + activations) * MEMORY;
+    let slowdown = 1.0
+        + STARVED * (1.0 - spread.fill * spread.waves).max(0.0)
+        + READ_AGAIN * (spread.row_units - 1.0).min(1.0);
+    let memory = spread.groups * (weights + activations) * MEMORY * slowdown;
 
     // The 8-norm: the larger of the two, and a little more where they are close. It uses only
     // exactly rounded operations, so every machine draws up the same menu.
     let ratio = compute.min(memory) / compute.max(memory);
     let fourth = (ratio * ratio) * (ratio * ratio);
     let both = compute.max(memory) * (1.0 + fourth * fourth).sqrt().sqrt().sqrt();
-    both + LAUNCH + TAIL * sums + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
+    both + UNHIDDEN * compute
+        + LAUNCH
+        + TAIL * sums
+        + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
 }
 
 /// One stage of one block: the slowest of the tensor cores, one warpgroup's chain and the loads.
@@ -126,8 +146,9 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     } else {
         (0.0, LATENCY)
     };
-    let tensor_cores =
-        tiling.math_groups() as f32 * spread.busy * (multiply + shared + TALL_READ * 64.0 * parts);
+    let tensor_cores = tiling.math_groups() as f32
+        * (spread.busy + IDLE * (1.0 - spread.busy))
+        * (multiply + shared + TALL_READ * 64.0 * parts);
 
     let missing = if shape.grouping == Grouping::Dense {
         (tiling.rows as f32 - rows_per_group).max(0.0)
@@ -140,5 +161,9 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     };
     let contention = L2_A * loaded(tiling.rows, Pair::ShareA)
         + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB);
-    tensor_cores.max(multiply + alone).max(feed) + contention * spread.fill
+    tensor_cores.max(multiply + alone).max(feed).max(if shape.dtype.is_fp8() {
+        ISSUE_FP8
+    } else {
+        ISSUE
+    }) + contention * spread.fill
 }

@@ -95,7 +95,9 @@ impl Tiling {
             && self.registers(shape) <= 200
             && stages >= 3
             && (!shape.out.is_fp8() || self.columns == SCALE_BLOCK)
-            && (shape.grouping != Grouping::RowIds || (128usize.is_multiple_of(self.rows) && self.pair != Pair::ShareB))
+            && (shape.grouping != Grouping::RowIds || 128usize.is_multiple_of(self.rows))
+            // A group's last rows would leave half of such a pair idle.
+            && (self.pair != Pair::ShareB || shape.grouping == Grouping::Dense)
             && (self.pair != Pair::ShareA || shape.n > self.columns)
             && (self.split == 1 || (steps(shape) >= 2 * self.split && exchange_bytes <= stages * self.stage_bytes(shape)))
             && self.columns.is_multiple_of(16 * self.store_passes)

@@ -1,9 +1,9 @@
-// The ring of stages in shared memory, between the loader warp and the math warpgroups.
+// The ring of stages in shared memory, between the loader warps and the math warpgroups.
 #pragma once
 #include "gemm/sm90/fragment.cuh"
 #include "include/sm90.cuh"
 
-// The loader is one warp of a further warpgroup, as registers are traded by whole warpgroups.
+// The loaders are warps of a further warpgroup, as registers are traded by whole warpgroups.
 constexpr int THREADS = MATH_THREADS + wgmma::THREADS;
 constexpr bool TRADES_REGISTERS = MATH_GROUPS == 2;
 constexpr int LOADER_REGISTERS = 40;
@@ -15,6 +15,7 @@ constexpr int STAGE_DEPTH = ROW_BYTES / sizeof(In);
 constexpr int STEPS = ceil_div(K, STAGE_DEPTH);
 
 constexpr bool LOADS_SCALES = A_SCALES == Scales::block || B_SCALES == Scales::block;
+constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
 constexpr int RUN = power_of_two_factor(TILE_N, SCALE_BLOCK);
 constexpr int RUNS = TILE_N / RUN;
@@ -58,7 +59,7 @@ struct Shared {
   uint8 staging[STAGING_BYTES];
   StageNotes notes[STAGES];
   float row_maxima[ROW_MAXIMA];
-  // The loader fills a stage; the math warps of every block that it is copied to empty it.
+  // The loaders fill a stage; the math warps of every block that it is copied to empty it.
   Barrier full[STAGES];
   Barrier empty[STAGES];
   // Counts the sums that arrive from a split.
@@ -93,6 +94,11 @@ struct Ring {
       stage = 0;
       parity ^= 1;
     }
+  }
+
+  WS_INLINE void advance_by(uint32 steps) {
+    parity ^= (stage + steps) / STAGES % 2;
+    stage = (stage + steps) % STAGES;
   }
 };
 

@@ -5,18 +5,18 @@
 #include "gemm/sm90/pipeline.cuh"
 
 constexpr int RECEIVED_BYTES = SPLIT_K * Finished::SIZE * MATH_THREADS * sizeof(float);
-// The barrier at which the math warps hand the stages back to the loader. Teams use 1 and 2.
+// The barrier at which the math warps hand the stages back to the loaders. Teams use 1 and 2.
 constexpr int STAGES_READ = 3;
 
 static_assert(SPLIT_K == 1 || (SWAPPED && PAIR == Pair::none), "only a swapped tile can be split");
 static_assert(SPLIT_K == 1 || RECEIVED_BYTES <= sizeof(Shared::stages),
               "the stages are too small to carry the tile's sums");
 
-// The loader's part: it must not refill the stages until the sums in them have been read.
+// The loaders' part: they must not refill the stages until the sums in them have been read.
 WS_INLINE void stay_out_of_exchange() {
   cluster_arrive();
   cluster_wait();
-  sync_threads<MATH_THREADS + WARP_SIZE>(STAGES_READ);
+  sync_threads<MATH_THREADS + LOADER_WARPS * WARP_SIZE>(STAGES_READ);
   fence_copy_engine();
 }
 
@@ -64,7 +64,7 @@ WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile, int& par
         for (int e = 0; e < 4; ++e) share.values[i % QUADS * 4 + e] += part.at[e];
       }
     }
-    arrive_at<MATH_THREADS + WARP_SIZE>(STAGES_READ);
+    arrive_at<MATH_THREADS + LOADER_WARPS * WARP_SIZE>(STAGES_READ);
     return share;
   }
 }
