@@ -43,9 +43,9 @@ def products(m: int, n: int, k: int) -> dict[str, Callable[[], object]]:
 
 
 def cold_gemms() -> Figures:
-    """The median first call, over the shapes for which that side had to compile."""
+    """The median first call, over every other dense shape for which that side had to compile."""
     firsts: dict[str, list[float]] = {"Warpsmith": [], "DeepGEMM": []}
-    for shape in DENSE:
+    for shape in DENSE[::2]:
         for name, call in products(shape.m, shape.n, shape.k).items():
             first = seconds(call)
             if first > 0.05:

@@ -15,6 +15,7 @@ mod compiler;
 mod device;
 mod dtype;
 mod error;
+mod fp8;
 mod jit;
 mod ops;
 mod parallel;
@@ -47,7 +48,7 @@ pub use self::{
     ops::{
         Operand,
         gemm::{Gemm, Groups},
-        moe, pack, padded_pitch, quantize,
+        moe, pack, padded_pitch, quantize, to_fnuz,
     },
     runtime::{Device, Graph, Stream, Tensor},
     view::TensorView,

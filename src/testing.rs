@@ -4,9 +4,14 @@ use std::sync::Mutex;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{DType, Result, Target, TensorView, jit::Platform, view::DeviceId};
+use crate::{
+    DType, Result, Target, TensorView,
+    compiler::{Output, Platform},
+    view::DeviceId,
+};
 
-pub const HOPPER: Platform = Platform { target: Target::Sm90a, driver: None };
+pub const HOPPER: Platform =
+    Platform { target: Target::Sm90a, output: Output::MachineCode, driver: None };
 
 /// The same cases on every run.
 pub fn seeded() -> Config {

@@ -2,12 +2,14 @@
 
 use std::{fmt, marker::PhantomData, ops::Range};
 
-use crate::{DType, Result, error::require};
+use crate::{DType, Result, Target, error::require};
 
 /// Which device memory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum DeviceId {
     Cuda(u32),
+    Hip(u32),
+    Emulator(Target),
     /// No device: kernels are being listed, not launched.
     Imaginary,
 }
@@ -16,6 +18,8 @@ impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Hip(ordinal) => write!(f, "hip:{ordinal}"),
+            Self::Emulator(target) => write!(f, "emulator:{target}"),
             Self::Imaginary => f.write_str("no device"),
         }
     }

@@ -91,10 +91,12 @@ fn compile_reports_resources_and_emits_each_form() {
 fn wrong_calls_exit_with_2_and_failed_work_with_1() {
     let cache = tempfile::tempdir().unwrap();
     for (line, status, part) in [
-        ("compile gem", 2, "gemm, pack"),
+        ("compile gem", 2, "gemm, gemm_warp, pack"),
         ("compile gemm --set N=8", 2, "parameter K is not set"),
         ("compile gemm --set N=8 K=9", 2, "multiple of 8"),
         ("compile gemm --target sm_75", 2, "must be sm_90a"),
+        ("compile gemm --target gfx942 --set N=8 K=8", 2, "is written for sm_90a or sm_100a"),
+        ("check --device emulator:gfx90a", 2, "gfx942"),
         ("compile gemm --set N=8 K=8 TILE_M=72", 1, "the tall side of a tile"),
         ("prewarm --model missing.json", 2, "missing.json"),
         ("prewarm --model Cargo.toml", 2, "not valid JSON"),

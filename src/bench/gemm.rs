@@ -7,7 +7,7 @@ use super::time_graphs;
 use crate::{
     DType, Result, Stream,
     check::{
-        Outcome, ensure,
+        Machine, Outcome, ensure,
         gemm::{Inputs, Layout, call},
         placed::{Placed, PlacedOperand, Placement},
     },
@@ -35,11 +35,19 @@ pub(crate) struct Size {
 
 impl Size {
     /// Block-scaled if it is FP8.
-    pub fn new(dtype: DType, grouping: Grouping, [groups, m, n, k]: [usize; 4]) -> Self {
+    pub fn new(
+        machine: Machine,
+        dtype: DType,
+        grouping: Grouping,
+        [groups, m, n, k]: [usize; 4],
+    ) -> Self {
+        let (Machine { target, main_loop }, dtype) = (machine, machine.native(dtype));
         let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
         let out = if dtype.is_fp8() { DType::Bf16 } else { dtype };
         Self {
             shape: Shape {
+                target,
+                main_loop,
                 n,
                 k,
                 groups,
@@ -55,17 +63,19 @@ impl Size {
     }
 
     /// DeepSeek-V3's dense projections, and the products of 32 or 8 of its experts.
-    pub fn usual(dtype: DType) -> Vec<Self> {
+    pub fn usual(machine: Machine, dtype: DType) -> Vec<Self> {
         let mut sizes = Vec::new();
         for (n, k) in [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)] {
-            sizes.extend([64, 128, 4096].map(|m| Self::new(dtype, Grouping::Dense, [1, m, n, k])));
+            sizes.extend(
+                [64, 128, 4096].map(|m| Self::new(machine, dtype, Grouping::Dense, [1, m, n, k])),
+            );
         }
         for (grouping, groups, m) in
             [(Grouping::Masked, 32, 16), (Grouping::Masked, 32, 128), (Grouping::RowIds, 8, 4096)]
         {
             sizes.extend(
                 [(4096, 7168), (7168, 2048)]
-                    .map(|(n, k)| Self::new(dtype, grouping, [groups, m, n, k])),
+                    .map(|(n, k)| Self::new(machine, dtype, grouping, [groups, m, n, k])),
             );
         }
         sizes

@@ -8,7 +8,7 @@ use super::{gemm::Size, median};
 use crate::{
     DType, Error,
     cache::Disk,
-    check::{Outcome, ensure},
+    check::{Machine, Outcome, ensure},
     jit::{Builder, Origin, Platform},
     ops::gemm::plan,
 };
@@ -28,9 +28,13 @@ pub(crate) fn run(platform: Platform) -> Outcome<Timing> {
     let folder = tempfile::tempdir().map_err(|error| Error::file(std::env::temp_dir(), error))?;
     let builder = Builder::new(Disk::new(Some(folder.path().into())));
     let compiler = builder.compiler(platform)?.name()?;
-    let planned = |size: Size| &plan::choose(&size.shape, size.m as f32, plan::NOMINAL_SMS).variant;
-    let variants: indexmap::IndexSet<_> =
-        Size::usual(DType::E4m3fn).into_iter().map(planned).collect();
+    let planned = |size: Size| {
+        &plan::choose(&size.shape, size.m as f32, platform.target.nominal_sms()).variant
+    };
+    let variants: indexmap::IndexSet<_> = Size::usual(Machine::new(platform.target), DType::E4m3fn)
+        .into_iter()
+        .map(planned)
+        .collect();
 
     let (mut cold, mut warm) = (Vec::new(), Vec::new());
     for variant in &variants {

@@ -7,7 +7,7 @@ use super::time_graphs;
 use crate::{
     DType, Stream, Tensor,
     check::{
-        Outcome,
+        Machine, Outcome,
         host::{Host, HostOperand},
         layer::Weights,
         placed::{Placed, PlacedOperand, Placement},
@@ -56,6 +56,7 @@ impl Size {
 
 pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcome<Vec<Timing>> {
     let Size { dtype, experts, top_k, hidden, intermediate } = size;
+    let dtype = Machine::of(stream).native(dtype);
     let rng = &mut Rng::with_seed(0);
     let (scaling, out_dtype) =
         if dtype.is_fp8() { (Scaling::Block, DType::Bf16) } else { (Scaling::None, dtype) };

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{Target, template::Source};
+use crate::{
+    compiler::{Output, Platform},
+    template::Source,
+};
 
 /// No path, time, order of building or compiler enters it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -15,7 +18,7 @@ impl Id {
         kernel: &str,
         shared_bytes: u32,
         options: &[&str],
-        target: Target,
+        platform: Platform,
     ) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("warpsmith variant id, version 1");
         // Lengths and counts keep one field from passing for the start of the next.
@@ -25,7 +28,8 @@ impl Id {
                 hasher.update(&(field.len() as u64).to_le_bytes()).update(field.as_bytes());
             }
         };
-        section(&["machine code", target.name(), kernel, &shared_bytes.to_string()]);
+        let output = if platform.output == Output::Bitcode { "bitcode" } else { "machine code" };
+        section(&[output, platform.target.name(), kernel, &shared_bytes.to_string()]);
         section(options);
         section(&[&source.text]);
         for (name, text) in &source.headers {

@@ -1,9 +1,12 @@
 //! Conformance cases of the GEMM.
 
+use std::collections::HashSet;
+
 use fastrand::Rng;
+use indexmap::IndexMap;
 
 use super::{
-    Case, Outcome, ensure,
+    Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference::{Expected, compare_row, expect_untouched},
@@ -23,16 +26,18 @@ use crate::{
 
 /// Between them these have every type, scaling, grouping and epilogue. N and K are ragged: no tile
 /// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
-fn shapes() -> Vec<Shape> {
+fn shapes(machine: Machine) -> Vec<Shape> {
     use Grouping::{Dense, Ends, Masked, RowIds};
     use Scaling::{Block, None, Row, Tensor};
     let shape = |(dtype, a_scaling, b_scaling, out, grouping, gated)| Shape {
-        n: 600,
+        target: machine.target,
+        main_loop: machine.main_loop,
+        n: 328,
         k: if dtype == E4m3fn { 2184 } else { 1096 },
-        groups: if grouping == Dense { 1 } else { 4 },
+        groups: if grouping == Dense { 1 } else { 3 },
         grouping,
-        dtype,
-        out,
+        dtype: machine.native(dtype),
+        out: machine.native(out),
         a_scaling,
         b_scaling,
         gated,
@@ -55,7 +60,7 @@ fn shapes() -> Vec<Shape> {
     .into()
 }
 
-pub(super) fn cases() -> Vec<Case> {
+pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let mut cases = Vec::new();
     let product = |shape, m| Product {
         shape,
@@ -66,24 +71,35 @@ pub(super) fn cases() -> Vec<Case> {
         output: Placement::Padded,
     };
 
-    // Each tiling meets some of the shapes. Few SMs make every block take several tiles.
-    for (index, shape) in shapes().into_iter().enumerate() {
-        let all = Tiling::all(&shape);
-        let stride = if shape.out.is_fp8() { 2 } else { 5 };
-        for &tiling in all.iter().skip(index % stride).step_by(stride) {
-            let m = tiling.unit().0 * 5 / 4 + 3;
-            cases.push(
-                Product { tiling: Some(tiling), sms: Some(2), ..product(shape, m) }.case("tiling"),
-            );
+    // Every tiling meets a shape of each type of operands that it suits, the shapes taking turns.
+    // Few SMs make every block take several tiles.
+    let shapes = shapes(machine);
+    let mut trials: IndexMap<(Tiling, bool, bool), Vec<Shape>> = IndexMap::new();
+    for shape in &shapes {
+        for tiling in Tiling::all(shape) {
+            trials
+                .entry((tiling, shape.dtype.is_fp8(), shape.out.is_fp8()))
+                .or_default()
+                .push(*shape);
         }
-        cases.extend([1, 100, 700].map(|m| product(shape, m).case("planned")));
+    }
+    let mut pairs = HashSet::new();
+    for (turn, (&(tiling, ..), suited)) in trials.iter().enumerate() {
+        let shape = suited[turn % suited.len()];
+        let m = tiling.unit().0 * 9 / 4 + 3;
+        let case =
+            Product { tiling: Some(tiling), sms: Some(1), ..product(shape, m) }.case("tiling");
+        cases.push(Case { in_cover: adds_a_pair(&mut pairs, &shape, &tiling), ..case });
+    }
+    for &shape in &shapes {
+        cases.extend([1, 100, 300].map(|m| product(shape, m).case("planned")));
         let narrow = Shape { n: 131, k: 72, ..shape };
         cases.push(
             Product { output: Placement::Unaligned, ..product(narrow, 300) }.case("unaligned"),
         );
     }
 
-    let [fp8, _, _, gated, .., bf16, _, _, masked, _] = shapes()[..] else { return cases };
+    let [fp8, _, _, gated, .., bf16, _, _, masked, _] = shapes[..] else { return cases };
     for shape in [fp8, bf16] {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]
@@ -105,7 +121,26 @@ pub(super) fn cases() -> Vec<Case> {
     cases.extend([E4m3fn, Bf16].map(|dtype| {
         Case::new(format!("pack {dtype}"), move |stream, rng| packing(stream, rng, dtype))
     }));
+    cases.push(Case::new("convert e4m3fn to e4m3fnuz".into(), conversion));
     cases
+}
+
+/// Notes each pair of the case's features, and says whether any was new.
+fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &Tiling) -> bool {
+    let form = 2 * tiling.pair as usize
+        + usize::from(tiling.swapped)
+        + 8 * tiling.split.min(3)
+        + 32 * tiling.store_passes;
+    let types = shape.dtype.size() + 4 * shape.out.size();
+    let features =
+        [form, types, shape.grouping as usize, shape.gated.into(), tiling.rows.ilog2() as usize];
+    let before = seen.len();
+    for (i, first) in features.into_iter().enumerate() {
+        seen.extend(
+            features.into_iter().enumerate().skip(i + 1).map(|second| [(i, first), second]),
+        );
+    }
+    seen.len() > before
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -327,6 +362,22 @@ fn packing(stream: &mut Stream, rng: &mut Rng, dtype: DType) -> Outcome {
             result.row(expert, row) == expected.row(expert, row),
             "row [{expert}, {row}] differs"
         );
+    }
+    Ok(())
+}
+
+/// Every code must keep its real value.
+fn conversion(stream: &mut Stream, _: &mut Rng) -> Outcome {
+    let values = Host::new(E4m3fn, &[2, 128], (0..=255).map(|code| E4m3fn.decode(&[code])));
+    let source = HostOperand::blockwise(values, Some(Host::new(Fp32, &[2, 1], [0.3, 7.0])));
+    let placed = PlacedOperand::new(stream, &source, Placement::Unaligned, false)?;
+    let converted = PlacedOperand::poisoned(stream, DType::E4m3fnuz, &[2, 128], Placement::Padded)?;
+    crate::to_fnuz(stream, placed.operand(), converted.operand())?;
+    let result = converted.read(stream)?;
+    for (got, expected) in
+        (0..2).flat_map(|row| result.row(0, row).into_iter().zip(source.row(0, row)))
+    {
+        ensure!(got == expected || (got.is_nan() && expected.is_nan()), "{expected} became {got}");
     }
     Ok(())
 }

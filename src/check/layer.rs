@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::{
-    Case, Outcome, ensure,
+    Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference,
@@ -11,7 +11,7 @@ use super::{
     stages::wild_ids,
 };
 use crate::{
-    DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64, Uint8},
+    DType::{self, Bf16, Fp16, Fp32, Int32, Int64, Uint8},
     Gemm, Groups, Result, Stream, Tensor, TensorView,
     moe::{self, Layer, Mlp, Routing, Scoring},
     ops::{SCALE_BLOCK, gemm::problem::Scaling},
@@ -91,14 +91,15 @@ struct Spec {
     intermediate: usize,
 }
 
-pub(super) fn cases() -> Vec<Case> {
-    const BLOCKS: (DType, Scaling) = (E4m3fn, Scaling::Block);
+pub(super) fn cases(machine: Machine) -> Vec<Case> {
+    let fp8 = machine.target.fp8();
+    let blocks = (fp8, Scaling::Block);
     const BF16: (DType, Scaling) = (Bf16, Scaling::None);
     let rule = Rule { experts: 32, ..Rule::DEEPSEEK_V3 };
     let deepseek = Spec {
         dtype: Bf16,
-        experts: BLOCKS,
-        shared: Some(BLOCKS),
+        experts: blocks,
+        shared: Some(blocks),
         rule,
         gated: true,
         tokens: 1,
@@ -107,14 +108,14 @@ pub(super) fn cases() -> Vec<Case> {
     };
     let few = Rule { renormalize: true, ..Rule::plain(Scoring::Softmax, 6, 2) };
     let ragged =
-        Spec { shared: None, rule: few, tokens: 400, hidden: 360, intermediate: 200, ..deepseek };
+        Spec { shared: None, rule: few, tokens: 250, hidden: 360, intermediate: 200, ..deepseek };
     let specs = [
         deepseek,
         Spec { tokens: 90, ..deepseek },
         Spec { tokens: 33, shared: Some(BF16), gated: false, ..deepseek },
         ragged,
-        Spec { gated: false, experts: (E4m3fn, Scaling::Row), ..ragged },
-        Spec { experts: BF16, shared: Some(BLOCKS), ..ragged },
+        Spec { gated: false, experts: (fp8, Scaling::Row), ..ragged },
+        Spec { experts: BF16, shared: Some(blocks), ..ragged },
         Spec { dtype: Fp16, experts: (Fp16, Scaling::None), gated: false, tokens: 7, ..ragged },
     ];
     let case = |spec: Spec| {
@@ -223,7 +224,7 @@ impl Fixture {
         moe::scatter(stream, self.x.operand(), rows.view(), sorted.operand())?;
         let routed = self.experts.run(stream, &sorted, Some(ends.view()), dtype)?;
 
-        let quantized = poisoned(E4m3fn, &[tokens, hidden])?;
+        let quantized = poisoned(stream.device().fp8(), &[tokens, hidden])?;
         crate::quantize(stream, self.x.values.view(), quantized.operand())?;
         let input =
             |shared: &Weights| if shared.host[0].scales.is_some() { &quantized } else { &self.x };

@@ -12,7 +12,30 @@ mod tests;
 
 use fastrand::Rng;
 
-use crate::{Device, Error, Stream, parallel};
+use crate::{DType, Device, Error, Stream, Target, parallel, target::MainLoop};
+
+/// What the cases are run on. It decides their FP8 format and which tilings there are.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    pub target: Target,
+    pub main_loop: MainLoop,
+}
+
+impl Machine {
+    pub fn new(target: Target) -> Self {
+        Self { target, main_loop: target.main_loop() }
+    }
+
+    pub fn of(stream: &Stream) -> Self {
+        let usual = Self::new(stream.device().target());
+        Self { main_loop: stream.main_loop().unwrap_or(usual.main_loop), ..usual }
+    }
+
+    /// Cases name FP8 as e4m3fn, and mean the target's own.
+    pub fn native(&self, dtype: DType) -> DType {
+        if dtype.is_fp8() { self.target.fp8() } else { dtype }
+    }
+}
 
 /// Why a case did not pass.
 #[derive(Debug, thiserror::Error)]
@@ -42,12 +65,14 @@ pub(crate) struct Case {
     pub name: String,
     /// It needs gigabytes of memory, or the device to itself.
     alone: bool,
+    /// Whether it is in the shorter list, which has each pair of features but not each tiling.
+    pub in_cover: bool,
     body: Box<Body>,
 }
 
 impl Case {
     fn new(name: String, body: impl Fn(&mut Stream, &mut Rng) -> Outcome + Sync + 'static) -> Self {
-        Self { name, alone: false, body: Box::new(body) }
+        Self { name, alone: false, in_cover: true, body: Box::new(body) }
     }
 
     fn alone(self) -> Self {
@@ -55,21 +80,27 @@ impl Case {
     }
 
     /// The data depends on the seed and the name alone, so a failure repeats under any filter.
-    fn run(&self, device: &Device, seed: u64) -> Outcome {
+    fn run(&self, device: &Device, main_loop: MainLoop, seed: u64) -> Outcome {
         let digest = blake3::hash(self.name.as_bytes());
         let mut rng =
             Rng::with_seed(seed ^ bytemuck::pod_read_unaligned::<u64>(&digest.as_bytes()[..8]));
-        (self.body)(&mut Stream::new(device)?, &mut rng)
+        let mut stream = Stream::new(device)?;
+        stream.use_main_loop(main_loop);
+        (self.body)(&mut stream, &mut rng)
     }
 }
 
-pub(crate) fn cases() -> Vec<Case> {
-    [gemm::cases(), route::cases(), stages::cases(), layer::cases()].into_iter().flatten().collect()
+pub(crate) fn cases(machine: Machine) -> Vec<Case> {
+    [gemm::cases(machine), route::cases(), stages::cases(machine), layer::cases(machine)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Runs the cases, most of them `jobs` at a time, and tells `report` of each as it ends.
 pub(crate) fn run(
     device: &Device,
+    main_loop: MainLoop,
     cases: &[Case],
     seed: u64,
     jobs: usize,
@@ -77,6 +108,6 @@ pub(crate) fn run(
 ) {
     let (alone, together): (Vec<&Case>, Vec<&Case>) = cases.iter().partition(|case| case.alone);
     for (cases, jobs) in [(together, jobs), (alone, 1)] {
-        parallel::map(&cases, jobs, |case| report(case, case.run(device, seed)));
+        parallel::map(&cases, jobs, |case| report(case, case.run(device, main_loop, seed)));
     }
 }

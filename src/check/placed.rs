@@ -33,7 +33,11 @@ pub(crate) struct Placed {
 
 /// NaN in every float type, and an integer that no kernel would write.
 fn poison(dtype: DType) -> u8 {
-    if matches!(dtype, DType::Int32 | DType::Int64) { 0x5a } else { 0xff }
+    match dtype {
+        DType::Int32 | DType::Int64 => 0x5a,
+        DType::E4m3fnuz => 0x80,
+        _ => 0xff,
+    }
 }
 
 impl Placed {
@@ -58,15 +62,17 @@ impl Placed {
             _ => (rows + 1) * pitch,
         };
         let elements = offset + batches.saturating_sub(1) * batch_pitch + rows * pitch + offset;
-        let tensor = Tensor::filled(stream, dtype, &[elements], poison(dtype))?;
-        Ok(Self {
+        let tensor = Tensor::unfilled(stream, dtype, &[elements])?;
+        let placed = Self {
             tensor,
             dtype,
             shape: shape.into(),
             offset,
             pitches: [batch_pitch, pitch],
             placement,
-        })
+        };
+        placed.poison_again(stream)?;
+        Ok(placed)
     }
 
     pub fn new(stream: &Stream, host: &Host, placement: Placement) -> Result<Self> {
@@ -157,13 +163,17 @@ impl Placed {
         Ok(bytes.chunks_exact(size).map(|element| self.dtype.decode(element)).collect())
     }
 
-    /// Overwrites every byte, padding too.
-    pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        self.tensor.fill(stream, byte)
-    }
-
+    /// Of a far tensor only the elements are poisoned, so that the gaps never take real memory.
     pub fn poison_again(&self, stream: &Stream) -> Result<()> {
-        self.fill(stream, poison(self.dtype))
+        let whole = self.tensor.view();
+        match self.placement {
+            Placement::Far => self
+                .batches()
+                .try_for_each(|rows| self.tensor.fill(stream, rows, poison(self.dtype))),
+            _ => {
+                self.tensor.fill(stream, Rows::one(whole.address, whole.span()), poison(self.dtype))
+            }
+        }
     }
 }
 

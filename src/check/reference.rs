@@ -19,10 +19,18 @@ impl Expected {
     /// Errors grow with the terms' magnitudes, not with their sum. FP8 tensor cores keep about 13
     /// bits while they add up the 128 terms of a block; other sums keep about 23.
     pub fn dot(a: &[f64], b: &[f64], dtype: DType) -> Self {
-        let (value, magnitude) = a
-            .iter()
-            .zip(b)
-            .fold((0.0, 0.0), |(sum, size), (a, b)| (sum + a * b, size + f64::abs(a * b)));
+        // Four sums side by side keep the processor busy.
+        let (mut values, mut magnitudes) = ([0.0; 4], [0.0; 4]);
+        let ((a_fours, a_rest), (b_fours, b_rest)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+        let mut add = |a: &[f64], b: &[f64]| {
+            for (i, (a, b)) in a.iter().zip(b).enumerate() {
+                values[i] += a * b;
+                magnitudes[i] += f64::abs(a * b);
+            }
+        };
+        a_fours.iter().zip(b_fours).for_each(|(a, b)| add(a, b));
+        add(a_rest, b_rest);
+        let [value, magnitude]: [f64; 2] = [values, magnitudes].map(|sums| sums.iter().sum());
         Self { value, slack: magnitude * 2f64.powi(if dtype.is_fp8() { -10 } else { -19 }) }
     }
 
@@ -41,6 +49,7 @@ impl Expected {
         // Half a step: relative for normal numbers, absolute for subnormal ones.
         let (relative, absolute) = match dtype {
             DType::E4m3fn => (-4, -10),
+            DType::E4m3fnuz => (-4, -11),
             DType::Bf16 => (-8, -126),
             DType::Fp16 => (-11, -25),
             _ => (-24, -126),
@@ -66,7 +75,7 @@ pub(crate) fn compare_row(
         if let Some(scale) = scale {
             let scale_at = |sign: f64| {
                 expected.iter().map(|e| e.value.abs() + sign * e.slack).fold(1e-10, f64::max)
-                    / 448.0
+                    / if result.values.dtype == DType::E4m3fnuz { 240.0 } else { 448.0 }
             };
             let allowed = scale_at(-1.0) * (1.0 - 1e-6)..=scale_at(1.0) * (1.0 + 1e-6);
             ensure!(

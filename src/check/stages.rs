@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::{
-    Body, Case, Outcome, ensure,
+    Body, Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference::{Expected, compare_row, expect_untouched},
@@ -14,7 +14,7 @@ use crate::{
     ops::gemm::problem::Scaling,
 };
 
-pub(super) fn cases() -> Vec<Case> {
+pub(super) fn cases(machine: Machine) -> Vec<Case> {
     use Placement::{Far, Padded, Unaligned};
     let mut cases = Vec::new();
     let mut add = |name: String, placement, run: Box<Body>| {
@@ -51,6 +51,7 @@ pub(super) fn cases() -> Vec<Case> {
         (Bf16, Bf16, 1032, 2, Padded),
         (Bf16, E4m3fn, 7168, 8, Far),
     ] {
+        let (from, to) = (machine.native(from), machine.native(to));
         let name = format!("scatter: {from}->{to} hidden {hidden}, top {top_k}");
         add(
             name,

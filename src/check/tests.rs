@@ -1,13 +1,14 @@
 use std::{collections::HashSet, fs, path::Path, sync::Arc};
 
-use super::{Failure, cases, reference::Expected, run};
+use super::{Case, Failure, Machine, cases, reference::Expected, run};
 use crate::{
-    DType,
+    DType, Target,
     cache::{Disk, Entry},
-    compiler::{Compiler, disassemble},
+    compiler::{Compiler, disassemble, locate::Kind},
     device::recorder,
     jit::Builder,
     parallel,
+    target::MainLoop,
     template::Value,
 };
 
@@ -19,20 +20,23 @@ fn entries(folder: &Path) -> Vec<Entry> {
     fs::read_dir(folder).unwrap().flatten().flat_map(read).collect()
 }
 
-/// Runs every `step`-th case on a device that computes nothing, which compiles its kernels. Each
-/// must get as far as comparing, and then fail: a case that passed here would prove nothing.
-fn compile_cases(major: u32, step: usize) {
+/// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.
+/// Each must get as far as comparing, and then fail: a case that passed here would prove nothing.
+fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) -> bool) {
     let folder = tempfile::tempdir().unwrap();
-    let compilers =
-        Compiler::discover().into_iter().filter(|compiler| compiler.found.major == major).collect();
+    let is_wanted =
+        |compiler: &Compiler| compiler.found.kind != Kind::Nvrtc || compiler.found.major == nvrtc;
+    let compilers = Compiler::discover().into_iter().filter(is_wanted).collect();
     let builder = Builder::with_compilers(Disk::new(Some(folder.path().into())), compilers);
-    let (device, _) = recorder::device(Arc::new(builder));
-    let is_kept =
-        |(index, case): &(usize, super::Case)| index % step == 0 || !case.name.starts_with("gemm");
-    let cases: Vec<_> =
-        cases().into_iter().enumerate().filter(is_kept).map(|(_, case)| case).collect();
+    let (device, _) = recorder::device(Arc::new(builder), machine.target);
+    let cases: Vec<_> = cases(machine)
+        .into_iter()
+        .enumerate()
+        .filter(|(index, case)| is_kept(*index, case))
+        .map(|(_, case)| case)
+        .collect();
     let faults = std::sync::Mutex::new(Vec::new());
-    run(&device, &cases, 0, parallel::cores(), |case, outcome| match outcome {
+    run(&device, machine.main_loop, &cases, 0, parallel::cores(), |case, outcome| match outcome {
         Err(Failure::Wrong(_)) => {}
         other => faults.lock().unwrap().push(format!("{}: {other:?}", case.name)),
     });
@@ -41,10 +45,10 @@ fn compile_cases(major: u32, step: usize) {
         let made = &entry.description;
         let mut needed = Vec::new();
         // Disassembling costs as much as compiling, so it takes a sample.
-        if made.kernel == "gemm" && made.id.as_str().ends_with(['0', '1']) {
-            let is_fp8 = made.parameters["DTYPE"] == Value::from(DType::E4m3fn);
-            let code = disassemble(&entry.binary).unwrap();
-            needed = vec![if is_fp8 { "QGMMA" } else { "HGMMA" }, "UTMALDG"];
+        if made.kernel.starts_with("gemm") && made.id.as_str().ends_with(['0', '1', '2']) {
+            let is_fp8 = made.parameters["DTYPE"] == Value::from(machine.target.fp8());
+            let code = disassemble(&entry.binary, machine.target).unwrap();
+            needed = instructions(machine, is_fp8);
             needed.retain(|instruction| !code.contains(instruction));
         }
         let is_sound = made.resources.spill_bytes == 0
@@ -66,19 +70,58 @@ fn compile_cases(major: u32, step: usize) {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
-#[test]
-fn every_case_compiles_to_tensor_core_code_without_spills_on_nvrtc_13() {
-    compile_cases(13, 1);
+/// What a product's machine code must hold.
+fn instructions(machine: Machine, is_fp8: bool) -> Vec<&'static str> {
+    match (machine.main_loop, machine.target, is_fp8) {
+        (MainLoop::Wgmma, _, true) => vec!["QGMMA", "UTMALDG"],
+        (MainLoop::Wgmma, _, false) => vec!["HGMMA", "UTMALDG"],
+        (MainLoop::Tcgen05, _, true) => vec!["UTCQMMA", "LDTM", "UTMALDG"],
+        (MainLoop::Tcgen05, _, false) => vec!["UTCHMMA", "LDTM", "UTMALDG"],
+        (_, Target::Gfx942, true) => vec!["v_mfma_f32_16x16x32_fp8_fp8", "global_load_dwordx4"],
+        (_, Target::Gfx942, false) => vec!["v_mfma_f32_16x16x16_", "global_load_dwordx4"],
+        (_, Target::Gfx950, true) => {
+            vec!["v_mfma_scale_f32_16x16x128_f8f6f4", "global_load_dwordx4"]
+        }
+        (_, Target::Gfx950, false) => vec!["v_mfma_f32_16x16x32_", "global_load_dwordx4"],
+        (_, Target::Sm89 | Target::Sm120, true) => vec!["QMMA", "LDGSTS"],
+        _ => vec!["HMMA", "LDGSTS"],
+    }
 }
 
-#[test]
-fn every_kind_of_case_compiles_to_tensor_core_code_without_spills_on_nvrtc_12() {
-    compile_cases(12, 5);
+/// The pairwise cover, or everything under `make test-full`.
+fn is_covered(_: usize, case: &Case) -> bool {
+    case.in_cover || std::env::var_os("WARPSMITH_TEST_FULL").is_some()
+}
+
+/// Every template, but only some of the products.
+fn is_sampled(index: usize, case: &Case) -> bool {
+    is_covered(index, case) && (index.is_multiple_of(4) || !case.name.starts_with("gemm"))
+}
+
+macro_rules! compile_tests {
+    ($($name:ident: $target:ident, $main_loop:ident, $nvrtc:literal, $is_kept:ident;)*) => {$(
+        #[test]
+        fn $name() {
+            compile_cases(Machine { target: Target::$target, main_loop: MainLoop::$main_loop }, $nvrtc, $is_kept);
+        }
+    )*};
+}
+
+compile_tests! {
+    sm_90a_compiles_to_wgmma_without_spills: Sm90a, Wgmma, 13, is_covered;
+    sm_90a_compiles_to_wgmma_without_spills_on_nvrtc_12: Sm90a, Wgmma, 12, is_sampled;
+    sm_90a_compiles_to_mma_without_spills: Sm90a, Warp, 13, is_sampled;
+    sm_100a_compiles_to_tcgen05_without_spills: Sm100a, Tcgen05, 13, is_covered;
+    sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, Tcgen05, 12, is_sampled;
+    gfx942_compiles_to_mfma_without_spills: Gfx942, Warp, 13, is_covered;
+    gfx950_compiles_to_mfma_without_spills: Gfx950, Warp, 13, is_covered;
+    sm_89_compiles_to_mma_without_spills: Sm89, Warp, 12, is_sampled;
+    sm_120_compiles_to_mma_without_spills: Sm120, Warp, 13, is_sampled;
 }
 
 #[test]
 fn cases_have_distinct_names() {
-    let cases = cases();
+    let cases = cases(Machine::new(Target::Sm90a));
     assert_eq!(cases.iter().map(|case| &case.name).collect::<HashSet<_>>().len(), cases.len());
 }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     DType, Result, Stream, Target,
     bench::{gemm, jit, moe},
-    check::Outcome,
+    check::{Machine, Outcome},
     error::require,
     ops::gemm::problem::Grouping,
 };
@@ -35,8 +35,8 @@ pub(super) enum Benchmark {
 pub(super) struct GemmArguments {
     #[command(flatten)]
     device: DeviceOption,
-    /// bf16, fp16, or e4m3fn with block scales.
-    #[arg(long, default_value = "e4m3fn", value_parser = operand_type)]
+    /// bf16, fp16, or fp8 with block scales.
+    #[arg(long, default_value = "fp8", value_parser = operand_type)]
     dtype: DType,
     /// Rows, of each group if there are groups.
     #[arg(long, value_delimiter = ',', requires_all = ["n", "k"], value_parser = from_one_to(MAX_SIZE))]
@@ -62,8 +62,8 @@ pub(super) struct GemmArguments {
 pub(super) struct MoeArguments {
     #[command(flatten)]
     device: DeviceOption,
-    /// Of the weights: bf16, fp16, or e4m3fn with block scales.
-    #[arg(long, default_value = "e4m3fn", value_parser = operand_type)]
+    /// Of the weights: bf16, fp16, or fp8 with block scales.
+    #[arg(long, default_value = "fp8", value_parser = operand_type)]
     dtype: DType,
     /// Token counts to time.
     #[arg(long, value_delimiter = ',', default_value = "1,16,128,512,4096", value_parser = from_one_to(MAX_SIZE))]
@@ -87,7 +87,7 @@ fn operand_type(text: &str) -> Result<DType, &'static str> {
         .parse()
         .ok()
         .filter(|dtype| matches!(dtype, DType::Bf16 | DType::Fp16 | DType::E4m3fn));
-    dtype.ok_or("it must be bf16, fp16 or e4m3fn")
+    dtype.ok_or("it must be bf16, fp16 or fp8")
 }
 
 fn depth(text: &str) -> Result<usize, String> {
@@ -123,15 +123,17 @@ fn run_jit(target: Target) -> Outcome<Report> {
 }
 
 impl GemmArguments {
-    fn sizes(&self) -> Result<Vec<gemm::Size>> {
-        let (Some(n), Some(k)) = (self.n, self.k) else { return Ok(gemm::Size::usual(self.dtype)) };
+    fn sizes(&self, machine: Machine) -> Result<Vec<gemm::Size>> {
+        let (Some(n), Some(k)) = (self.n, self.k) else {
+            return Ok(gemm::Size::usual(machine, self.dtype));
+        };
         let (grouping, groups) =
             self.groups.map_or((Grouping::Dense, 1), |groups| (Grouping::Ends, groups));
         let size = |&m: &usize| {
             require!(groups * m <= 1 << 24, "--m", "times --groups may be at most 2^24");
-            let mut size = gemm::Size::new(self.dtype, grouping, [groups, m, n, k]);
+            let mut size = gemm::Size::new(machine, self.dtype, grouping, [groups, m, n, k]);
             if self.swiglu {
-                (size.shape.gated, size.shape.out) = (true, self.dtype);
+                (size.shape.gated, size.shape.out) = (true, size.shape.dtype);
             }
             Ok(size)
         };
@@ -140,8 +142,8 @@ impl GemmArguments {
 }
 
 fn run_gemm(arguments: &GemmArguments) -> Outcome<Report> {
-    let sizes = arguments.sizes()?;
-    let stream = Stream::new(&arguments.device.open()?)?;
+    let stream = arguments.device.stream()?;
+    let sizes = arguments.sizes(Machine::of(&stream))?;
     let mut timings = Vec::new();
     for size in progress(sizes.len()).wrap_iter(sizes.into_iter()) {
         timings.extend(gemm::run(&stream, size, arguments.alternatives)?);
@@ -160,7 +162,7 @@ fn run_moe(arguments: &MoeArguments) -> Outcome<Report> {
     let MoeArguments { dtype, experts, top_k, hidden, intermediate, .. } = *arguments;
     let size = moe::Size { dtype, experts, top_k, hidden, intermediate };
     size.validate()?;
-    let stream = Stream::new(&arguments.device.open()?)?;
+    let stream = arguments.device.stream()?;
     let timings = moe::run(&stream, size, &arguments.tokens)?;
     let heading = format!(
         "{:>7} {:>9} {:>8} {:>6} {:>13} {:>17}",

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     Error,
-    check::{self, Outcome},
+    check::{self, Machine, Outcome},
+    ops::gemm::trial,
 };
 
 #[derive(clap::Args)]
@@ -21,6 +22,9 @@ pub(super) struct Arguments {
     /// Run only the cases whose names hold this text.
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
+    /// Run a shorter list, which has every pair of features but not every tiling.
+    #[arg(long)]
+    pairwise: bool,
     /// Name the cases without running them.
     #[arg(long)]
     list: bool,
@@ -32,8 +36,14 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
-    let mut cases = check::cases();
-    cases.retain(|case| case.name.contains(&arguments.filter));
+    let options = &arguments.device;
+    let target =
+        options.named_target().map_or_else(|| options.open().map(|device| device.target()), Ok)?;
+    let main_loop = trial::preferred(target);
+    let mut cases = check::cases(Machine { target, main_loop });
+    cases.retain(|case| {
+        case.name.contains(&arguments.filter) && (case.in_cover || !arguments.pairwise)
+    });
     if cases.is_empty() {
         return Err(Error::argument(
             "--filter",
@@ -49,20 +59,33 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let device = arguments.device.open()?;
     let bar = progress(cases.len());
     let failures = Mutex::new(Vec::new());
-    check::run(&device, &cases, arguments.seed, arguments.jobs.count(), |case, outcome| {
-        tracing::info!("finished {}", case.name);
-        if let Err(failure) = outcome {
-            bar.suspend(|| note(format!("FAILED {}: {failure}", case.name)));
-            let record = json!({ "case": case.name, "message": failure.to_string() });
-            failures.lock().unwrap_or_else(PoisonError::into_inner).push(record);
-        }
-        bar.inc(1);
-    });
+    check::run(
+        &device,
+        main_loop,
+        &cases,
+        arguments.seed,
+        arguments.jobs.count(),
+        |case, outcome| {
+            tracing::info!("finished {}", case.name);
+            if let Err(failure) = outcome {
+                bar.suspend(|| note(format!("FAILED {}: {failure}", case.name)));
+                let record = json!({ "case": case.name, "message": failure.to_string() });
+                failures.lock().unwrap_or_else(PoisonError::into_inner).push(record);
+            }
+            bar.inc(1);
+        },
+    );
     bar.finish_and_clear();
 
     let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
     let (passed, failed) = (cases.len() - failures.len(), failures.len());
     let json = json!({ "device": device.to_string(), "passed": passed, "failed": failed, "failures": failures });
-    Ok(Report::new([format!("on {device}"), format!("{passed} passed, {failed} failed")], json)
-        .succeeded_if(failed == 0))
+    Ok(Report::new(
+        [
+            format!("on {device}, main loop {main_loop:?}"),
+            format!("{passed} passed, {failed} failed"),
+        ],
+        json,
+    )
+    .succeeded_if(failed == 0))
 }

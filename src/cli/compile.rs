@@ -36,7 +36,7 @@ enum Emit {
     Source,
     /// The disassembled machine code.
     Asm,
-    /// The cubin; in JSON, as hexadecimal.
+    /// The cubin or code object; in JSON, as hexadecimal.
     Binary,
 }
 
@@ -76,7 +76,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let mut report = summary(&built, &bound.describe());
     match arguments.emit {
         Some(Emit::Asm) => {
-            let text = disassemble(binary)?;
+            let text = disassemble(binary, arguments.target)?;
             report.json["asm"] = text.as_str().into();
             report.plain = text.into_bytes();
         }

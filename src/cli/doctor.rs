@@ -1,15 +1,22 @@
 //! `warpsmith doctor`.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Value, json};
 
 use super::{Report, options::platform};
 use crate::{
-    Target,
+    Result, Target,
     cache::Disk,
-    compiler::locate,
-    device::cuda::{self, driver},
+    compiler::{Compiler, Output, Platform, disassembler},
+    device::{
+        Facts,
+        cuda::{self, driver},
+        emulator, hip,
+    },
     jit::Builder,
 };
 
@@ -25,7 +32,11 @@ pub(super) fn run() -> Report {
     let sections = [
         ("devices", devices()),
         ("compilers", compilers()),
-        ("disassembler", vec![disassembler()]),
+        (
+            "disassemblers",
+            [Target::Sm90a, Target::Gfx942].map(|target| file(disassembler(target))).into(),
+        ),
+        ("emulator", vec![file(emulator::locate())]),
         ("cache", vec![cache()]),
     ];
     let mut lines = vec![format!("warpsmith {}", env!("CARGO_PKG_VERSION"))];
@@ -39,45 +50,56 @@ pub(super) fn run() -> Report {
 }
 
 fn devices() -> Vec<Finding> {
-    let describe = |ordinal| {
-        cuda::describe(ordinal).map_or_else(problem, |facts| {
-            let (id, target, driver) = (facts.id.to_string(), facts.target.name(), driver::version_name(facts.driver));
-            let line = format!("{id}: {}, {target}, {} SMs, driver for CUDA {driver}", facts.name, facts.sms);
+    let describe = |facts: Result<Facts>| {
+        facts.map_or_else(problem, |facts| {
+            let (id, target) = (facts.id.to_string(), facts.platform.target.name());
+            let driver = facts.platform.driver.map(driver::version_name);
+            let mut line = format!("{id}: {}, {target}, {} SMs", facts.name, facts.sms);
+            line.extend(driver.as_ref().map(|driver| format!(", driver for CUDA {driver}")));
             (line, json!({ "device": id, "name": facts.name, "target": target, "sms": facts.sms, "driver": driver }))
         })
     };
-    match driver::device_count() {
-        Ok(count) => (0..count).map(describe).collect(),
-        Err(error) => vec![problem(format!("{error}; compile and prewarm work without a GPU"))],
-    }
+    let each = |count: Result<u32>, facts: fn(u32) -> Result<Facts>| match count {
+        Ok(count) => (0..count).map(facts).map(describe).collect(),
+        Err(error) => vec![problem(error)],
+    };
+    [each(driver::device_count(), cuda::describe), each(hip::device_count(), hip::describe)]
+        .concat()
 }
 
 fn compilers() -> Vec<Finding> {
     let builder = Builder::shared();
-    let chosen = builder.compiler(platform(Target::Sm90a));
+    let emulated = Platform { output: Output::Bitcode, ..platform(Target::Sm90a) };
+    let uses = [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950]
+        .map(|target| (target.name(), platform(target)));
+    let chosen: Vec<_> = uses
+        .into_iter()
+        .chain([("the emulator", emulated)])
+        .map(|(name, platform)| (name, builder.compiler(platform)))
+        .collect();
     let found = builder.compilers().iter().map(|compiler| {
-        let is_chosen = chosen.as_ref().is_ok_and(|chosen| chosen.found.path == compiler.found.path);
+        let is_this = |chosen: &Result<&Compiler>| chosen.as_ref().is_ok_and(|chosen| chosen.found.path == compiler.found.path);
+        let used_for: Vec<&str> = chosen.iter().filter(|(_, chosen)| is_this(chosen)).map(|(name, _)| *name).collect();
         // Loading the others would put two builds of one library in the process.
-        let name = match is_chosen.then(|| compiler.name()) {
+        let name = match (!used_for.is_empty()).then(|| compiler.name()) {
             Some(Err(error)) => return problem(error),
             Some(Ok(name)) => name,
-            None => format!("NVRTC {}", compiler.found.major),
+            None => format!("{} {}", compiler.found.kind.name(), compiler.found.major),
         };
         let (path, origin) = (compiler.found.path.display().to_string(), compiler.found.origin);
-        let verdict = if is_chosen { "used: the first that suits the driver" } else { "not used" };
+        let verdict = if used_for.is_empty() { "not used".into() } else { format!("the first that serves {}", used_for.join(", ")) };
         let line = format!("{name} at {path}, found through {origin} ({verdict})");
-        (line, json!({ "name": name, "path": path, "origin": origin, "fingerprint": compiler.fingerprint, "used": is_chosen }))
+        (line, json!({ "name": name, "path": path, "origin": origin, "fingerprint": compiler.fingerprint, "used_for": used_for }))
     });
-    found.chain(chosen.as_ref().err().map(problem)).collect()
+    found
+        .chain(chosen.iter().filter_map(|(_, chosen)| chosen.as_ref().err().map(problem)))
+        .collect()
 }
 
-fn disassembler() -> Finding {
-    match locate::program("nvdisasm").map(|path| path.display().to_string()) {
-        Some(path) => (path.clone(), json!({ "path": path })),
-        None => {
-            problem("none; only `compile --emit asm` needs it: pip install nvidia-cuda-nvdisasm")
-        }
-    }
+fn file(found: Result<PathBuf>) -> Finding {
+    found.map_or_else(problem, |path| {
+        (path.display().to_string(), json!({ "path": path.display().to_string() }))
+    })
 }
 
 fn cache() -> Finding {

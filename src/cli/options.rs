@@ -2,25 +2,56 @@
 
 use clap::builder::RangedU64ValueParser;
 
-use crate::{Device, Result, Target, device::cuda, jit::Platform, parallel};
+use crate::{
+    Device, Result, Stream, Target,
+    compiler::Output,
+    device::{cuda, hip},
+    jit::Platform,
+    ops::gemm::trial,
+    parallel,
+    view::DeviceId,
+};
 
 #[derive(clap::Args)]
 pub(super) struct DeviceOption {
-    /// The GPU to run on.
-    #[arg(long, value_name = "cuda:N", default_value = "cuda:0", value_parser = ordinal)]
-    device: u32,
+    /// cuda:N, hip:N or emulator:TARGET [default: the first GPU, else emulator:sm_90a].
+    #[arg(long, value_parser = device)]
+    device: Option<DeviceId>,
 }
 
 impl DeviceOption {
     pub fn open(&self) -> Result<Device> {
-        Device::cuda(self.device)
+        let first = || match (cuda::driver::device_count(), hip::device_count()) {
+            (Ok(1..), _) => DeviceId::Cuda(0),
+            (_, Ok(1..)) => DeviceId::Hip(0),
+            _ => DeviceId::Emulator(Target::Sm90a),
+        };
+        Device::open(self.device.unwrap_or_else(first))
+    }
+
+    /// The target, where the name of the device says it.
+    pub fn named_target(&self) -> Option<Target> {
+        if let Some(DeviceId::Emulator(target)) = self.device { Some(target) } else { None }
+    }
+
+    pub fn stream(&self) -> Result<Stream> {
+        let mut stream = Stream::new(&self.open()?)?;
+        // Set outright, so that a failed trial cannot pass off another loop's times.
+        stream.use_main_loop(trial::preferred(stream.device().target()));
+        Ok(stream)
     }
 }
 
-fn ordinal(text: &str) -> Result<u32, &'static str> {
-    let ordinal =
-        text.to_ascii_lowercase().strip_prefix("cuda:").and_then(|number| number.parse().ok());
-    ordinal.ok_or("a device is cuda:0, cuda:1 and so on")
+fn device(text: &str) -> Result<DeviceId, String> {
+    let lower = text.to_ascii_lowercase();
+    match lower.split_once(':').map(|(kind, which)| (kind, which, which.parse())) {
+        Some(("cuda", _, Ok(ordinal))) => Ok(DeviceId::Cuda(ordinal)),
+        Some(("hip", _, Ok(ordinal))) => Ok(DeviceId::Hip(ordinal)),
+        Some(("emulator", target, _)) => {
+            target.parse().map(DeviceId::Emulator).map_err(|error| error.to_string())
+        }
+        _ => Err("a device is named like cuda:0, hip:0 or emulator:gfx942".into()),
+    }
 }
 
 #[derive(clap::Args)]
@@ -42,5 +73,5 @@ pub(super) fn from_one_to(limit: u64) -> RangedU64ValueParser<usize> {
 
 /// Code for `target` that this machine's driver, if it has one, can load.
 pub(super) fn platform(target: Target) -> Platform {
-    Platform { target, driver: cuda::driver::version().ok() }
+    Platform { target, output: Output::MachineCode, driver: cuda::driver::version().ok() }
 }

@@ -41,22 +41,21 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let started = Instant::now();
-    let variants =
-        MoeModel::read(&arguments.model)?.variants(arguments.max_tokens).map_err(|error| {
+    let model = MoeModel::read(&arguments.model)?;
+    let mut jobs: Vec<(Target, Variant)> = Vec::new();
+    for &target in arguments.target.iter().collect::<indexmap::IndexSet<_>>() {
+        let variants = model.variants(target, arguments.max_tokens).map_err(|error| {
             Error::file(&arguments.model, format!("describes a layer that cannot run: {error}"))
         })?;
-    let targets: indexmap::IndexSet<Target> = arguments.target.iter().copied().collect();
-    let jobs: Vec<(Target, &Variant)> = targets
-        .iter()
-        .flat_map(|&target| variants.iter().map(move |variant| (target, variant)))
-        .collect();
+        jobs.extend(variants.into_iter().map(|variant| (target, variant)));
+    }
     if let Some(folder) = &arguments.dump {
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
     }
 
     let bar = progress(jobs.len());
-    let outcomes = parallel::map(&jobs, arguments.jobs.count(), |&(target, variant)| {
-        let outcome = build(variant, target, arguments.dump.as_deref());
+    let outcomes = parallel::map(&jobs, arguments.jobs.count(), |(target, variant)| {
+        let outcome = build(variant, *target, arguments.dump.as_deref());
         bar.inc(1);
         outcome
     });
@@ -81,7 +80,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
 fn build(variant: &Variant, target: Target, dump_folder: Option<&Path>) -> Outcome<Origin> {
     let built = Builder::shared().build(&variant.bind()?, platform(target))?;
     if let Some(folder) = dump_folder {
-        dump(&built, folder)?;
+        dump(&built, target, folder)?;
     }
     match built.origin {
         // A running job can do without the cache, but filling it is all that this command is for.
@@ -92,13 +91,16 @@ fn build(variant: &Variant, target: Target, dump_folder: Option<&Path>) -> Outco
     }
 }
 
-fn dump(built: &Built, folder: &Path) -> Result<()> {
+fn dump(built: &Built, target: Target, folder: &Path) -> Result<()> {
     let made = &built.entry.description;
     let stem = format!("{}-{}-{:.12}", made.kernel, made.target, made.id);
-    [("cu", built.source.listing().as_bytes()), ("cubin", &built.entry.binary)]
-        .into_iter()
-        .try_for_each(|(extension, bytes)| {
-            let path = folder.join(&stem).with_extension(extension);
-            fs::write(&path, bytes).map_err(|error| Error::file(path, error))
-        })
+    [
+        ("cu", built.source.listing().as_bytes()),
+        (if target.is_amd() { "hsaco" } else { "cubin" }, &built.entry.binary),
+    ]
+    .into_iter()
+    .try_for_each(|(extension, bytes)| {
+        let path = folder.join(&stem).with_extension(extension);
+        fs::write(&path, bytes).map_err(|error| Error::file(path, error))
+    })
 }

@@ -1,77 +1,145 @@
-//! Finds NVIDIA's compiler and disassembler without loading or running anything.
+//! Finds compilers, vendors' libraries and tools without loading or running anything.
 
 use std::{
     env, fs,
     path::{Path, PathBuf},
 };
 
-/// Names the NVRTC library to use, or its folder. When it is set nothing else is searched.
-pub(crate) const NVRTC_VARIABLE: &str = "WARPSMITH_NVRTC";
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Nvrtc,
+    Hiprtc,
+    Clang,
+}
 
-/// An NVRTC library on disk.
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nvrtc => "NVRTC",
+            Self::Hiprtc => "hipRTC",
+            Self::Clang => "clang",
+        }
+    }
+
+    /// Names the file to use, or its folder. When it is set nothing else is searched.
+    pub fn variable(self) -> &'static str {
+        match self {
+            Self::Nvrtc => "WARPSMITH_NVRTC",
+            Self::Hiprtc => "WARPSMITH_HIPRTC",
+            Self::Clang => "WARPSMITH_CLANG",
+        }
+    }
+
+    /// The preferred one first. Clang's version is that of the emulator's LLVM.
+    fn files(self) -> &'static [&'static str] {
+        match self {
+            Self::Nvrtc => &["libnvrtc.so.13", "libnvrtc.so.12"],
+            Self::Hiprtc => &["libhiprtc.so.7", "libhiprtc.so.6"],
+            Self::Clang => &["clang-22"],
+        }
+    }
+}
+
+/// A compiler on disk.
 #[derive(Clone, Debug)]
 pub(crate) struct Found {
+    pub kind: Kind,
     pub path: PathBuf,
-    /// The CUDA major version, which is the oldest driver that loads its output.
+    /// Of CUDA, ROCm or LLVM.
     pub major: u32,
     /// Why this place was searched.
     pub origin: &'static str,
 }
 
-/// Every NVRTC that could be used, the preferred one first.
-pub(super) fn nvrtc_libraries() -> Vec<Found> {
-    if let Some(named) = variable(NVRTC_VARIABLE) {
-        return match named.is_dir() {
-            true => libraries_in(&named, NVRTC_VARIABLE),
-            false => library_at(&named, NVRTC_VARIABLE).into_iter().collect(),
-        };
-    }
-    let linked = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let linked = env::split_paths(&linked).filter(|folder| folder.is_absolute());
-    let installed = prefixes().into_iter().flat_map(|(prefix, origin)| {
-        ["lib", "lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"]
-            .map(|folder| (prefix.join(folder), origin))
-    });
+type Place = (PathBuf, &'static str);
+
+/// Every compiler that could be used, the preferred one of each kind first.
+pub(super) fn compilers() -> Vec<Found> {
+    let prefixes = prefixes();
+    let (libraries, programs) = (library_folders(&prefixes), program_folders(&prefixes));
     let mut found: Vec<Found> = Vec::new();
-    for (folder, origin) in installed.chain(linked.map(|folder| (folder, "LD_LIBRARY_PATH"))) {
-        for library in libraries_in(&folder, origin) {
-            if found.iter().all(|known| known.path != library.path) {
-                found.push(library);
+    for (kind, folders) in
+        [(Kind::Nvrtc, &libraries), (Kind::Hiprtc, &libraries), (Kind::Clang, &programs)]
+    {
+        let files_in = |(folder, origin): &Place| {
+            kind.files().iter().map(|name| (folder.join(name), *origin)).collect::<Vec<_>>()
+        };
+        let files: Vec<Place> = match variable(kind.variable()) {
+            Some(folder) if folder.is_dir() => files_in(&(folder, kind.variable())),
+            Some(file) => vec![(file, kind.variable())],
+            None => folders.iter().flat_map(files_in).collect(),
+        };
+        for compiler in files.iter().filter_map(|(path, origin)| compiler_at(kind, path, origin)) {
+            if found.iter().all(|known| known.path != compiler.path) {
+                found.push(compiler);
             }
         }
     }
     found
 }
 
-/// A program of the CUDA toolkit, such as `nvdisasm`.
-pub(crate) fn program(name: &str) -> Option<PathBuf> {
-    prefixes()
-        .into_iter()
-        .map(|(prefix, _)| prefix.join("bin").join(name))
+fn compiler_at(kind: Kind, named: &Path, origin: &'static str) -> Option<Found> {
+    let version = |path: &Path| {
+        let (_, version) = path.file_name()?.to_str()?.split_once(if kind == Kind::Clang {
+            "clang-"
+        } else {
+            ".so."
+        })?;
+        version.split('.').next()?.parse().ok()
+    };
+    let path = named.is_file().then(|| named.canonicalize().ok())??;
+    Some(Found { kind, major: version(&path).or_else(|| version(named))?, path, origin })
+}
+
+/// The first of `names` that is installed, such as `nvdisasm`.
+pub(crate) fn program(names: &[&str]) -> Option<PathBuf> {
+    first_of(names, &program_folders(&prefixes()))
+}
+
+/// The same for a shared library.
+pub(crate) fn library(names: &[&str]) -> Option<PathBuf> {
+    first_of(names, &library_folders(&prefixes()))
+}
+
+fn first_of(names: &[&str], folders: &[Place]) -> Option<PathBuf> {
+    folders
+        .iter()
+        .flat_map(|(folder, _)| names.iter().map(|name| folder.join(name)))
         .find(|path| path.is_file())
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn libraries_in(folder: &Path, origin: &'static str) -> Vec<Found> {
-    let names = ["libnvrtc.so.13", "libnvrtc.so.12"];
-    names.iter().filter_map(|name| library_at(&folder.join(name), origin)).collect()
+fn program_folders(prefixes: &[Place]) -> Vec<Place> {
+    prefixes.iter().map(|(prefix, origin)| (prefix.join("bin"), *origin)).collect()
 }
 
-fn library_at(path: &Path, origin: &'static str) -> Option<Found> {
-    let path = path.canonicalize().ok()?;
-    let (_, version) = path.file_name()?.to_str()?.split_once(".so.")?;
-    let major = version.split('.').next()?.parse().ok()?;
-    Some(Found { path, major, origin })
+fn library_folders(prefixes: &[Place]) -> Vec<Place> {
+    let names = ["lib", "lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
+    let installed =
+        prefixes.iter().flat_map(|(prefix, origin)| names.map(|name| (prefix.join(name), *origin)));
+    let linked = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let linked = env::split_paths(&linked)
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| (folder, "LD_LIBRARY_PATH"));
+    installed.chain(linked).filter(|(folder, _)| folder.is_dir()).collect()
 }
 
 /// Folders that may hold `lib` and `bin`, from the closest to this program to the most general.
-fn prefixes() -> Vec<(PathBuf, &'static str)> {
+fn prefixes() -> Vec<Place> {
     let mut prefixes = Vec::new();
-    for packages in loaded_python_packages() {
-        prefixes.extend(wheels(&packages).map(|wheel| (wheel, "this process's Python packages")));
+    let loaded = loaded_files();
+    let packages: indexmap::IndexSet<&Path> = loaded
+        .iter()
+        .filter_map(|file| {
+            file.ancestors()
+                .find(|folder| PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name)))
+        })
+        .collect();
+    for packages in packages {
+        prefixes.extend(wheels(packages).map(|wheel| (wheel, "this process's Python packages")));
     }
     let mut add_environment = |root: PathBuf, origin| {
         let pythons = fs::read_dir(root.join("lib")).into_iter().flatten().flatten();
@@ -88,14 +156,11 @@ fn prefixes() -> Vec<(PathBuf, &'static str)> {
         prefixes.push((root, origin));
     };
 
-    // A binary in a checkout lies at most as deep as target/release/examples.
-    let program = env::current_exe().unwrap_or_default();
-    let checkouts =
-        program.ancestors().take(5).filter(|folder| folder.join("Cargo.toml").is_file());
-    for checkout in checkouts {
+    if let Some(checkout) = checkout() {
         add_environment(checkout.join(".toolchain/venv"), "`make setup`");
+        add_environment(checkout.join(".toolchain/llvm"), "`make setup`");
     }
-    for name in ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"] {
+    for name in ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH"] {
         if let Some(root) = variable(name) {
             add_environment(root, name);
         }
@@ -106,10 +171,25 @@ fn prefixes() -> Vec<(PathBuf, &'static str)> {
     {
         add_environment(folder.with_file_name(""), "PATH");
     }
-    for root in ["/usr/local/cuda", "/opt/cuda", "/usr/local", "/usr"] {
+    for root in ["/usr/local/cuda", "/opt/cuda", "/opt/rocm", "/usr/local", "/usr"] {
         add_environment(root.into(), "the system");
     }
     prefixes
+}
+
+/// The checkout that this code was built in, if it is running from there.
+pub(crate) fn checkout() -> Option<PathBuf> {
+    let program = env::current_exe().ok().into_iter();
+    let module = loaded_files()
+        .into_iter()
+        .filter(|file| file.parent().is_some_and(|folder| folder.ends_with("warpsmith")));
+    // Neither lies deeper than target/release/examples/NAME.
+    let is_checkout = |folder: &&Path| {
+        folder.join("templates/gemm").is_dir() && folder.join(".toolchain").is_dir()
+    };
+    program
+        .chain(module)
+        .find_map(|file| file.ancestors().take(5).find(is_checkout).map(Path::to_owned))
 }
 
 const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
@@ -122,18 +202,12 @@ fn wheels(packages: &Path) -> impl Iterator<Item = PathBuf> {
         .filter(|wheel| wheel.is_dir())
 }
 
-/// Package folders that this process has loaded a library from, such as PyTorch's.
-fn loaded_python_packages() -> Vec<PathBuf> {
+/// The libraries that this process has loaded, such as PyTorch's.
+pub(crate) fn loaded_files() -> Vec<PathBuf> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let mut folders = Vec::new();
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let path = &line[line.find('/').unwrap_or(line.len())..];
-        let end = PACKAGE_FOLDERS.iter().find_map(|name| Some(path.find(name)? + name.len()));
-        if let Some(folder) = end.map(|end| Path::new(&path[..end]))
-            && !folders.iter().any(|known| known == folder)
-        {
-            folders.push(folder.to_owned());
-        }
-    }
-    folders
+    let maps = String::from_utf8_lossy(&maps);
+    let mut paths: Vec<&str> =
+        maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).collect();
+    paths.dedup();
+    paths.into_iter().map(PathBuf::from).collect()
 }

@@ -1,9 +1,10 @@
-//! Turns rendered source into machine code.
+//! Turns rendered source into machine code, or into bitcode for the emulator.
 
+mod clang;
 mod disassemble;
 pub(crate) mod locate;
-mod nvrtc;
 mod resources;
+mod rtc;
 
 use std::{
     fs::File,
@@ -12,33 +13,96 @@ use std::{
     sync::OnceLock,
 };
 
-pub(crate) use self::disassemble::disassemble;
-pub(crate) use self::resources::Resources;
-use self::{locate::Found, nvrtc::Nvrtc};
+pub(crate) use self::{
+    disassemble::{disassemble, disassembler},
+    resources::Resources,
+};
+use self::{
+    locate::{Found, Kind},
+    rtc::Rtc,
+};
 use crate::{
     Error, Result, Target,
     template::{Bound, Source},
 };
 
-/// The options that shape the code. They are part of every id.
+/// The options that shape the code, whatever the compiler. They are part of every id.
 pub(crate) const OPTIONS: [&str; 1] = ["-std=c++17"];
 
-/// The first with `--minimal`, which halves the time of a small kernel.
+/// The first with `--minimal`, which shortens the compile of a small kernel.
 const OLDEST_NVRTC: (u32, u32) = (12, 4);
 
-pub(crate) const INSTALL_ADVICE: &str = "`pip install nvidia-cuda-nvrtc` brings it for a CUDA 13 \
-    driver and `pip install nvidia-cuda-nvrtc-cu12` for CUDA 12, or name one in WARPSMITH_NVRTC";
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Output {
+    MachineCode,
+    Bitcode,
+}
+
+/// Where code must run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Platform {
+    pub target: Target,
+    pub output: Output,
+    /// The CUDA driver's version, if there is one that the code has to suit.
+    pub driver: Option<u32>,
+}
+
+impl Platform {
+    pub fn loads(&self, min_driver: u32) -> bool {
+        self.driver.is_none_or(|driver| driver >= min_driver)
+    }
+
+    /// The error for when no compiler of `found` serves it.
+    pub fn lacks_compiler(&self, found: &[Compiler]) -> Error {
+        let kind = match (self.target.is_amd(), self.output) {
+            (true, _) => Kind::Hiprtc,
+            (false, Output::MachineCode) => Kind::Nvrtc,
+            (false, Output::Bitcode) => Kind::Clang,
+        };
+        let problem = match (
+            found.iter().find(|compiler| compiler.found.kind == kind),
+            locate::variable(kind.variable()),
+        ) {
+            (Some(other), _) if kind == Kind::Nvrtc => {
+                format!("{} is too new for this driver", other.found.path.display())
+            }
+            (Some(other), _) => {
+                format!("{} does not know {}", other.found.path.display(), self.target)
+            }
+            (None, Some(named)) => {
+                format!("{} is {named:?}, where there is no {}", kind.variable(), kind.name())
+            }
+            (None, None) => {
+                format!("{}, the compiler for {}, was not found", kind.name(), self.target)
+            }
+        };
+        Error::Unavailable(format!("{problem}; {}", advice(kind)))
+    }
+}
+
+fn advice(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Nvrtc => {
+            "`pip install nvidia-cuda-nvrtc` brings it for a CUDA 13 driver and `pip install nvidia-cuda-nvrtc-cu12` for CUDA 12, or name one in WARPSMITH_NVRTC"
+        }
+        Kind::Hiprtc => {
+            "install ROCm (6 for gfx942, 7 for gfx950; conda-forge has hip-runtime-amd), or clang-22 with lld-22"
+        }
+        Kind::Clang => "install clang-22, as `make setup` does, or name it in WARPSMITH_CLANG",
+    }
+}
 
 /// A compiler on disk. It is loaded at its first compile, so a warm start never pays for that.
 pub(crate) struct Compiler {
     pub found: Found,
     /// Tells builds apart, down to the patch version, wherever they are installed.
     pub fingerprint: String,
-    library: OnceLock<Result<Nvrtc>>,
+    library: OnceLock<Result<Rtc>>,
 }
 
 pub(crate) struct Compiled {
     pub binary: Vec<u8>,
+    /// All zero for bitcode.
     pub resources: Resources,
     pub warnings: Vec<String>,
 }
@@ -46,7 +110,7 @@ pub(crate) struct Compiled {
 impl Compiler {
     /// The compilers of this machine, the preferred one first.
     pub fn discover() -> Vec<Self> {
-        locate::nvrtc_libraries().into_iter().filter_map(Self::at).collect()
+        locate::compilers().into_iter().filter_map(Self::at).collect()
     }
 
     pub fn at(found: Found) -> Option<Self> {
@@ -54,26 +118,49 @@ impl Compiler {
         Some(Self { found, fingerprint, library: OnceLock::new() })
     }
 
-    /// The oldest driver that loads this compiler's output, as 1000 major + 10 minor.
+    pub fn serves(&self, platform: Platform) -> bool {
+        let Platform { target, output, .. } = platform;
+        match self.found.kind {
+            Kind::Nvrtc => {
+                !target.is_amd()
+                    && output == Output::MachineCode
+                    && platform.loads(self.min_driver())
+            }
+            // It crashes the process on a target that it does not know, so it is never asked.
+            Kind::Hiprtc => {
+                target.is_amd() && self.found.major >= if target == Target::Gfx942 { 6 } else { 7 }
+            }
+            Kind::Clang => target.is_amd() || output == Output::Bitcode,
+        }
+    }
+
+    /// The oldest CUDA driver that loads this compiler's output, as 1000 major + 10 minor.
     pub fn min_driver(&self) -> u32 {
-        self.found.major.saturating_mul(1000)
+        if self.found.kind == Kind::Nvrtc { self.found.major.saturating_mul(1000) } else { 0 }
     }
 
-    /// Such as "NVRTC 13.0". This loads the library.
+    /// Such as "NVRTC 13.0". This loads NVRTC; hipRTC does not know its own version.
     pub fn name(&self) -> Result<String> {
-        let (major, minor) = self.library()?.version;
-        Ok(format!("NVRTC {major}.{minor}"))
+        let Found { kind, major, .. } = self.found;
+        let minor = (kind == Kind::Nvrtc)
+            .then(|| self.library().map(|library| format!(".{}", library.version.1)));
+        Ok(format!("{} {major}{}", kind.name(), minor.transpose()?.unwrap_or_default()))
     }
 
-    fn library(&self) -> Result<&Nvrtc> {
+    fn unusable(&self, why: &str) -> Error {
+        Error::Unavailable(format!(
+            "{} {why}; {}",
+            self.found.path.display(),
+            advice(self.found.kind)
+        ))
+    }
+
+    fn library(&self) -> Result<&Rtc> {
         let open = || {
-            let refuse = |why: String| {
-                Error::Unavailable(format!("{} {why}; {INSTALL_ADVICE}", self.found.path.display()))
-            };
-            let library = Nvrtc::open(&self.found.path)
-                .map_err(|why| refuse(format!("does not load ({why})")))?;
-            if library.version < OLDEST_NVRTC {
-                return Err(refuse(format!(
+            let library = Rtc::open(self.found.kind, &self.found.path)
+                .map_err(|why| self.unusable(&format!("does not load ({why})")))?;
+            if self.found.kind == Kind::Nvrtc && library.version < OLDEST_NVRTC {
+                return Err(self.unusable(&format!(
                     "is older than NVRTC {}.{}",
                     OLDEST_NVRTC.0, OLDEST_NVRTC.1
                 )));
@@ -83,28 +170,57 @@ impl Compiler {
         self.library.get_or_init(open).as_ref().map_err(Error::clone)
     }
 
-    pub fn compile(&self, bound: &Bound<'_>, source: &Source, target: Target) -> Result<Compiled> {
-        let library = self.library()?;
+    fn rtc_options(&self, library: &Rtc, Platform { target, output, .. }: Platform) -> Vec<String> {
         let mut options: Vec<String> = OPTIONS.map(String::from).into();
-        options.push(format!("--gpu-architecture={target}"));
-        // Only the headers in `source` are seen, since only they are in the id.
-        options.extend(
-            ["--no-source-include", "--minimal", "--ptxas-options=--verbose"].map(String::from),
-        );
-        if library.version >= (12, 9) {
+        if self.found.kind == Kind::Nvrtc {
+            options.push(format!("--gpu-architecture={target}"));
+            // Only the headers in the source are seen, since only they are in the id.
+            options.extend(
+                ["--no-source-include", "--minimal", "--ptxas-options=--verbose"].map(String::from),
+            );
             // NVRTC's hidden cache would duplicate ours, and returns no resource report.
-            options.push("--no-cache".into());
+            options.extend((library.version >= (12, 9)).then(|| "--no-cache".into()));
+        } else {
+            options.push(format!("--offload-arch={target}"));
+            // Without the last, the same source gives other bytes each time.
+            options
+                .extend(["-O3", "--hiprtc-no-builtin-header", "-fuse-cuid=none"].map(String::from));
+            options.extend((output == Output::Bitcode).then(|| "-fgpu-rdc".into()));
         }
+        options
+    }
 
-        let refuse = |log| Error::Compile {
-            file: bound.template.path(),
-            target: target.to_string(),
-            parameters: bound.describe(),
-            log,
+    pub fn compile(
+        &self,
+        bound: &Bound<'_>,
+        source: &Source,
+        platform: Platform,
+    ) -> Result<Compiled> {
+        let refuse = |log: String| match log.contains("invalid value for --gpu-architecture") {
+            true => self.unusable(&format!("is too old for {}", platform.target)),
+            false => Error::Compile {
+                file: bound.template.path(),
+                target: platform.target.to_string(),
+                parameters: bound.describe(),
+                log,
+            },
         };
-        let (binary, log) = library.compile(source, &options).map_err(refuse)?;
+        let (binary, log) = match self.found.kind {
+            Kind::Clang => clang::compile(&self.found.path, source, platform),
+            Kind::Nvrtc | Kind::Hiprtc => {
+                let library = self.library()?;
+                library.compile(source, &self.rtc_options(library, platform), platform.output)
+            }
+        }
+        .map_err(refuse)?;
+
         let kernel = bound.template.name();
-        let resources = Resources::parse(&log, kernel).ok_or_else(|| {
+        let resources = match (platform.output, platform.target.is_amd()) {
+            (Output::Bitcode, _) => Some(Resources::default()),
+            (Output::MachineCode, true) => Resources::of_code_object(&binary, kernel),
+            (Output::MachineCode, false) => Resources::parse(&log, kernel),
+        };
+        let resources = resources.ok_or_else(|| {
             refuse(format!("it defines no `extern \"C\" __global__` function named {kernel}"))
         })?;
         Ok(Compiled { binary, resources, warnings: resources::warnings(&log) })

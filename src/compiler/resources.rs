@@ -1,4 +1,4 @@
-//! What a compiled kernel uses, read from the assembler's report.
+//! What a compiled kernel uses, read from the assembler's report or the code object.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,43 @@ impl Resources {
             spill_bytes: before(" bytes spill stores")? + before(" bytes spill loads")?,
             stack_bytes: before(" bytes stack frame")?,
             static_shared_bytes: before(" bytes smem").unwrap_or(0),
+        })
+    }
+
+    /// The same from an AMD code object, whose notes hold each kernel's figures as MessagePack
+    /// pairs in alphabetical order.
+    pub(super) fn of_code_object(code: &[u8], kernel: &str) -> Option<Self> {
+        let find = |bytes: &[u8], text: &str| {
+            bytes.windows(text.len()).position(|window| window == text.as_bytes())
+        };
+        let notes = &code[find(code, "amdhsa.kernels")?..];
+        let mut maps = std::iter::successors(find(notes, ".agpr_count"), |&at| {
+            Some(at + 1 + find(&notes[at + 1..], ".agpr_count")?)
+        });
+        let is_wanted = |map: &&[u8]| {
+            let name = find(map, ".symbol").map(|at| &map[at + ".symbol".len()..]);
+            // A string's length takes one byte, or two from 32 characters on.
+            name.is_some_and(|name| {
+                [1, 2].iter().any(|&skip| {
+                    name.get(skip..)
+                        .is_some_and(|name| name.starts_with(format!("{kernel}.kd").as_bytes()))
+                })
+            })
+        };
+        let map = maps.by_ref().map(|at| &notes[at..]).find(is_wanted)?;
+        let number = |key: &str| match map[find(map, key)? + key.len()..] {
+            [small @ ..0x80, ..] | [0xcc, small, ..] => Some(u32::from(small)),
+            [0xcd, high, low, ..] => Some(u16::from_be_bytes([high, low]).into()),
+            [0xce, a, b, c, d, ..] => Some(u32::from_be_bytes([a, b, c, d])),
+            _ => None,
+        };
+        let stack_bytes = number(".private_segment_fixed_size")?;
+        Some(Self {
+            registers: number(".vgpr_count")?,
+            // Without a stack, what is counted as spilled has only moved to accumulator registers.
+            spill_bytes: if stack_bytes == 0 { 0 } else { 4 * number(".vgpr_spill_count")? },
+            stack_bytes,
+            static_shared_bytes: number(".group_segment_fixed_size")?,
         })
     }
 }

@@ -1,5 +1,7 @@
 //! A launch's geometry and arguments, in terms that no vendor owns.
 
+use std::{ffi::c_void, ptr};
+
 use crate::TensorView;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,12 +12,14 @@ pub(crate) struct Grid {
     pub cluster: usize,
 }
 
-/// The kernels' `View<T>`.
+/// The kernels' `View<T>`, and after it what only the emulator reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct RawView {
     pub address: u64,
     pub strides: [u64; 3],
+    /// Bytes from the first element to the end of the last.
+    pub span: u64,
 }
 
 /// A tensor that the copy engine moves in boxes.
@@ -62,6 +66,18 @@ pub(crate) enum Argument {
     TensorMap(Option<TensorMap>),
 }
 
+impl Argument {
+    /// Where a driver reads it from. A tensor map has to be encoded first.
+    pub fn pointer(&self) -> Option<*mut c_void> {
+        match self {
+            Self::Int32(value) => Some(ptr::from_ref(value) as *mut c_void),
+            Self::Fp32(value) => Some(ptr::from_ref(value) as *mut c_void),
+            Self::View(view) => Some(ptr::from_ref(view) as *mut c_void),
+            Self::TensorMap(_) => None,
+        }
+    }
+}
+
 impl From<usize> for Argument {
     /// Views bound every count by 2^30.
     fn from(count: usize) -> Self {
@@ -78,7 +94,11 @@ impl From<bool> for Argument {
 
 impl From<TensorView<'_>> for Argument {
     fn from(view: TensorView<'_>) -> Self {
-        Self::View(RawView { address: view.address, strides: view.steps().map(|step| step as u64) })
+        Self::View(RawView {
+            address: view.address,
+            strides: view.steps().map(|step| step as u64),
+            span: view.span() as u64,
+        })
     }
 }
 

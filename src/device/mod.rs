@@ -1,24 +1,26 @@
 //! What a kind of device must do: memory, streams, modules, launches and graphs.
 
 pub(crate) mod cuda;
+pub(crate) mod emulator;
+pub(crate) mod hip;
 mod launch;
 #[cfg(test)]
 pub(crate) mod recorder;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
 pub(crate) use self::launch::{Argument, Grid, TensorMap};
-use crate::{Result, Target, view::DeviceId};
+use crate::{Error, Result, Target, compiler::Platform, error::one_of, view::DeviceId};
 
 /// What plans may know about a device.
 #[derive(Clone, Debug)]
 pub(crate) struct Facts {
     pub id: DeviceId,
     pub name: String,
-    pub target: Target,
+    pub platform: Platform,
     pub sms: usize,
-    /// As 1000 major + 10 minor.
-    pub driver: u32,
 }
 
 /// A driver's handle. Drivers are thread-safe, so it travels as a number.
@@ -31,6 +33,11 @@ pub(crate) struct Function {
     pub handle: Handle,
     pub shared_bytes: u32,
 }
+
+/// Both vendors' handle for memory that another process may open.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct SharedMemory(pub [u8; 64]);
 
 /// Rows of bytes in device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +71,15 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn download(&self, stream: Handle, rows: Rows, bytes: &mut [u8]) -> Result<()>;
     unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()>;
 
+    /// Names a whole allocation for another process.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
+    unsafe fn export(&self, address: u64) -> Result<SharedMemory>;
+    /// The allocation stays alive in the process that exported it until `close`.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
+    unsafe fn import(&self, memory: SharedMemory) -> Result<u64>;
+    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
+    unsafe fn close(&self, imported: u64) -> Result<()>;
+
     fn create_stream(&self) -> Result<Handle>;
     unsafe fn destroy_stream(&self, stream: Handle);
     unsafe fn synchronize(&self, stream: Handle) -> Result<()>;
@@ -82,8 +98,30 @@ pub(crate) trait Backend: Send + Sync {
         arguments: &[Argument],
     ) -> Result<()>;
 
+    /// Runs `work`, which may allocate and wait for its own streams while another is captured.
+    fn beside_capture(&self, work: &mut dyn FnMut()) {
+        work();
+    }
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()>;
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle>;
     unsafe fn replay(&self, graph: Handle, stream: Handle) -> Result<()>;
     unsafe fn destroy_graph(&self, graph: Handle);
+}
+
+pub(crate) fn open(id: DeviceId) -> Result<Box<dyn Backend>> {
+    Ok(match id {
+        DeviceId::Cuda(ordinal) => Box::new(cuda::Cuda::open(ordinal)?),
+        DeviceId::Hip(ordinal) => Box::new(hip::Hip::open(ordinal)?),
+        DeviceId::Emulator(target) => Box::new(emulator::Emulator::open(target)?),
+        DeviceId::Imaginary => return Err(Error::argument("device", "does not exist")),
+    })
+}
+
+fn target_of(id: DeviceId, name: &str, architecture: &str) -> Result<Target> {
+    Target::of_device(architecture).ok_or_else(|| {
+        Error::Unavailable(format!(
+            "{id} ({name}) is {architecture}; the kernels are for {}",
+            one_of(Target::ALL)
+        ))
+    })
 }

@@ -5,8 +5,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
-use crate::{Device, Error, Result, Target, jit::Builder, view::DeviceId};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory};
+use crate::{
+    Device, Error, Result, Target,
+    compiler::{Output, Platform},
+    jit::Builder,
+    view::DeviceId,
+};
 
 #[derive(Default)]
 pub struct Record {
@@ -22,13 +27,13 @@ struct Recorder {
     record: Arc<Mutex<Record>>,
 }
 
-pub fn device(builder: Arc<Builder>) -> (Device, Arc<Mutex<Record>>) {
+pub fn device(builder: Arc<Builder>, target: Target) -> (Device, Arc<Mutex<Record>>) {
+    let platform = Platform { target, output: Output::MachineCode, driver: None };
     let facts = Facts {
         id: DeviceId::Cuda(0),
         name: "recorder".into(),
-        target: Target::Sm90a,
-        sms: 132,
-        driver: 13000,
+        platform,
+        sms: target.nominal_sms(),
     };
     let record = Arc::<Mutex<Record>>::default();
     (Device::new(Box::new(Recorder { facts, record: record.clone() }), builder), record)
@@ -58,6 +63,18 @@ impl Backend for Recorder {
     }
 
     unsafe fn fill(&self, _: Handle, _: Rows, _: u8) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn export(&self, _: u64) -> Result<SharedMemory> {
+        Err(Error::Unavailable("the recorder has no memory".into()))
+    }
+
+    unsafe fn import(&self, _: SharedMemory) -> Result<u64> {
+        Err(Error::Unavailable("the recorder has no memory".into()))
+    }
+
+    unsafe fn close(&self, _: u64) -> Result<()> {
         Ok(())
     }
 

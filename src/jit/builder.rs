@@ -6,9 +6,9 @@ use std::{
 };
 
 use crate::{
-    Error, Result, Target,
+    Result,
     cache::{Description, Disk, Entry, Id},
-    compiler::{self, Compiler, locate::NVRTC_VARIABLE},
+    compiler::{self, Compiler, Platform},
     template::{Bound, Source},
 };
 
@@ -29,20 +29,6 @@ pub struct Stats {
 /// What this process has compiled and found in the cache so far, on all devices.
 pub fn stats() -> Stats {
     Builder::shared().stats()
-}
-
-/// Where machine code must run.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Platform {
-    pub target: Target,
-    /// The driver's version, if there is one that the code has to suit.
-    pub driver: Option<u32>,
-}
-
-impl Platform {
-    fn loads(&self, min_driver: u32) -> bool {
-        self.driver.is_none_or(|driver| driver >= min_driver)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,29 +81,17 @@ impl Builder {
         self.compilers.get_or_init(Compiler::discover)
     }
 
-    /// The first compiler whose output the platform can load.
+    /// The first compiler that serves the platform.
     pub fn compiler(&self, platform: Platform) -> Result<&Compiler> {
         let all = self.compilers();
-        all.iter().find(|compiler| platform.loads(compiler.min_driver())).ok_or_else(|| {
-            let problem = match (
-                all.first(),
-                std::env::var_os(NVRTC_VARIABLE).filter(|named| !named.is_empty()),
-            ) {
-                (Some(newer), _) => {
-                    format!("{} is too new for this driver", newer.found.path.display())
-                }
-                (None, Some(named)) => format!(
-                    "{NVRTC_VARIABLE} is {named:?}, where there is no libnvrtc.so.12 or .13"
-                ),
-                (None, None) => "NVRTC, the kernel compiler, was not found".into(),
-            };
-            Error::Unavailable(format!("{problem}; {}", compiler::INSTALL_ADVICE))
-        })
+        all.iter()
+            .find(|compiler| compiler.serves(platform))
+            .ok_or_else(|| platform.lacks_compiler(all))
     }
 
     /// The cached kernel, or a new one.
     pub fn build(&self, bound: &Bound<'_>, platform: Platform) -> Result<Built> {
-        let (source, id) = identify(bound, platform.target)?;
+        let (source, id) = identify(bound, platform)?;
         let cached = match self.compiler(platform) {
             Ok(compiler) => self.disk.get(&id, &compiler.fingerprint),
             // With no compiler to prefer, any compiler's entry will do.
@@ -131,7 +105,7 @@ impl Builder {
 
     /// A new kernel, which replaces what the cache holds.
     pub fn rebuild(&self, bound: &Bound<'_>, platform: Platform) -> Result<Built> {
-        let (source, id) = identify(bound, platform.target)?;
+        let (source, id) = identify(bound, platform)?;
         self.compile(bound, source, id, platform)
     }
 
@@ -144,7 +118,7 @@ impl Builder {
     ) -> Result<Built> {
         let compiler = self.compiler(platform)?;
         let started = Instant::now();
-        let compiled = compiler.compile(bound, &source, platform.target)?;
+        let compiled = compiler.compile(bound, &source, platform)?;
         let took = started.elapsed();
         self.count(|stats| {
             stats.compiled += 1;
@@ -170,9 +144,9 @@ impl Builder {
     }
 }
 
-pub(crate) fn identify(bound: &Bound<'_>, target: Target) -> Result<(Source, Id)> {
-    let source = bound.render(target)?;
+pub(crate) fn identify(bound: &Bound<'_>, platform: Platform) -> Result<(Source, Id)> {
+    let source = bound.render(platform.target)?;
     let id =
-        Id::of(&source, bound.template.name(), bound.shared_bytes(), &compiler::OPTIONS, target);
+        Id::of(&source, bound.template.name(), bound.shared_bytes(), &compiler::OPTIONS, platform);
     Ok((source, id))
 }

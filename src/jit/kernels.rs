@@ -49,7 +49,7 @@ impl Kernels {
         variants: impl Iterator<Item = &'a Variant>,
     ) -> Result<Vec<Function>> {
         let facts = backend.facts();
-        let platform = Platform { target: facts.target, driver: Some(facts.driver) };
+        let platform = facts.platform;
         let wanted: Vec<(&Variant, Arc<Slot>)> = variants
             .map(|variant| (variant, self.slots.entry(variant.clone()).or_default().clone()))
             .collect();

@@ -8,7 +8,8 @@ mod variant;
 
 pub use self::builder::{Stats, stats};
 pub(crate) use self::{
-    builder::{Builder, Built, Origin, Platform},
+    builder::{Builder, Built, Origin},
     kernels::Kernels,
     variant::Variant,
 };
+pub(crate) use crate::compiler::Platform;

@@ -9,7 +9,10 @@ use super::{Builder, Built, Origin, Platform, Variant, builder::identify};
 use crate::{
     DType, Result, Target,
     cache::{Disk, Entry, Id},
-    compiler::{Compiler, OPTIONS, locate::Found},
+    compiler::{
+        Compiler, OPTIONS, Output,
+        locate::{Found, Kind},
+    },
     device::recorder,
     template::{Template, Value, builtin},
     testing::{HOPPER, assert_refused},
@@ -131,9 +134,8 @@ fn one_byte_in_a_nested_header_is_a_miss_whatever_its_size_and_time() {
 #[test]
 fn each_option_enters_the_id() {
     let source = Project::new().build(1).source;
-    let id = |options: &[&str], shared_bytes| {
-        Id::of(&source, "fill", shared_bytes, options, Target::Sm90a)
-    };
+    let id =
+        |options: &[&str], shared_bytes| Id::of(&source, "fill", shared_bytes, options, HOPPER);
     let ids =
         [id(&OPTIONS, 0), id(&OPTIONS, 16), id(&[], 0), id(&["-a", "-b"], 0), id(&["-a-b"], 0)];
     assert_eq!(ids.iter().collect::<std::collections::HashSet<_>>().len(), ids.len());
@@ -141,7 +143,8 @@ fn each_option_enters_the_id() {
 
 fn fake_compiler(path: &Path, contents: &str) -> Compiler {
     fs::write(path, contents).unwrap();
-    Compiler::at(Found { path: path.into(), major: 13, origin: "the test" }).unwrap()
+    Compiler::at(Found { kind: Kind::Nvrtc, path: path.into(), major: 13, origin: "the test" })
+        .unwrap()
 }
 
 #[test]
@@ -179,9 +182,47 @@ fn moving_everything_reordering_and_unrelated_edits_all_hit() {
 fn the_id_of_a_fixed_template_never_changes() {
     let project = Project::new();
     let template = Template::open(&project.path("fill.cu")).unwrap();
-    let (_, id) =
-        identify(&template.bind(&[("N", Value::Int(1))]).unwrap(), Target::Sm90a).unwrap();
+    let (_, id) = identify(&template.bind(&[("N", Value::Int(1))]).unwrap(), HOPPER).unwrap();
     assert_eq!(id.as_str(), "695aadd834343359b7ee9472db7b2b956d270f758e12415502b8d0e363d0d7e9");
+}
+
+#[test]
+fn the_target_and_the_kind_of_output_enter_the_id() {
+    let source = Project::new().build(1).source;
+    let platforms = [
+        HOPPER,
+        Platform { target: Target::Sm100a, ..HOPPER },
+        Platform { output: Output::Bitcode, ..HOPPER },
+    ];
+    let [first, second, third] =
+        platforms.map(|platform| Id::of(&source, "fill", 0, &OPTIONS, platform));
+    assert!(first != second && first != third);
+}
+
+#[test]
+fn amd_code_has_the_same_bytes_every_time() {
+    for target in [Target::Gfx942, Target::Gfx950] {
+        let build = || {
+            Builder::new(Disk::new(None))
+                .build(&pack_variants()[0].bind().unwrap(), Platform { target, ..HOPPER })
+                .unwrap()
+                .entry
+        };
+        let entry = build();
+        assert!(entry.description.resources.registers > 0);
+        assert_eq!(entry, build());
+    }
+}
+
+#[test]
+fn a_hiprtc_that_does_not_know_the_target_is_never_asked() {
+    let old = Compiler::discover()
+        .into_iter()
+        .filter(|compiler| (compiler.found.kind, compiler.found.major) == (Kind::Hiprtc, 6));
+    let builder = Builder::with_compilers(Disk::new(None), old.collect());
+    let built = builder
+        .build(&pack_variants()[0].bind().unwrap(), Platform { target: Target::Gfx950, ..HOPPER });
+    assert_refused(built, "/", "does not know gfx950; install ROCm");
 }
 
 #[test]
@@ -244,14 +285,15 @@ fn a_typo_names_the_file_line_and_parameters_and_caches_nothing() {
 }
 
 fn pack_variants() -> [Variant; 2] {
-    [DType::Bf16, DType::Fp16]
-        .map(|dtype| Variant::new(&builtin::PACK, vec![("DTYPE", dtype.into())]))
+    [DType::Bf16, DType::Fp16].map(|dtype| {
+        Variant::new(&builtin::PACK, vec![("DTYPE", dtype.into()), ("OUT", dtype.into())])
+    })
 }
 
 #[test]
 fn threads_that_want_the_same_kernels_compile_and_load_each_once() {
     let builder = Arc::new(Builder::new(Disk::new(None)));
-    let (device, record) = recorder::device(builder.clone());
+    let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
     let start = Barrier::new(16);
     thread::scope(|scope| {
         for index in 0..16 {
@@ -273,7 +315,7 @@ fn each_device_loads_its_own_copy_and_a_refused_entry_is_compiled_again() {
     let folder = tempfile::tempdir().unwrap();
     let builder = Arc::new(Builder::new(Disk::new(Some(folder.path().into()))));
     for (refusals, compiled, cached) in [(0, 1, 0), (0, 1, 1), (1, 2, 2)] {
-        let (device, record) = recorder::device(builder.clone());
+        let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
         record.lock().unwrap().refusals = refusals;
         for _ in 0..2 {
             device.kernels().get(device.backend(), pack_variants()[..1].iter()).unwrap();

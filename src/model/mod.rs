@@ -8,7 +8,7 @@ mod tests;
 use std::cell::Cell;
 
 use crate::{
-    DType, Operand, Result, TensorView,
+    DType, Operand, Result, Target, TensorView,
     jit::Variant,
     moe::{Layer, Mlp, Router, Routing, Scoring},
     ops::{SCALE_BLOCK, Work},
@@ -31,15 +31,15 @@ pub(crate) struct MoeModel {
     pub groups: (usize, usize),
     /// Of the activations and the gate.
     pub dtype: DType,
-    /// FP8 weights are block-scaled.
+    /// FP8 weights are block-scaled, and are run in each target's own format.
     pub weights: DType,
 }
 
 impl MoeModel {
     /// Every variant that a call of up to `max_tokens` can choose, on a device of any size, whether
     /// the layer routes for itself or is given int32 or int64 ids.
-    pub fn variants(&self, max_tokens: usize) -> Result<Vec<Variant>> {
-        Work::list(|work| {
+    pub fn variants(&self, target: Target, max_tokens: usize) -> Result<Vec<Variant>> {
+        Work::list(target, |work| {
             [None, Some(DType::Int64)]
                 .into_iter()
                 .try_for_each(|ids| self.plan(work, max_tokens, ids))
@@ -49,6 +49,7 @@ impl MoeModel {
     /// Plans one call on tensors that exist only as addresses. With `ids` the routing is given.
     fn plan(&self, work: &mut Work, tokens: usize, ids: Option<DType>) -> Result<()> {
         let Self { hidden, experts, top_k, .. } = *self;
+        let weights = if self.weights.is_fp8() { work.target.fp8() } else { self.weights };
         let next_address = Cell::new(256);
         let tensor = |dtype, shape: &[usize]| {
             let (pitch, rows) =
@@ -69,7 +70,7 @@ impl MoeModel {
             let scales =
                 self.weights.is_fp8().then(|| tensor(DType::Fp32, &[lead, &blocks].concat()));
             Ok(Operand {
-                values: tensor(self.weights, &[lead, &sides].concat())?,
+                values: tensor(weights, &[lead, &sides].concat())?,
                 scales: scales.transpose()?,
             })
         };

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use super::MoeModel;
 use crate::{
-    DType, Result, jit::Variant, moe::Scoring, ops::Work, runtime::Step, testing::assert_refused,
-    view::DeviceId,
+    DType, Result, Target, jit::Variant, moe::Scoring, ops::Work, runtime::Step, target::MainLoop,
+    testing::assert_refused, view::DeviceId,
 };
 
 const CONFIG: &str = include_str!("../../examples/deepseek-v3.json");
@@ -82,12 +82,18 @@ proptest! {
     fn every_call_up_to_the_maximum_uses_listed_variants(
         tokens in prop_oneof![1..300usize, 1..=8192usize],
         sms in 1..200usize,
+        target in 0..Target::ALL.len(),
+        falls_back in any::<bool>(),
         ids in prop::sample::select(vec![None, Some(DType::Int32), Some(DType::Int64)]),
     ) {
-        static LISTED: LazyLock<Vec<Variant>> = LazyLock::new(|| DEEPSEEK_V3.variants(8192).unwrap());
-        prop_assert!(LISTED.len() <= 64);
-        let mut work = Work::new(DeviceId::Imaginary, sms);
+        static LISTS: LazyLock<[Vec<Variant>; 8]> = LazyLock::new(|| Target::ALL.map(|target| DEEPSEEK_V3.variants(target, 8192).unwrap()));
+        let listed = &LISTS[target];
+        prop_assert!(listed.len() <= 64);
+        let mut work = Work::new(DeviceId::Imaginary, Target::ALL[target], sms);
+        if falls_back && work.main_loop == MainLoop::Tcgen05 {
+            work.main_loop = MainLoop::Warp;
+        }
         DEEPSEEK_V3.plan(&mut work, tokens, ids).unwrap();
-        prop_assert!(work.steps.iter().filter_map(Step::variant).all(|variant| LISTED.contains(variant)));
+        prop_assert!(work.steps.iter().filter_map(Step::variant).all(|variant| listed.contains(variant)));
     }
 }

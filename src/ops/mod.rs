@@ -8,7 +8,11 @@ mod rules;
 mod work;
 
 pub(crate) use self::work::Work;
-pub use self::{moe::scatter::quantize, operand::Operand, pack::pack};
+pub use self::{
+    moe::scatter::quantize,
+    operand::Operand,
+    pack::{pack, to_fnuz},
+};
 
 use crate::DType;
 

@@ -10,8 +10,6 @@ use crate::{
 
 pub(super) const HALVES: [DType; 2] = [DType::Bf16, DType::Fp16];
 pub(super) const FLOATS: [DType; 3] = [DType::Fp32, DType::Bf16, DType::Fp16];
-/// What the tensor cores multiply.
-pub(super) const OPERANDS: [DType; 3] = [DType::Bf16, DType::Fp16, DType::E4m3fn];
 
 /// An argument as the caller knows it.
 #[derive(Clone, Copy, Debug)]
@@ -54,9 +52,14 @@ impl Checked<'_> {
         require!(
             allowed.contains(&self.dtype()),
             self.name,
-            "must be {}, not {}",
+            "must be {}, not {}{}",
             one_of(allowed),
-            self.dtype()
+            self.dtype(),
+            if self.dtype() == DType::E4m3fn && allowed.contains(&DType::E4m3fnuz) {
+                "; `to_fnuz` converts it"
+            } else {
+                ""
+            }
         );
         Ok(self)
     }

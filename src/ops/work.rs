@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 
 use super::{
-    MAX_EXTENT,
+    MAX_EXTENT, gemm,
     rules::{Checked, Name},
 };
 use crate::{
-    DType, Result, Stream, TensorView,
+    DType, Result, Stream, Target, TensorView,
     device::{Argument, Grid},
     error::require,
     jit::Variant,
     runtime::{Launch, Step},
+    target::MainLoop,
     view::DeviceId,
 };
 
@@ -20,6 +21,8 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Work {
     device: DeviceId,
+    pub target: Target,
+    pub main_loop: MainLoop,
     pub sms: usize,
     pub steps: Vec<Step>,
     /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
@@ -29,7 +32,10 @@ pub(crate) struct Work {
 impl Work {
     /// Plans with `plan` and launches the result.
     pub fn run(stream: &Stream, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let mut work = Self::new(stream.device().facts().id, stream.sms());
+        let facts = stream.device().facts();
+        let mut work = Self::new(facts.id, facts.platform.target, stream.sms());
+        work.main_loop =
+            stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
         plan(&mut work)?;
         // SAFETY: plans take their memory from views, which were borrowed for this call and checked
         // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
@@ -37,16 +43,38 @@ impl Work {
         unsafe { stream.submit(&work.steps) }
     }
 
-    /// Every variant that `plan` can choose, for its token count or any lower one.
-    pub fn list(plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<Vec<Variant>> {
-        let mut work = Self::new(DeviceId::Imaginary, 1);
+    /// Every variant that `plan` can choose on `target`, for its token count or any lower one.
+    pub fn list(target: Target, plan: impl Fn(&mut Self) -> Result<()>) -> Result<Vec<Variant>> {
+        let mut work = Self::new(DeviceId::Imaginary, target, 1);
         plan(&mut work)?;
+        if work.main_loop == MainLoop::Tcgen05 {
+            work.others.extend(gemm::trial::variants());
+            work.main_loop = MainLoop::Warp;
+            plan(&mut work)?;
+        }
         let chosen = work.steps.iter().filter_map(Step::variant).cloned();
         Ok(chosen.chain(work.others).collect::<indexmap::IndexSet<_>>().into_iter().collect())
     }
 
-    pub fn new(device: DeviceId, sms: usize) -> Self {
-        Self { device, sms, steps: Vec::new(), others: Vec::new() }
+    pub fn new(device: DeviceId, target: Target, sms: usize) -> Self {
+        Self {
+            device,
+            target,
+            main_loop: target.main_loop(),
+            sms,
+            steps: Vec::new(),
+            others: Vec::new(),
+        }
+    }
+
+    /// What the tensor cores multiply.
+    pub(super) fn operand_types(&self) -> [DType; 3] {
+        [DType::Bf16, DType::Fp16, self.target.fp8()]
+    }
+
+    /// What a product can write.
+    pub(super) fn result_types(&self) -> [DType; 4] {
+        [DType::Bf16, DType::Fp16, DType::Fp32, self.target.fp8()]
     }
 
     /// Starts checking an argument, with what holds for all of them.

@@ -1,15 +1,16 @@
 //! An open GPU, with the kernels loaded on it.
 
 use std::{
-    collections::BTreeMap,
     fmt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 use crate::{
-    DType, Result, TensorView,
-    device::{Backend, Facts, cuda::Cuda},
+    DType, Result, Target, TensorView,
+    device::{self, Backend, Facts},
     jit::{Builder, Kernels},
+    target::MainLoop,
+    view::DeviceId,
 };
 
 /// A GPU. Clones, and all that open the same GPU, share its loaded kernels.
@@ -19,23 +20,52 @@ pub struct Device(Arc<Open>);
 struct Open {
     backend: Box<dyn Backend>,
     kernels: Kernels,
+    trusted_loop: OnceLock<MainLoop>,
 }
 
 impl Device {
     /// Opens an NVIDIA GPU in its primary context, the one that PyTorch uses too.
     pub fn cuda(ordinal: u32) -> Result<Self> {
-        static OPEN: Mutex<BTreeMap<u32, Device>> = Mutex::new(BTreeMap::new());
+        Self::open(DeviceId::Cuda(ordinal))
+    }
+
+    /// Opens an AMD GPU.
+    pub fn hip(ordinal: u32) -> Result<Self> {
+        Self::open(DeviceId::Hip(ordinal))
+    }
+
+    /// Opens a small GPU of `target`, such as `"gfx942"`, emulated on the CPU. Its memory is the
+    /// host's, and its calls return when their work is done. It is for testing, not for speed.
+    pub fn emulator(target: &str) -> Result<Self> {
+        Self::open(DeviceId::Emulator(target.parse()?))
+    }
+
+    pub(crate) fn open(id: DeviceId) -> Result<Self> {
+        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(device) = open.get(&ordinal) {
+        if let Some(device) = open.iter().find(|device| device.facts().id == id) {
             return Ok(device.clone());
         }
-        let device = Self::new(Box::new(Cuda::open(ordinal)?), Builder::shared().clone());
-        open.insert(ordinal, device.clone());
+        let device = Self::new(device::open(id)?, Builder::shared().clone());
+        open.push(device.clone());
         Ok(device)
     }
 
+    /// The FP8 format that this device multiplies: e4m3fnuz on gfx942, and e4m3fn elsewhere.
+    pub fn fp8(&self) -> DType {
+        self.target().fp8()
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        self.facts().platform.target
+    }
+
     pub(crate) fn new(backend: Box<dyn Backend>, builder: Arc<Builder>) -> Self {
-        Self(Arc::new(Open { backend, kernels: Kernels::new(builder) }))
+        Self(Arc::new(Open {
+            backend,
+            kernels: Kernels::new(builder),
+            trusted_loop: OnceLock::new(),
+        }))
     }
 
     /// A view of memory that was allocated elsewhere. Strides count elements.
@@ -59,6 +89,11 @@ impl Device {
 
     pub(crate) fn facts(&self) -> &Facts {
         self.0.backend.facts()
+    }
+
+    /// The verdict of the tcgen05 loop's trial.
+    pub(crate) fn trusted_loop(&self) -> &OnceLock<MainLoop> {
+        &self.0.trusted_loop
     }
 
     pub(crate) fn kernels(&self) -> &Kernels {

@@ -8,6 +8,7 @@ use crate::{
     device::{Argument, Grid, Handle, Rows},
     error::require,
     jit::Variant,
+    target::MainLoop,
     template::ArgumentType,
 };
 
@@ -58,13 +59,21 @@ pub struct Stream {
     handle: Handle,
     is_owned: bool,
     sms: usize,
+    /// Overrides the device's.
+    main_loop: Option<MainLoop>,
 }
 
 impl Stream {
     /// A new stream, not ordered against any other.
     pub fn new(device: &Device) -> Result<Self> {
         let handle = device.backend().create_stream()?;
-        Ok(Self { device: device.clone(), handle, is_owned: true, sms: device.facts().sms })
+        Ok(Self {
+            device: device.clone(),
+            handle,
+            is_owned: true,
+            sms: device.facts().sms,
+            main_loop: None,
+        })
     }
 
     /// Uses a `CUstream` that was made elsewhere. Zero is the default stream.
@@ -77,6 +86,7 @@ impl Stream {
             handle: Handle(stream),
             is_owned: false,
             sms: device.facts().sms,
+            main_loop: None,
         }
     }
 
@@ -117,6 +127,14 @@ impl Stream {
 
     pub(crate) fn handle(&self) -> Handle {
         self.handle
+    }
+
+    pub(crate) fn use_main_loop(&mut self, main_loop: MainLoop) {
+        self.main_loop = Some(main_loop);
+    }
+
+    pub(crate) fn main_loop(&self) -> Option<MainLoop> {
+        self.main_loop
     }
 
     pub(crate) fn sms(&self) -> usize {

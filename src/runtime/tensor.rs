@@ -15,23 +15,22 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor of zeros on the stream's device.
     pub fn zeros(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
-        Self::filled(stream, dtype, shape, 0)
-    }
-
-    /// A tensor whose every byte is `byte`.
-    pub(crate) fn filled(stream: &Stream, dtype: DType, shape: &[usize], byte: u8) -> Result<Self> {
-        let device = stream.device().clone();
-        let mut whole = TensorView::new(device.facts().id, 0, dtype, shape, None)?;
-        whole.address = device.backend().allocate(whole.span())?;
-        let tensor = Self { device, whole };
-        tensor.fill(stream, byte)?;
+        let tensor = Self::unfilled(stream, dtype, shape)?;
+        tensor.fill(stream, tensor.rows(), 0)?;
         Ok(tensor)
     }
 
-    pub(crate) fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        if self.admits(stream, self.rows())? {
-            // SAFETY: the rows are this tensor, and the stream is on its device.
-            unsafe { self.device.backend().fill(stream.handle(), self.rows(), byte)? };
+    pub(crate) fn unfilled(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let device = stream.device().clone();
+        let mut whole = TensorView::new(device.facts().id, 0, dtype, shape, None)?;
+        whole.address = device.backend().allocate(whole.span())?;
+        Ok(Self { device, whole })
+    }
+
+    pub(crate) fn fill(&self, stream: &Stream, rows: Rows, byte: u8) -> Result<()> {
+        if self.admits(stream, rows)? {
+            // SAFETY: the rows lie inside this tensor, and the stream is on its device.
+            unsafe { self.device.backend().fill(stream.handle(), rows, byte)? };
         }
         stream.synchronize()
     }
@@ -155,7 +154,7 @@ impl<'a> From<&'a Tensor> for TensorView<'a> {
 
 impl Drop for Tensor {
     fn drop(&mut self) {
-        // SAFETY: `filled` allocated it, and every view of it borrowed from `self`.
+        // SAFETY: `unfilled` allocated it, and every view of it borrowed from `self`.
         unsafe { self.device.backend().free(self.whole.address) }
     }
 }

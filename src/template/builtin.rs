@@ -13,18 +13,31 @@ macro_rules! embed {
 const FILES: &[(&str, &str)] = embed![
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
+    "gemm/gemm_warp.cu",
     "gemm/pack.cu",
+    "gemm/problem.cuh",
     "gemm/scheduler.cuh",
-    "gemm/sm90/fragment.cuh",
-    "gemm/sm90/loader.cuh",
-    "gemm/sm90/main_loop.cuh",
-    "gemm/sm90/pipeline.cuh",
-    "gemm/sm90/split_k.cuh",
-    "gemm/sm90/store.cuh",
+    "gemm/sm_100a/fragment.cuh",
+    "gemm/sm_100a/math.cuh",
+    "gemm/sm_90a/fragment.cuh",
+    "gemm/sm_90a/main_loop.cuh",
+    "gemm/sm_90a/math.cuh",
+    "gemm/sm_90a/split_k.cuh",
+    "gemm/staging.cuh",
     "gemm/tile.cuh",
+    "gemm/tma/loader.cuh",
+    "gemm/tma/pipeline.cuh",
+    "gemm/tma/store.cuh",
+    "gemm/warp/fragment.cuh",
+    "gemm/warp/main_loop.cuh",
+    "include/amd.cuh",
+    "include/amd_matrix.cuh",
+    "include/keywords.cuh",
     "include/numeric.cuh",
     "include/nvidia.cuh",
-    "include/sm90.cuh",
+    "include/nvidia_matrix.cuh",
+    "include/tcgen05.cuh",
+    "include/tma.cuh",
     "include/types.cuh",
     "include/wgmma.cuh",
     "moe/combine.cu",
@@ -44,12 +57,13 @@ fn parse(name: &str) -> Template {
 }
 
 pub(crate) static GEMM: LazyLock<Template> = LazyLock::new(|| parse("gemm/gemm.cu"));
+pub(crate) static GEMM_WARP: LazyLock<Template> = LazyLock::new(|| parse("gemm/gemm_warp.cu"));
 pub(crate) static PACK: LazyLock<Template> = LazyLock::new(|| parse("gemm/pack.cu"));
 pub(crate) static ROUTE: LazyLock<Template> = LazyLock::new(|| parse("moe/route.cu"));
 pub(crate) static SORT: LazyLock<Template> = LazyLock::new(|| parse("moe/sort.cu"));
 pub(crate) static SCATTER: LazyLock<Template> = LazyLock::new(|| parse("moe/scatter.cu"));
 pub(crate) static COMBINE: LazyLock<Template> = LazyLock::new(|| parse("moe/combine.cu"));
 
-pub(crate) fn all() -> [&'static Template; 6] {
-    [&GEMM, &PACK, &ROUTE, &SORT, &SCATTER, &COMBINE]
+pub(crate) fn all() -> [&'static Template; 7] {
+    [&GEMM, &GEMM_WARP, &PACK, &ROUTE, &SORT, &SCATTER, &COMBINE]
 }

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::value::{Kind, Parameter, Value, is_identifier};
-use crate::DType;
+use crate::{DType, Target};
 
 const OPENING: &str = "/* warpsmith";
 const FORMAT: i64 = 1;
@@ -18,6 +18,8 @@ pub(crate) struct Header {
     pub kernel: String,
     #[serde(default)]
     pub about: String,
+    /// Where it can run; everywhere, if absent.
+    pub targets: Option<Vec<String>>,
     /// Dynamic shared memory: a number, or the name of an int parameter.
     pub shared_bytes: Option<Value>,
     #[serde(default)]
@@ -97,6 +99,9 @@ impl Header {
                 return Err(format!("parameter {name} has a name that is reserved"));
             }
             parameter.validate().map_err(|rule| format!("parameter {name}: {rule}"))?;
+        }
+        for name in self.targets.iter_mut().flatten() {
+            *name = name.parse::<Target>().map_err(|error| error.to_string())?.name().into();
         }
         let is =
             |name: &str, kind| self.parameters.get(name).is_some_and(|found| found.kind == kind);

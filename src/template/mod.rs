@@ -9,7 +9,7 @@ mod value;
 
 use std::{
     collections::BTreeMap,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use indexmap::IndexMap;
@@ -44,10 +44,14 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// The template and then each header, for reading.
+    /// The name and text of the template, and then of each header.
+    pub fn files(&self) -> impl Iterator<Item = (&String, &String)> {
+        [(&self.file, &self.text)].into_iter().chain(&self.headers)
+    }
+
+    /// All of them, for reading.
     pub fn listing(&self) -> String {
-        let files = [(&self.file, &self.text)].into_iter().chain(&self.headers);
-        files
+        self.files()
             .map(|(name, text)| format!("// ==== {name} ====\n{text}"))
             .collect::<Vec<_>>()
             .join("\n")
@@ -149,10 +153,19 @@ impl Bound<'_> {
         let mut values = serde_json::json!(self.values);
         values["arguments"] = self.signature().into();
         values["target"] = target.name().into();
+        values["vendor"] = target.vendor().into();
         let refuse = |file: &str, message| Error::Template {
             file: shown(template.folder.as_deref(), file),
             message,
         };
+        if let Some(targets) = &template.header.targets
+            && !targets.iter().any(|name| name == target.name())
+        {
+            return Err(refuse(
+                &template.file,
+                format!("is written for {}, not for {target}", one_of(targets)),
+            ));
+        }
         let render = |file: &str, text: &str| {
             render::render(text, &values).map_err(|message| refuse(file, message))
         };
@@ -164,11 +177,13 @@ impl Bound<'_> {
             if headers.contains_key(&name) {
                 continue;
             }
-            // The compiler would read it behind the id's back, and a change would go unseen.
-            if Path::new(&name).is_absolute() {
+            // A compiler would read such a file behind the id's back, and a change would go unseen.
+            if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_))) {
                 return Err(refuse(
                     &template.file,
-                    format!("includes {name:?} by an absolute path"),
+                    format!(
+                        "includes {name:?} by a path that does not lead straight down from its folder"
+                    ),
                 ));
             }
             if headers.len() == MAX_HEADERS {

@@ -5,8 +5,18 @@ use std::{cell::Cell, io, sync::LazyLock};
 use handlebars::{Handlebars, RenderErrorReason, handlebars_helper};
 
 /// Names that parameters cannot have, because the renderer uses them.
-pub(super) const RESERVED: [&str; 9] =
-    ["arguments", "target", "add", "sub", "mul", "div", "range", "operands", "placeholders"];
+pub(super) const RESERVED: [&str; 10] = [
+    "arguments",
+    "target",
+    "vendor",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "range",
+    "operands",
+    "placeholders",
+];
 
 const MAX_OUTPUT_BYTES: usize = 8 << 20;
 const MAX_NESTING: usize = 16;

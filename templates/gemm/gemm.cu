@@ -2,7 +2,8 @@
 /* warpsmith
 format = 1
 kernel = "gemm"
-about = "out = a times b transposed, dense or grouped, with optional SwiGLU and requantisation"
+about = "out = a times b transposed, dense or grouped, by WGMMA or tcgen05 and tensor copies"
+targets = ["sm_90a", "sm_100a"]
 shared_bytes = "SHARED_BYTES"
 
 [parameters]
@@ -41,36 +42,18 @@ a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */
 // clang-format on
-#include "include/types.cuh"
-
-enum class Scales { none, tensor, row, block };
-enum class Grouping { dense, ends, row_ids, masked };
-enum class Pair { none, share_a, share_b };
+#include "gemm/problem.cuh"
 
 // clang-format off
-using In = {{DTYPE}};
-using Out = {{OUT}};
-constexpr int N = {{N}};
-constexpr int K = {{K}};
-constexpr Scales A_SCALES = Scales::{{A_SCALES}};
-constexpr Scales B_SCALES = Scales::{{B_SCALES}};
-constexpr Grouping GROUPING = Grouping::{{GROUPING}};
-constexpr bool GATED = {{GATED}};
-constexpr int TILE_M = {{TILE_M}};
-constexpr int TILE_N = {{TILE_N}};
 constexpr bool SWAPPED = {{SWAPPED}};
 constexpr Pair PAIR = Pair::{{PAIR}};
 constexpr int SPLIT_K = {{SPLIT_K}};
 constexpr int STORE_PASSES = {{STORE_PASSES}};
-constexpr int SHARED_BYTES = {{SHARED_BYTES}};
-// clang-format on
 
-#include "gemm/epilogue.cuh"
+#include "gemm/{{target}}/math.cuh"
+// clang-format on
 #include "gemm/scheduler.cuh"
-#include "gemm/sm90/loader.cuh"
-#include "gemm/sm90/main_loop.cuh"
-#include "gemm/sm90/split_k.cuh"
-#include "gemm/sm90/store.cuh"
+#include "gemm/tma/loader.cuh"
 
 // A loader warp: walks this block's tiles and feeds their stages to the math warps.
 template <class Loader>
@@ -81,31 +64,6 @@ WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loa
     if constexpr (SPLIT_K > 1) stay_out_of_exchange();
   }
   loader.announce_end(shared, ring);
-}
-
-// The math warpgroups: multiply each tile that arrives, finish it and store it.
-WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Store& store) {
-  const int warpgroup = from_lane(thread_index() / wgmma::THREADS, 0);
-  Ring ring;
-  int exchange_parity = 0;
-  for (Tile tile; receive_tile(shared, ring, tile);) {
-    if (Accumulator::team_rows(tile, warpgroup) <= 0) {
-      skip_tile(shared, ring);
-      continue;
-    }
-    Accumulator sums{warpgroup};
-    multiply_tile(shared, ring, tile, sums);
-
-    Finished share = gather_split(shared, sums, tile, exchange_parity);
-    if (tile.rows > 0) {
-      epilogue.apply(share, tile, shared.row_maxima);
-      store.write(share, tile, shared.staging);
-    }
-    // The lanes part ways while storing. Joining them here lets the assembler keep the ring's
-    // position, and with it every operand descriptor, in uniform registers.
-    sync_warp();
-  }
-  store.drain();
 }
 
 // clang-format off
@@ -119,12 +77,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
 
   if (warp == MATH_WARPS) operands.prefetch_maps();
   if (warp == MATH_WARPS + 1) scales.prefetch_maps();
-  if (warp == 0) shared.init_barriers();
+  if (warp == 0) {
+    shared.init_barriers();
+    sync_warp();
+    prepare_math(shared);
+  }
   sync_after_setup();
   admit_next_kernel();
 
   if (warp >= MATH_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
+    if (HAS_ISSUING_WARP && warp == MATH_WARPS + LOADER_WARPS) issue_products(shared);
     if (warp >= MATH_WARPS + LOADER_WARPS) return;
     await_previous_kernel();
     const Scheduler scheduler{groups, group_count, m};

@@ -1,16 +1,11 @@
-// A unit of work, and what follows from the GEMM's parameters on any architecture.
+// A unit of work. The template defines PAIR and SPLIT_K before it includes this.
 #pragma once
-#include "include/numeric.cuh"
-
-// Matrices of weights that one output needs: a gated product has a gate and an up matrix.
-constexpr int MATRICES = GATED ? 2 : 1;
+#include "gemm/problem.cuh"
 
 // Blocks that work together.
 constexpr int CLUSTER = PAIR == Pair::none ? SPLIT_K : 2;
 
 static_assert(PAIR == Pair::none || SPLIT_K == 1, "a cluster is a pair or a split, not both");
-static_assert(is_fp8<In> == (A_SCALES != Scales::none), "FP8 needs A_SCALES; others take none");
-static_assert(is_fp8<In> == (B_SCALES != Scales::none), "FP8 needs B_SCALES; others take none");
 
 struct alignas(16) Tile {
   int group;

@@ -5,6 +5,7 @@
 
 constexpr int WARP_SIZE = 32;
 using LaneMask = uint32;
+using NativeFp8 = e4m3fn;
 
 // ---- Indices
 
@@ -48,12 +49,20 @@ WS_INLINE void arrive_at(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
-// Kernels are launched so that they may start before the previous one in the stream has ended.
+// From sm_90 on, a kernel may start before the previous one in the stream has ended.
 // Every thread calls this before it touches global memory.
-WS_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+WS_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // Lets the next kernel run up to its own await_previous_kernel.
-WS_INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+WS_INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 WS_INLINE void prefetch(const void* global) { asm volatile("prefetch.L1 [%0];" ::"l"(global)); }
 
@@ -145,8 +154,6 @@ WS_INLINE float reciprocal(float x) {
 
 // ---- Conversions. Narrowing rounds to nearest even; FP8 saturates at 448 and keeps NaN.
 
-WS_INLINE float widen(float x) { return x; }
-WS_INLINE float widen(bf16 x) { return bit_cast<float>(static_cast<uint32>(x.bits) << 16); }
 WS_INLINE float widen(fp16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -158,6 +165,7 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
   if constexpr (is_same<T, fp32>) {
     return {first, second};
   } else if constexpr (is_fp8<T>) {
+    static_assert(is_same<T, NativeFp8>, "this target has the other FP8 format");
     uint16 bits;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(first), "f"(second));
     return bit_cast<Vector<T, 2>>(bits);

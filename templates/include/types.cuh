@@ -1,5 +1,6 @@
 // Element types, strided views and integer helpers. No vendor is named here.
 #pragma once
+#include "include/keywords.cuh"
 
 #define WS_INLINE __device__ __forceinline__
 
@@ -21,6 +22,9 @@ struct fp16 {
 struct e4m3fn {
   uint8 bits;
 };
+struct e4m3fnuz {
+  uint8 bits;
+};
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -28,7 +32,10 @@ template <class A>
 constexpr bool is_same<A, A> = true;
 
 template <class T>
-constexpr bool is_fp8 = is_same<T, e4m3fn>;
+constexpr bool is_fp8 = is_same<T, e4m3fn> || is_same<T, e4m3fnuz>;
+
+template <class T>
+constexpr float FP8_MAX = is_same<T, e4m3fnuz> ? 240.0f : 448.0f;
 
 // Consecutive elements that move as one or two wide accesses.
 template <class T, int COUNT>
@@ -64,6 +71,9 @@ WS_INLINE To bit_cast(const From& from) {
   return both.to;
 }
 
+WS_INLINE float widen(float x) { return x; }
+WS_INLINE float widen(bf16 x) { return bit_cast<float>(static_cast<uint32>(x.bits) << 16); }
+
 // Moves whole words, so that a vector of narrow elements is never split into its elements.
 template <int COUNT, class T>
 WS_INLINE Vector<T, COUNT> load(const T* aligned) {
@@ -77,10 +87,10 @@ WS_INLINE void store(T* aligned, const Vector<T, COUNT>& values) {
   *reinterpret_cast<Words*>(aligned) = bit_cast<Words>(values);
 }
 
-WS_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-WS_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
-WS_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
-WS_INLINE constexpr int clamp(int x, int low, int high) { return lesser(greater(x, low), high); }
+WS_CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
+WS_CONSTEXPR int lesser(int a, int b) { return a < b ? a : b; }
+WS_CONSTEXPR int greater(int a, int b) { return a > b ? a : b; }
+WS_CONSTEXPR int clamp(int x, int low, int high) { return lesser(greater(x, low), high); }
 
 // The largest power of two that divides `x`, up to `limit`.
-WS_INLINE constexpr int power_of_two_factor(int x, int limit) { return lesser(x & -x, limit); }
+WS_CONSTEXPR int power_of_two_factor(int x, int limit) { return lesser(x & -x, limit); }

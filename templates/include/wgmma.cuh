@@ -7,7 +7,6 @@ namespace wgmma {
 constexpr int ROWS = 64;
 constexpr int COLUMNS = {{MMA_N}};
 constexpr int DEPTH_BYTES = 32;
-constexpr int THREADS = 128;
 
 // Thread t holds, in d[4j + 2h + e], row 16 (t / 32) + 8h + (t % 32) / 4 and column
 // 8j + 2 (t % 4) + e.

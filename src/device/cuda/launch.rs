@@ -18,12 +18,14 @@ const MAX_ARGUMENTS: usize = 32;
 const MAX_TENSOR_MAPS: usize = 6;
 
 /// # Safety
-/// As for `Backend::launch`, with the function's context current.
+/// As for `Backend::launch`, with the function's context current. Only GPUs that `can_overlap`
+/// kernels have clusters.
 pub(super) unsafe fn launch(
     stream: Handle,
     function: Function,
     grid: Grid,
     arguments: &[Argument],
+    can_overlap: bool,
 ) -> Result<()> {
     require!(arguments.len() <= MAX_ARGUMENTS, "arguments", "may be at most {MAX_ARGUMENTS}");
     let mut maps = [CUtensorMap { opaque: [0; 16] }; MAX_TENSOR_MAPS];
@@ -31,9 +33,6 @@ pub(super) unsafe fn launch(
     let mut pointers = [ptr::null_mut::<c_void>(); MAX_ARGUMENTS];
     for (pointer, argument) in pointers.iter_mut().zip(arguments) {
         *pointer = match argument {
-            Argument::Int32(value) => ptr::from_ref(value) as *mut c_void,
-            Argument::Fp32(value) => ptr::from_ref(value) as *mut c_void,
-            Argument::View(view) => ptr::from_ref(view) as *mut c_void,
             Argument::TensorMap(map) => {
                 require!(
                     free_maps.len() > 0,
@@ -47,6 +46,7 @@ pub(super) unsafe fn launch(
                 }
                 encoded.cast()
             }
+            plain => plain.pointer().unwrap_or(ptr::null_mut()),
         };
     }
 
@@ -69,7 +69,7 @@ pub(super) unsafe fn launch(
         sharedMemBytes: function.shared_bytes,
         hStream: stream.0 as _,
         attrs: attributes.as_mut_ptr(),
-        numAttrs: if grid.cluster > 1 { 2 } else { 1 },
+        numAttrs: u32::from(can_overlap) + u32::from(grid.cluster > 1),
     };
     // SAFETY: the caller vouches for the handles and arguments. The driver copies what the
     // pointers lead to before it returns, and writes through none of them.

@@ -10,13 +10,17 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUfunction_attribute, CUmemorytype,
-    CUstream_flags, CUstreamCaptureMode,
+    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUfunction_attribute, CUipcMem_flags,
+    CUipcMemHandle, CUmemorytype, CUstream_flags, CUstreamCaptureMode,
 };
 
 use self::driver::call;
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
-use crate::{Error, Result, Target, view::DeviceId};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory};
+use crate::{
+    Error, Result, Target,
+    compiler::{Output, Platform},
+    view::DeviceId,
+};
 
 /// One GPU's primary context, the one that the CUDA runtime and PyTorch use too.
 pub(crate) struct Cuda {
@@ -46,16 +50,11 @@ pub(crate) fn describe(ordinal: u32) -> Result<Facts> {
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    let target = match (major, minor) {
-        (9, 0) => Target::Sm90a,
-        _ => {
-            return Err(Error::Unavailable(format!(
-                "{id} ({name}) is sm_{major}{minor}; the kernels need a Hopper GPU (sm_90)"
-            )));
-        }
-    };
+    let target = super::target_of(id, &name, &format!("sm_{major}{minor}"))?;
     let sms = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    Ok(Facts { id, name, target, sms, driver: driver::version()? })
+    let platform =
+        Platform { target, output: Output::MachineCode, driver: Some(driver::version()?) };
+    Ok(Facts { id, name, platform, sms })
 }
 
 impl Cuda {
@@ -186,6 +185,26 @@ impl Backend for Cuda {
         })
     }
 
+    unsafe fn export(&self, address: u64) -> Result<SharedMemory> {
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: by the trait's contract.
+        self.current(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) })?;
+        Ok(SharedMemory(bytemuck::cast(handle.reserved)))
+    }
+
+    unsafe fn import(&self, memory: SharedMemory) -> Result<u64> {
+        let (mut address, handle) = (0, CUipcMemHandle { reserved: bytemuck::cast(memory.0) });
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: by the trait's contract.
+        self.current(|| unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
+        Ok(address)
+    }
+
+    unsafe fn close(&self, imported: u64) -> Result<()> {
+        // SAFETY: by the trait's contract.
+        self.current(|| unsafe { call!(cuIpcCloseMemHandle(imported)) })
+    }
+
     fn create_stream(&self) -> Result<Handle> {
         let mut stream = ptr::null_mut();
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -234,20 +253,18 @@ impl Backend for Cuda {
         let name =
             CString::new(kernel).map_err(|_| Error::argument("kernel", "holds a NUL character"))?;
         let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the image is whole by the trait's contract, and the name ends in NUL. The
-        // thread's capture mode is relaxed for the load alone, which enqueues nothing.
-        self.current(|| unsafe {
-            call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
-            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            let loaded = call!(cuModuleLoadData(&mut module, binary.as_ptr().cast()))
-                .and_then(|()| call!(cuModuleGetFunction(&mut function, module, name.as_ptr())))
-                .and_then(|()| call!(cuFuncSetAttribute(function, limit, shared_bytes as i32)));
-            if loaded.is_err() && !module.is_null() {
-                let _ = call!(cuModuleUnload(module));
-            }
-            call!(cuThreadExchangeStreamCaptureMode(&mut mode)).and(loaded)
-        })?;
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let mut loaded = Ok(());
+        self.beside_capture(&mut || {
+            // SAFETY: the image is whole by the trait's contract, and the name ends in NUL.
+            loaded = self.current(|| unsafe {
+                call!(cuModuleLoadData(&mut module, binary.as_ptr().cast()))?;
+                call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
+                    .and_then(|()| call!(cuFuncSetAttribute(function, limit, shared_bytes as i32)))
+                    .inspect_err(|_| drop(call!(cuModuleUnload(module))))
+            });
+        });
+        loaded?;
         Ok(Function { handle: Handle(function as usize), shared_bytes })
     }
 
@@ -259,7 +276,25 @@ impl Backend for Cuda {
         arguments: &[Argument],
     ) -> Result<()> {
         // SAFETY: by the trait's contract, and the context is current.
-        self.current(|| unsafe { launch::launch(stream, function, grid, arguments) })
+        self.current(|| unsafe {
+            launch::launch(
+                stream,
+                function,
+                grid,
+                arguments,
+                self.facts.platform.target != Target::Sm89,
+            )
+        })
+    }
+
+    fn beside_capture(&self, work: &mut dyn FnMut()) {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` outlives the call. If it fails, `work` reports what the capture forbids.
+        let mut exchange =
+            || self.current(|| unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) });
+        let relaxed = exchange();
+        work();
+        let _ = relaxed.and_then(|()| exchange());
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {

@@ -1,13 +1,14 @@
-//! Estimates a tiling's time on Hopper. Only the order of the estimates matters.
+//! Estimates a tiling's time. Only the order of the estimates matters.
 //!
 //! The constants are in nanoseconds. They are fitted to the output of
 //! `warpsmith bench gemm --alternatives N` on an H100 and an H200, over dense and grouped shapes of 1 to 4096
-//! rows a group.
+//! rows a group, with WGMMA. The other main loops borrow them, with a rougher time for a stage.
 
 use super::{
     problem::{Grouping, Shape},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling, steps},
 };
+use crate::target::MainLoop;
 
 /// A cycle of the tensor cores, at the clock that a loaded card holds.
 const CYCLE: f32 = 0.63;
@@ -32,6 +33,9 @@ const MISSING_ROW: f32 = 1.0;
 /// Contention for the L2 cache when all SMs are busy, for each byte of `a` or `b` that one loads.
 const L2_A: f32 = 0.0011;
 const L2_B: f32 = 0.002;
+/// A stage of the other main loops, for each sum of the tile.
+const WARP_CELL: f32 = 0.028;
+const TCGEN05_CELL: f32 = 0.01;
 /// Finishing a tile; then for each sum of a thread, by how it is stored.
 const TILE: f32 = 400.0;
 const STORE: f32 = 4.8;
@@ -132,6 +136,11 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
 
 /// One stage of one block: the slowest of the tensor cores, one warpgroup's chain and the loads.
 fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -> f32 {
+    if shape.main_loop != MainLoop::Wgmma {
+        let cells = (tiling.rows * tiling.columns * shape.matrices()) as f32;
+        let cell = if shape.main_loop == MainLoop::Warp { WARP_CELL } else { TCGEN05_CELL };
+        return cell * cells + FEED * tiling.stage_bytes(shape) as f32;
+    }
     let (sums, width) = (tiling.sums(shape) as f32, tiling.mma_width(shape) as f32);
     let parts = 2.0 * sums / width;
     // A narrow instruction waits for shared memory, not for the arithmetic.

@@ -7,6 +7,9 @@ mod run;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;
+mod tma;
+pub(crate) mod trial;
+mod warp;
 
 use self::tiling::Tiling;
 use super::{Operand, Work};

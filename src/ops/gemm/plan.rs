@@ -10,8 +10,6 @@ use dashmap::DashMap;
 use super::{cost, problem::Shape, tiling::Tiling};
 use crate::jit::Variant;
 
-pub(crate) const NOMINAL_SMS: usize = 132;
-
 /// Rows of a group for which the menu is drawn up.
 const ANCHORS: [f32; 11] =
     [8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
@@ -50,9 +48,13 @@ fn draw_up(shape: &Shape) -> Vec<Choice> {
     let mut menu: Vec<Choice> = Vec::new();
     let mut above_rows = f32::NEG_INFINITY;
     for rows in ANCHORS {
-        let (index, best) = cheapest(shape, all.iter(), rows, NOMINAL_SMS);
-        let (_, present) =
-            cheapest(shape, menu.iter().map(|choice| &choice.tiling), rows, NOMINAL_SMS);
+        let (index, best) = cheapest(shape, all.iter(), rows, shape.target.nominal_sms());
+        let (_, present) = cheapest(
+            shape,
+            menu.iter().map(|choice| &choice.tiling),
+            rows,
+            shape.target.nominal_sms(),
+        );
         if menu.is_empty() || best < present * WORTH_A_COMPILE {
             menu.push(Choice {
                 tiling: all[index],

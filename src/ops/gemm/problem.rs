@@ -4,13 +4,10 @@ use std::fmt;
 
 use super::{Gemm, Groups};
 use crate::{
-    DType, Result,
+    DType, Result, Target,
     error::require,
-    ops::{
-        Operand, SCALE_BLOCK, Work,
-        operand::Scales,
-        rules::{Checked, OPERANDS},
-    },
+    ops::{Operand, SCALE_BLOCK, Work, operand::Scales, rules::Checked},
+    target::MainLoop,
 };
 
 pub(crate) use crate::ops::operand::Scaling;
@@ -37,6 +34,8 @@ impl Grouping {
 /// All that is fixed about a product. The number of rows is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
+    pub target: Target,
+    pub main_loop: MainLoop,
     pub n: usize,
     pub k: usize,
     pub groups: usize,
@@ -112,7 +111,7 @@ impl<'a> Gemm<'a> {
 
         let b = work
             .check(b_name, self.b.values)?
-            .of_type(&OPERANDS)?
+            .of_type(&work.operand_types())?
             .of_rank(b_names)?
             .with_columns_in_eights()?;
         let [groups, n, k] = b.extents();
@@ -151,7 +150,7 @@ impl<'a> Gemm<'a> {
             .chain(group_info);
         let values = work
             .check(out_name, self.out.values)?
-            .of_type(&[DType::Bf16, DType::Fp16, DType::Fp32, DType::E4m3fn])?
+            .of_type(&work.result_types())?
             .of_shape(&["groups", "M", "N"][a_from..], &[groups, m, n][a_from..])?
             .with_contiguous_rows()?
             .writable()?
@@ -166,6 +165,8 @@ impl<'a> Gemm<'a> {
             if grouping == Grouping::Masked { m as f32 } else { m as f32 / groups.max(1) as f32 };
         let hint = self.expected_rows.filter(|_| grouping != Grouping::Dense);
         let shape = Shape {
+            target: work.target,
+            main_loop: work.main_loop,
             n,
             k,
             groups,

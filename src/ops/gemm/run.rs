@@ -6,13 +6,15 @@ use super::{
     plan,
     problem::{Grouping, Matrix, Problem, Scaling},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling},
+    warp,
 };
 use crate::{
-    Result,
+    Error, Result,
     device::{Argument, Grid, Rows, TensorMap},
     error::require,
     ops::{MAX_EXTENT, ROW_ALIGNMENT, Work, operand::Scales, rules::Checked},
     runtime::Step,
+    target::MainLoop,
 };
 
 pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<()> {
@@ -44,17 +46,52 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     };
     let units = row_units.saturating_mul(shape.n.div_ceil(unit_columns));
     require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
-    let cluster = tiling.cluster();
-    let clusters = units.min(work.sms / cluster).max(1);
-    let grid = Grid { blocks: clusters * cluster, threads: tiling.threads(), cluster };
+    let out_is_aligned =
+        out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
+    let mut arguments = Vec::with_capacity(16);
+    let (threads, blocks, scales_are_mapped) = if shape.main_loop == MainLoop::Warp {
+        arguments.extend(
+            [Some(a), Some(b), up.as_ref()]
+                .map(|matrix| Argument::from(matrix.map(|matrix| matrix.values.view))),
+        );
+        let block = warp::Block::of(shape, &tiling)
+            .ok_or_else(|| Error::argument("tiling", "is not offered"))?;
+        (block.threads, work.sms * block.per_sm, None)
+    } else {
+        let maps = tensor_maps(problem, &tiling, out_is_aligned);
+        arguments.extend(maps.map(Argument::TensorMap));
+        (tiling.threads(), work.sms, Some(maps[3].is_some()))
+    };
+    arguments.extend([
+        out.values.view.into(),
+        a.scales.into(),
+        b.scales.into(),
+        up.map_or(Scales::NONE, |up| up.scales).into(),
+        out.scales.into(),
+        groups.map(|groups| groups.view).into(),
+        shape.groups.into(),
+        Argument::from(*m),
+    ]);
+    arguments.extend(scales_are_mapped.into_iter().chain([out_is_aligned]).map(Argument::from));
 
+    let cluster = tiling.cluster();
+    let clusters = units.min(blocks / cluster).max(1);
+    work.launch(variant, Grid { blocks: clusters * cluster, threads, cluster }, arguments);
+    Ok(())
+}
+
+/// Those of `a`, `b`, `up`, the scales of `a`, and `out`.
+fn tensor_maps(
+    problem: &Problem<'_>,
+    tiling: &Tiling,
+    out_is_aligned: bool,
+) -> [Option<TensorMap>; 5] {
+    let Problem { shape, a, b, up, out, .. } = problem;
     // Each block of a pair loads half of the tile that they share.
     let load_map = |matrix: &Matrix<'_>, rows: usize, shared_in: Pair| {
         let rows = if tiling.pair == shared_in { rows / 2 } else { rows };
         TensorMap::new(&matrix.values, rows, STAGE_ROW_BYTES)
     };
-    let out_is_aligned =
-        out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
     let out_map = (out_is_aligned && !tiling.swapped).then(|| {
         let (rows, row_bytes) = tiling.store_box(shape);
         TensorMap::new(&out.values, rows, row_bytes)
@@ -70,25 +107,14 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
             is_swizzled: false,
             ..TensorMap::new(&columns, 1, 4 * tiling.scale_rows(shape))
         });
-    let arguments = vec![
-        Argument::TensorMap(Some(load_map(a, tiling.rows, Pair::ShareA))),
-        Argument::TensorMap(Some(load_map(b, tiling.columns, Pair::ShareB))),
-        Argument::TensorMap(up.as_ref().map(|up| load_map(up, tiling.columns, Pair::ShareB))),
-        Argument::TensorMap(scales_map),
-        Argument::TensorMap(out_map),
-        out.values.view.into(),
-        a.scales.into(),
-        b.scales.into(),
-        up.map_or(Scales::NONE, |up| up.scales).into(),
-        out.scales.into(),
-        groups.map(|groups| groups.view).into(),
-        shape.groups.into(),
-        (*m).into(),
-        scales_map.is_some().into(),
-        out_is_aligned.into(),
-    ];
-    work.launch(variant, grid, arguments);
-    Ok(())
+    let weights = |matrix| load_map(matrix, tiling.columns, Pair::ShareB);
+    [
+        Some(load_map(a, tiling.rows, Pair::ShareA)),
+        Some(weights(b)),
+        up.as_ref().map(weights),
+        scales_map,
+        out_map,
+    ]
 }
 
 /// An empty sum is zero. This writes every row, whether or not a group uses it.

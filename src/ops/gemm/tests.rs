@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
-    Operand, Result,
+    Operand, Result, Target,
     device::Argument,
     ops::Work,
     runtime::Step,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 fn plan_on(gemm: Gemm<'_>, sms: usize) -> Result<Vec<Step>> {
-    let mut work = Work::new(DeviceId::Imaginary, sms);
+    let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
     gemm.plan(&mut work).map(|()| work.steps)
 }
 
@@ -91,6 +91,24 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
 }
 
 #[test]
+fn each_target_takes_only_its_own_fp8() {
+    let plan_for = |target, dtype| {
+        let operand = |rows| Operand::scaled(imaginary(dtype, &[rows, 128]), imaginary(Fp32, &[]));
+        Gemm::new(operand(5), operand(24), imaginary(Bf16, &[5, 24])).plan(&mut Work::new(
+            DeviceId::Imaginary,
+            target,
+            4,
+        ))
+    };
+    assert!(
+        plan_for(Target::Gfx942, DType::E4m3fnuz).is_ok()
+            && plan_for(Target::Gfx950, E4m3fn).is_ok()
+    );
+    assert_refused(plan_for(Target::Gfx942, E4m3fn), "b: ", "not e4m3fn; `to_fnuz` converts it");
+    assert_refused(plan_for(Target::Sm90a, DType::E4m3fnuz), "b: ", "not e4m3fnuz");
+}
+
+#[test]
 fn an_empty_result_launches_nothing_and_an_empty_sum_is_zero() {
     let product = |m, n, k| {
         Gemm::new(imaginary(Bf16, &[m, k]), imaginary(Bf16, &[n, k]), imaginary(Bf16, &[m, n]))
@@ -104,7 +122,8 @@ fn an_empty_result_launches_nothing_and_an_empty_sum_is_zero() {
 fn the_shape_of_scales_decides_what_they_cover() {
     let scaling = |scales: &[usize]| {
         let b = Operand::scaled(imaginary(E4m3fn, &[4, 300, 256]), imaginary(Fp32, scales));
-        let found = b.input_scales(&Work::new(DeviceId::Imaginary, 1), "b", 128).unwrap();
+        let found =
+            b.input_scales(&Work::new(DeviceId::Imaginary, Target::Sm90a, 1), "b", 128).unwrap();
         let Argument::View(indexed) = found.into() else { panic!("scales are a view") };
         (found.scaling, indexed.strides)
     };
@@ -125,23 +144,44 @@ fn any_shape() -> impl Strategy<Value = Shape> {
     ]);
     let types =
         (prop::sample::select(vec![Bf16, E4m3fn]), prop::sample::select(vec![Bf16, Fp32, E4m3fn]));
-    (1..40_000usize, 1..3000usize, 1..1024usize, grouping, types, any::<bool>()).prop_map(
-        |(n, eights, groups, grouping, (dtype, out), gated): (_, _, _, _, (DType, _), _)| {
-            let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
-            let groups = if grouping == Grouping::Dense { 1 } else { groups };
-            Shape {
-                n,
-                k: 8 * eights,
-                groups,
-                grouping,
-                dtype,
-                out,
-                a_scaling: scaling,
-                b_scaling: scaling,
-                gated,
-            }
-        },
+    (
+        1..40_000usize,
+        1..3000usize,
+        1..1024usize,
+        grouping,
+        types,
+        any::<bool>(),
+        prop::sample::select(&Target::ALL[..]),
     )
+        .prop_map(
+            |(n, eights, groups, grouping, (dtype, out), gated, target): (
+                _,
+                _,
+                _,
+                _,
+                (DType, DType),
+                _,
+                Target,
+            )| {
+                let [dtype, out] =
+                    [dtype, out].map(|dtype| if dtype.is_fp8() { target.fp8() } else { dtype });
+                let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
+                let groups = if grouping == Grouping::Dense { 1 } else { groups };
+                Shape {
+                    target,
+                    main_loop: target.main_loop(),
+                    n,
+                    k: 8 * eights,
+                    groups,
+                    grouping,
+                    dtype,
+                    out,
+                    a_scaling: scaling,
+                    b_scaling: scaling,
+                    gated,
+                }
+            },
+        )
 }
 
 proptest! {

@@ -1,13 +1,14 @@
-//! The ways in which the Hopper kernel can cut up a product. Its static assertions are the
-//! authority on what is possible; tests compile what is offered here.
+//! How a product is cut up among blocks.
 
 use std::fmt;
 
-use super::problem::{Grouping, Scaling, Shape};
-use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
+use super::{problem::Shape, warp};
+use crate::{
+    jit::Variant,
+    target::MainLoop,
+    template::{Template, Value},
+};
 
-/// The most that a block can have, and the template's default.
-const SHARED_BYTES: usize = 232_448;
 /// The depth of a stage.
 pub(super) const STAGE_ROW_BYTES: usize = 128;
 
@@ -21,7 +22,7 @@ pub(crate) enum Pair {
 }
 
 impl Pair {
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::None => "none",
             Self::ShareA => "share_a",
@@ -30,7 +31,7 @@ impl Pair {
     }
 }
 
-/// See the parameters of templates/gemm/gemm.cu.
+/// See the parameters of templates/gemm/gemm.cu. Only WGMMA has other forms than the plain one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tiling {
     pub rows: usize,
@@ -42,68 +43,17 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// Every tiling that is offered for `shape`. There is always one.
-    pub fn all(shape: &Shape) -> Vec<Self> {
-        let mut all = Vec::new();
-        let plain = Self {
-            rows: 0,
-            columns: 0,
-            swapped: false,
-            pair: Pair::None,
-            split: 1,
-            store_passes: 1,
-        };
-        for rows in [8, 16, 32, 48, 64, 96, 128] {
-            for columns in [64, 128, 256] {
-                all.extend([1, 2, 3, 4, 6, 8].map(|split| Self {
-                    rows,
-                    columns,
-                    swapped: true,
-                    split,
-                    ..plain
-                }));
-            }
-        }
-        let widths: [(usize, &[usize]); 2] = [
-            (64, &[16, 32, 48, 64, 96, 112, 128, 192, 256]),
-            (128, &[32, 64, 96, 112, 128, 160, 176, 192, 224, 256]),
-        ];
-        for (rows, widths) in widths {
-            for &columns in widths {
-                for pair in [Pair::None, Pair::ShareA, Pair::ShareB] {
-                    all.extend([1, 2].map(|store_passes| Self {
-                        rows,
-                        columns,
-                        pair,
-                        store_passes,
-                        ..plain
-                    }));
-                }
-            }
-        }
-        all.retain(|tiling| tiling.suits(shape));
-        all
+    pub(super) const fn plain(rows: usize, columns: usize) -> Self {
+        Self { rows, columns, swapped: false, pair: Pair::None, split: 1, store_passes: 1 }
     }
 
-    fn suits(&self, shape: &Shape) -> bool {
-        let pass_bytes = self.columns / self.store_passes * shape.out.size();
-        let exchange_bytes =
-            self.split * self.rows / self.finishers() * self.columns * shape.matrices() * 4;
-        let stages = self.stages(shape);
-        let one_pass = Self { store_passes: 1, ..*self }.stages(shape);
-        self.wide(shape) <= 256
-            && self.registers(shape) <= 200
-            && stages >= 3
-            && (!shape.out.is_fp8() || self.columns == SCALE_BLOCK)
-            && (shape.grouping != Grouping::RowIds || 128usize.is_multiple_of(self.rows))
-            // A group's last rows would leave half of such a pair idle.
-            && (self.pair != Pair::ShareB || shape.grouping == Grouping::Dense)
-            && (self.pair != Pair::ShareA || shape.n > self.columns)
-            && (self.split == 1 || (steps(shape) >= 2 * self.split && exchange_bytes <= stages * self.stage_bytes(shape)))
-            && self.columns.is_multiple_of(16 * self.store_passes)
-            && pass_bytes.is_multiple_of(32)
-            // A second pass is worth it only where it buys a stage that is missed.
-            && (self.store_passes == 1 || (one_pass < 5 && stages > one_pass))
+    /// Every tiling that is offered for `shape`. There is always one.
+    pub fn all(shape: &Shape) -> Vec<Self> {
+        match shape.main_loop {
+            MainLoop::Wgmma => Self::all_for_wgmma(shape),
+            MainLoop::Tcgen05 => Self::all_for_tcgen05(shape),
+            MainLoop::Warp => warp::all(shape),
+        }
     }
 
     /// Rows and columns that one cluster computes.
@@ -119,83 +69,26 @@ impl Tiling {
         if self.pair == Pair::None { self.split } else { 2 }
     }
 
-    pub fn math_groups(&self) -> usize {
-        let tall = if self.swapped { self.columns } else { self.rows };
-        if tall > 64 { 2 } else { 1 }
-    }
-
-    pub(super) fn threads(&self) -> usize {
-        (self.math_groups() + 1) * 128
-    }
-
-    /// The side of the tile that lies along the matrix instruction's width.
-    fn wide(&self, shape: &Shape) -> usize {
-        if self.swapped { self.rows } else { self.columns * shape.matrices() }
-    }
-
-    /// Sums that each math thread holds.
-    pub(super) fn sums(&self, shape: &Shape) -> usize {
-        self.rows * self.columns * shape.matrices() / (self.math_groups() * 128)
-    }
-
-    /// FP8 needs room for one instruction's result beside the sums, so a wide tile takes two.
-    pub(super) fn mma_width(&self, shape: &Shape) -> usize {
-        let wide = self.wide(shape);
-        if shape.dtype.is_fp8() && wide > 192 { wide / 2 } else { wide }
-    }
-
-    /// A math thread's registers for sums, partial sums and scales.
-    fn registers(&self, shape: &Shape) -> usize {
-        let partial = if shape.dtype.is_fp8() { self.mma_width(shape) / 2 } else { 0 };
-        let row_scales =
-            if self.swapped && shape.a_scaling == Scaling::Block { self.rows / 4 } else { 0 };
-        let runs =
-            if shape.b_scaling == Scaling::Block { self.runs() * shape.matrices() } else { 0 };
-        self.sums(shape) + partial + row_scales + runs
-    }
-
-    /// Stretches of columns that each fetch their own block scale.
-    pub(super) fn runs(&self) -> usize {
-        self.columns / power_of_two_factor(self.columns, SCALE_BLOCK)
-    }
-
     pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
         (self.rows + self.columns * shape.matrices()) * STAGE_ROW_BYTES
     }
 
-    /// Blocks of a split that each finish some of the rows.
-    fn finishers(&self) -> usize {
-        (1..=self.split).rev().find(|count| (self.rows / 8).is_multiple_of(*count)).unwrap_or(1)
-    }
-
-    /// Block scales of `a` that a stage has room for.
-    pub(super) fn scale_rows(&self, shape: &Shape) -> usize {
-        match (shape.a_scaling, shape.grouping) {
-            (Scaling::Block, Grouping::Ends) => self.rows + 4,
-            (Scaling::Block, _) => self.rows,
-            _ => 4,
+    pub fn variant(&self, shape: &Shape) -> Variant {
+        if shape.main_loop == MainLoop::Warp {
+            warp::variant(shape, self)
+        } else {
+            self.tma_variant(shape)
         }
     }
 
-    /// At most as many as the kernel fits.
-    pub(super) fn stages(&self, shape: &Shape) -> usize {
-        let staging =
-            self.rows / self.finishers() * self.columns / self.store_passes * shape.out.size();
-        let row_maxima = if self.swapped { 32 * self.rows + 8 } else { 24 };
-        let notes = (4 * self.scale_rows(shape) + 16 + 4 * self.runs() * shape.matrices())
-            .next_multiple_of(128)
-            + 16;
-        SHARED_BYTES.saturating_sub(staging + row_maxima) / (self.stage_bytes(shape) + notes)
-    }
-
-    /// Rows and row bytes of the box in which a warpgroup stores its results.
-    pub(super) fn store_box(&self, shape: &Shape) -> (usize, usize) {
-        let pass_bytes = self.columns / self.store_passes * shape.out.size();
-        (self.rows / self.math_groups(), power_of_two_factor(pass_bytes, 128))
-    }
-
-    pub fn variant(&self, shape: &Shape) -> Variant {
-        let settings = vec![
+    /// The parameters that every GEMM template has, and the template's `own`.
+    pub(super) fn variant_of(
+        &self,
+        template: &'static Template,
+        shape: &Shape,
+        own: impl IntoIterator<Item = (&'static str, Value)>,
+    ) -> Variant {
+        let common = [
             ("N", shape.n.into()),
             ("K", shape.k.into()),
             ("DTYPE", shape.dtype.into()),
@@ -206,23 +99,14 @@ impl Tiling {
             ("GATED", shape.gated.into()),
             ("TILE_M", self.rows.into()),
             ("TILE_N", self.columns.into()),
-            ("MMA_N", self.mma_width(shape).into()),
-            ("SWAPPED", self.swapped.into()),
-            ("PAIR", self.pair.name().into()),
-            ("SPLIT_K", self.split.into()),
-            ("STORE_PASSES", self.store_passes.into()),
         ];
-        Variant::new(&builtin::GEMM, settings)
+        Variant::new(template, common.into_iter().chain(own).collect())
     }
 }
 
 /// Stages that a tile's whole depth takes.
 pub(super) fn steps(shape: &Shape) -> usize {
     (shape.k * shape.dtype.size()).div_ceil(STAGE_ROW_BYTES)
-}
-
-fn power_of_two_factor(number: usize, limit: usize) -> usize {
-    limit.min(1 << number.trailing_zeros())
 }
 
 impl fmt::Display for Tiling {

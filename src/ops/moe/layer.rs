@@ -4,11 +4,11 @@ use super::{
     Router, check_experts, check_slots, combine, scatter, slots_of, sort, workspace::Cutter,
 };
 use crate::{
-    DType, Gemm, Groups, Operand, Result, Stream, TensorView,
+    DType, Gemm, Groups, Operand, Result, Stream, Target, TensorView,
     error::require,
     ops::{
         ROW_ALIGNMENT, SCALE_BLOCK, Work,
-        rules::{Checked, HALVES, OPERANDS},
+        rules::{Checked, HALVES},
     },
     view::DeviceId,
 };
@@ -60,8 +60,10 @@ impl<'a> Mlp<'a> {
         for ((name, operand), (dimensions, shape)) in
             names.into_iter().zip([self.gate, self.up, self.down]).zip([&wide, &wide, &tall])
         {
-            let values =
-                work.check(name, operand.values)?.of_type(&OPERANDS)?.of_type(&[self.dtype()])?;
+            let values = work
+                .check(name, operand.values)?
+                .of_type(&work.operand_types())?
+                .of_type(&[self.dtype()])?;
             values
                 .of_rank(dimensions)?
                 .of_shape(dimensions, shape)?
@@ -147,7 +149,14 @@ impl<'a> Layer<'a> {
     /// A layer of 1 to 1024 `experts`. Hidden and intermediate sizes are multiples of 8. Several
     /// shared experts are given as one of their summed intermediate size; its format may differ.
     pub fn new(experts: Mlp<'a>, shared: Option<Mlp<'a>>) -> Result<Self> {
-        let work = Work::new(experts.gate.values.device, 1);
+        // Whether the device has this FP8 format is checked by each call, which knows its target.
+        let is_fnuz =
+            [Some(experts), shared].into_iter().flatten().any(|mlp| mlp.dtype() == DType::E4m3fnuz);
+        let work = Work::new(
+            experts.gate.values.device,
+            if is_fnuz { Target::Gfx942 } else { Target::Sm90a },
+            1,
+        );
         let gate = work.check(EXPERT_NAMES[0], experts.gate.values)?;
         let [count, _, hidden] = gate.of_rank(&["experts", "intermediate", "hidden"])?.extents();
         check_experts(EXPERT_NAMES[0], count)?;
@@ -230,11 +239,15 @@ impl<'a> Layer<'a> {
         workspace: TensorView<'_>,
     ) -> Result<(usize, usize, Intermediates)> {
         let [experts, _, hidden] = work.check(EXPERT_NAMES[0], self.experts.gate.values)?.extents();
+        for (name, mlp) in [(EXPERT_NAMES[0], Some(self.experts)), (SHARED_NAMES[0], self.shared)] {
+            mlp.map(|mlp| work.check(name, mlp.gate.values)?.of_type(&work.operand_types()))
+                .transpose()?;
+        }
         let dimensions = ["tokens", "hidden"];
         let tokens = x.values.extents()[1];
         let values = work
             .check("x", x.values)?
-            .of_type(&OPERANDS)?
+            .of_type(&work.operand_types())?
             .of_rank(&dimensions)?
             .of_shape(&dimensions, &[tokens, hidden])?;
         let out =

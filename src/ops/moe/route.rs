@@ -151,7 +151,7 @@ impl<'a> Router<'a> {
         work.launch_over(
             Variant::new(&builtin::ROUTE, settings),
             tokens.div_ceil(WARPS),
-            WARPS * 32,
+            WARPS * work.target.warp_size(),
             arguments,
         );
         Ok(())

@@ -5,10 +5,7 @@ use crate::{
     DType, Operand, Result, Stream, TensorView,
     error::require,
     jit::Variant,
-    ops::{
-        Work,
-        rules::{FLOATS, OPERANDS},
-    },
+    ops::{Work, rules::FLOATS},
     template::builtin,
 };
 
@@ -27,7 +24,7 @@ pub fn scatter<'a>(
 }
 
 /// Quantises `x` `[rows, K]` (bf16, fp16 or fp32) to FP8 with a scale for each 1x128 block:
-/// `max(largest magnitude, 1e-10) / 448`. K is a multiple of 8, and the rows of both tensors start
+/// `max(largest magnitude, 1e-10)` over the format's largest value. K is a multiple of 8, and the rows of both tensors start
 /// at multiples of 16 bytes.
 pub fn quantize<'a>(stream: &Stream, x: impl Into<TensorView<'a>>, out: Operand<'a>) -> Result<()> {
     Work::run(stream, |work| plan_quantize(work, x.into(), out))
@@ -35,7 +32,7 @@ pub fn quantize<'a>(stream: &Stream, x: impl Into<TensorView<'a>>, out: Operand<
 
 pub(super) fn plan_quantize(work: &mut Work, x: TensorView<'_>, out: Operand<'_>) -> Result<()> {
     work.check("x", x)?.of_type(&FLOATS)?;
-    work.check("out", out.values)?.of_type(&[DType::E4m3fn])?;
+    work.check("out", out.values)?.of_type(&[work.target.fp8()])?;
     plan(work, x.into(), None, out)
 }
 
@@ -48,7 +45,7 @@ pub(super) fn plan(
     const THREADS: usize = 128;
     let values = work
         .check("x", x.values)?
-        .of_type(&[DType::Bf16, DType::Fp16, DType::Fp32, DType::E4m3fn])?
+        .of_type(&work.result_types())?
         .of_rank(&["tokens", "hidden"])?
         .with_columns_in_eights()?
         .with_aligned_rows()?;
@@ -62,7 +59,7 @@ pub(super) fn plan(
     let out_rows = if rows.is_some() { out.values.extents()[1] } else { tokens };
     let sorted = work
         .check("out", out.values)?
-        .of_type(&OPERANDS)?
+        .of_type(&work.operand_types())?
         .of_shape(&["rows", "hidden"], &[out_rows, hidden])?
         .with_aligned_rows()?
         .writable()?
@@ -71,7 +68,7 @@ pub(super) fn plan(
     require!(
         to == from || to.is_fp8(),
         "out",
-        "must be e4m3fn or have the type of x, {from}, not {to}"
+        "must be FP8 or have the type of x, {from}, not {to}"
     );
     let out_scales = out.output_scales(work, "out")?;
     out_scales.given.map(|scales| scales.apart_from(inputs.chain([sorted]))).transpose()?;

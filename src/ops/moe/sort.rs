@@ -53,9 +53,13 @@ pub(super) fn plan(
 
     // Even without slots one block runs, to write the ends.
     let slots = tokens * top_k;
-    let warp_slots = slots.div_ceil(work.sms * WARPS).next_power_of_two().max(32);
-    let grid =
-        Grid { blocks: slots.div_ceil(warp_slots * WARPS).max(1), threads: WARPS * 32, cluster: 1 };
+    let warp_slots =
+        slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
+    let grid = Grid {
+        blocks: slots.div_ceil(warp_slots * WARPS).max(1),
+        threads: WARPS * work.target.warp_size(),
+        cluster: 1,
+    };
     let settings =
         vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
     let arguments = vec![

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::{Layer, Mlp, Router, Routing, Scoring};
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64, Uint8},
-    Operand, Result, TensorView,
+    Operand, Result, Target, TensorView,
     ops::Work,
     padded_pitch,
     runtime::Step,
@@ -38,7 +38,7 @@ fn plan(
     routing: &Routing<'_>,
     workspace: TensorView<'_>,
 ) -> Result<Vec<String>> {
-    let mut work = Work::new(DeviceId::Imaginary, 132);
+    let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, 132);
     layer.plan(&mut work, x.into(), routing, imaginary(Bf16, x.shape()), workspace)?;
     Ok(work
         .steps

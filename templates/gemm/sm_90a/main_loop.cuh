@@ -1,6 +1,6 @@
 // The math warpgroups' side of the ring: multiplies stages as they arrive.
 #pragma once
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/tma/pipeline.cuh"
 
 // Waits for the next tile's first stage. False when there is none.
 WS_INLINE bool receive_tile(Shared& shared, const Ring& ring, Tile& tile) {

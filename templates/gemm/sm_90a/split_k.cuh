@@ -2,7 +2,7 @@
 // rows from every block, into its drained stages, and adds them in rank order. The result has the
 // same bits on every run and needs no workspace.
 #pragma once
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/tma/pipeline.cuh"
 
 constexpr int RECEIVED_BYTES = SPLIT_K * Finished::SIZE * MATH_THREADS * sizeof(float);
 // The barrier at which the math warps hand the stages back to the loaders. Teams use 1 and 2.
@@ -41,7 +41,7 @@ WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile, int& par
       if (finisher * Finished::TEAM_ROWS >= tile.rows) break;
       const uint32 slot =
           address_in_block(inbox + rank_in_cluster() * QUADS * MATH_THREADS, finisher);
-      const uint32 barrier = address_in_block(&shared.received, finisher);
+      const uint32 barrier = address_in_block(&shared.loop.received, finisher);
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
         const int quad = (i / PER_SLAB * FINISHERS + finisher) * PER_SLAB + i % PER_SLAB;
@@ -54,8 +54,8 @@ WS_INLINE Finished gather_split(Shared& shared, Sums& sums, Tile& tile, int& par
     tile.rows = lesser(tile.rows - skipped, Finished::TEAM_ROWS);
     Finished share{sums.warpgroup};
     if (tile.rows > 0) {
-      if (thread_index() == 0) shared.received.arrive_expecting(RECEIVED_BYTES);
-      shared.received.wait(parity);
+      if (thread_index() == 0) shared.loop.received.arrive_expecting(RECEIVED_BYTES);
+      shared.loop.received.wait(parity);
       parity ^= 1;
 #pragma unroll
       for (int i = 0; i < SPLIT_K * QUADS; ++i) {

@@ -4,11 +4,12 @@
 // are tall and weights wide. With few tokens the two are swapped, as the width can be as low as 8.
 #pragma once
 #include "gemm/tile.cuh"
+#include "include/tma.cuh"
 #include "include/wgmma.cuh"
 
 constexpr int TALL = SWAPPED ? TILE_N : TILE_M;
 constexpr int MATH_GROUPS = TALL > wgmma::ROWS ? 2 : 1;
-constexpr int MATH_THREADS = MATH_GROUPS * wgmma::THREADS;
+constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
 constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
 // Rows of the tall operand that one warpgroup takes from each matrix.
 constexpr int GROUP_TALL = TALL / MATH_GROUPS;
@@ -29,6 +30,8 @@ struct Fragment {
   static constexpr int TEAMS = SWAPPED ? 1 : MATH_GROUPS;
   static constexpr int TEAM_THREADS = MATH_THREADS / TEAMS;
   static constexpr int TEAM_ROWS = TOKENS / TEAMS;
+  // Whether a warp holds its sums as the 8x8 matrices that store_matrices takes.
+  static constexpr bool HOLDS_MATRICES = !SWAPPED;
 
   int warpgroup;
   // Slab after slab, each in the order of wgmma::Accumulators.
@@ -93,7 +96,7 @@ struct Fragment {
 
  private:
   WS_INLINE int along_tall(int i) const {
-    const int warp = thread_index() % wgmma::THREADS / WARP_SIZE;
+    const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
     return warpgroup * GROUP_TALL + i / 2 * wgmma::ROWS + warp * 16 + i % 2 * 8 + lane_index() / 4;
   }
 
@@ -106,7 +109,7 @@ static_assert(Accumulator::WIDE % wgmma::COLUMNS == 0, "MMA_N must divide the ti
 static_assert(Accumulator::SIZE <= 192, "the tile's sums do not fit in registers");
 
 // In a split, this many blocks each finish a share of the tile's rows, eight at the least.
-WS_INLINE constexpr int count_finishers() {
+WS_CONSTEXPR int count_finishers() {
   int count = SPLIT_K;
   while (TILE_M / 8 % count != 0) --count;
   return count;
@@ -115,3 +118,15 @@ constexpr int FINISHERS = count_finishers();
 
 // What the epilogue and the store see.
 using Finished = Fragment<TILE_M / FINISHERS>;
+
+constexpr int ROW_MAXIMA = SWAPPED && is_fp8<Out> ? MATH_WARPS * TILE_M / FINISHERS : 4;
+constexpr int STAGE_READERS = MATH_WARPS;
+
+struct LoopState {
+  // Counts the sums that arrive from a split.
+  Barrier received;
+
+  WS_INLINE void init() {
+    if constexpr (SPLIT_K > 1) received.init(1);
+  }
+};

@@ -1,7 +1,7 @@
 // Fills the stages. One warp copies the operands and another the block scales: issuing a stage's
 // copies takes a warp longer than a small tile takes to multiply.
 #pragma once
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/tma/pipeline.cuh"
 
 // All lanes of a warp run a loader together.
 struct OperandLoader {

@@ -1,4 +1,4 @@
-//! NVRTC, opened by path.
+//! NVRTC and hipRTC, which have the same interface, opened by path.
 //!
 //! cudarc's own loader takes whichever library the dynamic linker finds by name. That could differ
 //! from the one whose fingerprint goes into the cache, so this table is opened here.
@@ -12,6 +12,7 @@ use std::{
 
 use libloading::Library;
 
+use super::{Output, locate::Kind};
 use crate::template::Source;
 
 type Program = *mut c_void;
@@ -20,7 +21,7 @@ type Strings = *const *const c_char;
 type GetSize = unsafe extern "C" fn(Program, *mut usize) -> Status;
 type GetBytes = unsafe extern "C" fn(Program, *mut c_char) -> Status;
 
-pub(super) struct Nvrtc {
+pub(super) struct Rtc {
     pub version: (u32, u32),
     create: unsafe extern "C" fn(
         *mut Program,
@@ -33,24 +34,30 @@ pub(super) struct Nvrtc {
     compile: unsafe extern "C" fn(Program, c_int, Strings) -> Status,
     destroy: unsafe extern "C" fn(*mut Program) -> Status,
     log: (GetSize, GetBytes),
-    cubin: (GetSize, GetBytes),
+    code: (GetSize, GetBytes),
+    /// Only hipRTC has it.
+    bitcode: Option<(GetSize, GetBytes)>,
 }
 
-impl Nvrtc {
-    pub fn open(path: &Path) -> Result<Self, String> {
-        // SAFETY: the file is NVIDIA's library, whose initialisers have no preconditions. Each
-        // symbol is given the type that nvrtc.h declares, and stays valid as nothing is unloaded.
+impl Rtc {
+    pub fn open(kind: Kind, path: &Path) -> Result<Self, String> {
+        // SAFETY: the file is a vendor's library, whose initialisers have no preconditions. Each
+        // symbol is given the type that its header declares, and stays valid as nothing is unloaded.
         unsafe {
             let open =
                 |path: &Path| Library::new(path).map(|library| &*Box::leak(Box::new(library)));
             let library = open(path).map_err(|error| with_source(&error))?;
+            let (prefix, code) =
+                if kind == Kind::Nvrtc { ("nvrtc", "CUBIN") } else { ("hiprtc", "Code") };
             macro_rules! symbol {
                 ($name:literal) => {
-                    *library.get($name).map_err(|error| with_source(&error))?
+                    *library
+                        .get(format!("{prefix}{}", format!($name)))
+                        .map_err(|error| with_source(&error))?
                 };
             }
             let get_version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status =
-                symbol!("nvrtcVersion");
+                symbol!("Version");
             let (mut major, mut minor) = (0, 0);
             get_version(&mut major, &mut minor);
 
@@ -61,20 +68,26 @@ impl Nvrtc {
             }
             Ok(Self {
                 version: (major as u32, minor as u32),
-                create: symbol!("nvrtcCreateProgram"),
-                compile: symbol!("nvrtcCompileProgram"),
-                destroy: symbol!("nvrtcDestroyProgram"),
-                log: (symbol!("nvrtcGetProgramLogSize"), symbol!("nvrtcGetProgramLog")),
-                cubin: (symbol!("nvrtcGetCUBINSize"), symbol!("nvrtcGetCUBIN")),
+                create: symbol!("CreateProgram"),
+                compile: symbol!("CompileProgram"),
+                destroy: symbol!("DestroyProgram"),
+                log: (symbol!("GetProgramLogSize"), symbol!("GetProgramLog")),
+                code: (symbol!("Get{code}Size"), symbol!("Get{code}")),
+                bitcode: if kind == Kind::Nvrtc {
+                    None
+                } else {
+                    Some((symbol!("GetBitcodeSize"), symbol!("GetBitcode")))
+                },
             })
         }
     }
 
-    /// The cubin and the compiler's log, or the log alone if it failed.
+    /// The code and the compiler's log, or the log alone if it failed.
     pub fn compile(
         &self,
         source: &Source,
         options: &[String],
+        output: Output,
     ) -> Result<(Vec<u8>, String), String> {
         let main = CStrings::new([&source.text, &source.file])?;
         let names = CStrings::new(source.headers.keys())?;
@@ -83,13 +96,13 @@ impl Nvrtc {
 
         let mut program: Program = ptr::null_mut();
         // SAFETY: every string ends in NUL and outlives the calls, the counts are the arrays'
-        // lengths, buffers have the size that NVRTC asks for, and the program is destroyed once.
+        // lengths, buffers have the size that the library asks for, and the program is destroyed once.
         unsafe {
             let [text, file] = [main.pointers[0], main.pointers[1]];
             let status =
                 (self.create)(&mut program, text, file, names.count(), headers.all(), names.all());
             if status != 0 {
-                return Err(format!("nvrtcCreateProgram failed with status {status}"));
+                return Err(format!("creating the program failed with status {status}"));
             }
             let status = (self.compile)(program, options.count(), options.all());
             let fetch = |(get_size, get_bytes): (GetSize, GetBytes)| {
@@ -103,12 +116,18 @@ impl Nvrtc {
             };
             let log =
                 String::from_utf8_lossy(&fetch(self.log)).trim_end_matches(['\0', '\n']).to_owned();
-            let cubin = if status == 0 { fetch(self.cubin) } else { Vec::new() };
+            let code = if status == 0 {
+                fetch(self.bitcode.filter(|_| output == Output::Bitcode).unwrap_or(self.code))
+            } else {
+                Vec::new()
+            };
             (self.destroy)(&mut program);
-            match (cubin.is_empty(), log.is_empty()) {
-                (false, _) => Ok((cubin, log)),
+            match (code.is_empty(), log.is_empty()) {
+                (false, _) => Ok((code, log)),
                 (true, false) => Err(log),
-                (true, true) => Err(format!("NVRTC gave no code and no log (status {status})")),
+                (true, true) => {
+                    Err(format!("the compiler gave no code and no log (status {status})"))
+                }
             }
         }
     }

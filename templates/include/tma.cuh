@@ -1,4 +1,4 @@
-// Hopper's clusters, transaction barriers and tensor copies (TMA). One instruction to a wrapper.
+// Clusters, transaction barriers and tensor copies (TMA), from sm_90 on. One instruction to a wrapper.
 #pragma once
 #include "include/nvidia.cuh"
 
@@ -8,6 +8,8 @@ struct alignas(64) TensorMap {
 };
 
 // ---- Warp roles
+
+constexpr int WARPGROUP_SIZE = 128;
 
 // True in one lane of a converged warp. Unlike `lane == 0`, it tells the assembler that what
 // follows runs once, which saves a loop around each tensor copy.

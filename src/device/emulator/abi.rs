@@ -1,0 +1,66 @@
+//! What the library and the emulator say to each other. Both compile this file.
+
+use std::ffi::{c_char, c_void};
+
+/// Changes whenever anything here does.
+pub const VERSION: u32 = 1;
+
+/// Room for an error's text and its closing NUL.
+pub type Message = [c_char; 1024];
+
+/// Memory that a launch may touch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Region {
+    pub address: u64,
+    pub bytes: u64,
+}
+
+/// What a kernel's opaque `TensorMap` holds on the emulator. All zero if the launch has none.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C, align(64))]
+pub struct TensorMap {
+    pub address: u64,
+    pub element_bytes: u64,
+    /// Columns, rows and batches.
+    pub extents: [u64; 3],
+    /// Bytes between rows and between batches.
+    pub pitches: [u64; 2],
+    pub box_row_bytes: u64,
+    pub box_rows: u64,
+    pub is_swizzled: bool,
+}
+
+#[derive(Debug)]
+#[repr(C)]
+pub struct Launch {
+    pub blocks: u32,
+    pub threads: u32,
+    pub cluster: u32,
+    pub shared_bytes: u32,
+    /// Blocks that run at one time; later ones start as these end.
+    pub resident_blocks: u32,
+    /// Shuffles the schedule.
+    pub seed: u64,
+    /// Where each argument lies, and its size.
+    pub arguments: *const Region,
+    pub argument_count: usize,
+    pub regions: *const Region,
+    pub region_count: usize,
+}
+
+/// Compiles a kernel's bitcode for the host. Gives null and a message if it cannot. The strings
+/// end in NUL, and the result lives as long as the process.
+pub type Load = unsafe extern "C" fn(
+    bitcode: Region,
+    kernel: *const c_char,
+    target: *const c_char,
+    message: *mut Message,
+) -> *const c_void;
+
+/// Runs a loaded kernel to its end. Gives false and a message if it goes wrong.
+pub type Run = unsafe extern "C" fn(
+    kernel: *const c_void,
+    launch: *const Launch,
+    message: *mut Message,
+) -> bool;

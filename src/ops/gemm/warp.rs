@@ -1,0 +1,80 @@
+//! The tilings of templates/gemm/gemm_warp.cu, the warp-level kernel that every target has.
+
+use super::{problem::Shape, tiling::Tiling};
+use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
+
+/// What follows from a tiling on its target.
+pub(super) struct Block {
+    warps_m: usize,
+    warps_n: usize,
+    pub threads: usize,
+    pub per_sm: usize,
+    shared_bytes: usize,
+}
+
+impl Block {
+    /// `None` if the tile does not fit the registers or the shared memory.
+    pub fn of(shape: &Shape, tiling: &Tiling) -> Option<Self> {
+        let target = shape.target;
+        let cells = tiling.rows * tiling.columns * shape.matrices();
+        // FP8 holds a stage's partial sums beside the running ones.
+        let held = cells * if shape.dtype.is_fp8() { 2 } else { 1 };
+        let threads = if target.is_amd() || held > 8192 { 256 } else { 128 };
+        let warps_m = if tiling.rows >= 64 { 2 } else { 1 };
+        let warps_n = threads / target.warp_size() / warps_m;
+
+        // A second block hides the first one's barriers. NVIDIA keeps 1 KiB for each.
+        let stage = tiling.stage_bytes(shape);
+        let (least, wanted, most) = if target.is_amd() { (1, 2, 2) } else { (2, 3, 4) };
+        let half = (target.shared_bytes() - 1024) / 2;
+        let results = tiling.rows * tiling.columns * shape.out.size();
+        let per_sm =
+            if held / threads <= 64 && half >= results.max(wanted * stage) { 2 } else { 1 };
+        let room = if per_sm == 2 { half } else { target.shared_bytes() };
+        let stages = (room / stage).min(most);
+
+        let fits = held / threads <= 128
+            && stages >= least
+            && results <= room
+            && tiling.columns.is_multiple_of(16 * warps_n);
+        fits.then_some(Self {
+            warps_m,
+            warps_n,
+            threads,
+            per_sm,
+            shared_bytes: results.max(stages * stage),
+        })
+    }
+}
+
+pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
+    let tiles = [
+        (16, 64),
+        (16, 128),
+        (32, 64),
+        (32, 128),
+        (64, 64),
+        (64, 128),
+        (128, 64),
+        (128, 128),
+        (128, 192),
+        (128, 256),
+    ];
+    let suits = |tiling: &Tiling| {
+        Block::of(shape, tiling).is_some() && (!shape.out.is_fp8() || tiling.columns == SCALE_BLOCK)
+    };
+    tiles.into_iter().map(|(rows, columns)| Tiling::plain(rows, columns)).filter(suits).collect()
+}
+
+pub(super) fn variant(shape: &Shape, tiling: &Tiling) -> Variant {
+    // A tiling that is not offered gets the template's defaults, and its assertions.
+    let own = Block::of(shape, tiling).map(|block| {
+        [
+            ("WARPS_M", block.warps_m.into()),
+            ("WARPS_N", block.warps_n.into()),
+            ("BLOCKS_PER_SM", block.per_sm.into()),
+            ("SHARED_BYTES", block.shared_bytes.into()),
+        ]
+    });
+    tiling.variant_of(&builtin::GEMM_WARP, shape, own.into_iter().flatten())
+}

@@ -1,0 +1,79 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "gemm_warp"
+about = "the same product by mma.sync or MFMA, for every target"
+shared_bytes = "SHARED_BYTES"
+
+[parameters]
+N = { type = "int", min = 1, max = 1073741824, about = "output channels" }
+K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "depth of the sum" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of a and b" }
+OUT = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of out; FP8 gets a scale per 128 channels" }
+A_SCALES = { type = "choice", one_of = ["none", "row", "block"], default = "none", about = "what one scale of a covers; a block is 1x128" }
+B_SCALES = { type = "choice", one_of = ["none", "tensor", "row", "block"], default = "none", about = "what one scale of b covers; a block is 128x128" }
+GROUPING = { type = "choice", one_of = ["dense", "ends", "row_ids", "masked"], default = "dense", about = "how rows are assigned to matrices of b" }
+GATED = { type = "bool", default = false, about = "out = silu(a b^T) * (a up^T)" }
+TILE_M = { type = "int", min = 16, max = 128, multiple_of = 16, default = 64, about = "rows of a tile" }
+TILE_N = { type = "int", min = 32, max = 256, multiple_of = 32, default = 128, about = "output channels of a tile" }
+WARPS_M = { type = "int", min = 1, max = 4, default = 2, about = "warps along the rows" }
+WARPS_N = { type = "int", min = 1, max = 8, default = 2, about = "warps along the channels" }
+BLOCKS_PER_SM = { type = "int", min = 1, max = 4, default = 1, about = "blocks that must fit an SM's registers" }
+SHARED_BYTES = { type = "int", min = 4096, max = 232448, default = 65536, about = "shared memory of a block, filled with stages" }
+
+[arguments]
+a = "View<const DTYPE>"
+b = "View<const DTYPE>"
+up = "View<const DTYPE>"
+out = "View<OUT>"
+a_scales = "View<const fp32>"
+b_scales = "View<const fp32>"
+up_scales = "View<const fp32>"
+out_scales = "View<fp32>"
+groups = "View<const int32>"
+group_count = "int32"
+m = "int32"
+out_is_aligned = "int32"
+*/
+#include "gemm/problem.cuh"
+
+constexpr int WARPS_M = {{WARPS_M}};
+constexpr int WARPS_N = {{WARPS_N}};
+constexpr int BLOCKS_PER_SM = {{BLOCKS_PER_SM}};
+// clang-format on
+constexpr Pair PAIR = Pair::none;
+constexpr int SPLIT_K = 1;
+
+#include "gemm/epilogue.cuh"
+#include "gemm/scheduler.cuh"
+#include "gemm/staging.cuh"
+#include "gemm/warp/main_loop.cuh"
+
+// The results pass through the memory of the stages.
+static_assert(TILE_M * TILE_N * sizeof(Out) <= SHARED_BYTES, "SHARED_BYTES cannot hold a tile's results");
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({{arguments}}) {
+  // clang-format on
+  extern __shared__ __align__(1024) uint8 memory[];
+  const Operands operands{a, b, up, a_scales, b_scales, up_scales};
+  const Epilogue epilogue{a_scales, b_scales, up_scales, out_scales};
+  const Staging<TILE_M, TILE_N> staging{memory};
+  admit_next_kernel();
+  await_previous_kernel();
+
+  Scheduler scheduler{groups, group_count, m};
+  for (Tile tile; scheduler.next(tile);) {
+    Fragment sums = {};
+    multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, sums);
+    epilogue.apply(sums, tile, reinterpret_cast<float*>(memory));
+#pragma unroll
+    for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; i += 2) {
+      const int r = i / Fragment::COLUMNS, c = i % Fragment::COLUMNS;
+      staging.at<Vector<Out, 2>>(sums.row(r), sums.column(c)) = pair_at(sums, r, c);
+    }
+    sync_block();
+    staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row, tile.first_column, tile.rows);
+    sync_block();
+  }
+}

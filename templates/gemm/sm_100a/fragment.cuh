@@ -1,0 +1,62 @@
+// How a tile's sums are spread over the math threads once they have left tensor memory: a thread
+// has one row, and each of the two warpgroups has half of the columns.
+#pragma once
+#include "gemm/tile.cuh"
+#include "include/tcgen05.cuh"
+
+constexpr int MATH_GROUPS = 2;
+constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
+constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
+
+static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0, "a tile is 128 rows by a multiple of 32");
+static_assert(MATRICES * TILE_N == tcgen05::COLUMNS, "MMA_N is the tile's width, gate and up together");
+static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
+
+// See epilogue.cuh and tma/store.cuh for the interface.
+struct Finished {
+  static constexpr int ROWS = 1;
+  static constexpr int COLUMNS = TILE_N / MATH_GROUPS;
+  static constexpr int TEAMS = 1;
+  static constexpr int TEAM_THREADS = MATH_THREADS;
+  static constexpr int TEAM_ROWS = TILE_M;
+  static constexpr bool HOLDS_MATRICES = false;
+
+  int warpgroup;
+  float values[MATRICES][COLUMNS];
+
+  WS_INLINE float& at(int matrix, int, int c) { return values[matrix][c]; }
+  WS_INLINE int row(int) const { return thread_index() % WARPGROUP_SIZE; }
+  WS_INLINE int column(int c) const { return warpgroup * COLUMNS + c; }
+  WS_INLINE bool speaks_for_rows() const { return warpgroup == 0; }
+
+  WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
+    scratch[thread_index()] = largest[0];
+    sync_team();
+    largest[0] = max_of(largest[0], scratch[thread_index() ^ WARPGROUP_SIZE]);
+  }
+
+  WS_INLINE int team() const { return 0; }
+  WS_INLINE void sync_team() const { sync_threads<TEAM_THREADS>(1); }
+  static WS_INLINE int team_rows(const Tile& tile, int) { return tile.rows; }
+};
+
+constexpr int ROW_MAXIMA = is_fp8<Out> ? MATH_THREADS : 4;
+// The tensor cores let go of a stage, and so do the math warps if they need its scales.
+constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? MATH_WARPS : 0);
+
+// Two buffers in tensor memory: the tensor cores fill one while the math warps drain the other.
+struct LoopState {
+  // Set in a tile's first buffer. Negative rows mean that no tile follows.
+  Tile tiles[2];
+  // Two arrivals: the tensor cores', and the issuing thread's, which publishes the tile.
+  Barrier filled[2];
+  Barrier drained[2];
+  uint32 memory;
+
+  WS_INLINE void init() {
+    for (int buffer = 0; buffer < 2; ++buffer) {
+      filled[buffer].init(2);
+      drained[buffer].init(MATH_WARPS);
+    }
+  }
+};

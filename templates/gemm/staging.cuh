@@ -1,0 +1,50 @@
+// Results on their way out, in shared memory, from where whole rows can be written at once.
+#pragma once
+#include "gemm/tile.cuh"
+
+// A row of panels, each as wide as a swizzle pattern and as the box of a tensor copy.
+template <int ROWS, int COLUMNS>
+struct Staging {
+  static constexpr int PANEL_BYTES = power_of_two_factor(COLUMNS * sizeof(Out), 128);
+  static constexpr int PANEL_COLUMNS = PANEL_BYTES / sizeof(Out);
+  static_assert(PANEL_BYTES >= 32, "a staged row is a multiple of 32 bytes");
+
+  uint8* bytes;
+
+  // The swizzle exchanges a row's 16-byte pieces by bits 7 to 9 of their address.
+  template <class T = Out>
+  WS_INLINE T& at(uint32 row, uint32 column) const {
+    const uint32 twist = row * PANEL_BYTES / 128 % (PANEL_BYTES / 16) * 16;
+    const uint32 offset = (column / PANEL_COLUMNS * ROWS + row) * PANEL_BYTES +
+                          (column % PANEL_COLUMNS * static_cast<uint32>(sizeof(Out)) ^ twist);
+    return *reinterpret_cast<T*>(bytes + offset);
+  }
+
+  // THREADS threads write the first `rows` rows from `first_row` and `first_column` of the tile on.
+  template <int THREADS>
+  WS_INLINE void copy_out(const View<Out>& out, bool is_aligned, int batch, int first_row, int first_column, int rows) const {
+    Out* const origin = out.row(batch, first_row) + first_column;
+    if (is_aligned)
+      copy_pieces<THREADS, Vector<uint32, 4>>(origin, out.stride[1], rows, N - first_column);
+    else
+      copy_pieces<THREADS, Out>(origin, out.stride[1], rows, N - first_column);
+  }
+
+ private:
+  template <int THREADS, class Piece>
+  WS_INLINE void copy_pieces(Out* origin, int64 pitch, int rows, int columns) const {
+    constexpr int WIDTH = sizeof(Piece) / sizeof(Out);
+    constexpr uint32 PER_ROW = COLUMNS / WIDTH;
+#pragma unroll 1
+    for (uint32 i = thread_index() % THREADS; i < rows * PER_ROW; i += THREADS) {
+      const int row = i / PER_ROW, column = i % PER_ROW * WIDTH;
+      if (column < columns) *reinterpret_cast<Piece*>(origin + row * pitch + column) = at<Piece>(row, column);
+    }
+  }
+};
+
+// Columns c and c + 1 of a fragment's row r, narrowed.
+template <class Fragment>
+WS_INLINE Vector<Out, 2> pair_at(Fragment& sums, int r, int c) {
+  return narrow<Out>(sums.at(0, r, c), sums.at(0, r, c + 1));
+}

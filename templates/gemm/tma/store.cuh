@@ -1,0 +1,86 @@
+// Takes a finished tile to global memory through a staging area, one part of it for each team.
+// Whole tiles leave by tensor copy, under the next tile's multiplications. Tiles with padding rows,
+// swapped tiles and outputs that are not 16-byte aligned are copied by the threads.
+#pragma once
+#include "gemm/staging.cuh"
+#include "gemm/tma/pipeline.cuh"
+
+struct Store {
+  const TensorMap& map;
+  const View<Out>& out;
+  // Whether rows start and end on 16-byte boundaries. If not, `map` is not set.
+  bool is_aligned;
+
+  WS_INLINE void write(Finished& sums, const Tile& tile, uint8* all_staging) const {
+    const Area staging{all_staging + sums.team() * (STAGING_BYTES / Finished::TEAMS)};
+    const int rows = Finished::team_rows(tile, sums.warpgroup);
+    const bool by_tensor_copy = !SWAPPED && is_aligned && rows == ROWS;
+#pragma unroll
+    for (int pass = 0; pass < STORE_PASSES; ++pass) {
+      const Coordinates corner = {tile.first_column + pass * COLUMNS,
+                                  tile.first_row + sums.team() * ROWS, tile.batch()};
+      drain();
+      sums.sync_team();
+      stage(sums, pass, staging);
+      if constexpr (!SWAPPED) fence_copy_engine();
+      sums.sync_team();
+      if (by_tensor_copy)
+        start_tensor_copies(staging, corner);
+      else
+        staging.copy_out<Finished::TEAM_THREADS>(out, is_aligned, corner.batch, corner.row, corner.column, rows);
+    }
+  }
+
+  // Returns, in the thread that starts them, once tensor copies have left the staging area.
+  static WS_INLINE void drain() {
+    if (!SWAPPED && team_thread() == 0) await_stores_read();
+  }
+
+ private:
+  static constexpr int ROWS = Finished::TEAM_ROWS;
+  static constexpr int COLUMNS = TILE_N / STORE_PASSES;
+  using Area = Staging<ROWS, COLUMNS>;
+
+  static_assert(TILE_N % (16 * STORE_PASSES) == 0, "a pass stores a multiple of 16 columns");
+  static_assert(!SWAPPED || STORE_PASSES == 1, "a swapped tile is stored in one pass");
+
+  static WS_INLINE int team_thread() { return thread_index() % Finished::TEAM_THREADS; }
+
+  static WS_INLINE void stage(Finished& sums, int pass, const Area& staging) {
+    constexpr int PER_PASS = Finished::COLUMNS / STORE_PASSES;
+    const int first = pass * PER_PASS;
+    const int team_row = sums.team() * ROWS;
+    if constexpr (Finished::HOLDS_MATRICES && sizeof(Out) == 2) {
+      // A warp stores 16 rows by 16 columns at once.
+#pragma unroll
+      for (int block = 0; block < Finished::ROWS / 2 * PER_PASS / 4; ++block) {
+        const int r = block / (PER_PASS / 4) * 2, c = block % (PER_PASS / 4) * 4;
+        const int row = sums.row(r) - team_row - lane_index() / 4 + lane_index() % 16;
+        uint32 pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) pairs[i] = bit_cast<uint32>(pair_at(sums, r + i % 2, first + c + i / 2 * 2));
+        store_matrices(&staging.at(row, c * 4 + lane_index() / 16 * 8), pairs);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < Finished::ROWS * PER_PASS; i += 2) {
+        const int r = i / PER_PASS, c = i % PER_PASS, row = sums.row(r) - team_row;
+        const Vector<Out, 2> pair = pair_at(sums, r, first + c);
+        if constexpr (SWAPPED) {
+          staging.at(row, sums.column(c)) = pair.at[0];
+          staging.at(row, sums.column(c + 1)) = pair.at[1];
+        } else {
+          staging.at<Vector<Out, 2>>(row, sums.column(c)) = pair;
+        }
+      }
+    }
+  }
+
+  WS_INLINE void start_tensor_copies(const Area& staging, Coordinates corner) const {
+    if (team_thread() != 0) return;
+#pragma unroll 1
+    for (int column = 0; column < COLUMNS; column += Area::PANEL_COLUMNS)
+      store_box(map, {corner.column + column, corner.row, corner.batch}, &staging.at(0, column));
+    commit_stores();
+  }
+};

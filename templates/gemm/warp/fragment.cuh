@@ -1,0 +1,45 @@
+// How a tile's sums are spread over the warps: WARPS_M by WARPS_N rectangles of 16x16 atoms.
+#pragma once
+#include "gemm/tile.cuh"
+// clang-format off
+#include "include/{{vendor}}_matrix.cuh"
+// clang-format on
+
+constexpr int THREADS = WARPS_M * WARPS_N * WARP_SIZE;
+constexpr int ATOMS_M = TILE_M / WARPS_M / 16;
+constexpr int ATOMS_N = TILE_N / WARPS_N / 16;
+
+static_assert(TILE_M % (16 * WARPS_M) == 0 && TILE_N % (16 * WARPS_N) == 0, "each warp takes whole atoms of 16x16");
+
+// See epilogue.cuh for the interface.
+struct Fragment {
+  static constexpr int ROWS = ATOMS_M * atom::ROWS;
+  static constexpr int COLUMNS = ATOMS_N * 4;
+
+  atom::Sums atoms[MATRICES][ATOMS_M][ATOMS_N];
+
+  static WS_INLINE int warp_along_n() { return thread_index() / WARP_SIZE % WARPS_N; }
+  static WS_INLINE int first_row() { return thread_index() / WARP_SIZE / WARPS_N * ATOMS_M * 16; }
+  static WS_INLINE int first_column() { return warp_along_n() * ATOMS_N * 16; }
+
+  WS_INLINE float& at(int matrix, int r, int c) {
+    return atoms[matrix][r / atom::ROWS][c / 4][atom::index_of(r % atom::ROWS, c % 4)];
+  }
+  static WS_INLINE int row(int r) { return first_row() + r / atom::ROWS * 16 + atom::row(r % atom::ROWS); }
+  static WS_INLINE int column(int c) { return first_column() + c / 4 * 16 + atom::column(c % 4); }
+  static WS_INLINE bool speaks_for_rows() { return column(0) == 0; }
+
+  // `scratch` holds WARPS_N floats for each row. It is free again when this returns.
+  static WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) {
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      const float of_warp = max_across_lanes<atom::FIRST_ROW_MATE, atom::END_ROW_MATE>(largest[r]);
+      if (atom::column(0) == 0) scratch[row(r) * WARPS_N + warp_along_n()] = of_warp;
+    }
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < ROWS * WARPS_N; ++i)
+      largest[i / WARPS_N] = max_of(largest[i / WARPS_N], scratch[row(i / WARPS_N) * WARPS_N + i % WARPS_N]);
+    sync_block();
+  }
+};

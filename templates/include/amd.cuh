@@ -1,0 +1,111 @@
+// What every CDNA kernel needs: indices, wave exchanges, arithmetic and conversions. The names and
+// their meanings are those of nvidia.cuh; a "warp" here is a wave of 64 lanes.
+#pragma once
+#include "include/types.cuh"
+
+constexpr int WARP_SIZE = 64;
+using LaneMask = uint64;
+
+// CDNA3 has its own FP8, which has no negative zero and half the range.
+#ifdef __gfx942__
+using NativeFp8 = e4m3fnuz;
+#else
+using NativeFp8 = e4m3fn;
+#endif
+
+// ---- Indices
+
+WS_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+WS_INLINE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+WS_INLINE int block_count() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
+
+// ---- Ordering. The barriers themselves order no memory, so each stands between two fences.
+
+WS_INLINE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+WS_INLINE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// Kernels of one stream never overlap here, and there is no prefetch instruction.
+WS_INLINE void await_previous_kernel() {}
+WS_INLINE void admit_next_kernel() {}
+WS_INLINE void prefetch(const void*) {}
+
+WS_INLINE void count_one(int* counter) {
+  __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+WS_INLINE void count_one_shared(int* counter) {
+  __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+// ---- Exchanges within a wave. All its lanes take part.
+
+template <class T>
+WS_INLINE T from_lane(T value, int lane) {
+  // The instruction takes the lane as a byte address.
+  return bit_cast<T>(__builtin_amdgcn_ds_bpermute((lane & (WARP_SIZE - 1)) * 4, bit_cast<int>(value)));
+}
+
+template <class T>
+WS_INLINE T from_lane_xor(T value, int mask) {
+  return from_lane(value, lane_index() ^ mask);
+}
+
+WS_INLINE LaneMask lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+WS_INLINE int count_lanes(LaneMask lanes) { return __builtin_popcountll(lanes); }
+
+WS_INLINE uint32 warp_max(uint32 value) {
+#pragma unroll
+  for (int mask = 1; mask < WARP_SIZE; mask *= 2) {
+    const uint32 other = from_lane_xor(value, mask);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
+// ---- Arithmetic
+
+WS_INLINE float max_of(float a, float b) { return __builtin_fmaxf(a, b); }
+WS_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
+WS_INLINE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950408889634f); }
+WS_INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// ---- Conversions
+
+WS_INLINE float widen(fp16 x) { return bit_cast<_Float16>(x); }
+
+// CDNA3 has no instruction for it.
+WS_INLINE bf16 round_to_bf16(float x) {
+  const uint32 bits = bit_cast<uint32>(x);
+  return {static_cast<uint16>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+// The conversion makes NaN of what is too large, and the median instruction a number of NaN.
+WS_INLINE float saturate_for_fp8(float x) {
+  constexpr float LIMIT = FP8_MAX<NativeFp8>;
+  return x != x ? x : __builtin_amdgcn_fmed3f(x, -LIMIT, LIMIT);
+}
+
+template <class T>
+WS_INLINE Vector<T, 2> narrow(float first, float second) {
+  if constexpr (is_same<T, fp32>) {
+    return {first, second};
+  } else if constexpr (is_fp8<T>) {
+    static_assert(is_same<T, NativeFp8>, "this target has the other FP8 format");
+    const int bits = __builtin_amdgcn_cvt_pk_fp8_f32(saturate_for_fp8(first), saturate_for_fp8(second), 0, false);
+    return bit_cast<Vector<T, 2>>(static_cast<uint16>(bits));
+  } else if constexpr (is_same<T, bf16>) {
+    return {round_to_bf16(first), round_to_bf16(second)};
+  } else {
+    return {bit_cast<fp16>(static_cast<_Float16>(first)), bit_cast<fp16>(static_cast<_Float16>(second))};
+  }
+}

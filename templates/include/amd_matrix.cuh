@@ -1,0 +1,108 @@
+// A wave's 16x16 product by MFMA, and copies to LDS through registers.
+// nvidia_matrix.cuh has the same interface, and describes it.
+#pragma once
+#include "include/amd.cuh"
+
+namespace atom {
+
+// clang-format off
+using Element = {{DTYPE}};
+// clang-format on
+
+template <class T, int COUNT>
+using Lanes = T __attribute__((ext_vector_type(COUNT)));
+
+// A lane takes 16 bytes of row lane % 16 at a time. The instructions number the depth differently,
+// which does no harm, since both operands are cut up in the same way.
+#ifdef __gfx942__
+constexpr int PIECES = 1;
+#else
+constexpr int PIECES = is_fp8<Element> ? 2 : 1;
+#endif
+constexpr int DEPTH_BYTES = 64 * PIECES;
+
+// MFMA gives a lane four consecutive rows of its first operand. That is `b` here, so that they are
+// four consecutive channels of one token.
+constexpr int ROWS = 1;
+constexpr int FIRST_ROW_MATE = 16;
+constexpr int END_ROW_MATE = 64;
+using Sums = float[4];
+
+WS_INLINE int row(int) { return lane_index() % 16; }
+WS_INLINE int column(int c) { return lane_index() / 16 * 4 + c; }
+WS_INLINE constexpr int index_of(int, int c) { return c; }
+
+struct Operand {
+  Lanes<uint64, 2> pieces[PIECES];
+};
+
+template <class Piece>
+WS_INLINE Operand load(Piece piece) {
+  Operand x;
+#pragma unroll
+  for (int i = 0; i < PIECES; ++i)
+    x.pieces[i] = *reinterpret_cast<const Lanes<uint64, 2>*>(piece(lane_index() % 16, 4 * i + lane_index() / 16));
+  return x;
+}
+
+template <class T>
+WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 4> d) {
+#ifdef __gfx942__
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint64 first = x.pieces[0][half], second = y.pieces[0][half];
+    if constexpr (is_fp8<T>) {
+      d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(first, second, d, 0, 0, 0);
+    } else if constexpr (is_same<T, bf16>) {
+      using Four = Lanes<short, 4>;
+      d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Four>(first), bit_cast<Four>(second), d, 0, 0, 0);
+    } else {
+      using Four = Lanes<_Float16, 4>;
+      d = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Four>(first), bit_cast<Four>(second), d, 0, 0, 0);
+    }
+  }
+  return d;
+#else
+  if constexpr (is_fp8<T>) {
+    // Format 0 is e4m3. The instruction's own scales are powers of two, here all 2^0.
+    using Words = Lanes<int, 8 * sizeof(T)>;
+    constexpr int ONES = 0x7f7f7f7f;
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(bit_cast<Words>(x), bit_cast<Words>(y), d, 0, 0, 0, ONES, 0, ONES);
+  } else if constexpr (is_same<T, bf16>) {
+    using Eight = Lanes<__bf16, 8>;
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Eight>(x.pieces[0]), bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+  } else {
+    using Eight = Lanes<_Float16, 8>;
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Eight>(x.pieces[0]), bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+  }
+#endif
+}
+
+WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
+  const Lanes<float, 4> sums = mfma<Element>(b, a, Lanes<float, 4>{d[0], d[1], d[2], d[3]});
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] = sums[i];
+}
+
+}  // namespace atom
+
+// One stage waits in registers, so a single one in LDS is a pipeline already.
+constexpr int MIN_STAGES = 1;
+constexpr int MAX_STAGES = 2;
+
+struct Transfer {
+  atom::Lanes<uint64, 2> piece;
+
+  WS_INLINE void start(void*, const void* global, int bytes) {
+    piece = 0;
+    if (bytes == 16) piece = *static_cast<const atom::Lanes<uint64, 2>*>(global);
+    if (bytes == 8) piece[0] = *static_cast<const uint64*>(global);
+  }
+
+  WS_INLINE void land(void* shared) const { *static_cast<atom::Lanes<uint64, 2>*>(shared) = piece; }
+
+  static WS_INLINE void commit() {}
+
+  template <int LATER>
+  static WS_INLINE void await() {}
+};

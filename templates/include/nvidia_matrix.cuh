@@ -1,0 +1,81 @@
+// A warp's 16x16 product by mma.sync, and copies to shared memory by cp.async.
+// amd_matrix.cuh has the same interface.
+#pragma once
+#include "include/nvidia.cuh"
+
+namespace atom {
+
+// Bytes of depth that one `multiply` takes from each row.
+constexpr int DEPTH_BYTES = 32;
+
+// A lane holds four columns of ROWS rows. The lanes that share a row differ in the bits from
+// FIRST_ROW_MATE up to END_ROW_MATE.
+constexpr int ROWS = 2;
+constexpr int FIRST_ROW_MATE = 1;
+constexpr int END_ROW_MATE = 4;
+using Sums = float[4 * ROWS];
+
+WS_INLINE int row(int r) { return r * 8 + lane_index() / 4; }
+WS_INLINE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
+
+// Rows 0-7 and 8-15 of the first 16 bytes, then of the second.
+struct Operand {
+  uint32 words[4];
+};
+
+// `piece(row, index)` gives the address of a row's index-th 16 bytes.
+template <class Piece>
+WS_INLINE Operand load(Piece piece) {
+  Operand x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "r"(shared_address(piece(lane_index() % 16, lane_index() / 16)))
+               : "memory");
+  return x;
+}
+
+// d += a times b transposed, as two instructions of eight columns.
+WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* const four = d + 4 * half;
+    // clang-format off
+    asm volatile(
+        "mma.sync.aligned.m16n8"
+        {{#if (eq DTYPE "e4m3fn")}} "k32.row.col.f32.e4m3.e4m3" {{/if}}
+        {{#if (eq DTYPE "bf16")}} "k16.row.col.f32.bf16.bf16" {{/if}}
+        {{#if (eq DTYPE "fp16")}} "k16.row.col.f32.f16.f16" {{/if}}
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : {{operands "+f" "four" 4}}
+        : {{operands "r" "a.words" 4}}, "r"(b.words[half]), "r"(b.words[half + 2]));
+    // clang-format on
+  }
+}
+
+}  // namespace atom
+
+// Copies land by themselves, so any number of stages can be on their way.
+constexpr int MIN_STAGES = 2;
+constexpr int MAX_STAGES = 6;
+
+// One 16-byte piece on its way to shared memory.
+struct Transfer {
+  // Reads `bytes`, which is 0, 8 or 16, and fills the rest with zeros.
+  WS_INLINE void start(void* shared, const void* global, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes)
+                 : "memory");
+  }
+
+  WS_INLINE void land(void*) const {}
+
+  // Closes a stage's group of transfers.
+  static WS_INLINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+  // Waits for this thread's groups, but for the newest LATER.
+  template <int LATER>
+  static WS_INLINE void await() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory");
+  }
+};
