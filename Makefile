@@ -1,13 +1,16 @@
 VENV := .toolchain/venv
 BIN := $(VENV)/bin
-KERNELS := $(shell find templates -name '*.cu' -o -name '*.cuh')
-# Name a Python that has PyTorch and pytest to run the GPU tests too.
-TEST_PYTHON ?= $(BIN)/python
+KERNELS := $(shell find templates -name '*.cu' -o -name '*.cuh') tests/data/hip_stand_in.cpp
+TARGETS := sm_90a sm_100a gfx942 gfx950
+COVER := --pairwise
+# Name a Python whose PyTorch sees a GPU to run the GPU tests too.
+TEST_PYTHON ?= .toolchain/torch/bin/python
 
-.PHONY: build setup wheel demo test lint format
+.PHONY: build setup wheel demo test test-full lint format
 
 build: setup
 	cargo build --release --locked --all-features --bins --examples
+	cargo build --release --locked --package warpsmith-emulator
 
 setup:
 	@scripts/setup.sh
@@ -35,8 +38,15 @@ format: setup
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# Tests keep their kernels apart from the user's.
+test: export WARPSMITH_CACHE_DIR := $(CURDIR)/target/kernels
 test: lint build wheel
+	@scripts/setup.sh tests
 	cargo test --release --locked --all-features
 	rm -rf target/site
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target target/site dist/warpsmith-*.whl
 	PYTHONPATH=$(CURDIR)/target/site WARPSMITH_TEST_COMMAND=$(CURDIR)/target/release/warpsmith $(TEST_PYTHON) -m pytest
+	for target in $(TARGETS); do target/release/warpsmith check --device emulator:$$target $(COVER) || exit; done
+
+test-full:
+	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER=

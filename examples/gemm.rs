@@ -7,18 +7,21 @@ const N: usize = 256;
 const K: usize = 512;
 
 fn main() -> Result<()> {
-    let stream = Stream::new(&Device::cuda(0)?)?;
+    let stream = Stream::new(
+        &Device::cuda(0).or_else(|_| Device::hip(0)).or_else(|_| Device::emulator("sm_90a"))?,
+    )?;
+    let fp8 = stream.device().fp8();
     let wave = |count: usize, rate: f64| -> Vec<f64> {
         (0..count).map(|i| (i as f64 * rate).sin()).collect()
     };
 
     // Weights as a checkpoint holds them: FP8 values, and a scale for each 128x128 block.
-    let b = Tensor::from_values(&stream, DType::E4m3fn, &[N, K], &wave(N * K, 0.37))?;
+    let b = Tensor::from_values(&stream, fp8, &[N, K], &wave(N * K, 0.37))?;
     let b_scales = Tensor::from_values(&stream, DType::Fp32, &[N / 128, K / 128], &[0.5; 8])?;
 
     // Activations get a scale for each 1x128 block. Column-major scales are the fastest.
     let x = Tensor::from_values(&stream, DType::Bf16, &[M, K], &wave(M * K, 0.37))?;
-    let a = Tensor::zeros(&stream, DType::E4m3fn, &[M, K])?;
+    let a = Tensor::zeros(&stream, fp8, &[M, K])?;
     let a_scales = Tensor::zeros(&stream, DType::Fp32, &[K / 128, M])?;
     let a = Operand::scaled(&a, a_scales.view().transposed());
     quantize(&stream, &x, a)?;

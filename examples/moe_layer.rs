@@ -24,9 +24,9 @@ impl Projection {
         let shape = [lead, &[rows, columns]].concat();
         let mut bytes = vec![0; shape.iter().product()];
         fastrand::fill(&mut bytes);
-        // Clearing the top bit of the exponent leaves FP8 values under 2.
-        bytes.iter_mut().for_each(|byte| *byte &= 0xbf);
-        let values = Tensor::zeros(stream, DType::E4m3fn, &shape)?;
+        // Without the exponent's top bit, and odd, these are small numbers in both FP8 formats.
+        bytes.iter_mut().for_each(|byte| *byte = *byte & 0xbf | 1);
+        let values = Tensor::zeros(stream, stream.device().fp8(), &shape)?;
         values.write_bytes(stream, &bytes)?;
 
         let blocks = [lead, &[rows / 128, columns / 128]].concat();
@@ -53,7 +53,7 @@ fn uniform(stream: &Stream, dtype: DType, shape: &[usize], limit: f32) -> Result
 }
 
 fn main() -> Result<()> {
-    let stream = Stream::new(&Device::cuda(0)?)?;
+    let stream = Stream::new(&Device::cuda(0).or_else(|_| Device::hip(0))?)?;
     let (experts, shared) =
         (Projection::of_mlp(&stream, &[EXPERTS])?, Projection::of_mlp(&stream, &[])?);
     let gate = uniform(&stream, DType::Bf16, &[EXPERTS, HIDDEN], 0.03)?;

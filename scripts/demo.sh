@@ -13,7 +13,11 @@ if [[ $($warpsmith doctor --json) == *'"sms"'* ]]; then
   $warpsmith check --filter layer:
   rm -rf "${WARPSMITH_CACHE_DIR:?}"/*
 else
-  printf '\nThere is no Hopper GPU, so the kernels are compiled but not run.\n'
+  printf '\nThere is no GPU, so a small layer of this kind runs on the emulator and is checked:\n'
+  for target in sm_90a sm_100a gfx942 gfx950; do
+    $warpsmith check --device "emulator:$target" --filter 'gate, 1x512x256'
+  done
+  printf "\nThe real layer's kernels are compiled but not run.\n"
   start=("$warpsmith" prewarm --model examples/deepseek-v3.json)
 fi
 printf '\nFirst start:\n'

@@ -16,6 +16,8 @@ mod device;
 mod dtype;
 mod error;
 mod fp8;
+#[cfg(test)]
+mod fp8_tests;
 mod jit;
 mod ops;
 mod parallel;

@@ -54,3 +54,10 @@ pub fn pack<'py>(source: &Object<'py>, packed: &Object<'py>) -> PyResult<()> {
     let (source, packed) = (view("source", source)?, view("out", packed)?);
     launch(py, || warpsmith::pack(&stream, source, packed))
 }
+
+#[pyfunction]
+pub fn to_fnuz<'py>(source: &Object<'py>, converted: &Object<'py>) -> PyResult<()> {
+    let (py, stream) = (source.py(), stream("source", source, None)?);
+    let (source, converted) = (operand("source", source)?, operand("out", converted)?);
+    launch(py, || warpsmith::to_fnuz(&stream, source, converted))
+}

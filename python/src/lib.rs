@@ -44,9 +44,10 @@ mod _native {
     #[pymodule_export]
     use crate::{
         Error,
-        gemm::{gemm, pack, quantize},
+        gemm::{gemm, pack, quantize, to_fnuz},
         moe::{combine, layer, route, scatter, sort, workspace_bytes},
         stats,
+        tensor::{emulate, takes_fnuz},
     };
 
     #[pymodule_init]

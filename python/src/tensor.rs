@@ -6,7 +6,7 @@
 use std::{
     ffi::{c_int, c_void},
     ptr, slice,
-    sync::OnceLock,
+    sync::{OnceLock, PoisonError, RwLock},
 };
 
 use pyo3::{
@@ -19,7 +19,10 @@ use warpsmith::{DType, Device, Operand, Stream, TensorView};
 
 use crate::to_python;
 
+// DLPack's kinds of device.
+const CPU: i32 = 1;
 const CUDA: i32 = 2;
+const ROCM: i32 = 10;
 const MAX_RANK: usize = 3;
 
 /// `DLTensor` of dlpack.h.
@@ -63,8 +66,9 @@ fn exchange(tensor: &Bound<'_, PyAny>) -> Option<&'static Exchange> {
     }
 }
 
-/// A tensor on a CUDA device, before its type and rank have been accepted.
+/// A tensor, before its device and rank have been accepted.
 struct Layout<'a> {
+    kind: i32,
     ordinal: u32,
     address: u64,
     dtype: DType,
@@ -73,6 +77,29 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
+    /// GPUs are remembered here, to keep the library's lock off the hot path.
+    fn device(&self, name: &str) -> PyResult<&'static Device> {
+        static OPEN: [[OnceLock<Device>; 256]; 2] = [const { [const { OnceLock::new() }; 256] }; 2];
+        let refuse = |place: &str| {
+            PyValueError::new_err(format!("{name}: must be on a GPU, not on {place}"))
+        };
+        if self.kind == CPU {
+            return EMULATOR
+                .read()
+                .unwrap_or_else(PoisonError::into_inner)
+                .ok_or_else(|| refuse("cpu"));
+        }
+        let slot = OPEN[usize::from(self.kind == ROCM)]
+            .get(self.ordinal as usize)
+            .ok_or_else(|| refuse("that device"))?;
+        if let Some(device) = slot.get() {
+            return Ok(device);
+        }
+        let device =
+            if self.kind == ROCM { Device::hip(self.ordinal) } else { Device::cuda(self.ordinal) };
+        device.map(|device| slot.get_or_init(|| device)).map_err(to_python)
+    }
+
     fn view<'py>(&self, name: &str) -> PyResult<TensorView<'py>> {
         let rank = self.shape.len();
         if rank > MAX_RANK || self.strides.len() != rank {
@@ -88,25 +115,24 @@ impl Layout<'_> {
         // SAFETY: the framework vouches for the memory. The tensor lives through the call, and its
         // allocator reuses memory only in the order of the current stream, where the work goes.
         let view = unsafe {
-            device(self.ordinal)?.view(self.address, self.dtype, &shape[..rank], &strides[..rank])
+            self.device(name)?.view(self.address, self.dtype, &shape[..rank], &strides[..rank])
         };
         view.map_err(|error| PyValueError::new_err(format!("{name}: its {error}")))
     }
 }
 
-/// `Device::cuda` without its lock.
-fn device(ordinal: u32) -> PyResult<&'static Device> {
-    static OPEN: [OnceLock<Device>; 256] = [const { OnceLock::new() }; 256];
-    let slot = OPEN
-        .get(ordinal as usize)
-        .ok_or_else(|| PyValueError::new_err(format!("there is no cuda:{ordinal}")))?;
-    match slot.get() {
-        Some(device) => Ok(device),
-        None => Device::cuda(ordinal).map(|device| slot.get_or_init(|| device)).map_err(to_python),
-    }
+/// What CPU tensors run on, if anything.
+static EMULATOR: RwLock<Option<&'static Device>> = RwLock::new(None);
+
+#[pyfunction]
+pub fn emulate(target: Option<&str>) -> PyResult<()> {
+    let device = target.map(Device::emulator).transpose().map_err(to_python)?;
+    *EMULATOR.write().unwrap_or_else(PoisonError::into_inner) =
+        device.map(|device| &*Box::leak(Box::new(device)));
+    Ok(())
 }
 
-/// Gives `then` the layout of a CUDA tensor of a supported type, or explains why it is not one.
+/// Gives `then` the layout of a tensor of a supported type and device, or explains why it is not one.
 fn with_layout<T>(
     name: &str,
     tensor: &Bound<'_, PyAny>,
@@ -120,13 +146,15 @@ fn with_layout<T>(
             if describe(tensor.as_ptr(), &mut raw) != 0 {
                 // The slow way below gives a message that names the argument.
                 ffi::PyErr_Clear();
-            } else if let (CUDA, Some(dtype)) = (raw.device_type, dtype(&raw)) {
+            } else if let (kind @ (CPU | CUDA | ROCM), Some(dtype)) = (raw.device_type, dtype(&raw))
+            {
                 let list = |values: *const i64| match values.is_null() {
                     true => &[][..],
                     false => slice::from_raw_parts(values, raw.rank as usize),
                 };
                 let address = raw.data as u64 + raw.byte_offset;
                 return then(Layout {
+                    kind,
                     ordinal: raw.device_id as u32,
                     address,
                     dtype,
@@ -137,11 +165,17 @@ fn with_layout<T>(
         }
     }
     let described = helpers(tensor.py())?.call_method1("describe", (name, tensor))?;
-    let (ordinal, address, dtype, shape, strides): (u32, u64, String, Vec<i64>, Vec<i64>) =
-        described.extract()?;
+    let (kind, ordinal, address, dtype, shape, strides): (
+        i32,
+        u32,
+        u64,
+        String,
+        Vec<i64>,
+        Vec<i64>,
+    ) = described.extract()?;
     let dtype =
         dtype.parse().map_err(|error| PyValueError::new_err(format!("{name}: its {error}")))?;
-    then(Layout { ordinal, address, dtype, shape: &shape, strides: &strides })
+    then(Layout { kind, ordinal, address, dtype, shape: &shape, strides: &strides })
 }
 
 fn dtype(raw: &DlTensor) -> Option<DType> {
@@ -153,6 +187,7 @@ fn dtype(raw: &DlTensor) -> Option<DType> {
         (2, 32, 1) => Some(DType::Fp32),
         (4, 16, 1) => Some(DType::Bf16),
         (10, 8, 1) => Some(DType::E4m3fn),
+        (11, 8, 1) => Some(DType::E4m3fnuz),
         _ => None,
     }
 }
@@ -199,18 +234,27 @@ pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand
 /// The framework's current stream on the device of `operand`.
 pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyResult<Stream> {
     let (tensor, _) = split(name, operand)?;
-    let ordinal = with_layout(name, &tensor, |layout| Ok(layout.ordinal))?;
+    let (kind, ordinal, device) = with_layout(name, &tensor, |layout| {
+        Ok((layout.kind, layout.ordinal, layout.device(name)?))
+    })?;
     let mut handle = ptr::null_mut();
     let handle = match exchange(&tensor).and_then(|table| table.current_stream) {
+        _ if kind == CPU => 0,
         // SAFETY: the function writes one pointer, and sets a Python error if it fails.
-        Some(current) => match unsafe { current(CUDA, ordinal as i32, &mut handle) } {
+        Some(current) => match unsafe { current(kind, ordinal as i32, &mut handle) } {
             0 => handle as usize,
             _ => return Err(PyErr::fetch(tensor.py())),
         },
         None => helpers(tensor.py())?.call_method1("current_stream", (ordinal,))?.extract()?,
     };
     // SAFETY: it is this device's current stream, which the framework keeps through the call.
-    let mut stream = unsafe { Stream::from_raw(device(ordinal)?, handle) };
+    let mut stream = unsafe { Stream::from_raw(device, handle) };
     sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
     Ok(stream)
+}
+
+/// Whether the device of `tensor` multiplies e4m3fnuz.
+#[pyfunction]
+pub fn takes_fnuz(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    with_layout(name, tensor, |layout| Ok(layout.device(name)?.fp8() == DType::E4m3fnuz))
 }

@@ -3,19 +3,29 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import warpsmith
 
 
 @pytest.fixture
 def torch():
-    """PyTorch with a Hopper GPU as its default device. Without one the test is skipped."""
-    torch = pytest.importorskip("torch", reason="needs PyTorch and a Hopper GPU")
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    """PyTorch, with a GPU as its default device, or else the CPU and an emulated Hopper."""
+    torch = pytest.importorskip("torch")
     torch.manual_seed(0)
-    torch.set_default_device("cuda")
+    if torch.cuda.is_available():
+        torch.set_default_device("cuda")
+    else:
+        warpsmith.emulate("sm_90a")
     yield torch
+    warpsmith.emulate(None)
     torch.set_default_device(None)
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def gpu(torch):
+    """For what the emulator cannot show, or would take too long over."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

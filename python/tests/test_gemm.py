@@ -60,8 +60,7 @@ def test_bad_arguments_are_refused_by_name(torch):
     eight = a.to(torch.float8_e4m3fn)
     one = torch.ones(())
     for arguments, message in [
-        ((a.cpu(), a), "a: must be on a CUDA device, not on cpu"),
-        ((a, a.cpu()), "b: must be on a CUDA device, not on cpu"),
+        ((a.to("meta"), a), "a: must be on a GPU, not on meta"),
         ((a, a.double()), "b: its dtype: must be"),
         ((a, a.half()), "a: must be fp16, not bf16"),
         ((a, a.T), "b: must have stride 1 in its last dimension"),
@@ -69,13 +68,20 @@ def test_bad_arguments_are_refused_by_name(torch):
         ((a[:, :8], a), r"a: must have the shape \[M, K\] = \[16, 16\], not \[16, 8\]"),
         ((a[None, None], a), "a: may have 3 dimensions, not 4"),
         ((eight, (eight, one)), "a: is e4m3fn and needs scales"),
-        (((eight, one), (eight, one.cpu())), "scales of b: must be on a CUDA device"),
+        (((eight, one), (eight, one.to("meta"))), "scales of b: must be on a GPU"),
         (((eight, torch.ones(3)), (eight, one)), "scales of a: must have the shape"),
     ]:
         with pytest.raises(ValueError, match="^" + message):
             warpsmith.gemm(*arguments)
     with pytest.raises(ValueError, match="^out: must not overlap a"):
         warpsmith.gemm(a, a.clone(), out=a)
+
+
+def test_cpu_tensors_are_refused_unless_emulating(torch):
+    warpsmith.emulate(None)
+    a = torch.ones(16, 16, dtype=torch.bfloat16, device="cpu")
+    with pytest.raises(ValueError, match="^a: must be on a GPU, not on cpu"):
+        warpsmith.gemm(a, a)
 
 
 def test_tensors_on_two_devices_are_refused(torch):

@@ -57,7 +57,9 @@ def assert_matches(torch, calc_diff, layer, block, hidden, record_property):
 
 
 @pytest.mark.parametrize("quantized", [True, False])
-def test_matches_transformers_deepseek_v3(torch, weights, calc_diff, quantized, record_property):
+def test_matches_transformers_deepseek_v3(
+    torch, gpu, weights, calc_diff, quantized, record_property
+):
     model = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
     # The real layer with a quarter of its experts, so that a float32 copy fits beside it.
     config = model.DeepseekV3Config(n_routed_experts=64, experts_implementation="eager")
@@ -82,7 +84,7 @@ def test_matches_transformers_deepseek_v3(torch, weights, calc_diff, quantized, 
 
 
 @pytest.mark.parametrize("quantized", [True, False])
-def test_matches_transformers_qwen3(torch, weights, calc_diff, quantized, record_property):
+def test_matches_transformers_qwen3(torch, gpu, weights, calc_diff, quantized, record_property):
     model = pytest.importorskip("transformers.models.qwen3_moe.modeling_qwen3_moe")
     config = model.Qwen3MoeConfig(
         hidden_size=4096,
@@ -172,7 +174,7 @@ def needs_memory(torch, gigabytes):
         pytest.skip(f"needs {gigabytes} GiB of GPU memory")
 
 
-def test_rows_past_2_to_the_32_elements(torch, experts, calc_diff):
+def test_rows_past_2_to_the_32_elements(torch, gpu, experts, calc_diff):
     needs_memory(torch, 24)
     tokens, hidden = 76_000, 7168
     assert tokens * 8 * hidden > 2**32
@@ -185,7 +187,7 @@ def test_rows_past_2_to_the_32_elements(torch, experts, calc_diff):
         assert calc_diff(out[part], expected, -1).max() < 0.004
 
 
-def test_weights_past_2_to_the_32_elements(torch, experts, calc_diff):
+def test_weights_past_2_to_the_32_elements(torch, gpu, experts, calc_diff):
     needs_memory(torch, 24)
     count, last = 300, 299
     small, dense = experts(1, 7168, 2048)
@@ -213,7 +215,7 @@ def test_a_small_workspace_is_refused_with_the_size_needed(torch, experts):
         layer(x, ids, ids.float(), workspace=torch.empty(size - 1, dtype=torch.uint8))
 
 
-def test_replay_equals_eager_after_routing_weights_and_memory_change(torch, experts):
+def test_replay_equals_eager_after_routing_weights_and_memory_change(torch, gpu, experts):
     mlp, _ = experts(32, 1024, 256)
     router = moe.Router("sigmoid", 4, bias=torch.zeros(32), groups=4, top_groups=2)
     layer = moe.Layer(mlp, gate=torch.randn(32, 1024).bfloat16() / 30, router=router)

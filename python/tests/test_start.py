@@ -3,7 +3,10 @@
 import os
 import threading
 
+import pytest
 import warpsmith
+
+pytestmark = pytest.mark.usefixtures("gpu")
 
 PRODUCT = """
 import torch, warpsmith

@@ -8,10 +8,21 @@ backward pass.
 from dataclasses import dataclass
 
 from . import _native, moe
-from ._gemm import gemm, pack, quantize
+from ._gemm import gemm, pack, quantize, to_fnuz
 from ._native import Error, __version__
 
-__all__ = ["Error", "Stats", "__version__", "gemm", "moe", "pack", "quantize", "stats"]
+__all__ = [
+    "Error",
+    "Stats",
+    "__version__",
+    "emulate",
+    "gemm",
+    "moe",
+    "pack",
+    "quantize",
+    "stats",
+    "to_fnuz",
+]
 
 
 @dataclass(frozen=True)
@@ -27,3 +38,11 @@ class Stats:
 def stats() -> Stats:
     """What this process has compiled and found in the cache so far."""
     return Stats(*_native.stats())
+
+
+def emulate(target: str | None) -> None:
+    """Runs later calls on CPU tensors in the emulator, as on `target`, such as "gfx942".
+
+    It is for testing, not for speed. With None, which is the default, CPU tensors are refused.
+    """
+    _native.emulate(target)

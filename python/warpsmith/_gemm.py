@@ -26,7 +26,7 @@ def gemm(
 ) -> Operand:
     """`a @ b.mT` on the current stream, for `a` of [M, K] and `b` of [N, K].
 
-    Both are bfloat16, float16, or (float8_e4m3fn, scales) pairs; the scales' shape says whether
+    Both are bfloat16, float16, or (FP8, scales) pairs; the scales' shape says whether
     they are per tensor, per row or per block. K is a multiple of 8, and rows are contiguous and
     start at multiples of 16 bytes (see `pack`).
 
@@ -53,9 +53,11 @@ def gemm(
 
 
 def quantize(x: Tensor, *, out: Operand | None = None, sms: int | None = None) -> Operand:
-    """`x` of [rows, K] as float8_e4m3fn values and a float32 scale for each 1x128 block."""
+    """`x` of [rows, K] as its device's FP8 and a float32 scale for each 1x128 block."""
     if out is None:
-        out = new_operand(x, values_of("x", x).shape, torch().float8_e4m3fn)
+        shape = values_of("x", x).shape
+        fp8 = torch().float8_e4m3fnuz if _native.takes_fnuz("x", x) else torch().float8_e4m3fn
+        out = new_operand(x, shape, fp8)
     _native.quantize(x, out, sms)
     return out
 
@@ -69,4 +71,19 @@ def pack(source: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is None:
         out = padded(source, values_of("source", source).shape, source.dtype)
     _native.pack(source, out)
+    return out
+
+
+def to_fnuz(source: tuple[Tensor, Tensor], *, out: Operand | None = None) -> Operand:
+    """A checkpoint's float8_e4m3fn pair as the packed float8_e4m3fnuz one that gfx942 takes.
+
+    Every real value stays exactly as it was.
+    """
+    if out is None:
+        values = values_of("source", source)
+        if not isinstance(source, tuple) or len(source) != 2:
+            raise TypeError("source: must be a (values, scales) pair")
+        scales = torch().empty_like(values_of("scales of source", source[1]))
+        out = padded(values, values.shape, torch().float8_e4m3fnuz), scales
+    _native.to_fnuz(source, out)
     return out

@@ -29,15 +29,17 @@ def values_of(name: str, operand: Operand) -> Tensor:
     return values
 
 
-def describe(name: str, tensor: Tensor) -> tuple[int, int, str, Sequence[int], Sequence[int]]:
-    """A tensor's device, address, dtype, shape and strides, for the native module."""
+def describe(name: str, tensor: Tensor) -> tuple[int, int, int, str, Sequence[int], Sequence[int]]:
+    """A tensor's DLPack device kind and index, address, dtype, shape and strides."""
     if values_of(name, tensor) is not tensor:
         raise TypeError(f"{name}: must be one tensor, without scales")
-    if not tensor.is_cuda:
-        raise ValueError(f"{name}: must be on a CUDA device, not on {tensor.device}")
+    kind = {"cpu": 1, "cuda": 10 if torch().version.hip else 2}.get(tensor.device.type)
+    if kind is None:
+        raise ValueError(f"{name}: must be on a GPU, not on {tensor.device}")
     if tensor.layout != torch().strided:
         raise ValueError(f"{name}: must be a dense tensor, not {tensor.layout}")
-    return tensor.device.index, tensor.data_ptr(), str(tensor.dtype), tensor.shape, tensor.stride()
+    index = tensor.device.index or 0
+    return kind, index, tensor.data_ptr(), str(tensor.dtype), tensor.shape, tensor.stride()
 
 
 def current_stream(device: int) -> int:
@@ -45,7 +47,7 @@ def current_stream(device: int) -> int:
 
 
 def is_fp8(element: dtype) -> bool:
-    return bool(element == torch().float8_e4m3fn)
+    return element in (torch().float8_e4m3fn, torch().float8_e4m3fnuz)
 
 
 def result_type(values: Tensor) -> dtype:

@@ -1,5 +1,7 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
+#[cfg(test)]
+mod faults;
 pub(crate) mod gemm;
 pub(crate) mod host;
 pub(crate) mod layer;

@@ -50,7 +50,8 @@ constexpr int SPLIT_K = 1;
 #include "gemm/warp/main_loop.cuh"
 
 // The results pass through the memory of the stages.
-static_assert(TILE_M * TILE_N * sizeof(Out) <= SHARED_BYTES, "SHARED_BYTES cannot hold a tile's results");
+static_assert(TILE_M * TILE_N * sizeof(Out) <= SHARED_BYTES,
+              "SHARED_BYTES cannot hold a tile's results");
 
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({{arguments}}) {
@@ -73,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({
       staging.at<Vector<Out, 2>>(sums.row(r), sums.column(c)) = pair_at(sums, r, c);
     }
     sync_block();
-    staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row, tile.first_column, tile.rows);
+    staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row, tile.first_column,
+                              tile.rows);
     sync_block();
   }
 }

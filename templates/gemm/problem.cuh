@@ -28,7 +28,8 @@ constexpr int ROW_BYTES = 128;
 constexpr int STAGE_DEPTH = ROW_BYTES / sizeof(In);
 constexpr int STEPS = ceil_div(K, STAGE_DEPTH);
 
-[[maybe_unused]] constexpr bool LOADS_SCALES = A_SCALES == Scales::block || B_SCALES == Scales::block;
+[[maybe_unused]] constexpr bool LOADS_SCALES =
+    A_SCALES == Scales::block || B_SCALES == Scales::block;
 
 struct alignas(1024) Stage {
   uint8 a[TILE_M][ROW_BYTES];

@@ -22,7 +22,8 @@ struct Staging {
 
   // THREADS threads write the first `rows` rows from `first_row` and `first_column` of the tile on.
   template <int THREADS>
-  WS_INLINE void copy_out(const View<Out>& out, bool is_aligned, int batch, int first_row, int first_column, int rows) const {
+  WS_INLINE void copy_out(const View<Out>& out, bool is_aligned, int batch, int first_row,
+                          int first_column, int rows) const {
     Out* const origin = out.row(batch, first_row) + first_column;
     if (is_aligned)
       copy_pieces<THREADS, Vector<uint32, 4>>(origin, out.stride[1], rows, N - first_column);
@@ -38,7 +39,8 @@ struct Staging {
 #pragma unroll 1
     for (uint32 i = thread_index() % THREADS; i < rows * PER_ROW; i += THREADS) {
       const int row = i / PER_ROW, column = i % PER_ROW * WIDTH;
-      if (column < columns) *reinterpret_cast<Piece*>(origin + row * pitch + column) = at<Piece>(row, column);
+      if (column < columns)
+        *reinterpret_cast<Piece*>(origin + row * pitch + column) = at<Piece>(row, column);
     }
   }
 };

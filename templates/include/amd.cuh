@@ -17,7 +17,9 @@ using NativeFp8 = e4m3fn;
 
 WS_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 WS_INLINE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
-WS_INLINE int block_count() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+WS_INLINE int block_count() {
+  return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
+}
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
 // ---- Ordering. The barriers themselves order no memory, so each stands between two fences.
@@ -52,7 +54,8 @@ WS_INLINE void count_one_shared(int* counter) {
 template <class T>
 WS_INLINE T from_lane(T value, int lane) {
   // The instruction takes the lane as a byte address.
-  return bit_cast<T>(__builtin_amdgcn_ds_bpermute((lane & (WARP_SIZE - 1)) * 4, bit_cast<int>(value)));
+  return bit_cast<T>(
+      __builtin_amdgcn_ds_bpermute((lane & (WARP_SIZE - 1)) * 4, bit_cast<int>(value)));
 }
 
 template <class T>
@@ -101,11 +104,13 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
     return {first, second};
   } else if constexpr (is_fp8<T>) {
     static_assert(is_same<T, NativeFp8>, "this target has the other FP8 format");
-    const int bits = __builtin_amdgcn_cvt_pk_fp8_f32(saturate_for_fp8(first), saturate_for_fp8(second), 0, false);
+    const int bits = __builtin_amdgcn_cvt_pk_fp8_f32(saturate_for_fp8(first),
+                                                     saturate_for_fp8(second), 0, false);
     return bit_cast<Vector<T, 2>>(static_cast<uint16>(bits));
   } else if constexpr (is_same<T, bf16>) {
     return {round_to_bf16(first), round_to_bf16(second)};
   } else {
-    return {bit_cast<fp16>(static_cast<_Float16>(first)), bit_cast<fp16>(static_cast<_Float16>(second))};
+    return {bit_cast<fp16>(static_cast<_Float16>(first)),
+            bit_cast<fp16>(static_cast<_Float16>(second))};
   }
 }

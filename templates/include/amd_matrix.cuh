@@ -36,12 +36,13 @@ struct Operand {
   Lanes<uint64, 2> pieces[PIECES];
 };
 
-template <class Piece>
+template <bool IS_B, class Piece>
 WS_INLINE Operand load(Piece piece) {
   Operand x;
 #pragma unroll
   for (int i = 0; i < PIECES; ++i)
-    x.pieces[i] = *reinterpret_cast<const Lanes<uint64, 2>*>(piece(lane_index() % 16, 4 * i + lane_index() / 16));
+    x.pieces[i] = *reinterpret_cast<const Lanes<uint64, 2>*>(
+        piece(lane_index() % 16, 4 * i + lane_index() / 16));
   return x;
 }
 
@@ -55,10 +56,12 @@ WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 
       d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(first, second, d, 0, 0, 0);
     } else if constexpr (is_same<T, bf16>) {
       using Four = Lanes<short, 4>;
-      d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Four>(first), bit_cast<Four>(second), d, 0, 0, 0);
+      d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Four>(first), bit_cast<Four>(second),
+                                                    d, 0, 0, 0);
     } else {
       using Four = Lanes<_Float16, 4>;
-      d = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Four>(first), bit_cast<Four>(second), d, 0, 0, 0);
+      d = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Four>(first), bit_cast<Four>(second), d, 0,
+                                                0, 0);
     }
   }
   return d;
@@ -67,13 +70,16 @@ WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 
     // Format 0 is e4m3. The instruction's own scales are powers of two, here all 2^0.
     using Words = Lanes<int, 8 * sizeof(T)>;
     constexpr int ONES = 0x7f7f7f7f;
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(bit_cast<Words>(x), bit_cast<Words>(y), d, 0, 0, 0, ONES, 0, ONES);
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(bit_cast<Words>(x), bit_cast<Words>(y),
+                                                            d, 0, 0, 0, ONES, 0, ONES);
   } else if constexpr (is_same<T, bf16>) {
     using Eight = Lanes<__bf16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Eight>(x.pieces[0]), bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Eight>(x.pieces[0]),
+                                                   bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
   } else {
     using Eight = Lanes<_Float16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Eight>(x.pieces[0]), bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Eight>(x.pieces[0]),
+                                                  bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
   }
 #endif
 }
@@ -89,6 +95,8 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 // One stage waits in registers, so a single one in LDS is a pipeline already.
 constexpr int MIN_STAGES = 1;
 constexpr int MAX_STAGES = 2;
+// The loads need the whole stage to hide behind.
+constexpr int START_DEPTH = 0;
 
 struct Transfer {
   atom::Lanes<uint64, 2> piece;

@@ -9,7 +9,9 @@ constexpr int SCALE_BLOCK = 128;
 
 // The scale that maps a block's largest magnitude to FP8's largest value.
 // The floor keeps an all-zero block from dividing by zero.
-WS_INLINE float fp8_scale(float largest) { return max_of(largest, 1e-10f) * (1.0f / FP8_MAX<NativeFp8>); }
+WS_INLINE float fp8_scale(float largest) {
+  return max_of(largest, 1e-10f) * (1.0f / FP8_MAX<NativeFp8>);
+}
 
 WS_INLINE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 

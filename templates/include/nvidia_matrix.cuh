@@ -19,18 +19,22 @@ WS_INLINE int row(int r) { return r * 8 + lane_index() / 4; }
 WS_INLINE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
 WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
 
-// Rows 0-7 and 8-15 of the first 16 bytes, then of the second.
+// Four matrices of 8 rows by 16 bytes. The instruction wants its registers adjacent: for `a` rows
+// first, and for `b` depth first.
 struct Operand {
   uint32 words[4];
 };
 
 // `piece(row, index)` gives the address of a row's index-th 16 bytes.
-template <class Piece>
+template <bool IS_B, class Piece>
 WS_INLINE Operand load(Piece piece) {
+  const int inner = lane_index() / 8 % 2, outer = lane_index() / 16;
+  const void* const row =
+      piece(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer);
   Operand x;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-               : "r"(shared_address(piece(lane_index() % 16, lane_index() / 16)))
+               : "r"(shared_address(row))
                : "memory");
   return x;
 }
@@ -48,7 +52,7 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
         {{#if (eq DTYPE "fp16")}} "k16.row.col.f32.f16.f16" {{/if}}
         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : {{operands "+f" "four" 4}}
-        : {{operands "r" "a.words" 4}}, "r"(b.words[half]), "r"(b.words[half + 2]));
+        : {{operands "r" "a.words" 4}}, "r"(b.words[2 * half]), "r"(b.words[2 * half + 1]));
     // clang-format on
   }
 }
@@ -58,14 +62,17 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 // Copies land by themselves, so any number of stages can be on their way.
 constexpr int MIN_STAGES = 2;
 constexpr int MAX_STAGES = 6;
+// The next copies start after this much of a stage's depth, once the tensor cores have work.
+constexpr int START_DEPTH = atom::DEPTH_BYTES;
 
 // One 16-byte piece on its way to shared memory.
 struct Transfer {
   // Reads `bytes`, which is 0, 8 or 16, and fills the rest with zeros.
   WS_INLINE void start(void* shared, const void* global, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes)
+        : "memory");
   }
 
   WS_INLINE void land(void*) const {}

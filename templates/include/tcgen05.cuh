@@ -18,7 +18,10 @@ WS_INLINE uint32 address(uint32 base, int lane, int column) { return base + (lan
 // A whole warp calls these three. The count is a power of two from 32 to 512.
 template <int COUNT>
 WS_INLINE void allocate(uint32& base) {
-  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(shared_address(&base)), "n"(COUNT) : "memory");
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
+                   shared_address(&base)),
+               "n"(COUNT)
+               : "memory");
 }
 
 WS_INLINE void stop_allocating() {
@@ -27,7 +30,8 @@ WS_INLINE void stop_allocating() {
 
 template <int COUNT>
 WS_INLINE void release(uint32 base) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(base), "n"(COUNT) : "memory");
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(base), "n"(COUNT)
+               : "memory");
 }
 
 // These order the asynchronous instructions around a barrier between threads.
@@ -44,7 +48,8 @@ WS_INLINE uint64 operand(const void* shared) {
 // Bits 4-5: the sums are fp32. Bits 7-9 and 10-12: the operands' format, in which fp16 and e4m3
 // are each 0 of their kind. Bits 17-22: columns / 8. Bits 24-28: rows / 16.
 constexpr uint32 FORMAT = is_same<Element, bf16>;
-constexpr uint32 INSTRUCTION = 1 << 4 | FORMAT << 7 | FORMAT << 10 | COLUMNS / 8 << 17 | ROWS / 16 << 24;
+constexpr uint32 INSTRUCTION =
+    1 << 4 | FORMAT << 7 | FORMAT << 10 | COLUMNS / 8 << 17 | ROWS / 16 << 24;
 
 // One thread starts sums = a times b transposed, plus sums if `accumulate`.
 WS_INLINE void multiply(uint32 sums, uint64 a, uint64 b, bool accumulate) {
@@ -59,7 +64,9 @@ WS_INLINE void multiply(uint32 sums, uint64 a, uint64 b, bool accumulate) {
 
 // Arrives at `done` once the products that this thread has started are complete.
 WS_INLINE void commit(Barrier& done) {
-  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
+                   shared_address(&done))
+               : "memory");
 }
 
 constexpr int LOAD_COLUMNS = 16;

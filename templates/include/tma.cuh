@@ -1,4 +1,5 @@
-// Clusters, transaction barriers and tensor copies (TMA), from sm_90 on. One instruction to a wrapper.
+// Clusters, transaction barriers and tensor copies (TMA), from sm_90 on. One instruction to a
+// wrapper.
 #pragma once
 #include "include/nvidia.cuh"
 

@@ -34,8 +34,8 @@ constexpr int GROUPS = {{GROUPS}};
 constexpr int TOP_GROUPS = {{TOP_GROUPS}};
 // clang-format on
 
-constexpr int THREADS = 128;
-constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int WARPS = 4;
+constexpr int THREADS = WARPS * WARP_SIZE;
 // A warp routes one token. Lane l holds the experts l, l + WARP_SIZE, and so on.
 constexpr int PER_LANE = ceil_div(EXPERTS, WARP_SIZE);
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;

@@ -1,1 +1,100 @@
+use std::{
+    ffi::{c_char, c_void},
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
 
+use super::{
+    Hip,
+    api::{self, Api},
+};
+use crate::{Result, device::SharedMemory};
+
+/// A type's name in C.
+pub trait CType {
+    fn name() -> String;
+}
+
+macro_rules! c_types {
+    ($($type:ty = $name:literal),*) => {$(
+        impl CType for $type {
+            fn name() -> String {
+                $name.into()
+            }
+        }
+    )*};
+}
+
+c_types!(
+    c_void = "void",
+    c_char = "char",
+    i32 = "int",
+    u32 = "unsigned",
+    u64 = "unsigned long long",
+    usize = "size_t",
+    f32 = "float"
+);
+c_types!(api::Flags = "unsigned", SharedMemory = "hipIpcMemHandle_t");
+
+impl<T: CType> CType for *mut T {
+    fn name() -> String {
+        format!("{}*", T::name())
+    }
+}
+
+impl<T: CType> CType for *const T {
+    fn name() -> String {
+        format!("const {}*", T::name())
+    }
+}
+
+/// Compiles C++ against ROCm's headers, which `make setup` installs.
+fn compile(source: &Path, options: &[&str], output: &Path) {
+    let headers = Path::new(env!("CARGO_MANIFEST_DIR")).join(".toolchain/rocm/include");
+    let mut command = Command::new("c++");
+    command
+        .args(["-std=c++17", "-D__HIP_PLATFORM_AMD__", "-isystem"])
+        .arg(headers)
+        .args(options)
+        .arg(source)
+        .arg("-o")
+        .arg(output);
+    let done = command.output().unwrap();
+    assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+}
+
+pub fn stand_in(ordinal: u32) -> Result<Hip> {
+    static API: LazyLock<Api> = LazyLock::new(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let source = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/data/hip_stand_in.cpp");
+        compile(&source, &["-shared", "-fPIC", "-Wl,-Bsymbolic"], &folder.path().join("libhip.so"));
+        Api::open(&folder.path().join("libhip.so")).unwrap()
+    });
+    Hip::open_with(&API, ordinal)
+}
+
+#[test]
+fn signatures_constants_and_sizes_are_those_of_rocms_headers() {
+    let mut source = String::from("#include <hip/hip_runtime_api.h>\n");
+    for (name, signature) in api::signatures() {
+        source +=
+            &format!("using {name}_type = {signature};\n{name}_type {name}_pointer = {name};\n");
+    }
+    for (name, value) in api::CONSTANTS {
+        source += &format!("static_assert({name} == {value});\n");
+    }
+    for (name, size) in api::SIZES.iter().chain(&[("hipIpcMemHandle_t", size_of::<SharedMemory>())])
+    {
+        source += &format!("static_assert(sizeof({name}) == {size});\n");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("api.cpp"), source).unwrap();
+    compile(&folder.path().join("api.cpp"), &["-c"], &folder.path().join("api.o"));
+}
+
+#[test]
+fn the_real_runtime_has_every_function() {
+    Api::installed().unwrap();
+}

@@ -8,8 +8,10 @@ constexpr int MATH_GROUPS = 2;
 constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
 constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
 
-static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0, "a tile is 128 rows by a multiple of 32");
-static_assert(MATRICES * TILE_N == tcgen05::COLUMNS, "MMA_N is the tile's width, gate and up together");
+static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0,
+              "a tile is 128 rows by a multiple of 32");
+static_assert(MATRICES * TILE_N == tcgen05::COLUMNS,
+              "MMA_N is the tile's width, gate and up together");
 static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
 
 // See epilogue.cuh and tma/store.cuh for the interface.

@@ -1,8 +1,8 @@
 // The tcgen05 main loop. One thread issues the products into tensor memory; the math warps read
 // them from there, finish them and store them.
 //
-// A round fills one buffer. For 16-bit operands it is a whole tile. For FP8 it is one stage, so that
-// each 128 terms are scaled and added in FP32, as on every other target.
+// A round fills one buffer. For 16-bit operands it is a whole tile. For FP8 it is one stage, so
+// that each 128 terms are scaled and added in FP32, as on every other target.
 #pragma once
 #include "gemm/epilogue.cuh"
 #include "gemm/tma/store.cuh"
@@ -44,7 +44,8 @@ WS_INLINE void issue_products(Shared& shared) {
       const uint32 sums = tcgen05::address(loop.memory, 0, buffers.stage * tcgen05::COLUMNS);
 #pragma unroll
       for (int depth = 0; depth < ROW_BYTES; depth += tcgen05::DEPTH_BYTES)
-        tcgen05::multiply(sums, tcgen05::operand(&stage.a[0][depth]), tcgen05::operand(&stage.b[0][0][depth]), !starts_round || depth > 0);
+        tcgen05::multiply(sums, tcgen05::operand(&stage.a[0][depth]),
+                          tcgen05::operand(&stage.b[0][0][depth]), !starts_round || depth > 0);
       tcgen05::commit(shared.empty[ring.stage]);
       if ((step + 1) % ROUND_STEPS == 0) {
         tcgen05::commit(loop.filled[buffers.stage]);
@@ -63,20 +64,25 @@ WS_INLINE void release(Barrier& barrier) {
 }
 
 // Adds one buffer to `sums`, by the scales of the stage that it came from.
-WS_INLINE void drain_round(Shared& shared, const Ring& ring, const Buffers& buffers, const Tile& tile, Finished& sums) {
+WS_INLINE void drain_round(Shared& shared, const Ring& ring, const Buffers& buffers,
+                           const Tile& tile, Finished& sums) {
   const StageNotes& notes = shared.notes[ring.stage];
   if constexpr (LOADS_SCALES) shared.full[ring.stage].wait(ring.parity);
-  const float row_scale = A_SCALES == Scales::block ? notes.a_scales[scales_before(tile) + sums.row(0)] : 1.0f;
+  const float row_scale =
+      A_SCALES == Scales::block ? notes.a_scales[scales_before(tile) + sums.row(0)] : 1.0f;
   shared.loop.filled[buffers.stage].wait(buffers.parity);
   tcgen05::after_sync();
 
-  const uint32 first = tcgen05::address(shared.loop.memory, sums.row(0) - lane_index(), buffers.stage * tcgen05::COLUMNS);
+  const uint32 first = tcgen05::address(shared.loop.memory, sums.row(0) - lane_index(),
+                                        buffers.stage * tcgen05::COLUMNS);
 #pragma unroll
   for (int i = 0; i < MATRICES * Finished::COLUMNS; i += tcgen05::LOAD_COLUMNS) {
     const int matrix = i / Finished::COLUMNS, c = i % Finished::COLUMNS;
     float partial[tcgen05::LOAD_COLUMNS];
     tcgen05::load(partial, first + matrix * TILE_N + sums.column(c));
-    const float scale = row_scale * (B_SCALES == Scales::block ? notes.b_scales[matrix * RUNS + sums.column(c) / RUN] : 1.0f);
+    const float scale =
+        row_scale *
+        (B_SCALES == Scales::block ? notes.b_scales[matrix * RUNS + sums.column(c) / RUN] : 1.0f);
     tcgen05::await_loads(partial);
 #pragma unroll
     for (int j = 0; j < tcgen05::LOAD_COLUMNS; ++j) sums.at(matrix, 0, c + j) += scale * partial[j];

@@ -33,4 +33,3 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
   }
   store.drain();
 }
-

@@ -33,7 +33,8 @@ struct alignas(128) StageNotes {
   float b_scales[MATRICES * RUNS];
 };
 
-constexpr int STAGING_BYTES = Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
+constexpr int STAGING_BYTES =
+    Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
 constexpr int STAGES =
     lesser(MAX_STAGES,

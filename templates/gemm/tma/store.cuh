@@ -27,7 +27,8 @@ struct Store {
       if (by_tensor_copy)
         start_tensor_copies(staging, corner);
       else
-        staging.copy_out<Finished::TEAM_THREADS>(out, is_aligned, corner.batch, corner.row, corner.column, rows);
+        staging.copy_out<Finished::TEAM_THREADS>(out, is_aligned, corner.batch, corner.row,
+                                                 corner.column, rows);
     }
   }
 
@@ -58,7 +59,8 @@ struct Store {
         const int row = sums.row(r) - team_row - lane_index() / 4 + lane_index() % 16;
         uint32 pairs[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) pairs[i] = bit_cast<uint32>(pair_at(sums, r + i % 2, first + c + i / 2 * 2));
+        for (int i = 0; i < 4; ++i)
+          pairs[i] = bit_cast<uint32>(pair_at(sums, r + i % 2, first + c + i / 2 * 2));
         store_matrices(&staging.at(row, c * 4 + lane_index() / 16 * 8), pairs);
       }
     } else {

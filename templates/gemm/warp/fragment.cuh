@@ -9,7 +9,8 @@ constexpr int THREADS = WARPS_M * WARPS_N * WARP_SIZE;
 constexpr int ATOMS_M = TILE_M / WARPS_M / 16;
 constexpr int ATOMS_N = TILE_N / WARPS_N / 16;
 
-static_assert(TILE_M % (16 * WARPS_M) == 0 && TILE_N % (16 * WARPS_N) == 0, "each warp takes whole atoms of 16x16");
+static_assert(TILE_M % (16 * WARPS_M) == 0 && TILE_N % (16 * WARPS_N) == 0,
+              "each warp takes whole atoms of 16x16");
 
 // See epilogue.cuh for the interface.
 struct Fragment {
@@ -25,7 +26,9 @@ struct Fragment {
   WS_INLINE float& at(int matrix, int r, int c) {
     return atoms[matrix][r / atom::ROWS][c / 4][atom::index_of(r % atom::ROWS, c % 4)];
   }
-  static WS_INLINE int row(int r) { return first_row() + r / atom::ROWS * 16 + atom::row(r % atom::ROWS); }
+  static WS_INLINE int row(int r) {
+    return first_row() + r / atom::ROWS * 16 + atom::row(r % atom::ROWS);
+  }
   static WS_INLINE int column(int c) { return first_column() + c / 4 * 16 + atom::column(c % 4); }
   static WS_INLINE bool speaks_for_rows() { return column(0) == 0; }
 
@@ -39,7 +42,8 @@ struct Fragment {
     sync_block();
 #pragma unroll
     for (int i = 0; i < ROWS * WARPS_N; ++i)
-      largest[i / WARPS_N] = max_of(largest[i / WARPS_N], scratch[row(i / WARPS_N) * WARPS_N + i % WARPS_N]);
+      largest[i / WARPS_N] =
+          max_of(largest[i / WARPS_N], scratch[row(i / WARPS_N) * WARPS_N + i % WARPS_N]);
     sync_block();
   }
 };

@@ -17,7 +17,8 @@ class RowLoader {
  public:
   // Rows from `count` on are filled with zeros.
   WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) + 16 * own_piece()),
+      : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) +
+               16 * own_piece()),
         round_pitch(matrix.stride[1] * ROUND_ROWS * sizeof(In)),
         rows_left(count - own_row()) {}
 
@@ -30,7 +31,8 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < ROUNDS; ++i)
       if (takes_part(i))
-        transfers[i].start(place(rows, i), first + i * round_pitch, i * ROUND_ROWS < rows_left ? bytes : 0);
+        transfers[i].start(place(rows, i), first + i * round_pitch,
+                           i * ROUND_ROWS < rows_left ? bytes : 0);
   }
 
   WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
@@ -46,7 +48,9 @@ class RowLoader {
 
   static WS_INLINE int own_row() { return thread_index() / 8; }
   static WS_INLINE int own_piece() { return thread_index() % 8; }
-  static WS_INLINE bool takes_part(int round) { return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS; }
+  static WS_INLINE bool takes_part(int round) {
+    return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS;
+  }
   static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
     return piece_at(rows + round * ROUND_ROWS, own_row(), own_piece());
   }
@@ -94,29 +98,37 @@ struct StageLoader {
 };
 
 // The 16 rows from `first_row` on, at `depth` bytes.
+template <bool IS_B>
 WS_INLINE atom::Operand load_atom(uint8 (*rows)[ROW_BYTES], int first_row, int depth) {
-  return atom::load([=](int row, int piece) { return piece_at(rows + first_row, row, depth / 16 + piece); });
+  return atom::load<IS_B>(
+      [=](int row, int piece) { return piece_at(rows + first_row, row, depth / 16 + piece); });
 }
 
-WS_INLINE void multiply_stage(Stage& stage, Fragment& sums) {
+template <class Start>
+WS_INLINE void multiply_stage(Stage& stage, Fragment& sums, Start start_loads) {
 #pragma unroll
   for (int depth = 0; depth < ROW_BYTES; depth += atom::DEPTH_BYTES) {
+    if (depth == START_DEPTH) start_loads();
     atom::Operand a[ATOMS_M];
 #pragma unroll
-    for (int i = 0; i < ATOMS_M; ++i) a[i] = load_atom(stage.a, Fragment::first_row() + 16 * i, depth);
+    for (int i = 0; i < ATOMS_M; ++i)
+      a[i] = load_atom<false>(stage.a, Fragment::first_row() + 16 * i, depth);
 #pragma unroll
     for (int n = 0; n < MATRICES * ATOMS_N; ++n) {
       const int matrix = n / ATOMS_N, j = n % ATOMS_N;
-      const atom::Operand b = load_atom(stage.b[matrix], Fragment::first_column() + 16 * j, depth);
+      const atom::Operand b =
+          load_atom<true>(stage.b[matrix], Fragment::first_column() + 16 * j, depth);
 #pragma unroll
       for (int i = 0; i < ATOMS_M; ++i) atom::multiply(sums.atoms[matrix][i][j], a[i], b);
     }
   }
 }
 
-// FP8: the stage is multiplied alone, then scaled and added in FP32. The scales are asked for first,
-// so that they arrive meanwhile.
-WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Tile& tile, int step, Fragment& sums) {
+// FP8: the stage is multiplied alone, then scaled and added in FP32. The scales are asked for
+// first, so that they arrive meanwhile.
+template <class Start>
+WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Tile& tile, int step,
+                                    Fragment& sums, Start start_loads) {
   // This many neighbouring atoms always share a scale block.
   constexpr int SHARING = power_of_two_factor(16 * ATOMS_N, SCALE_BLOCK) / 16;
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
@@ -127,13 +139,15 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   }
 #pragma unroll
   for (int n = 0; n < MATRICES * ATOMS_N / SHARING; ++n) {
-    const int column = lesser(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
+    const int column =
+        lesser(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
     const View<const fp32>& scales = n % MATRICES == 0 ? from.b_scales : from.up_scales;
-    columns[n % MATRICES][n / MATRICES] = B_SCALES == Scales::block ? scales(tile.group, column / SCALE_BLOCK, step) : 1.0f;
+    columns[n % MATRICES][n / MATRICES] =
+        B_SCALES == Scales::block ? scales(tile.group, column / SCALE_BLOCK, step) : 1.0f;
   }
 
   Fragment partial = {};
-  multiply_stage(stage, partial);
+  multiply_stage(stage, partial, start_loads);
 #pragma unroll
   for (int i = 0; i < MATRICES * Fragment::COLUMNS * Fragment::ROWS; ++i) {
     const int r = i % Fragment::ROWS, c = i / Fragment::ROWS % Fragment::COLUMNS;
@@ -143,7 +157,8 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
 }
 
 // Adds the tile's product to `sums`. The stages are free again when this returns.
-WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, Fragment& sums) {
+WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile,
+                             Fragment& sums) {
   constexpr int AHEAD = greater(STAGES - 1, 1);
   StageLoader loader(from, tile);
 #pragma unroll 1
@@ -158,11 +173,11 @@ WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& ti
     // Past this, the stage to read is whole, and the one that was read last may be filled.
     Transfer::await<AHEAD - 1>();
     sync_block();
-    loader.start(stages[filling], step + AHEAD);
+    const auto start_loads = [&] { loader.start(stages[filling], step + AHEAD); };
     if constexpr (is_fp8<In>)
-      multiply_and_promote(stages[reading], from, tile, step, sums);
+      multiply_and_promote(stages[reading], from, tile, step, sums, start_loads);
     else
-      multiply_stage(stages[reading], sums);
+      multiply_stage(stages[reading], sums, start_loads);
     if constexpr (STAGES == 1) sync_block();
     loader.land(stages[filling], step + AHEAD);
     filling = reading;

@@ -1,0 +1,263 @@
+//! Runs a launch: each GPU thread is a fiber, and a seeded schedule picks who goes next.
+
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
+    time::{Duration, Instant},
+};
+
+use corosensei::{
+    Coroutine, CoroutineResult, Yielder,
+    stack::{Stack, StackPointer},
+};
+use memmap2::MmapOptions;
+
+use crate::{
+    Fault, Result,
+    abi::{Launch, Region},
+    lower::Kernel,
+    machine::{Flow, Machine},
+    memory::POLLS,
+    site::{Frame, Site},
+};
+
+/// Unoptimised host code keeps every value on the stack. Only touched pages take memory.
+const STACK_BYTES: usize = 256 << 10;
+/// Threads that only poll may be waiting for a launch on another host thread, for this long.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Part of one mapping: a mapping for each fiber would exhaust the system's.
+struct Slab(Region);
+
+// SAFETY: the region is page-aligned memory that outlives its fiber. It has no guard page, but
+// kernels do not recurse, and their frames take a small part of it.
+unsafe impl Stack for Slab {
+    fn base(&self) -> StackPointer {
+        StackPointer::new((self.0.address + self.0.bytes) as usize)
+            .expect("a mapping is not at zero")
+    }
+
+    fn limit(&self) -> StackPointer {
+        StackPointer::new(self.0.address as usize).expect("a mapping is not at zero")
+    }
+}
+
+type Pause = Result<Flow>;
+
+/// Kernel frames cannot be unwound, and own nothing, so an unfinished fiber is just forgotten.
+struct Fiber(Coroutine<(), Pause, (), Slab>);
+
+impl Drop for Fiber {
+    fn drop(&mut self) {
+        // SAFETY: a suspended fiber holds no value with a destructor: `pause` has handed its over.
+        unsafe { self.0.force_reset() }
+    }
+}
+
+/// What the running fiber's calls from kernel code act on.
+#[derive(Clone, Copy)]
+struct Running {
+    machine: *mut Machine<'static>,
+    thread: usize,
+    yielder: *const Yielder<(), Pause>,
+}
+
+thread_local! {
+    static RUNNING: Cell<Running> = const { Cell::new(Running { machine: ptr::null_mut(), thread: 0, yielder: ptr::null() }) };
+}
+
+/// Hands control to the scheduler, which never comes back after a fault.
+fn pause(running: Running, why: Pause) {
+    // SAFETY: the yielder lives at the bottom of this very fiber.
+    unsafe { (*running.yielder).suspend(why) };
+    RUNNING.set(running);
+}
+
+/// Called by kernel code for each load and store. Gives the host address.
+pub extern "C" fn access(address: u64, bytes: u64, flags: u64) -> u64 {
+    let running = RUNNING.get();
+    if flags & POLLS != 0 {
+        pause(running, Ok(Flow::Poll));
+    }
+    // SAFETY: the scheduler holds no reference to the machine while a fiber runs.
+    unsafe { (*running.machine).translate(running.thread, address, bytes, flags) }.unwrap_or_else(
+        |fault| {
+            pause(running, Err(fault));
+            0
+        },
+    )
+}
+
+/// Called by kernel code for each GPU instruction.
+///
+/// # Safety
+/// `site` was leaked by `lower`, and `words` is the calling function's array for operands.
+pub unsafe extern "C" fn execute(site: *const Site, words: *mut u32) -> u64 {
+    let running = RUNNING.get();
+    // SAFETY: as for `access`, and the caller vouches for the rest.
+    let step = || unsafe { (*running.machine).execute(Frame::new(&*site, running.thread, words)) };
+    match catch_unwind(AssertUnwindSafe(step))
+        .unwrap_or_else(|_| Err("met a bug in an instruction's model".into()))
+    {
+        Ok(Flow::Continue) => {}
+        other => pause(running, other),
+    }
+    0
+}
+
+/// # Safety
+/// The arguments and regions are live memory, and the arguments have the kernel's types.
+pub unsafe fn run(
+    kernel: &Kernel,
+    launch: &Launch,
+    arguments: &[Region],
+    regions: &[Region],
+) -> Result<()> {
+    let (threads, cluster) = (launch.threads as usize, launch.cluster as usize);
+    let is_whole = threads.is_multiple_of(kernel.architecture.warp_size())
+        && cluster > 0
+        && launch.blocks.is_multiple_of(launch.cluster);
+    if !is_whole || !(1..=1024).contains(&threads) || arguments.len() != kernel.parameter_count {
+        return Err(
+            "the launch does not have whole warps, whole clusters and the kernel's arguments"
+                .into(),
+        );
+    }
+    let slots = (launch.resident_blocks.min(launch.blocks) as usize).next_multiple_of(cluster);
+    let mut stacks = MmapOptions::new()
+        .len((slots * threads * STACK_BYTES).max(1))
+        .no_reserve_swap()
+        .map_anon()
+        .map_err(|error| error.to_string())?;
+    let first_stack = stacks.as_mut_ptr() as u64;
+    // Tops that differ in their low bits do not all fall into the same few cache sets.
+    let stack = |slot: usize| Region {
+        address: first_stack + (slot * STACK_BYTES) as u64,
+        bytes: (STACK_BYTES - slot % 64 * 576) as u64,
+    };
+
+    let mut machine = Machine::new(kernel, launch, arguments, regions, slots, stack)?;
+    let addresses: Vec<u64> = arguments.iter().map(|argument| argument.address).collect();
+    let mut scheduler = Scheduler {
+        machine: &raw mut machine,
+        fibers: Vec::new(),
+        arguments: addresses.as_ptr(),
+        next_block: 0,
+    };
+    scheduler.fibers.resize_with(slots * threads, || None);
+    (0..slots / cluster).for_each(|slot| scheduler.start_next_cluster(slot));
+    scheduler.run()
+}
+
+struct Scheduler<'a> {
+    /// A pointer, because fibers change the machine while they are being resumed from here.
+    machine: *mut Machine<'a>,
+    fibers: Vec<Option<Fiber>>,
+    arguments: *const u64,
+    next_block: u32,
+}
+
+impl<'a> Scheduler<'a> {
+    fn machine(&mut self) -> &mut Machine<'a> {
+        // SAFETY: `run` keeps the machine alive, and no fiber runs while this borrow lasts.
+        unsafe { &mut *self.machine }
+    }
+
+    fn start_next_cluster(&mut self, slot: usize) {
+        let (first, launch, entry) =
+            (self.next_block, self.machine().launch, self.machine().kernel.entry);
+        if first >= launch.blocks {
+            return;
+        }
+        self.next_block += launch.cluster;
+        let (machine, arguments) = (self.machine.cast(), self.arguments);
+        for thread in self.machine().start_cluster(slot, first) {
+            let stack = Slab(self.machine().threads[thread].stack);
+            self.fibers[thread] = Some(Fiber(Coroutine::with_stack(
+                stack,
+                move |yielder: &Yielder<(), Pause>, ()| {
+                    RUNNING.set(Running { machine, thread, yielder });
+                    // SAFETY: `run` was promised the arguments, and the code checks every other access.
+                    unsafe { entry(arguments) }
+                },
+            )));
+        }
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let mut last_progress = (0, Instant::now());
+        loop {
+            let machine = self.machine();
+            // Now and then a copy is early, so that code cannot rely on its being late either.
+            if !machine.in_flight.is_empty()
+                && (machine.ready.is_empty() || machine.rng.u16(..4096) == 0)
+            {
+                let (thread, land) =
+                    machine.in_flight.swap_remove(machine.rng.usize(..machine.in_flight.len()));
+                land(machine)
+                    .map_err(|fault| format!("a copy of {} {fault}", machine.describe(thread)))?;
+            } else if let Some(thread) = pick(machine) {
+                self.resume(thread)
+                    .map_err(|fault| format!("{} {fault}", self.machine().describe(thread)))?;
+            } else if machine.polling.is_empty()
+                || (machine.progress == last_progress.0 && last_progress.1.elapsed() > PATIENCE)
+            {
+                return deadlock(machine).map_or(Ok(()), Err);
+            } else {
+                if machine.progress == last_progress.0 {
+                    std::thread::yield_now();
+                } else {
+                    last_progress = (machine.progress, Instant::now());
+                }
+                std::mem::swap(&mut machine.ready, &mut machine.polling);
+            }
+        }
+    }
+
+    fn resume(&mut self, thread: usize) -> Result<()> {
+        let Some(fiber) = &mut self.fibers[thread] else {
+            return Err("was woken after it had ended".into());
+        };
+        match fiber.0.resume(()) {
+            CoroutineResult::Yield(why) => {
+                if why? == Flow::Poll {
+                    self.machine().polling.push(thread);
+                }
+            }
+            CoroutineResult::Return(()) => {
+                self.fibers[thread] = None;
+                if self.machine().exit(thread)? {
+                    let slot = self.machine().cluster_of(thread);
+                    self.start_next_cluster(slot);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Mostly one of the threads woken last. That lets a warp run far ahead of the rest, which shows a
+/// missing barrier, and it is kind to the host's caches.
+fn pick(machine: &mut Machine<'_>) -> Option<usize> {
+    let (count, draw) = (machine.ready.len(), machine.rng.usize(..));
+    let window = if draw % 1024 == 0 { count } else { count.min(8) };
+    (count > 0).then(|| machine.ready.swap_remove(count - 1 - (draw >> 10) % window))
+}
+
+/// Names a thread for each instruction at which some are stuck; `None` if all have ended.
+fn deadlock(machine: &Machine<'_>) -> Option<Fault> {
+    let mut stuck: Vec<(usize, Option<*const Site>)> = Vec::new();
+    for (slot, thread) in machine.threads.iter().enumerate().filter(|(_, thread)| thread.is_live) {
+        let site = thread.site.filter(|_| !machine.polling.contains(&slot)).map(ptr::from_ref);
+        if stuck.iter().all(|&(_, known)| known != site) {
+            stuck.push((slot, site));
+        }
+    }
+    let describe = |&(slot, site): &(usize, Option<_>)| match site.and(machine.threads[slot].site) {
+        Some(site) => format!("{} waits at `{}`", machine.describe(slot), site.name),
+        None => format!("{} polls memory that nobody writes", machine.describe(slot)),
+    };
+    let first_few: Vec<String> = stuck.iter().take(4).map(describe).collect();
+    (!stuck.is_empty()).then(|| format!("deadlock: {}", first_few.join("; ")))
+}

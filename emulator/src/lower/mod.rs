@@ -1,0 +1,111 @@
+//! Turns a GPU's bitcode into host code that calls the emulator for all that a GPU would do.
+
+mod ptx;
+mod rewrite;
+
+use std::sync::LazyLock;
+
+use inkwell::{
+    GlobalVisibility, OptimizationLevel,
+    attributes::AttributeLoc,
+    context::Context,
+    memory_buffer::MemoryBuffer,
+    module::{Linkage, Module},
+    passes::PassBuilderOptions,
+    targets::{CodeModel, InitializationConfig, RelocMode, Target, TargetMachine},
+};
+
+use crate::{Result, models::Architecture};
+
+/// Takes the address of each argument.
+pub type Entry = unsafe extern "C" fn(arguments: *const u64);
+
+pub struct Kernel {
+    pub name: String,
+    pub architecture: Architecture,
+    pub entry: Entry,
+    pub parameter_count: usize,
+    /// Dynamic shared memory starts here, after the static variables.
+    pub static_shared_bytes: usize,
+}
+
+const ENTRY: &str = "warpsmith.entry";
+
+fn host_machine() -> Result<TargetMachine> {
+    static READY: LazyLock<Result<()>> =
+        LazyLock::new(|| Target::initialize_native(&InitializationConfig::default()));
+    READY.clone()?;
+    let triple = TargetMachine::get_default_triple();
+    let target = Target::from_triple(&triple).map_err(|error| error.to_string())?;
+    let machine = target.create_target_machine(
+        &triple,
+        "",
+        "",
+        OptimizationLevel::None,
+        RelocMode::Default,
+        CodeModel::JITDefault,
+    );
+    machine.ok_or("LLVM cannot compile for this host".into())
+}
+
+pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
+    let architecture = Architecture::named(target);
+    let machine = host_machine()?;
+    // The code lives as long as the process, and so must the context that its engine refers to.
+    let context: &'static Context = Box::leak(Box::new(Context::create()));
+    let buffer = MemoryBuffer::create_from_memory_range_copy(bitcode, name);
+    let module = Module::parse_bitcode_from_buffer(&buffer, context)
+        .map_err(|error| format!("its bitcode cannot be read: {error}"))?;
+    let kernel = module
+        .get_function(name)
+        .filter(|kernel| kernel.count_basic_blocks() > 0)
+        .ok_or("its bitcode does not define it")?;
+
+    keep_only(&module, name, &machine)?;
+    let static_shared_bytes = rewrite::for_host(&module, kernel, ENTRY, architecture)?;
+    let parameter_count = kernel.count_params() as usize;
+
+    let engine = module
+        .create_jit_execution_engine(OptimizationLevel::None)
+        .map_err(|error| error.to_string())?;
+    let address = engine.get_function_address(ENTRY).map_err(|error| error.to_string())?;
+    std::mem::forget((engine, module));
+    // SAFETY: `rewrite` gave the function this type.
+    let entry = unsafe { std::mem::transmute::<usize, Entry>(address) };
+    Ok(Kernel { name: name.into(), architecture, entry, parameter_count, static_shared_bytes })
+}
+
+/// Moves the module to the host, and drops all that the kernel does not reach.
+fn keep_only(module: &Module<'_>, kernel: &str, machine: &TargetMachine) -> Result<()> {
+    module.set_triple(&machine.get_triple());
+    module.set_data_layout(&machine.get_target_data().get_data_layout());
+    for list in
+        ["llvm.compiler.used", "llvm.used"].into_iter().filter_map(|name| module.get_global(name))
+    {
+        // SAFETY: nothing refers to these lists.
+        unsafe { list.delete() };
+    }
+    for function in module.get_functions().filter(|function| function.count_basic_blocks() > 0) {
+        function.set_call_conventions(0);
+        function.as_global_value().set_visibility(GlobalVisibility::Default);
+        function.set_linkage(if function.get_name().to_bytes() == kernel.as_bytes() {
+            Linkage::External
+        } else {
+            Linkage::Internal
+        });
+        // With the host's own features, 16-bit floats need no library.
+        for (key, value) in [
+            ("target-cpu", TargetMachine::get_host_cpu_name()),
+            ("target-features", TargetMachine::get_host_cpu_features()),
+        ] {
+            function.remove_string_attribute(AttributeLoc::Function, key);
+            function.add_attribute(
+                AttributeLoc::Function,
+                module.get_context().create_string_attribute(key, &value.to_string()),
+            );
+        }
+    }
+    module
+        .run_passes("globaldce", machine, PassBuilderOptions::create())
+        .map_err(|error| error.to_string())
+}

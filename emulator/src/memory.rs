@@ -1,0 +1,129 @@
+//! Checks every access, and finds the host memory behind it.
+
+use crate::{Result, abi::Region, machine::Machine};
+
+/// Where kernels see their block's shared memory. No host memory lies here, and the low 32 bits are
+/// zero, so that cutting an address to 32 bits gives the offset, as on a GPU.
+pub const SHARED_BASE: u64 = 0x0100_0000_0000_0000;
+
+// The flags of an access.
+pub const WRITES: u64 = 1;
+/// A volatile or atomic load, by which a thread may be waiting for another.
+pub const POLLS: u64 = 2;
+/// The alignment that it needs lies above this bit.
+pub const ALIGNMENT_SHIFT: u64 = 8;
+
+/// A cluster address holds its block's rank plus one from this bit on.
+pub const RANK_SHIFT: u32 = 24;
+
+/// NaN in the float formats of NVIDIA and in 16 bits, and a large value in e4m3fnuz.
+pub const POISON: u8 = 0xff;
+
+impl Region {
+    pub fn holds(&self, address: u64, bytes: u64) -> bool {
+        address.wrapping_sub(self.address) < self.bytes
+            && bytes <= self.bytes - (address - self.address)
+    }
+}
+
+/// Bytes of some block's shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SharedPlace {
+    pub block: usize,
+    pub offset: usize,
+}
+
+impl Machine<'_> {
+    /// The host address of a load or store by `thread`.
+    pub fn translate(
+        &mut self,
+        thread: usize,
+        address: u64,
+        bytes: u64,
+        flags: u64,
+    ) -> Result<u64> {
+        let (alignment, writes) = ((flags >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
+        if address & (alignment - 1) != 0 {
+            return Err(format!("accesses {address:#x}, which is not a multiple of {alignment}"));
+        }
+        self.progress += u64::from(writes);
+        if address.wrapping_sub(SHARED_BASE - (1 << 32)) < 2 << 32 {
+            let place = SharedPlace {
+                block: self.threads[thread].block,
+                offset: address.wrapping_sub(SHARED_BASE) as usize,
+            };
+            return Ok(self.shared(place, bytes as usize)?.as_mut_ptr() as u64);
+        }
+        let holds = |region: &Region| region.holds(address, bytes);
+        if bytes == 0
+            || self.regions.iter().any(holds)
+            || holds(&self.threads[thread].stack)
+            || (!writes && self.constants.iter().any(holds))
+        {
+            return Ok(address);
+        }
+        Err(format!(
+            "{} {bytes} bytes out of bounds, at {address:#x}",
+            if writes { "writes" } else { "reads" }
+        ))
+    }
+
+    /// The block and offset of a 32-bit shared address, which may be another block's.
+    pub fn locate(&self, thread: usize, address: u32) -> Result<SharedPlace> {
+        let (own, offset) =
+            (self.threads[thread].block, (address & ((1 << RANK_SHIFT) - 1)) as usize);
+        match (address >> RANK_SHIFT).checked_sub(1) {
+            None => Ok(SharedPlace { block: own, offset }),
+            Some(rank) => Ok(SharedPlace { block: self.block_of_rank(own, rank)?, offset }),
+        }
+    }
+
+    pub fn block_of_rank(&self, own: usize, rank: u32) -> Result<usize> {
+        let size = self.launch.cluster;
+        (rank < size)
+            .then_some(own - own % size as usize + rank as usize)
+            .ok_or_else(|| format!("names block {rank} of a cluster of {size}"))
+    }
+
+    pub fn shared(&mut self, place: SharedPlace, bytes: usize) -> Result<&mut [u8]> {
+        let block = &mut self.blocks[place.block];
+        if block.live_warps == 0 {
+            return Err(format!(
+                "touches the shared memory of block {}, which has ended",
+                block.index
+            ));
+        }
+        let (size, offset) = (block.shared_bytes, place.offset);
+        let inside = block.shared[..size].get_mut(offset..offset.saturating_add(bytes));
+        inside.ok_or_else(|| {
+            format!(
+                "accesses {bytes} bytes out of bounds, at {} of {size} bytes of shared memory",
+                offset as isize
+            )
+        })
+    }
+
+    /// Reads global memory for an asynchronous copy.
+    pub fn global(&mut self, thread: usize, address: u64, bytes: usize) -> Result<&[u8]> {
+        let start = self.translate(thread, address, bytes as u64, 0)?;
+        Ok(if bytes == 0 {
+            &[]
+        } else {
+            // SAFETY: `translate` has found the bytes inside live memory.
+            unsafe { std::slice::from_raw_parts(start as *const u8, bytes) }
+        })
+    }
+
+    pub fn write_global(&mut self, thread: usize, address: u64, bytes: &[u8]) -> Result<()> {
+        let start = self.translate(thread, address, bytes.len() as u64, WRITES)?;
+        // SAFETY: `translate` has found that much writable memory, which `bytes` is no part of.
+        unsafe { (start as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+}
+
+/// Where the hardware's swizzle of `width` bytes puts a shared-memory address: bits 7 and up
+/// exchange the 16-byte pieces of a row (PTX ISA, "Tensor Swizzling Modes").
+pub fn swizzled(address: usize, width: usize) -> usize {
+    address ^ (address >> 7 & (width / 16 - 1)) << 4
+}

@@ -1,0 +1,151 @@
+//! LLVM's intrinsics for CDNA3 and CDNA4. A frame's operand 0 is the result.
+
+use super::{
+    Architecture, MEETING, Model, barrier, flushed, give, give_all,
+    matrix::{self, Format},
+};
+use crate::{
+    Result,
+    abi::{Launch, Region},
+    fp8,
+    machine::Flow,
+    site::Frame,
+};
+
+pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
+    use Model::{Thread, Warp};
+    let is_cdna4 = architecture == Architecture::Cdna4;
+    Some(match intrinsic.strip_prefix("llvm.amdgcn.")? {
+        "workitem.id.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
+        "workgroup.id.x" => {
+            Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
+        }
+        "dispatch.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.dispatch)),
+        "implicitarg.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.hidden_arguments)),
+
+        // CDNA ISA, "Program Flow Control": S_BARRIER counts the waves that have not ended.
+        "s.barrier" => Warp(|machine, lanes| barrier::meet(machine, lanes[0], 0, 0, true)),
+        // A wave moves in lockstep; here its lanes catch up with each other.
+        "wave.barrier" => MEETING,
+
+        // "Data Share Operations": DS_BPERMUTE_B32 takes a lane as a byte address.
+        "ds.bpermute" => {
+            Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(1) as usize / 4 % 64].u32(2)))
+        }
+        // The optimiser makes V_READLANE_B32 of it when all lanes name the same one.
+        "readlane" | "readlane.i32" => {
+            Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(2) as usize % 64].u32(1)))
+        }
+        "readfirstlane" | "readfirstlane.i32" => {
+            Warp(|_, lanes| give_all(lanes, |_, _| lanes[0].u32(1)))
+        }
+        "ballot.i64" => Warp(|_, lanes| {
+            let ballot = lanes.iter().rev().fold(0, |bits, f| bits << 1 | u64::from(f.u32(1) != 0));
+            lanes.iter().for_each(|f| f.set_u64(0, ballot));
+            Ok(Flow::Continue)
+        }),
+
+        // "Vector ALU Operations": V_EXP_F32, V_RCP_F32, V_MED3_F32 and V_CVT_PK_FP8_F32.
+        "exp2.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
+        "rcp.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
+        "fmed3.f32" => Thread(|_, f| give(f, median([1, 2, 3].map(|i| f.f32(i))).to_bits())),
+        // What rounds past the largest value becomes NaN.
+        "cvt.pk.fp8.f32" if is_cdna4 => {
+            Thread(|_, f| pack(f, |x| fp8::encode_fn(if x.abs() > 464.0 { f64::NAN } else { x })))
+        }
+        "cvt.pk.fp8.f32" => Thread(|_, f| {
+            pack(f, |x| fp8::encode_fnuz(if x.abs() >= 248.0 { f64::NAN } else { x }))
+        }),
+
+        "mfma.f32.16x16x16bf16.1k" => Warp(|_, lanes| mfma(lanes, Format::Bf16, 8)),
+        "mfma.f32.16x16x16f16" => Warp(|_, lanes| mfma(lanes, Format::Fp16, 8)),
+        "mfma.f32.16x16x32.fp8.fp8" if !is_cdna4 => {
+            Warp(|_, lanes| mfma(lanes, Format::E4m3fnuz, 8))
+        }
+        "mfma.f32.16x16x32.bf16" if is_cdna4 => Warp(|_, lanes| mfma(lanes, Format::Bf16, 16)),
+        "mfma.f32.16x16x32.f16" if is_cdna4 => Warp(|_, lanes| mfma(lanes, Format::Fp16, 16)),
+        "mfma.scale.f32.16x16x128.f8f6f4.v8i32.v8i32" if is_cdna4 => Warp(|_, lanes| {
+            // Scales are the low bytes of operands 7 and 9, as powers of two biased by 127.
+            if lanes.iter().any(|f| f.u32(7) as u8 != 127 || f.u32(9) as u8 != 127 || f.u32(8) != 0)
+            {
+                return Err("scales an MFMA by other than one, which has no model".into());
+            }
+            mfma(lanes, Format::E4m3fn, 32)
+        }),
+        _ => return None,
+    })
+}
+
+/// The starts of the two tables from which compilers read the grid's size (LLVM's AMDGPU guide,
+/// "Kernel Dispatch" and "Code Object V5 Metadata").
+#[repr(C, align(16))]
+pub struct GridTables {
+    /// Threads of a block at byte 4, and of the grid at byte 12.
+    dispatch: [u32; 8],
+    /// Blocks at byte 0, and threads of a block at byte 12.
+    hidden_arguments: [u32; 8],
+}
+
+impl GridTables {
+    pub fn new(launch: &Launch) -> Self {
+        let (blocks, threads) = (launch.blocks, launch.threads);
+        Self {
+            dispatch: [0, 1 << 16 | threads, 1, blocks.wrapping_mul(threads), 1, 1, 0, 0],
+            hidden_arguments: [blocks, 1, 1, 1 << 16 | threads, 1, 0, 0, 0],
+        }
+    }
+
+    pub fn region(&self) -> Region {
+        Region { address: std::ptr::from_ref(self) as u64, bytes: size_of::<Self>() as u64 }
+    }
+}
+
+fn point(frame: Frame, table: &[u32]) -> Result<Flow> {
+    frame.set_u64(0, table.as_ptr() as u64);
+    Ok(Flow::Continue)
+}
+
+/// With a NaN among them it is the least of the others.
+fn median([a, b, c]: [f32; 3]) -> f32 {
+    if [a, b, c].iter().any(|x| x.is_nan()) {
+        a.min(b).min(c)
+    } else {
+        a.min(b).max(a.max(b).min(c))
+    }
+}
+
+/// Operand 4 says which half of operand 3 is replaced.
+fn pack(frame: Frame, narrow: fn(f64) -> u8) -> Result<Flow> {
+    let pair = u32::from(u16::from_le_bytes([1, 2].map(|i| narrow(frame.f32(i).into()))));
+    let shift = 16 * frame.u32(4);
+    give(frame, frame.u32(3) & !(0xffff << shift) | pair << shift)
+}
+
+/// "Matrix Arithmetic Instructions", for one 16x16 block. Lane l holds `bytes` of row l % 16 of A
+/// and of column l % 16 of B, the (l / 16)-th quarter of the depth; and of the result, rows
+/// 4 (l / 16) to 4 (l / 16) + 3 of column l % 16.
+fn mfma(lanes: &[Frame], format: Format, bytes: usize) -> Result<Flow> {
+    if (4..=6).any(|modifier| lanes[0].u32(modifier) != 0) {
+        return Err("gives an MFMA a modifier or a format that has no model".into());
+    }
+    let (per_word, per_lane) = (4 / format.size(), bytes / format.size());
+    let depth = 4 * per_lane;
+    let (mut operands, mut d) = ([vec![0.0; 16 * depth], vec![0.0; 16 * depth]], [0.0; 16 * 16]);
+    let sum_at = |lane: usize, i: usize| (lane / 16 * 4 + i) * 16 + lane % 16;
+    for (lane, frame) in lanes.iter().enumerate() {
+        for (index, values) in operands.iter_mut().enumerate() {
+            for word in 0..bytes / 4 {
+                let k = lane / 16 * per_lane + word * per_word;
+                format.decode(&frame.part(1 + index, word).to_le_bytes(), |j, value| {
+                    values[(k + j) * 16 + lane % 16] = value
+                });
+            }
+        }
+        (0..4).for_each(|i| d[sum_at(lane, i)] = f32::from_bits(frame.part(3, i)));
+    }
+    matrix::multiply(&mut d, 16, &operands[0], &operands[1], depth);
+    for (lane, frame) in lanes.iter().enumerate() {
+        (0..4).for_each(|i| frame.set_part(0, i, d[sum_at(lane, i)].to_bits()));
+    }
+    Ok(Flow::Continue)
+}

@@ -1,0 +1,97 @@
+//! The arithmetic that all matrix instructions share. Sums are plain fp32: how the hardware rounds
+//! inside an instruction is not modelled.
+
+use std::sync::LazyLock;
+
+use half::f16;
+
+use crate::{
+    Result, fp8,
+    machine::Machine,
+    memory::{SharedPlace, swizzled},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Bf16,
+    Fp16,
+    E4m3fn,
+    E4m3fnuz,
+}
+
+impl Format {
+    /// From PTX's name for it.
+    pub fn named(name: &str) -> Option<Self> {
+        [("bf16", Self::Bf16), ("f16", Self::Fp16), ("e4m3", Self::E4m3fn)]
+            .into_iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, format)| format)
+    }
+
+    pub fn size(self) -> usize {
+        if matches!(self, Self::Bf16 | Self::Fp16) { 2 } else { 1 }
+    }
+
+    /// Gives `put` the index and value of each element of `bytes`.
+    #[inline(always)]
+    pub fn decode(self, bytes: &[u8], mut put: impl FnMut(usize, f32)) {
+        static FP8: LazyLock<[[f32; 256]; 2]> = LazyLock::new(|| {
+            [fp8::decode_fn, fp8::decode_fnuz]
+                .map(|decode| std::array::from_fn(|code| decode(code as u8) as f32))
+        });
+        let halves =
+            bytes.as_chunks::<2>().0.iter().map(|pair| u16::from_le_bytes(*pair)).enumerate();
+        match self {
+            Self::Bf16 => {
+                halves.for_each(|(i, bits)| put(i, f32::from_bits(u32::from(bits) << 16)))
+            }
+            Self::Fp16 => halves.for_each(|(i, bits)| put(i, f16::from_bits(bits).to_f32_const())),
+            _ => {
+                let table = &FP8[usize::from(self == Self::E4m3fnuz)];
+                bytes.iter().enumerate().for_each(|(i, &code)| put(i, table[usize::from(code)]));
+            }
+        }
+    }
+}
+
+/// d += a × b, for `a` as [depth, rows] and `b` as [depth, columns]. `d` has `pitch` between rows.
+pub fn multiply(d: &mut [f32], pitch: usize, a: &[f32], b: &[f32], depth: usize) {
+    let (rows, columns) = (a.len() / depth, b.len() / depth);
+    for (row, sums) in d.chunks_mut(pitch).take(rows).enumerate() {
+        for (piece, sums) in sums[..columns].as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let mut held = *sums;
+            for (a, b) in a.chunks_exact(rows).zip(b.chunks_exact(columns)) {
+                held.iter_mut().zip(&b[8 * piece..][..8]).for_each(|(sum, b)| *sum += a[row] * b);
+            }
+            *sums = held;
+        }
+    }
+}
+
+/// Bytes of depth in one WGMMA or tcgen05 instruction.
+pub const DEPTH_BYTES: usize = 32;
+
+/// `count` rows from `first` on of a K-major operand in shared memory, as [depth, rows] (PTX ISA,
+/// "Matrix Descriptor Format" and "Shared Memory Descriptor", which agree on these fields).
+pub fn shared_operand(
+    machine: &mut Machine<'_>,
+    block: usize,
+    descriptor: u64,
+    format: Format,
+    first: usize,
+    count: usize,
+) -> Result<Vec<f32>> {
+    let field = |bit: u32| ((descriptor >> bit & 0x3fff) << 4) as usize;
+    let (start, eight_rows) = (field(0), field(32));
+    let per_piece = 16 / format.size();
+    let mut values = vec![0.0; count * DEPTH_BYTES / format.size()];
+    for (place, row) in (first..first + count).enumerate() {
+        for piece in 0..DEPTH_BYTES / 16 {
+            let offset = swizzled(start + row / 8 * eight_rows + row % 8 * 128 + 16 * piece, 128);
+            let bytes = machine.shared(SharedPlace { block, offset }, 16)?;
+            format
+                .decode(bytes, |k, value| values[(piece * per_piece + k) * count + place] = value);
+        }
+    }
+    Ok(values)
+}

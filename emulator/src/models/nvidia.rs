@@ -1,0 +1,168 @@
+//! NVIDIA's scalar and warp-level instructions.
+
+use half::{bf16, f16};
+
+use super::{
+    MEETING, Model, NO_EFFECT, flushed, give, give_all,
+    matrix::{self, Format},
+};
+use crate::{
+    Result, fp8,
+    machine::{Flow, Machine},
+    memory::{ALIGNMENT_SHIFT, RANK_SHIFT, SHARED_BASE, WRITES},
+    site::Frame,
+};
+
+pub fn find(opcode: &str) -> Option<Model> {
+    use Model::{Thread, Warp};
+    Some(match opcode {
+        // "Special Registers"
+        "mov.u32 %tid.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
+        "mov.u32 %ctaid.x" => {
+            Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
+        }
+        "mov.u32 %nctaid.x" => Thread(|machine, f| give(f, machine.launch.blocks)),
+
+        // "Floating-Point Instructions" and "Integer Arithmetic Instructions"
+        "max.f32" => Thread(|_, f| give(f, f.f32(1).max(f.f32(2)).to_bits())),
+        "abs.f32" => Thread(|_, f| give(f, f.f32(1).abs().to_bits())),
+        "ex2.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
+        "rcp.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
+        "popc.b32" => Thread(|_, f| give(f, f.u32(1).count_ones())),
+
+        // "Data Movement and Conversion Instructions: cvt". The first source is the upper half.
+        "cvt.f32.f16" => Thread(|_, f| give(f, f16::from_bits(f.u32(1) as u16).to_f32().to_bits())),
+        "cvt.rn.bf16x2.f32" => Thread(|_, f| {
+            pack(f, 16, |x| if x.is_nan() { 0x7fff } else { bf16::from_f32(x).to_bits() })
+        }),
+        "cvt.rn.f16x2.f32" => Thread(|_, f| {
+            pack(f, 16, |x| if x.is_nan() { 0x7fff } else { f16::from_f32(x).to_bits() })
+        }),
+        "cvt.rn.satfinite.e4m3x2.f32" => {
+            Thread(|_, f| pack(f, 8, |x| fp8::encode_fn(x.into()).into()))
+        }
+
+        // "shfl.sync", "vote.sync", "redux.sync" and "elect.sync", for whole warps.
+        "shfl.sync.idx.b32" => {
+            Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(2) as usize % 32].u32(1)))
+        }
+        "shfl.sync.bfly.b32" => Warp(|_, lanes| {
+            give_all(lanes, |lane, f| lanes[(lane ^ f.u32(2) as usize) % 32].u32(1))
+        }),
+        "vote.sync.ballot.b32" => Warp(|_, lanes| {
+            let ballot = lanes.iter().rev().fold(0, |bits, f| bits << 1 | u32::from(f.u32(1) != 0));
+            give_all(lanes, |_, _| ballot)
+        }),
+        "redux.sync.max.u32" => Warp(|_, lanes| {
+            let largest = lanes.iter().fold(0, |largest, f| f.u32(1).max(largest));
+            give_all(lanes, |_, _| largest)
+        }),
+        "elect.sync" => Warp(|_, lanes| {
+            lanes.iter().enumerate().for_each(|(lane, f)| f.set(1, u32::from(lane == 0)));
+            Ok(Flow::Continue)
+        }),
+
+        // "red" and "mapa"
+        "red.relaxed.gpu.add.s32" => Thread(|machine, f| add(machine, f, f.u64(0))),
+        "red.relaxed.cta.shared.add.s32" => {
+            Thread(|machine, f| add(machine, f, SHARED_BASE + u64::from(f.u32(0))))
+        }
+        "mapa.shared::cluster.u32" => Thread(|_, f| {
+            give(f, f.u32(1) & ((1 << RANK_SHIFT) - 1) | (f.u32(2) + 1) << RANK_SHIFT)
+        }),
+
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(load_matrices),
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(store_matrices),
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" => {
+            Warp(|_, lanes| mma(lanes, Format::Bf16))
+        }
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" => {
+            Warp(|_, lanes| mma(lanes, Format::Fp16))
+        }
+        "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" => {
+            Warp(|_, lanes| mma(lanes, Format::E4m3fn))
+        }
+
+        "bar.warp.sync" | "setmaxnreg.dec.sync.aligned.u32" | "setmaxnreg.inc.sync.aligned.u32" => {
+            MEETING
+        }
+        "griddepcontrol.wait"
+        | "griddepcontrol.launch_dependents"
+        | "prefetch.L1"
+        | "prefetch.tensormap"
+        | "fence.proxy.async.shared::cta"
+        | "fence.mbarrier_init.release.cluster" => NO_EFFECT,
+        _ => return None,
+    })
+}
+
+fn pack(frame: Frame, bits: u32, narrow: fn(f32) -> u16) -> Result<Flow> {
+    give(frame, u32::from(narrow(frame.f32(1))) << bits | u32::from(narrow(frame.f32(2))))
+}
+
+fn add(machine: &mut Machine<'_>, frame: Frame, address: u64) -> Result<Flow> {
+    let counter = machine.translate(frame.thread, address, 4, WRITES | 4 << ALIGNMENT_SHIFT)?;
+    // SAFETY: `translate` has found four aligned, writable bytes.
+    unsafe { std::sync::atomic::AtomicU32::from_ptr(counter as *mut u32) }
+        .fetch_add(frame.u32(1), std::sync::atomic::Ordering::Relaxed);
+    Ok(Flow::Continue)
+}
+
+/// The 16 bytes of the row whose address is a lane's operand `address`.
+fn matrix_row<'m>(
+    machine: &'m mut Machine<'_>,
+    lane: &Frame,
+    address: usize,
+) -> Result<&'m mut [[u8; 4]]> {
+    let place = machine.locate(lane.thread, lane.u32(address))?;
+    if !place.offset.is_multiple_of(16) {
+        return Err("gives a matrix row that is not 16-byte aligned".into());
+    }
+    Ok(machine.shared(place, 16)?.as_chunks_mut().0)
+}
+
+/// "ldmatrix": lane 8i + r gives row r of matrix i, and lanes 4r to 4r + 3 get a word of it each.
+fn load_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
+    for (index, lane) in lanes.iter().enumerate() {
+        for (word, owner) in matrix_row(machine, lane, 4)?.iter().zip(&lanes[index % 8 * 4..]) {
+            owner.set(index / 8, u32::from_le_bytes(*word));
+        }
+    }
+    Ok(Flow::Continue)
+}
+
+/// "stmatrix": the reverse.
+fn store_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
+    for (index, lane) in lanes.iter().enumerate() {
+        for (word, owner) in matrix_row(machine, lane, 0)?.iter_mut().zip(&lanes[index % 8 * 4..]) {
+            *word = owner.u32(1 + index / 8).to_le_bytes();
+        }
+    }
+    Ok(Flow::Continue)
+}
+
+/// "Matrix Fragments for mma.m16n8k16" and "m16n8k32". The operands are d, a, b and c.
+fn mma(lanes: &[Frame], format: Format) -> Result<Flow> {
+    let (per_word, depth) = (4 / format.size(), 32 / format.size());
+    let (mut a, mut b, mut d) = ([0.0; 32 * 16], [0.0; 32 * 8], [0.0; 16 * 8]);
+    let sum_at = |lane: usize, i: usize| (lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2;
+    for (lane, frame) in lanes.iter().enumerate() {
+        let (group, first) = (lane / 4, lane % 4 * per_word);
+        for i in 0..4 {
+            let (row, k) = (group + i % 2 * 8, first + i / 2 * depth / 2);
+            format
+                .decode(&frame.u32(4 + i).to_le_bytes(), |j, value| a[(k + j) * 16 + row] = value);
+            d[sum_at(lane, i)] = frame.f32(10 + i);
+        }
+        for i in 0..2 {
+            format.decode(&frame.u32(8 + i).to_le_bytes(), |j, value| {
+                b[(first + i * depth / 2 + j) * 8 + group] = value
+            });
+        }
+    }
+    matrix::multiply(&mut d, 8, &a[..depth * 16], &b[..depth * 8], depth);
+    for (lane, frame) in lanes.iter().enumerate() {
+        (0..4).for_each(|i| frame.set(i, d[sum_at(lane, i)].to_bits()));
+    }
+    Ok(Flow::Continue)
+}

@@ -1,0 +1,268 @@
+//! Faults planted in kernels, which the emulator must catch.
+
+use std::{fs, path::Path, thread};
+
+use crate::{
+    DType, Device, Gemm, Result, Stream, Target, Tensor,
+    cache::Disk,
+    device::{Argument, Grid, recorder},
+    jit::Builder,
+    ops::{Work, gemm::trial},
+    runtime::Step,
+    target::MainLoop,
+    template::{Template, Value},
+    testing::assert_refused,
+    view::DeviceId,
+};
+
+fn stream_on(target: Target) -> Stream {
+    Stream::new(&Device::open(DeviceId::Emulator(target)).unwrap()).unwrap()
+}
+
+/// Launches the first of `files`, which stand in for the built-in ones of the same names.
+fn launch(
+    stream: &Stream,
+    files: &[(&str, String)],
+    settings: &[(String, Value)],
+    grid: Grid,
+    arguments: &[Argument],
+) -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    let template = Template::open(&folder.path().join(files[0].0))?;
+    let built =
+        Builder::shared().build(&template.bind(settings)?, stream.device().facts().platform)?;
+    let (backend, made) = (stream.device().backend(), &built.entry.description);
+    // SAFETY: the emulator keeps even a faulty kernel inside its arguments' memory.
+    unsafe {
+        let function =
+            backend.load(&built.entry.binary, &made.kernel, made.dynamic_shared_bytes)?;
+        backend.launch(stream.handle(), function, grid, arguments)
+    }
+}
+
+/// Whether a product is still right after `from` has become `to` in one of its headers.
+fn survives(
+    target: Target,
+    main_loop: MainLoop,
+    header: &str,
+    from: &str,
+    to: &str,
+) -> Result<bool> {
+    let [m, n, k] = [150, 200, 1200];
+    let stream = stream_on(target);
+    let numbers =
+        |count: usize| -> Vec<f64> { (0..count).map(|i| (i * i / 7 % 5) as f64 - 2.0).collect() };
+    let (a_values, b_values) = (numbers(m * k), numbers(n * k));
+    let (a, b) = (
+        Tensor::from_values(&stream, DType::Bf16, &[m, k], &a_values)?,
+        Tensor::from_values(&stream, DType::Bf16, &[n, k], &b_values)?,
+    );
+    let out = Tensor::zeros(&stream, DType::Fp32, &[m, n])?;
+    let mut work = Work::new(DeviceId::Emulator(target), target, 1);
+    work.main_loop = main_loop;
+    Gemm::new(&a, &b, &out).plan(&mut work)?;
+    let [Step::Launch(planned)] = &work.steps[..] else { panic!("a product is one launch") };
+
+    let read = |name: &str| {
+        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("templates").join(name))
+            .unwrap()
+    };
+    assert!(read(header).contains(from), "{header} no longer holds {from:?}");
+    let files = [
+        ("main.cu", read(&planned.variant.template.path())),
+        (header, read(header).replace(from, to)),
+    ];
+    let settings: Vec<_> = planned.variant.bind()?.values.into_iter().collect();
+    launch(&stream, &files, &settings, planned.grid, &planned.arguments)?;
+
+    let expected = |i: usize| {
+        a_values[i / n * k..][..k]
+            .iter()
+            .zip(&b_values[i % n * k..])
+            .map(|(a, b)| a * b)
+            .sum::<f64>()
+    };
+    Ok(out.to_values(&stream)?.into_iter().eq((0..m * n).map(expected)))
+}
+
+#[track_caller]
+fn assert_caught(target: Target, main_loop: MainLoop, header: &str, from: &str, to: &str) {
+    assert!(survives(target, main_loop, header, from, from).unwrap(), "the sound kernel fails");
+    match survives(target, main_loop, header, from, to) {
+        Ok(is_right) => assert!(!is_right, "the fault went unseen"),
+        Err(error) => {
+            assert!(error.to_string().starts_with("the emulator failed: kernel gemm"), "{error}")
+        }
+    }
+}
+
+#[test]
+fn a_removed_barrier_is_caught() {
+    let (header, barrier) =
+        ("gemm/warp/main_loop.cuh", "Transfer::await<AHEAD - 1>();\n    sync_block();");
+    for target in [Target::Gfx942, Target::Sm90a] {
+        assert_caught(target, MainLoop::Warp, header, barrier, "Transfer::await<AHEAD - 1>();");
+    }
+    assert_caught(Target::Sm90a, MainLoop::Warp, header, barrier, "sync_block();");
+}
+
+#[test]
+fn a_removed_mbarrier_wait_is_caught() {
+    let full = "shared.full[ring.stage].wait(ring.parity);\n    wgmma::begin();";
+    assert_caught(
+        Target::Sm90a,
+        MainLoop::Wgmma,
+        "gemm/sm_90a/main_loop.cuh",
+        full,
+        "wgmma::begin();",
+    );
+    assert_caught(
+        Target::Sm90a,
+        MainLoop::Wgmma,
+        "gemm/tma/loader.cuh",
+        "shared.empty[own.stage].wait(own.parity ^ 1);",
+        "",
+    );
+    let full = "shared.full[ring.stage].wait(ring.parity);\n      tcgen05::after_sync();";
+    assert_caught(Target::Sm100a, MainLoop::Tcgen05, "gemm/sm_100a/math.cuh", full, "");
+}
+
+#[test]
+fn a_removed_wait_for_the_tensor_cores_is_caught() {
+    assert_caught(
+        Target::Sm90a,
+        MainLoop::Wgmma,
+        "gemm/sm_90a/main_loop.cuh",
+        "wgmma::await(parts[part]);",
+        ";",
+    );
+    assert_caught(
+        Target::Sm100a,
+        MainLoop::Tcgen05,
+        "gemm/sm_100a/math.cuh",
+        "tcgen05::await_loads(partial);",
+        "",
+    );
+}
+
+#[test]
+fn a_wrong_fragment_layout_is_caught() {
+    assert_caught(
+        Target::Gfx950,
+        MainLoop::Warp,
+        "include/amd_matrix.cuh",
+        "mfma<Element>(b, a,",
+        "mfma<Element>(a, b,",
+    );
+    assert_caught(
+        Target::Sm90a,
+        MainLoop::Warp,
+        "include/nvidia_matrix.cuh",
+        "c / 2 * 4 + r * 2",
+        "c / 2 * 2 + r * 4",
+    );
+    assert_caught(
+        Target::Sm90a,
+        MainLoop::Wgmma,
+        "gemm/sm_90a/fragment.cuh",
+        "warp * 16 + i % 2 * 8",
+        "warp * 8 + i % 2 * 32",
+    );
+}
+
+#[test]
+fn a_write_past_a_buffer_names_the_kernel_and_the_thread() {
+    let result = survives(
+        Target::Gfx942,
+        MainLoop::Warp,
+        "gemm/staging.cuh",
+        "i < rows * PER_ROW",
+        "i < ROWS * PER_ROW",
+    );
+    let message = result.unwrap_err().to_string();
+    assert!(
+        ["kernel gemm_warp: block ", ", thread ", "writes 16 bytes out of bounds"]
+            .iter()
+            .all(|part| message.contains(part)),
+        "{message}"
+    );
+}
+
+/// Runs `body` in blocks of 128 threads, with the int32 view `x`.
+fn run_body(stream: &Stream, blocks: usize, x: &Tensor, body: &str) -> Result<()> {
+    let text = format!(
+        "/* warpsmith\nformat = 1\nkernel = \"planted\"\n[arguments]\nx = \"View<int32>\"\n*/\n#include \"include/numeric.cuh\"\n\
+         extern \"C\" __global__ void planted({{{{arguments}}}}) {{ volatile int* flags = x.data; {body} }}"
+    );
+    launch(
+        stream,
+        &[("planted.cu", text)],
+        &[],
+        Grid { blocks, threads: 128, cluster: 1 },
+        &[x.view().into()],
+    )
+}
+
+#[test]
+fn faults_of_control_are_errors_that_name_their_place() {
+    for (target, body, part) in [
+        (Target::Gfx942, "if (thread_index() % 2) sync_block();", "a divergent barrier"),
+        (Target::Sm90a, "if (thread_index() % 2) sync_block();", "a divergent barrier"),
+        (Target::Sm90a, "sync_threads<256>(1);", "deadlock: block 0, thread 0 waits at `bar.sync`"),
+        (Target::Gfx950, "while (flags[0] == 0) {}", "deadlock: block 0, thread 0 polls memory"),
+        (
+            Target::Gfx950,
+            "__shared__ volatile int s[4]; s[thread_index()] = 1;",
+            "of 16 bytes of shared memory",
+        ),
+        (
+            Target::Sm90a,
+            "asm volatile(\"nanosleep.u32 5;\");",
+            "the instruction `nanosleep.u32` has no model",
+        ),
+        (
+            Target::Gfx942,
+            "__builtin_amdgcn_s_sleep(1);",
+            "the instruction `llvm.amdgcn.s.sleep` has no model",
+        ),
+    ] {
+        let stream = stream_on(target);
+        let x = Tensor::zeros(&stream, DType::Int32, &[4]).unwrap();
+        assert_refused(
+            run_body(&stream, 1, &x, body),
+            "the emulator failed: kernel planted: ",
+            part,
+        );
+    }
+}
+
+#[test]
+fn blocks_and_launches_that_wait_on_each_other_make_progress() {
+    let stream = stream_on(Target::Gfx942);
+    let x = Tensor::zeros(&stream, DType::Int32, &[8]).unwrap();
+    // Each block waits for the one after it, and the last for the other launch, which waits too.
+    let chain = "const int i = block_index(); if (thread_index() == 0) { flags[7] = 1; while (!flags[i + 1]) {} flags[i] = flags[i + 1] + 1; }";
+    thread::scope(|scope| {
+        scope.spawn(|| run_body(&stream_on(Target::Gfx942), 4, &x, chain).unwrap());
+        run_body(&stream, 1, &x, "while (!flags[7]) {} flags[4] = 1;").unwrap();
+    });
+    assert_eq!(x.to_values(&stream).unwrap()[..5], [5.0, 4.0, 3.0, 2.0, 1.0]);
+}
+
+#[test]
+fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
+    assert_eq!(trial::main_loop(stream_on(Target::Sm100a).device()), MainLoop::Tcgen05);
+
+    // On a device that computes nothing it fails, once, and products go to the other loop.
+    let (device, record) = recorder::device(Builder::new(Disk::new(None)).into(), Target::Sm100a);
+    let stream = Stream::new(&device).unwrap();
+    let [a, b, out] = [(); 3].map(|()| Tensor::zeros(&stream, DType::Bf16, &[8, 8]).unwrap());
+    (0..2).for_each(|_| Gemm::new(&a, &b, &out).run(&stream).unwrap());
+    let kernels: Vec<String> =
+        record.lock().unwrap().launches.iter().map(|(kernel, _)| kernel.clone()).collect();
+    assert_eq!(kernels, ["gemm", "gemm_warp", "gemm_warp", "gemm_warp"]);
+}
