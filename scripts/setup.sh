@@ -42,8 +42,8 @@ conda_environment() {
   echo "$*" >"$prefix/packages.txt"
 }
 
-# The emulator's LLVM, and the compilers for AMD.
-conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3
+# The emulator's LLVM with what it links, and the compilers for AMD.
+conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3 zlib libxml2-devel
 
 [ "${1-}" = tests ] || exit 0
 conda_environment torch python=3.12 pytorch-cpu pytest numpy

@@ -97,7 +97,7 @@ fn rendering_errors_give_the_line() {
 
 #[test]
 fn lines_keep_their_numbers_after_a_block() {
-    let text = render("{{#each (range 2)}}\na{{this}}\n{{/each}}\nb", &[("N", "8")]).unwrap();
+    let text = render("top\n{{#each (range 2)}}\na{{this}}\n{{/each}}\nb", &[("N", "8")]).unwrap();
     let mut number = 13;
     let mut found = Vec::new();
     for line in text.lines() {
@@ -109,7 +109,7 @@ fn lines_keep_their_numbers_after_a_block() {
             }
         }
     }
-    assert_eq!(found, [("a0", 14), ("a1", 14), ("b", 16)]);
+    assert_eq!(found, [("top", 13), ("a0", 15), ("a1", 15), ("b", 17)]);
 }
 
 #[test]
@@ -121,7 +121,10 @@ fn headers_that_include_each_other_are_read_once() {
     fs::write(folder.path().join("scale.cu"), format!("{HEADER}#include \"a.cuh\"")).unwrap();
     let template = Template::open(&folder.path().join("scale.cu")).unwrap();
     let source = template.bind(&[("N", Value::Int(8))]).unwrap().render(Target::Sm90a).unwrap();
-    assert_eq!(source.headers.keys().collect::<Vec<_>>(), ["a.cuh", "b.cuh", "include/types.cuh"]);
+    assert_eq!(
+        source.headers.keys().collect::<Vec<_>>(),
+        ["a.cuh", "b.cuh", "include/keywords.cuh", "include/types.cuh"]
+    );
 }
 
 #[test]
