@@ -49,7 +49,9 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
             let is_fp8 = made.parameters["DTYPE"] == Value::from(machine.target.fp8());
             let code = disassemble(&entry.binary, machine.target).unwrap();
             needed = instructions(machine, is_fp8);
-            needed.retain(|instruction| !code.contains(instruction));
+            // Rows shorter than a wide load cannot use one.
+            let is_short = matches!(made.parameters["K"], Value::Int(..16));
+            needed.retain(|name| !(code.contains(name) || is_short && name.ends_with("dwordx4")));
         }
         let is_sound = made.resources.spill_bytes == 0
             && made.resources.stack_bytes == 0

@@ -33,7 +33,7 @@ WS_INLINE Out convert(T x, float factor) {
   } else {
     static_assert(is_same<T, e4m3fn> && is_same<Out, e4m3fnuz>, "there is no such conversion");
     // The same bits mean half as much, but for 0x80: negative zero there, and the only NaN here.
-    return {static_cast<uint8>((x.bits & 0x7f) == 0x7f ? 0x80 : x.bits == 0x80 ? 0 : x.bits)};
+    return Out{static_cast<uint8>((x.bits & 0x7f) == 0x7f ? 0x80 : x.bits == 0x80 ? 0 : x.bits)};
   }
 }
 

@@ -110,7 +110,10 @@ impl Tiling {
             if self.swapped && shape.a_scaling == Scaling::Block { self.rows / 4 } else { 0 };
         let runs =
             if shape.b_scaling == Scaling::Block { self.runs() * shape.matrices() } else { 0 };
-        self.sums(shape) + partial + row_scales + runs
+        // Unrounded results stay in their registers while the channels' scales arrive.
+        let channel_scales =
+            if shape.b_scaling == Scaling::Row && shape.out.size() == 4 { 16 } else { 0 };
+        self.sums(shape) + partial + row_scales + runs + channel_scales
     }
 
     /// Stretches of columns that each fetch their own block scale.

@@ -47,14 +47,16 @@ struct Store {
 
   static WS_INLINE int team_thread() { return thread_index() % Finished::TEAM_THREADS; }
 
-  static WS_INLINE void stage(Finished& sums, int pass, const Area& staging) {
-    constexpr int PER_PASS = Finished::COLUMNS / STORE_PASSES;
+  // A template, so that the branch which is not taken is not compiled.
+  template <class Sums>
+  static WS_INLINE void stage(Sums& sums, int pass, const Area& staging) {
+    constexpr int PER_PASS = Sums::COLUMNS / STORE_PASSES;
     const int first = pass * PER_PASS;
     const int team_row = sums.team() * ROWS;
-    if constexpr (Finished::HOLDS_MATRICES && sizeof(Out) == 2) {
+    if constexpr (Sums::HOLDS_MATRICES && sizeof(Out) == 2) {
       // A warp stores 16 rows by 16 columns at once.
 #pragma unroll
-      for (int block = 0; block < Finished::ROWS / 2 * PER_PASS / 4; ++block) {
+      for (int block = 0; block < Sums::ROWS / 2 * PER_PASS / 4; ++block) {
         const int r = block / (PER_PASS / 4) * 2, c = block % (PER_PASS / 4) * 4;
         const int row = sums.row(r) - team_row - lane_index() / 4 + lane_index() % 16;
         uint32 pairs[4];
@@ -65,7 +67,7 @@ struct Store {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < Finished::ROWS * PER_PASS; i += 2) {
+      for (int i = 0; i < Sums::ROWS * PER_PASS; i += 2) {
         const int r = i / PER_PASS, c = i % PER_PASS, row = sums.row(r) - team_row;
         const Vector<Out, 2> pair = pair_at(sums, r, first + c);
         if constexpr (SWAPPED) {
