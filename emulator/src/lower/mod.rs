@@ -3,12 +3,13 @@
 mod ptx;
 mod rewrite;
 
-use std::sync::LazyLock;
+use std::{ffi::CStr, ptr, sync::LazyLock};
 
 use inkwell::{
     GlobalVisibility, OptimizationLevel,
     attributes::AttributeLoc,
     context::Context,
+    llvm_sys::{execution_engine::LLVMExecutionEngineGetErrMsg, support::LLVMAddSymbol},
     memory_buffer::MemoryBuffer,
     module::{Linkage, Module},
     passes::PassBuilderOptions,
@@ -31,9 +32,18 @@ pub struct Kernel {
 
 const ENTRY: &str = "warpsmith.entry";
 
+/// Host code calls this to move a bf16, and older C libraries lack it. The result is in the low
+/// bits of a floating-point register.
+extern "C" fn narrow_to_bf16(value: f32) -> f32 {
+    f32::from_bits(half::bf16::from_f32(value).to_bits().into())
+}
+
 fn host_machine() -> Result<TargetMachine> {
-    static READY: LazyLock<Result<()>> =
-        LazyLock::new(|| Target::initialize_native(&InitializationConfig::default()));
+    static READY: LazyLock<Result<()>> = LazyLock::new(|| {
+        // SAFETY: the name ends in NUL, and the function lives as long as the process.
+        unsafe { LLVMAddSymbol(c"__truncsfbf2".as_ptr(), narrow_to_bf16 as *mut _) };
+        Target::initialize_native(&InitializationConfig::default())
+    });
     READY.clone()?;
     let triple = TargetMachine::get_default_triple();
     let target = Target::from_triple(&triple).map_err(|error| error.to_string())?;
@@ -69,6 +79,14 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
         .create_jit_execution_engine(OptimizationLevel::None)
         .map_err(|error| error.to_string())?;
     let address = engine.get_function_address(ENTRY).map_err(|error| error.to_string())?;
+    let mut message = ptr::null_mut();
+    // SAFETY: the engine is alive, and on failure gives a C string, which is left to leak.
+    unsafe {
+        // Without this, a symbol that did not resolve would be a call to address 0.
+        if LLVMExecutionEngineGetErrMsg(engine.as_mut_ptr(), &mut message) != 0 {
+            return Err(CStr::from_ptr(message).to_string_lossy().trim().into());
+        }
+    }
     std::mem::forget((engine, module));
     // SAFETY: `rewrite` gave the function this type.
     let entry = unsafe { std::mem::transmute::<usize, Entry>(address) };
