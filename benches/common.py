@@ -77,6 +77,22 @@ def time_alternately(sides: Mapping[str, Call], calls: int, rounds: int = 15) ->
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def read_ceiling() -> float:
+    """Bytes per microsecond that a kernel which only reads can take from device memory."""
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def largest(data, out, BLOCK: tl.constexpr):  # noqa: N803
+        block = tl.program_id(0)
+        tl.store(out + block, tl.max(tl.load(data + block * BLOCK + tl.arange(0, BLOCK))))
+
+    data, block = torch.rand(1 << 29, device="cuda"), 8192
+    out = torch.empty(len(data) // block, device="cuda")
+    times = time_alternately({"read": lambda _: largest[(len(out),)](data, out, block)}, 2)
+    return data.nbytes / times["read"]
+
+
 def summarize(title: str, ratios: Sequence[float]) -> None:
     mean = math.exp(statistics.fmean(map(math.log, ratios)))
     print(f"{title}: geometric mean {mean:.3f}x, lowest {min(ratios):.3f}x\n", flush=True)

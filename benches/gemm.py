@@ -15,6 +15,7 @@ from common import (
     dequantize,
     describe_machine,
     random_fp8,
+    read_ceiling,
     require_close,
     summarize,
     time_alternately,
@@ -154,7 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["fp8", "bf16"])
     only = parser.parse_args().only
-    print(describe_machine())
+    print(f"{describe_machine()}, reading at {read_ceiling() / 1e6:.2f} TB/s")
     torch.manual_seed(0)
     if only != "bf16":
         compare("FP8 dense", ["DeepGEMM", "with PDL"], DENSE, time_fp8)

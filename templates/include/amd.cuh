@@ -22,6 +22,8 @@ WS_INLINE int block_count() {
 }
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
+WS_INLINE uint32 opaque(uint32 value) { return value; }
+
 // ---- Ordering. The barriers themselves order no memory, so each stands between two fences.
 
 WS_INLINE void sync_warp() {

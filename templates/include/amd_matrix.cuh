@@ -36,14 +36,12 @@ struct Operand {
   Lanes<uint64, 2> pieces[PIECES];
 };
 
-template <bool IS_B, class Piece>
-WS_INLINE Operand load(Piece piece) {
-  Operand x;
+template <bool IS_B, int PITCH, int COUNT, class Piece>
+WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
 #pragma unroll
-  for (int i = 0; i < PIECES; ++i)
-    x.pieces[i] = *reinterpret_cast<const Lanes<uint64, 2>*>(
-        piece(lane_index() % 16, 4 * i + lane_index() / 16));
-  return x;
+  for (int i = 0; i < COUNT * PIECES; ++i)
+    x[i / PIECES].pieces[i % PIECES] = *reinterpret_cast<const Lanes<uint64, 2>*>(
+        piece(lane_index() % 16, i % PIECES * 4 + lane_index() / 16) + i / PIECES * PITCH);
 }
 
 template <class T>
@@ -96,7 +94,8 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 constexpr int MIN_STAGES = 1;
 constexpr int MAX_STAGES = 2;
 // The loads need the whole stage to hide behind.
-constexpr int START_DEPTH = 0;
+constexpr int FIRST_LOADING_SLICE = 0;
+constexpr int LOADING_SLICES = 1;
 
 struct Transfer {
   atom::Lanes<uint64, 2> piece;

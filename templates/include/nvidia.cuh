@@ -75,6 +75,14 @@ WS_INLINE uint32 shared_address(const void* shared) {
   return static_cast<uint32>(__cvta_generic_to_shared(shared));
 }
 
+// Hides how a value was made. The compiler then keeps it in a register, and constants that are
+// added to it become the offsets of instructions.
+WS_INLINE uint32 opaque(uint32 value) {
+  uint32 same;
+  asm("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
+  return same;
+}
+
 WS_INLINE void count_one_shared(int* counter) {
   asm volatile("red.relaxed.cta.shared.add.s32 [%0], 1;" ::"r"(shared_address(counter)) : "memory");
 }

@@ -25,18 +25,21 @@ struct Operand {
   uint32 words[4];
 };
 
-// `piece(row, index)` gives the address of a row's index-th 16 bytes.
-template <bool IS_B, class Piece>
-WS_INLINE Operand load(Piece piece) {
+// Loads COUNT operands that lie PITCH bytes apart. `piece(row, index)` gives the address of the
+// index-th 16 bytes in a row of the first.
+template <bool IS_B, int PITCH, int COUNT, class Piece>
+WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
   const int inner = lane_index() / 8 % 2, outer = lane_index() / 16;
-  const void* const row =
-      piece(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer);
-  Operand x;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-               : "r"(shared_address(row))
-               : "memory");
-  return x;
+  const uint32 first =
+      shared_address(piece(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer));
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    uint32* const words = x[i].words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(first + i * PITCH)
+                 : "memory");
+  }
 }
 
 // d += a times b transposed, as two instructions of eight columns.
@@ -62,8 +65,10 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 // Copies land by themselves, so any number of stages can be on their way.
 constexpr int MIN_STAGES = 2;
 constexpr int MAX_STAGES = 6;
-// The next copies start after this much of a stage's depth, once the tensor cores have work.
-constexpr int START_DEPTH = atom::DEPTH_BYTES;
+// The next copies start once the tensor cores have work, and a few at a time, as a burst of them
+// would hold up the reads of shared memory.
+constexpr int FIRST_LOADING_SLICE = 1;
+constexpr int LOADING_SLICES = 3;
 
 // One 16-byte piece on its way to shared memory.
 struct Transfer {

@@ -17,6 +17,7 @@ pub fn find(opcode: &str) -> Option<Model> {
     use Model::{Thread, Warp};
     Some(match opcode {
         // "Special Registers"
+        "mov.b32" => Thread(|_, f| give(f, f.u32(1))),
         "mov.u32 %tid.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
         "mov.u32 %ctaid.x" => {
             Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))

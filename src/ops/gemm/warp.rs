@@ -19,7 +19,10 @@ impl Block {
         let cells = tiling.rows * tiling.columns * shape.matrices();
         // FP8 holds a stage's partial sums beside the running ones.
         let held = cells * if shape.dtype.is_fp8() { 2 } else { 1 };
-        let threads = if target.is_amd() || held > 8192 { 256 } else { 128 };
+        let is_large = held > 16384;
+        // FP8 also holds scales, which would make the smaller block spill.
+        let needs_more = is_large || (shape.dtype.is_fp8() && held > 8192);
+        let threads = if target.is_amd() || needs_more { 256 } else { 128 };
         let warps_m = if tiling.rows >= 64 { 2 } else { 1 };
         let warps_n = threads / target.warp_size() / warps_m;
 
@@ -28,8 +31,7 @@ impl Block {
         let (least, wanted, most) = if target.is_amd() { (1, 2, 2) } else { (2, 3, 4) };
         let half = (target.shared_bytes() - 1024) / 2;
         let results = tiling.rows * tiling.columns * shape.out.size();
-        let per_sm =
-            if held / threads <= 64 && half >= results.max(wanted * stage) { 2 } else { 1 };
+        let per_sm = if !is_large && half >= results.max(wanted * stage) { 2 } else { 1 };
         let room = if per_sm == 2 { half } else { target.shared_bytes() };
         let stages = (room / stage).min(most);
 

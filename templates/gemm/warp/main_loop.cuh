@@ -6,33 +6,37 @@
 constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
 
+// A stage is multiplied in slices of one instruction's depth.
+constexpr int SLICES = ROW_BYTES / atom::DEPTH_BYTES;
+
 // A row's 16-byte pieces are exchanged by its number, so that eight rows cover all the banks.
 WS_INLINE uint8* piece_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 piece) {
-  return rows[row] + (piece ^ row % 8) * 16;
+  return rows[0] + opaque(row * ROW_BYTES + (piece ^ row % 8) * 16);
 }
 
-// This thread's share in loading ROWS rows of one operand, stage after stage.
-template <int ROWS>
+// This thread's share in loading ROWS rows of one operand, stage after stage, each in
+// LOADING_SLICES parts. IS_RAGGED says whether a tile can reach past the operand's last row.
+template <int ROWS, bool IS_RAGGED>
 class RowLoader {
  public:
   // Rows from `count` on are filled with zeros.
   WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
       : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) +
                16 * own_piece()),
-        round_pitch(matrix.stride[1] * ROUND_ROWS * sizeof(In)),
+        pieces_per_row(opaque(matrix.stride[1] * sizeof(In) / 16)),
         rows_left(count - own_row()) {}
 
-  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step) {
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
     constexpr int64 K_BYTES = static_cast<int64>(K) * sizeof(In);
     constexpr int TAIL = K_BYTES - static_cast<int64>(STEPS - 1) * ROW_BYTES;
     const int tail_bytes = TAIL - 16 * own_piece() == 8 ? 8 : 16 * own_piece() < TAIL ? 16 : 0;
     const int bytes = TAIL == ROW_BYTES || step < STEPS - 1 ? 16 : tail_bytes;
-    const uint8* const first = source + static_cast<int64>(step) * ROW_BYTES;
 #pragma unroll
     for (int i = 0; i < ROUNDS; ++i)
-      if (takes_part(i))
-        transfers[i].start(place(rows, i), first + i * round_pitch,
-                           i * ROUND_ROWS < rows_left ? bytes : 0);
+      if (takes_part(i) && i % LOADING_SLICES == part)
+        transfers[i].start(place(rows, i), source + uint64{pieces_per_row} * (i * ROUND_ROWS * 16u),
+                           !IS_RAGGED || i * ROUND_ROWS < rows_left ? bytes : 0);
+    if (part == LOADING_SLICES - 1) source += ROW_BYTES;
   }
 
   WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
@@ -52,11 +56,12 @@ class RowLoader {
     return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS;
   }
   static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
-    return piece_at(rows + round * ROUND_ROWS, own_row(), own_piece());
+    return piece_at(rows, own_row(), own_piece()) + round * ROUND_ROWS * ROW_BYTES;
   }
 
-  const uint8* const source;
-  const int64 round_pitch;
+  const uint8* source;
+  // In 32 bits, an address takes one instruction. Rows 64 GiB apart never fill a round.
+  const uint32 pieces_per_row;
   const int rows_left;
   Transfer transfers[ROUNDS];
 };
@@ -71,8 +76,8 @@ struct Operands {
 };
 
 struct StageLoader {
-  RowLoader<TILE_M> a;
-  RowLoader<TILE_N> b, up;
+  RowLoader<TILE_M, true> a;
+  RowLoader<TILE_N, N % TILE_N != 0> b, up;
 
   WS_INLINE StageLoader(const Operands& from, const Tile& tile)
       : a(from.a, tile.batch(), tile.first_row, tile.rows),
@@ -80,13 +85,13 @@ struct StageLoader {
         up(from.up, tile.group, tile.first_column, N - tile.first_column) {}
 
   // Past the last step there is nothing to load, but the count of groups must go on.
-  WS_INLINE void start(Stage& stage, int step) {
+  WS_INLINE void start(Stage& stage, int step, int part) {
     if (step < STEPS) {
-      a.start(stage.a, step);
-      b.start(stage.b[0], step);
-      if constexpr (GATED) up.start(stage.b[MATRICES - 1], step);
+      a.start(stage.a, step, part);
+      b.start(stage.b[0], step, part);
+      if constexpr (GATED) up.start(stage.b[MATRICES - 1], step, part);
     }
-    Transfer::commit();
+    if (part == LOADING_SLICES - 1) Transfer::commit();
   }
 
   WS_INLINE void land(Stage& stage, int step) const {
@@ -97,30 +102,46 @@ struct StageLoader {
   }
 };
 
-// The 16 rows from `first_row` on, at `depth` bytes.
-template <bool IS_B>
-WS_INLINE atom::Operand load_atom(uint8 (*rows)[ROW_BYTES], int first_row, int depth) {
-  return atom::load<IS_B>(
-      [=](int row, int piece) { return piece_at(rows + first_row, row, depth / 16 + piece); });
+// Atoms of 16 rows from `first_row` on.
+template <bool IS_B, int COUNT>
+WS_INLINE void load_atoms(atom::Operand (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES], int first_row,
+                          int slice) {
+  atom::load<IS_B, 16 * ROW_BYTES>(atoms, [=](int row, int piece) {
+    return piece_at(rows + first_row, row, slice * atom::DEPTH_BYTES / 16 + piece);
+  });
 }
 
-template <class Start>
-WS_INLINE void multiply_stage(Stage& stage, Fragment& sums, Start start_loads) {
+// A warp's operands for one slice, in registers.
+struct Slice {
+  atom::Operand a[ATOMS_M], b[MATRICES][ATOMS_N];
+
+  WS_INLINE void load(Stage& stage, int slice) {
+    load_atoms<false>(a, stage.a, Fragment::first_row(), slice);
 #pragma unroll
-  for (int depth = 0; depth < ROW_BYTES; depth += atom::DEPTH_BYTES) {
-    if (depth == START_DEPTH) start_loads();
-    atom::Operand a[ATOMS_M];
+    for (int matrix = 0; matrix < MATRICES; ++matrix)
+      load_atoms<true>(b[matrix], stage.b[matrix], Fragment::first_column(), slice);
+  }
+
+  WS_INLINE void multiply(Fragment& sums) const {
 #pragma unroll
-    for (int i = 0; i < ATOMS_M; ++i)
-      a[i] = load_atom<false>(stage.a, Fragment::first_row() + 16 * i, depth);
-#pragma unroll
-    for (int n = 0; n < MATRICES * ATOMS_N; ++n) {
-      const int matrix = n / ATOMS_N, j = n % ATOMS_N;
-      const atom::Operand b =
-          load_atom<true>(stage.b[matrix], Fragment::first_column() + 16 * j, depth);
-#pragma unroll
-      for (int i = 0; i < ATOMS_M; ++i) atom::multiply(sums.atoms[matrix][i][j], a[i], b);
+    for (int n = 0; n < MATRICES * ATOMS_N * ATOMS_M; ++n) {
+      const int matrix = n / ATOMS_M / ATOMS_N, j = n / ATOMS_M % ATOMS_N, i = n % ATOMS_M;
+      atom::multiply(sums.atoms[matrix][i][j], a[i], b[matrix][j]);
     }
+  }
+};
+
+// Multiplies the slice that is `held` while the next one is read. The stage's last slice stays
+// held, which gives the tensor cores work while the block meets and reads the next stage's first.
+template <class Start>
+WS_INLINE void multiply_one_behind(Stage& stage, Slice& held, Fragment& sums, Start start_loads) {
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    start_loads(slice);
+    Slice next;
+    next.load(stage, slice);
+    held.multiply(sums);
+    held = next;
   }
 }
 
@@ -147,7 +168,13 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   }
 
   Fragment partial = {};
-  multiply_stage(stage, partial, start_loads);
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    start_loads(slice);
+    Slice operands;
+    operands.load(stage, slice);
+    operands.multiply(partial);
+  }
 #pragma unroll
   for (int i = 0; i < MATRICES * Fragment::COLUMNS * Fragment::ROWS; ++i) {
     const int r = i % Fragment::ROWS, c = i / Fragment::ROWS % Fragment::COLUMNS;
@@ -163,25 +190,31 @@ WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& ti
   StageLoader loader(from, tile);
 #pragma unroll 1
   for (int step = 0; step < AHEAD; ++step) {
-    loader.start(stages[step], step);
+#pragma unroll
+    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[step], step, part);
     loader.land(stages[step], step);
   }
 
+  Slice held = {};
   int reading = 0, filling = AHEAD % STAGES;
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     // Past this, the stage to read is whole, and the one that was read last may be filled.
     Transfer::await<AHEAD - 1>();
     sync_block();
-    const auto start_loads = [&] { loader.start(stages[filling], step + AHEAD); };
+    const auto start_loads = [&](int slice) {
+      const int part = slice - FIRST_LOADING_SLICE;
+      if (part >= 0 && part < LOADING_SLICES) loader.start(stages[filling], step + AHEAD, part);
+    };
     if constexpr (is_fp8<In>)
       multiply_and_promote(stages[reading], from, tile, step, sums, start_loads);
     else
-      multiply_stage(stages[reading], sums, start_loads);
+      multiply_one_behind(stages[reading], held, sums, start_loads);
     if constexpr (STAGES == 1) sync_block();
     loader.land(stages[filling], step + AHEAD);
     filling = reading;
     reading = reading + 1 == STAGES ? 0 : reading + 1;
   }
+  if constexpr (!is_fp8<In>) held.multiply(sums);
   sync_block();
 }
