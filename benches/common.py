@@ -82,15 +82,15 @@ def read_ceiling() -> float:
     import triton
     import triton.language as tl
 
-    @triton.jit
-    def largest(data, out, BLOCK: tl.constexpr):  # noqa: N803
+    def largest(data: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
         block = tl.program_id(0)
         tl.store(out + block, tl.max(tl.load(data + block * BLOCK + tl.arange(0, BLOCK))))
 
     data, block = torch.rand(1 << 29, device="cuda"), 8192
     out = torch.empty(len(data) // block, device="cuda")
-    times = time_alternately({"read": lambda _: largest[(len(out),)](data, out, block)}, 2)
-    return data.nbytes / times["read"]
+    kernel = triton.jit(largest)
+    times = time_alternately({"read": lambda _: kernel[(len(out),)](data, out, block)}, 2)
+    return int(data.nbytes) / times["read"]
 
 
 def summarize(title: str, ratios: Sequence[float]) -> None:

@@ -13,7 +13,7 @@ system_install() {
 }
 
 if ! command -v cargo >/dev/null; then
-  echo "setup: please install Rust 1.88 or later, from https://rustup.rs" >&2
+  echo "setup: please install Rust 1.89 or later, from https://rustup.rs" >&2
   exit 1
 fi
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
@@ -47,6 +47,7 @@ conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3 zlib lib
 
 [ "${1-}" = tests ] || exit 0
 conda_environment torch python=3.12 pytorch-cpu pytest numpy
+conda_environment s3 seaweedfs=4.18
 
 # conda-forge's HIP has no headers. Triton's wheel carries ROCm's own.
 if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ]; then

@@ -57,6 +57,11 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
 
+    /// A kernel is not cached, and `WARPSMITH_ON_MISS` forbids compiling it. The text says how it
+    /// differs from the nearest one that is.
+    #[error("{0}")]
+    Miss(String),
+
     /// The driver reported a failure.
     #[error("{call} failed: {message}")]
     #[non_exhaustive]

@@ -8,7 +8,7 @@
 //! The driver and the compiler are found at run time: the crate builds and loads without either.
 
 // Some internals serve the command alone.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "serve"), allow(dead_code, unused_imports))]
 
 mod cache;
 mod compiler;
@@ -19,6 +19,7 @@ mod fp8;
 #[cfg(test)]
 mod fp8_tests;
 mod jit;
+mod model;
 mod ops;
 mod parallel;
 mod runtime;
@@ -39,14 +40,15 @@ pub mod cli;
 #[cfg(feature = "log")]
 #[doc(hidden)]
 pub mod log;
-#[cfg(feature = "cli")]
-mod model;
+#[cfg(feature = "serve")]
+mod serve;
 
 pub(crate) use self::target::Target;
 pub use self::{
     dtype::DType,
     error::{Error, Result},
     jit::{Stats, stats},
+    model::Model,
     ops::{
         Operand,
         gemm::{Gemm, Groups},

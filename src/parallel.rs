@@ -1,6 +1,7 @@
 //! Runs independent jobs on a few threads.
 
 use std::{
+    fs,
     num::NonZero,
     sync::{
         OnceLock,
@@ -12,6 +13,24 @@ use std::{
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// Compilers that can run at once: one for each core, unless the machine or its container is short
+/// of memory.
+pub(crate) fn compilers() -> usize {
+    /// Several times what a built-in kernel takes.
+    const BYTES_EACH: usize = 512 << 20;
+
+    let number_in = |path, label| {
+        let text = fs::read_to_string(path).ok()?;
+        text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let limits = [
+        number_in("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10),
+        number_in("/sys/fs/cgroup/memory.max", ""),
+        number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes", ""),
+    ];
+    limits.into_iter().flatten().map(|bytes| bytes / BYTES_EACH).fold(cores(), usize::min).max(1)
 }
 
 /// `job` of each item, in order. The caller's thread works too, so this finishes even where no

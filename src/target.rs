@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use crate::{DType, Error, Result, error::one_of};
 
 /// A GPU architecture.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Target {
     /// NVIDIA Hopper, with its own instructions.
     Sm90a,

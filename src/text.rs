@@ -17,6 +17,13 @@ pub(crate) fn read(path: &Path, limit: usize) -> Result<String> {
     decode(&bytes).map_err(|message| Error::file(path, message))
 }
 
+/// The parser's complaint about `text`, on one line.
+pub(crate) fn toml_error(error: &toml::de::Error, text: &str) -> String {
+    let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+    let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
+    format!("line {line}: {}", error.message())
+}
+
 fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks::<2>();

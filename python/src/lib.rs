@@ -4,6 +4,8 @@ mod gemm;
 mod moe;
 mod tensor;
 
+use std::path::PathBuf;
+
 use pyo3::{
     create_exception,
     exceptions::{PyRuntimeError, PyValueError},
@@ -16,12 +18,14 @@ create_exception!(
     warpsmith,
     Error,
     PyRuntimeError,
-    "A compiler, driver or device is missing, or has failed."
+    "A compiler, driver, device or kernel is missing, or has failed."
 );
 
 fn to_python(error: warpsmith::Error) -> PyErr {
     match error {
-        warpsmith::Error::Argument { .. } => PyValueError::new_err(error.to_string()),
+        warpsmith::Error::Argument { .. } | warpsmith::Error::File { .. } => {
+            PyValueError::new_err(error.to_string())
+        }
         _ => Error::new_err(error.to_string()),
     }
 }
@@ -32,9 +36,25 @@ fn launch(py: Python<'_>, op: impl FnOnce() -> warpsmith::Result<()> + Send) -> 
 }
 
 #[pyfunction]
-fn stats() -> (u64, u64, u64, f64) {
-    let stats = warpsmith::stats();
-    (stats.compiled, stats.cached, stats.damaged, stats.compile_time.as_secs_f64())
+fn stats() -> (u64, u64, u64, u64, u64, u64, f64) {
+    let warpsmith::Stats {
+        compiled, cached, fetched, misses, damaged, evicted, compile_time, ..
+    } = warpsmith::stats();
+    (compiled, cached, fetched, misses, damaged, evicted, compile_time.as_secs_f64())
+}
+
+/// On the device of the tensor `like`.
+#[pyfunction]
+fn preload(
+    config: PathBuf,
+    max_tokens: usize,
+    ep: usize,
+    tp: usize,
+    like: Object<'_>,
+) -> PyResult<usize> {
+    let device = tensor::stream("device", &like, None)?.device().clone();
+    let load = || warpsmith::Model::open(config)?.sharded(ep, tp)?.preload(&device, max_tokens);
+    like.py().detach(load).map_err(to_python)
 }
 
 #[pymodule]
@@ -46,7 +66,7 @@ mod _native {
         Error,
         gemm::{gemm, pack, quantize, to_fnuz},
         moe::{combine, layer, route, scatter, sort, workspace_bytes},
-        stats,
+        preload, stats,
         tensor::{emulate, takes_fnuz},
     };
 

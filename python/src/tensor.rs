@@ -126,9 +126,14 @@ static EMULATOR: RwLock<Option<&'static Device>> = RwLock::new(None);
 
 #[pyfunction]
 pub fn emulate(target: Option<&str>) -> PyResult<()> {
+    // Other threads may still be using the last one, so each is kept.
+    static OPEN: [OnceLock<Device>; 16] = [const { OnceLock::new() }; 16];
+    let kept = |device: Device| {
+        let mut slots = OPEN.iter().map(|slot| slot.get_or_init(|| device.clone()));
+        slots.find(|open| open.to_string() == device.to_string())
+    };
     let device = target.map(Device::emulator).transpose().map_err(to_python)?;
-    *EMULATOR.write().unwrap_or_else(PoisonError::into_inner) =
-        device.map(|device| &*Box::leak(Box::new(device)));
+    *EMULATOR.write().unwrap_or_else(PoisonError::into_inner) = device.and_then(kept);
     Ok(())
 }
 

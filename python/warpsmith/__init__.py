@@ -5,10 +5,9 @@ CUDA graph. A bad argument raises ValueError or TypeError before anything is lau
 backward pass.
 """
 
-from dataclasses import dataclass
-
 from . import _native, moe
 from ._gemm import gemm, pack, quantize, to_fnuz
+from ._kernels import Stats, preload, stats
 from ._native import Error, __version__
 
 __all__ = [
@@ -19,25 +18,11 @@ __all__ = [
     "gemm",
     "moe",
     "pack",
+    "preload",
     "quantize",
     "stats",
     "to_fnuz",
 ]
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Kernels that were compiled, read from the disk cache, or found damaged there."""
-
-    compiled: int
-    cached: int
-    damaged: int
-    compile_seconds: float
-
-
-def stats() -> Stats:
-    """What this process has compiled and found in the cache so far."""
-    return Stats(*_native.stats())
 
 
 def emulate(target: str | None) -> None:

@@ -1,15 +1,15 @@
 //! Times compiling the benchmark's GEMM variants, and finding them again on disk. It needs no GPU.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::{gemm::Size, median};
 use crate::{
-    DType, Error,
-    cache::Disk,
+    DType, Error, Result,
+    cache::{Disk, Entry, Id, Maker},
     check::{Machine, Outcome, ensure},
-    jit::{Builder, Origin, Platform},
+    jit::{Builder, Built, Origin, Platform, Variant},
     ops::gemm::plan,
 };
 
@@ -22,9 +22,11 @@ pub(crate) struct Timing {
     pub cold_slowest_ms: f64,
     /// Rendering, hashing, reading and verifying one, short of the driver's load.
     pub warm_median_ms: f64,
+    pub warm_slowest_ms: f64,
 }
 
-pub(crate) fn run(platform: Platform) -> Outcome<Timing> {
+/// The cache is given `filler` small entries besides, to show that its size does not matter.
+pub(crate) fn run(platform: Platform, filler: usize) -> Outcome<Timing> {
     let folder = tempfile::tempdir().map_err(|error| Error::file(std::env::temp_dir(), error))?;
     let builder = Builder::new(Disk::new(Some(folder.path().into())));
     let compiler = builder.compiler(platform)?.name()?;
@@ -36,24 +38,34 @@ pub(crate) fn run(platform: Platform) -> Outcome<Timing> {
         .map(planned)
         .collect();
 
-    let (mut cold, mut warm) = (Vec::new(), Vec::new());
-    for variant in &variants {
-        let [first, second] = [&mut cold, &mut warm].map(|times| {
+    let build_all = || -> Result<(Vec<Duration>, Vec<Built>)> {
+        let timed = |variant: &&Variant| {
             let started = Instant::now();
-            let built = variant.bind().and_then(|bound| builder.build(&bound, platform));
-            times.push(started.elapsed());
-            built
-        });
-        let (first, second) = (first?, second?);
-        ensure!(
-            second.origin == Origin::Disk && second.entry == first.entry,
-            "a compiled kernel was not found in the cache"
-        );
+            let built = builder.build(&variant.bind()?, platform)?;
+            Ok((started.elapsed(), built))
+        };
+        variants.iter().map(timed).collect()
+    };
+    let (cold, compiled) = build_all()?;
+    let mut other = Entry { binary: Vec::new(), ..compiled[0].entry.clone() };
+    for number in 0..filler {
+        other.description.id = Id::from_bytes(blake3::hash(&number.to_le_bytes()).into());
+        builder.disk().write(&other, Maker::Here).map_err(|why| Error::file(folder.path(), why))?;
     }
+    let (warm, found) = build_all()?;
+    ensure!(
+        compiled
+            .iter()
+            .zip(found)
+            .all(|(made, it)| it.origin == Origin::Disk && it.entry == made.entry),
+        "a compiled kernel was not found in the cache"
+    );
+    let slowest = |times: &[Duration]| times.iter().max().map_or(0.0, |it| it.as_secs_f64() * 1e3);
     Ok(Timing {
         compiler,
         variants: variants.len(),
-        cold_slowest_ms: cold.iter().max().map_or(0.0, |time| time.as_secs_f64() * 1e3),
+        cold_slowest_ms: slowest(&cold),
+        warm_slowest_ms: slowest(&warm),
         cold_median_ms: median(cold).as_secs_f64() * 1e3,
         warm_median_ms: median(warm).as_secs_f64() * 1e3,
     })

@@ -1,123 +1,316 @@
-//! Entries in a folder. Nothing here fails: what cannot be read is a miss, and what cannot be
-//! written costs one warning.
+//! Entries in a folder. For a running job nothing here fails: what cannot be read is a miss, and
+//! what cannot be written costs one warning.
 
 use std::{
-    env,
+    collections::HashSet,
     fs::{self, File, Permissions},
     io::{self, Read, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::{
-        Once,
+        Mutex, Once, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
+    time::SystemTime,
 };
 
-use super::{Entry, Id};
+use super::{Description, Entry, Id, Wanted, entry};
 
 /// Each layout gets its own folder, so that releases can share a cache.
 const LAYOUT: &str = "v1";
-const EXTENSION: &str = "kernel";
-const MAX_ENTRY_BYTES: u64 = 256 << 20;
+/// Beside the entries of a variant that is never evicted.
+const PIN: &str = "pinned";
+pub(crate) const DEFAULT_MAX_BYTES: u64 = 4 << 30;
+
+/// Where an entry was compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Maker {
+    /// It serves only those who have the same compiler, or none.
+    Here,
+    /// It was imported or fetched, and serves everyone.
+    Elsewhere,
+}
+
+impl Maker {
+    fn extension(self) -> &'static str {
+        if self == Self::Here { "kernel" } else { "adopted" }
+    }
+
+    fn of(path: &Path) -> Option<Self> {
+        let extension = path.extension()?;
+        [Self::Here, Self::Elsewhere].into_iter().find(|maker| extension == maker.extension())
+    }
+}
+
+/// An entry's file, not yet read.
+#[derive(Debug)]
+pub(crate) struct Listed {
+    pub id: Id,
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub used: SystemTime,
+    pub is_pinned: bool,
+}
+
+impl Listed {
+    /// The checked entry, or what is wrong with it.
+    pub fn read(&self) -> Result<Entry, String> {
+        let (_, bytes) = read_file(&self.path, entry::MAX_BYTES).map_err(|why| why.to_string())?;
+        Ok(check(&bytes, &self.path, &self.id)?)
+    }
+
+    /// Whether it can be read and is wrong. One that cannot be read may be sound.
+    pub fn is_damaged(&self) -> bool {
+        read_file(&self.path, entry::MAX_BYTES)
+            .is_ok_and(|(_, bytes)| check(&bytes, &self.path, &self.id).is_err())
+    }
+
+    /// Quick, and not checked against the checksum.
+    pub fn describe(&self) -> Option<Description> {
+        let (_, head) = read_file(&self.path, entry::HEAD_BYTES).ok()?;
+        Description::peek(&head).or_else(|| Some(self.read().ok()?.description))
+    }
+}
 
 pub(crate) struct Disk {
     /// `None` where the environment names no folder.
     root: Option<PathBuf>,
+    pub(super) max_bytes: u64,
+    is_read_only: bool,
+    /// Those that have been warned of and not yet replaced.
+    damaged_files: Mutex<HashSet<PathBuf>>,
     damaged: AtomicU64,
+    pub(super) evicted: AtomicU64,
     write_warning: Once,
 }
 
 impl Disk {
     pub fn new(root: Option<PathBuf>) -> Self {
-        Self { root, damaged: AtomicU64::new(0), write_warning: Once::new() }
+        Self {
+            root,
+            max_bytes: DEFAULT_MAX_BYTES,
+            is_read_only: false,
+            damaged_files: Mutex::default(),
+            damaged: AtomicU64::new(0),
+            evicted: AtomicU64::new(0),
+            write_warning: Once::new(),
+        }
     }
 
-    /// The folder that the environment names, and the variable that names it.
-    pub fn default_root() -> Option<(PathBuf, &'static str)> {
-        let places = [
-            ("WARPSMITH_CACHE_DIR", ""),
-            ("XDG_CACHE_HOME", "warpsmith"),
-            ("HOME", ".cache/warpsmith"),
-        ];
-        places.into_iter().find_map(|(variable, below)| {
-            let base = env::var_os(variable).filter(|value| !value.is_empty())?;
-            // Absolute, so that the cache stays put if the program changes its directory.
-            let root = std::path::absolute(Path::new(&base).join(below)).ok()?;
-            Some((root.components().collect(), variable))
-        })
+    pub fn capped(self, max_bytes: u64) -> Self {
+        Self { max_bytes, ..self }
     }
 
-    /// How many entries have been found damaged.
+    /// Hits then leave no trace.
+    pub(super) fn read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
+    }
+
+    pub fn root(&self) -> Option<&Path> {
+        self.root.as_deref()
+    }
+
+    pub fn max_bytes(&self) -> u64 {
+        self.max_bytes
+    }
+
+    /// How many entries this process has found damaged.
     pub fn damaged(&self) -> u64 {
         self.damaged.load(Ordering::Relaxed)
     }
 
+    /// How many entries this process has evicted.
+    pub fn evicted(&self) -> u64 {
+        self.evicted.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn below(&self, name: &str) -> Option<PathBuf> {
+        Some(self.root.as_ref()?.join(LAYOUT).join(name))
+    }
+
+    /// Holds the locks and the files that are being written.
+    pub(super) fn work_folder(&self) -> Option<PathBuf> {
+        self.below("work")
+    }
+
     fn folder(&self, id: &Id) -> Option<PathBuf> {
-        Some(self.root.as_ref()?.join(LAYOUT).join(&id.as_str()[..2]).join(id.as_str()))
+        Some(self.below(&id.as_str()[..2])?.join(id.as_str()))
     }
 
-    pub fn path(&self, id: &Id, fingerprint: &str) -> Option<PathBuf> {
-        Some(self.folder(id)?.join(fingerprint).with_extension(EXTENSION))
+    pub fn path(&self, id: &Id, fingerprint: &str, maker: Maker) -> Option<PathBuf> {
+        Some(self.folder(id)?.join(fingerprint).with_extension(maker.extension()))
     }
 
-    /// The entry that one exact compiler made.
-    pub fn get(&self, id: &Id, fingerprint: &str) -> Option<Entry> {
-        self.read(&self.path(id, fingerprint)?, id)
+    /// The entry of the compiler with `fingerprint`, or else an adopted one. With no compiler to
+    /// prefer, any will do.
+    pub fn get(&self, wanted: &Wanted<'_>, fingerprint: Option<&str>) -> Option<Entry> {
+        let own = fingerprint.and_then(|print| self.path(wanted.id, print, Maker::Here));
+        let others = std::iter::once_with(|| self.paths(wanted.id))
+            .flatten()
+            .filter(|path| fingerprint.is_none() || Maker::of(path) == Some(Maker::Elsewhere));
+        own.into_iter()
+            .chain(others)
+            .filter_map(|path| self.read(&path, wanted.id))
+            .find(|entry| wanted.is_met_by(entry))
     }
 
     /// The entries of any compiler, in a fixed order.
     pub fn all(&self, id: &Id) -> impl Iterator<Item = Entry> {
-        let listing = self.folder(id).and_then(|folder| fs::read_dir(folder).ok());
-        let mut paths: Vec<PathBuf> =
-            listing.into_iter().flatten().flatten().map(|file| file.path()).collect();
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-        paths.sort();
-        paths.into_iter().filter_map(move |path| self.read(&path, id))
+        self.paths(id).into_iter().filter_map(move |path| self.read(&path, id))
+    }
+
+    pub fn holds(&self, id: &Id) -> bool {
+        !self.paths(id).is_empty()
+    }
+
+    fn paths(&self, id: &Id) -> Vec<PathBuf> {
+        let mut paths: Vec<_> = self.folder(id).into_iter().flat_map(children).collect();
+        paths.retain(|path| Maker::of(path).is_some());
+        paths
+    }
+
+    /// Every entry, in the order of the ids. Files that the cache did not make are passed over.
+    pub fn list(&self) -> impl Iterator<Item = Listed> {
+        let shards = (0..=u8::MAX).filter_map(|first| self.below(&format!("{first:02x}")));
+        shards.flat_map(children).flat_map(|folder| {
+            let id = folder.file_name().and_then(|name| Id::parse(name.to_str()?));
+            let files = if id.is_some() { children(folder) } else { Vec::new() };
+            let is_pinned = files.iter().any(|path| path.ends_with(PIN));
+            files.into_iter().filter_map(move |path| {
+                let facts = Maker::of(&path).and_then(|_| fs::metadata(&path).ok())?;
+                let (bytes, used) = (facts.len(), facts.modified().ok()?);
+                Some(Listed { id: id.clone()?, path, bytes, used, is_pinned })
+            })
+        })
     }
 
     fn read(&self, path: &Path, id: &Id) -> Option<Entry> {
-        let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MAX_ENTRY_BYTES).read_to_end(&mut bytes).ok()?;
-        let checked = Entry::decode(&bytes).and_then(|entry| {
-            let made = &entry.description;
-            let belongs = made.id == *id
-                && path.file_stem().is_some_and(|stem| *stem == *made.compiler_fingerprint);
-            belongs.then_some(entry).ok_or("it belongs to another kernel or compiler")
+        let (file, bytes) = read_file(path, entry::MAX_BYTES).ok()?;
+        let entry = check(&bytes, path, id).inspect_err(|why| {
+            if self.damaged_files.lock().unwrap_or_else(PoisonError::into_inner).insert(path.into())
+            {
+                self.damaged.fetch_add(1, Ordering::Relaxed);
+                tracing::warn!("ignoring the cache entry {}: {why}", path.display());
+            }
         });
-        let count = |why: &&str| {
-            self.damaged.fetch_add(1, Ordering::Relaxed);
-            tracing::warn!("ignoring the cache entry {}: {why}", path.display());
-        };
-        checked.inspect_err(count).ok()
+        // The time of last use orders eviction. A hit does not depend on it.
+        let may_write = || file.metadata().is_ok_and(|facts| !facts.permissions().readonly());
+        if entry.is_ok() && !self.is_read_only && may_write() {
+            let _ = file.set_modified(SystemTime::now());
+        }
+        entry.ok()
     }
 
     /// Stores an entry, over any older one. Says whether it is now on disk.
-    pub fn put(&self, entry: &Entry) -> bool {
-        let written =
-            match self.path(&entry.description.id, &entry.description.compiler_fingerprint) {
-                Some(path) => write_atomically(&path, &entry.encode())
-                    .map_err(|error| format!("{}: {error}", path.display())),
-                None => Err("HOME is not set".into()),
-            };
-        let warn = |why: &String| {
+    pub fn put(&self, entry: &Entry, maker: Maker) -> bool {
+        let warn = |why: &io::Error| {
             self.write_warning.call_once(|| {
                 tracing::warn!("compiled kernels are not being kept ({why}); set WARPSMITH_CACHE_DIR to a writable folder");
             });
         };
-        written.inspect_err(warn).is_ok()
+        self.write(entry, maker).inspect_err(warn).is_ok()
     }
+
+    /// The same, for callers to whom a failure matters.
+    pub fn write(&self, entry: &Entry, maker: Maker) -> io::Result<()> {
+        let made = &entry.description;
+        let (path, work) = (self.path(&made.id, &made.compiler_fingerprint, maker))
+            .zip(self.work_folder())
+            .ok_or_else(no_folder)?;
+        let bytes = entry.encode();
+        retried(&path, || write_atomically(&path, &work, &bytes))?;
+        self.damaged_files.lock().unwrap_or_else(PoisonError::into_inner).remove(&path);
+        self.account_for(bytes.len());
+        Ok(())
+    }
+
+    /// Keeps a variant's entries from eviction, also those that are yet to be written.
+    pub fn pin(&self, id: &Id) -> io::Result<()> {
+        let folder = self.folder(id).ok_or_else(no_folder)?;
+        let pin = folder.join(PIN);
+        retried(&pin, || fs::create_dir_all(&folder).and_then(|()| fs::write(&pin, [])))
+    }
+
+    pub fn unpin(&self, listed: &Listed) -> io::Result<()> {
+        remove_if_present(&listed.path.with_file_name(PIN))
+    }
+
+    /// Safe beside readers, who keep what they have opened and otherwise miss.
+    pub fn remove(&self, listed: &Listed) -> io::Result<()> {
+        remove_if_present(&listed.path)?;
+        // This fails, as it should, while the folder holds anything else.
+        let _ = listed.path.parent().map(fs::remove_dir);
+        Ok(())
+    }
+}
+
+fn no_folder() -> io::Error {
+    io::Error::other("HOME is not set")
+}
+
+/// In the order of their names; none if the folder cannot be read.
+pub(super) fn children(folder: PathBuf) -> Vec<PathBuf> {
+    let listing = fs::read_dir(folder).into_iter().flatten();
+    let mut paths: Vec<_> = listing.map_while(Result::ok).map(|file| file.path()).collect();
+    paths.sort();
+    paths
+}
+
+fn read_file(path: &Path, limit: usize) -> io::Result<(File, Vec<u8>)> {
+    let file = File::open(path)?;
+    let mut bytes = Vec::with_capacity(limit.min(64 << 10));
+    (&file).take(limit as u64).read_to_end(&mut bytes)?;
+    Ok((file, bytes))
+}
+
+fn check(bytes: &[u8], path: &Path, id: &Id) -> Result<Entry, &'static str> {
+    let entry = Entry::decode(bytes)?;
+    let made = &entry.description;
+    let belongs =
+        made.id == *id && path.file_stem().is_some_and(|stem| *stem == *made.compiler_fingerprint);
+    belongs.then_some(entry).ok_or("it belongs to another kernel or compiler")
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Another process's eviction can take a folder away between making it and using it.
+fn retried(path: &Path, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    let mut result = write();
+    for _ in 0..3 {
+        use io::ErrorKind::{AlreadyExists, NotFound, StaleNetworkFileHandle};
+        if let Err(NotFound | AlreadyExists | StaleNetworkFileHandle) =
+            result.as_ref().map_err(io::Error::kind)
+        {
+            result = write();
+        }
+    }
+    result.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
 /// Readers see the old file or the whole new one. There is no flush to the platter: a file torn by
 /// a power cut fails its checksum and is rebuilt, which is cheaper than waiting at every write.
-fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    // The umask decides who else may read it, as for any file; a temporary one would be private.
-    let permissions = Permissions::from_mode(0o666);
-    let mut file =
-        tempfile::Builder::new().suffix(".partial").permissions(permissions).tempfile_in(folder)?;
-    file.write_all(bytes)?;
-    file.persist(path)?;
+fn write_atomically(path: &Path, work: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::create_dir_all(work)?;
+    let mut partial = partial_file(work)?;
+    // The lock tells a sweep that this file's writer is alive.
+    let _ = partial.as_file().try_lock();
+    partial.write_all(bytes)?;
+    // The kernel's own clock for files is too coarse to order entries that are written in a burst.
+    let _ = partial.as_file().set_modified(SystemTime::now());
+    fs::create_dir_all(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+    fs::rename(partial.path(), path)?;
+    partial.disable_cleanup(true);
     Ok(())
+}
+
+/// A file that removes itself unless it is given its final name. The umask decides who else may
+/// read it, as for any file; a temporary one would be private.
+pub(crate) fn partial_file(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let permissions = Permissions::from_mode(0o666);
+    tempfile::Builder::new().suffix(".partial").permissions(permissions).tempfile_in(folder)
 }

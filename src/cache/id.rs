@@ -9,6 +9,7 @@ use crate::{
 
 /// No path, time, order of building or compiler enters it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String")]
 pub(crate) struct Id(String);
 
 impl Id {
@@ -38,8 +39,33 @@ impl Id {
         Self(hasher.finalize().to_hex().to_string())
     }
 
+    /// An id becomes a file's name, so no other text may pass for one.
+    pub fn parse(text: &str) -> Option<Self> {
+        (text.len() == 64 && is_hexadecimal(text)).then(|| Self(text.into()))
+    }
+
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(blake3::Hash::from_bytes(bytes).to_hex().to_string())
+    }
+
+    pub fn to_bytes(&self) -> [u8; 32] {
+        blake3::Hash::from_hex(&self.0).map_or([0; 32], Into::into)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+pub(super) fn is_hexadecimal(text: &str) -> bool {
+    text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+impl TryFrom<String> for Id {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::parse(&text).ok_or("an id is 64 hexadecimal digits in lower case")
     }
 }
 

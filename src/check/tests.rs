@@ -1,4 +1,4 @@
-use std::{collections::HashSet, fs, path::Path, sync::Arc};
+use std::{collections::HashSet, path::Path, sync::Arc};
 
 use super::{Case, Failure, Machine, cases, reference::Expected, run};
 use crate::{
@@ -13,11 +13,7 @@ use crate::{
 };
 
 fn entries(folder: &Path) -> Vec<Entry> {
-    let read = |item: fs::DirEntry| match item.path().is_dir() {
-        true => entries(&item.path()),
-        false => vec![Entry::decode(&fs::read(item.path()).unwrap()).unwrap()],
-    };
-    fs::read_dir(folder).unwrap().flatten().flat_map(read).collect()
+    Disk::new(Some(folder.into())).list().map(|listed| listed.read().unwrap()).collect()
 }
 
 /// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.

@@ -24,6 +24,9 @@ pub(super) enum Benchmark {
         /// The architecture to compile for.
         #[arg(long, default_value = "sm_90a")]
         target: Target,
+        /// Other entries to put in the cache before it is read.
+        #[arg(long, value_name = "N", value_parser = from_one_to(MAX_SIZE))]
+        entries: Option<usize>,
     },
     /// Dense and grouped products; DeepSeek-V3's shapes unless --m, --n and --k are given.
     Gemm(GemmArguments),
@@ -100,14 +103,14 @@ fn depth(text: &str) -> Result<usize, String> {
 
 pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
     match benchmark {
-        Benchmark::Jit { target } => run_jit(*target),
+        Benchmark::Jit { target, entries } => run_jit(*target, entries.unwrap_or(0)),
         Benchmark::Gemm(arguments) => run_gemm(arguments),
         Benchmark::Moe(arguments) => run_moe(arguments),
     }
 }
 
-fn run_jit(target: Target) -> Outcome<Report> {
-    let timing = jit::run(platform(target))?;
+fn run_jit(target: Target, entries: usize) -> Outcome<Report> {
+    let timing = jit::run(platform(target), entries)?;
     let lines = [
         format!(
             "{} block-scaled FP8 GEMM variants for {target}, {}, one thread",
@@ -117,7 +120,10 @@ fn run_jit(target: Target) -> Outcome<Report> {
             "cold compile: median {:.0} ms, slowest {:.0} ms",
             timing.cold_median_ms, timing.cold_slowest_ms
         ),
-        format!("warm disk:    median {:.2} ms", timing.warm_median_ms),
+        format!(
+            "warm disk:    median {:.2} ms, slowest {:.2} ms",
+            timing.warm_median_ms, timing.warm_slowest_ms
+        ),
     ];
     Ok(Report::new(lines, json!(timing)))
 }
@@ -145,7 +151,7 @@ fn run_gemm(arguments: &GemmArguments) -> Outcome<Report> {
     let stream = arguments.device.stream()?;
     let sizes = arguments.sizes(Machine::of(&stream))?;
     let mut timings = Vec::new();
-    for size in progress(sizes.len()).wrap_iter(sizes.into_iter()) {
+    for size in progress(sizes.len()).bar.wrap_iter(sizes.into_iter()) {
         timings.extend(gemm::run(&stream, size, arguments.alternatives)?);
     }
     let heading =

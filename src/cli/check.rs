@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use serde_json::json;
 
 use super::{
-    Report, note,
+    Report,
     options::{DeviceOption, JobsOption},
     progress,
 };
@@ -68,14 +68,14 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         |case, outcome| {
             tracing::info!("finished {}", case.name);
             if let Err(failure) = outcome {
-                bar.suspend(|| note(format!("FAILED {}: {failure}", case.name)));
+                bar.note(format!("FAILED {}: {failure}", case.name));
                 let record = json!({ "case": case.name, "message": failure.to_string() });
                 failures.lock().unwrap_or_else(PoisonError::into_inner).push(record);
             }
-            bar.inc(1);
+            bar.step();
         },
     );
-    bar.finish_and_clear();
+    bar.finish();
 
     let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
     let (passed, failed) = (cases.len() - failures.len(), failures.len());

@@ -1,6 +1,6 @@
 //! `warpsmith compile`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::json;
 
@@ -9,7 +9,6 @@ use crate::{
     Error, Target,
     check::Outcome,
     compiler::disassemble,
-    error::one_of,
     jit::{Builder, Built, Origin},
     template::{Template, Value, builtin},
 };
@@ -48,22 +47,21 @@ fn setting(text: &str) -> Result<(String, Value), &'static str> {
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let path = &arguments.template;
     let opened;
-    let template =
-        match builtin::all().into_iter().find(|template| Path::new(template.name()) == path) {
-            Some(template) => template,
-            None if !path.exists() => {
-                let names = one_of(builtin::all().map(Template::name));
-                return Err(Error::file(
-                    path,
-                    format!("is not a file, nor one of the templates {names}"),
-                )
-                .into());
-            }
-            None => {
-                opened = Template::open(path)?;
-                &opened
-            }
-        };
+    let template = match path.to_str().and_then(builtin::named) {
+        Some(template) => template,
+        None if !path.exists() => {
+            let names = builtin::names();
+            return Err(Error::file(
+                path,
+                format!("is not a file, nor one of the templates {names}"),
+            )
+            .into());
+        }
+        None => {
+            opened = Template::open(path)?;
+            &opened
+        }
+    };
     let bound = template.bind(&arguments.settings)?;
     if let Some(Emit::Source) = arguments.emit {
         let listing = bound.render(arguments.target)?.listing();
@@ -93,7 +91,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
 fn summary(built: &Built, parameters: &str) -> Report {
     let made = &built.entry.description;
     let used = made.resources;
-    let cached = built.origin == Origin::Disk;
+    let cached = built.origin != Origin::Compiler;
     let lines = [
         format!(
             "{} for {}, {} {}",

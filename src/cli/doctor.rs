@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use super::{Report, options::platform};
 use crate::{
     Result, Target,
-    cache::Disk,
+    cache::{Disk, Layer},
     compiler::{Compiler, Output, Platform, disassembler},
     device::{
         Facts,
         cuda::{self, driver},
         emulator, hip,
     },
-    jit::Builder,
+    jit::{Builder, Settings, settings},
 };
 
 /// A finding, as a line and as JSON.
@@ -29,6 +29,7 @@ fn problem(message: impl ToString) -> Finding {
 
 /// It reports, and so succeeds, whatever is missing.
 pub(super) fn run() -> Report {
+    let (settings, problems) = Settings::from_environment();
     let sections = [
         ("devices", devices()),
         ("compilers", compilers()),
@@ -37,7 +38,14 @@ pub(super) fn run() -> Report {
             [Target::Sm90a, Target::Gfx942].map(|target| file(disassembler(target))).into(),
         ),
         ("emulator", vec![file(emulator::locate())]),
-        ("cache", vec![cache()]),
+        (
+            "cache",
+            [cache()]
+                .into_iter()
+                .chain(shipped(&settings))
+                .chain(problems.iter().map(problem))
+                .collect(),
+        ),
     ];
     let mut lines = vec![format!("warpsmith {}", env!("CARGO_PKG_VERSION"))];
     let mut json = json!({ "version": env!("CARGO_PKG_VERSION") });
@@ -68,7 +76,7 @@ fn devices() -> Vec<Finding> {
 }
 
 fn compilers() -> Vec<Finding> {
-    let builder = Builder::shared();
+    let builder = Builder::new(Disk::new(None));
     let emulated = Platform { output: Output::Bitcode, ..platform(Target::Sm90a) };
     let uses = [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950]
         .map(|target| (target.name(), platform(target)));
@@ -102,8 +110,22 @@ fn file(found: Result<PathBuf>) -> Finding {
     })
 }
 
+/// The bundles and the remote. Nothing is sent to that.
+fn shipped(settings: &Settings) -> Vec<Finding> {
+    let layers = settings.layers.iter().map(|path| {
+        let shown = path.display().to_string();
+        Layer::open(path).map_or_else(problem, |_| {
+            (format!("{shown}, from WARPSMITH_BUNDLES (read-only)"), json!({ "bundle": shown }))
+        })
+    });
+    let remote = settings.remote.as_ref().map(|remote| {
+        (format!("{}, from WARPSMITH_REMOTE", remote.url), json!({ "remote": remote.url }))
+    });
+    layers.chain(remote).collect()
+}
+
 fn cache() -> Finding {
-    let Some((root, variable)) = Disk::default_root() else {
+    let Some((root, variable)) = settings::cache_folder() else {
         return problem("none, so kernels are compiled at every start; set WARPSMITH_CACHE_DIR");
     };
     // Tried in the nearest folder that exists, so that looking creates nothing.

@@ -1,21 +1,31 @@
 //! The `warpsmith` command. Results go to standard output and everything else to standard error.
 
 mod bench;
+mod cache;
 mod check;
 mod compile;
 mod doctor;
 mod list;
 mod options;
 mod prewarm;
+#[cfg(feature = "serve")]
+mod serve;
 
 use std::{
     io::{self, Write},
     process::ExitCode,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use clap::{Parser, Subcommand};
 
-use crate::{Error, check::Failure};
+use crate::{
+    Error,
+    check::{Failure, Outcome},
+    compiler::worker,
+    jit::Settings,
+};
 
 /// GPU kernels for mixture-of-experts inference, compiled at first use and cached by hash.
 #[derive(Parser)]
@@ -36,13 +46,21 @@ enum Command {
     List,
     /// Compile one variant of a template. Needs no GPU.
     Compile(compile::Arguments),
-    /// Compile every kernel that a model's MoE layers can need. Needs no GPU.
+    /// Compile every kernel that a model or a manifest can need. Needs no GPU.
     Prewarm(prewarm::Arguments),
+    /// Look after the cache, and make or unpack bundles.
+    #[command(subcommand)]
+    Cache(cache::Action),
     /// Compare the kernels with references on the CPU.
     Check(check::Arguments),
     /// Check, then time.
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Compile and cache for a fleet, whose machines name it in WARPSMITH_REMOTE.
+    #[cfg(feature = "serve")]
+    Serve(serve::Arguments),
+    #[command(name = worker::COMMAND, hide = true)]
+    Worker,
 }
 
 /// What a command has to say, in both forms.
@@ -67,15 +85,7 @@ impl Report {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     crate::log::to_stderr();
-    let outcome = match cli.command {
-        Command::Doctor => Ok(doctor::run()),
-        Command::List => Ok(list::run()),
-        Command::Compile(arguments) => compile::run(&arguments),
-        Command::Prewarm(arguments) => prewarm::run(&arguments),
-        Command::Check(arguments) => check::run(&arguments),
-        Command::Bench(benchmark) => bench::run(&benchmark),
-    };
-    let (output, status) = match outcome {
+    let (output, status) = match run(&cli) {
         Ok(report) => {
             let output =
                 if cli.json { format!("{}\n", report.json).into_bytes() } else { report.plain };
@@ -103,12 +113,59 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn run(cli: &Cli) -> Outcome<Report> {
+    // A job only warns of a variable that makes no sense. Here someone is at hand to mend it.
+    if !matches!(cli.command, Command::Doctor | Command::Worker)
+        && let Some(problem) = Settings::from_environment().1.pop()
+    {
+        return Err(problem.into());
+    }
+    match &cli.command {
+        Command::Doctor => Ok(doctor::run()),
+        Command::List => Ok(list::run()),
+        Command::Compile(arguments) => compile::run(arguments),
+        Command::Prewarm(arguments) => prewarm::run(arguments),
+        Command::Cache(action) => cache::run(action),
+        Command::Check(arguments) => check::run(arguments),
+        Command::Bench(benchmark) => bench::run(benchmark),
+        #[cfg(feature = "serve")]
+        Command::Serve(arguments) => serve::run(arguments, cli.json),
+        // Its only failure is a parent that has gone, and so there is nobody to tell.
+        Command::Worker => Ok(Report::new([], ().into()).succeeded_if(worker::work().is_ok())),
+    }
+}
+
 /// Like `eprintln`, but it survives a closed standard error.
 fn note(line: String) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// A bar on a terminal, and nothing elsewhere.
-fn progress(steps: usize) -> indicatif::ProgressBar {
-    indicatif::ProgressBar::new(steps as u64)
+/// A bar on a terminal. Elsewhere, as in a build's log, a line every few seconds.
+fn progress(steps: usize) -> Progress {
+    let bar = indicatif::ProgressBar::new(steps as u64);
+    Progress { bar, reported: Mutex::new(Instant::now()) }
+}
+
+struct Progress {
+    bar: indicatif::ProgressBar,
+    reported: Mutex<Instant>,
+}
+
+impl Progress {
+    fn step(&self) {
+        self.bar.inc(1);
+        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.bar.is_hidden() && reported.elapsed() > Duration::from_secs(5) {
+            *reported = Instant::now();
+            note(format!("{} of {} done", self.bar.position(), self.bar.length().unwrap_or(0)));
+        }
+    }
+
+    fn note(&self, line: String) {
+        self.bar.suspend(|| note(line));
+    }
+
+    fn finish(self) {
+        self.bar.finish_and_clear();
+    }
 }

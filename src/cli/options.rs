@@ -1,12 +1,14 @@
 //! Options that several commands take.
 
+use std::time::Duration;
+
 use clap::builder::RangedU64ValueParser;
 
 use crate::{
     Device, Result, Stream, Target,
-    compiler::Output,
+    compiler::{Output, worker::Pool},
     device::{cuda, hip},
-    jit::Platform,
+    jit::{Builder, Platform, settings},
     ops::gemm::trial,
     parallel,
     view::DeviceId,
@@ -64,6 +66,27 @@ pub(super) struct JobsOption {
 impl JobsOption {
     pub fn count(&self) -> usize {
         self.jobs.unwrap_or_else(parallel::cores)
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct CompilerOptions {
+    /// Compilers to run at once [default: one for each core, as far as memory allows].
+    #[arg(long, value_name = "N", value_parser = from_one_to(1024))]
+    jobs: Option<usize>,
+    /// Seconds after which a compile is given up.
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = settings::seconds)]
+    deadline: Duration,
+}
+
+impl CompilerOptions {
+    pub fn jobs(&self) -> usize {
+        self.jobs.unwrap_or_else(parallel::compilers)
+    }
+
+    /// One whose compilers run in processes of their own.
+    pub fn builder(&self) -> Builder {
+        Builder::from_environment().with_workers(Pool::new(self.deadline))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
     time::Instant,
 };
 
@@ -10,90 +11,158 @@ use serde_json::json;
 
 use super::{
     Report, note,
-    options::{JobsOption, from_one_to, platform},
+    options::{CompilerOptions, from_one_to, platform},
     progress,
 };
 use crate::{
-    Error, Result, Target,
+    Error, Model, Result, Target,
+    cache::{Id, bundle::Writer},
     check::{Failure, Outcome},
-    jit::{Builder, Built, Origin, Variant},
-    model::MoeModel,
+    jit::{Builder, Built, Origin, identify},
+    model::{
+        MAX_RANKS, MAX_TOKENS,
+        manifest::{List, Options},
+    },
     parallel,
+    template::Bound,
 };
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A Hugging Face config.json, or the folder that holds it.
+    /// Manifests that list models, products or single variants.
+    #[arg(value_name = "MANIFEST.toml", required_unless_present = "model")]
+    manifests: Vec<PathBuf>,
+    /// A Hugging Face config.json, or the folder that holds it. May be repeated.
     #[arg(long, value_name = "CONFIG")]
-    model: PathBuf,
-    /// The architectures to compile for.
-    #[arg(long, value_delimiter = ',', default_value = "sm_90a")]
+    model: Vec<PathBuf>,
+    /// The architectures to compile for [default: sm_90a].
+    #[arg(long, value_delimiter = ',')]
     target: Vec<Target>,
-    /// The most tokens that one call will have.
-    #[arg(long, value_name = "N", default_value_t = 8192, value_parser = from_one_to(1 << 24))]
-    max_tokens: usize,
+    /// Ranks that share out the experts; a list builds for each [default: 1].
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = from_one_to(MAX_RANKS as u64))]
+    ep: Vec<usize>,
+    /// Ranks that share out each expert's channels; a list builds for each [default: 1].
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = from_one_to(MAX_RANKS as u64))]
+    tp: Vec<usize>,
+    /// The most tokens that one rank brings to a call [default: 8192].
+    #[arg(long, value_name = "N", value_parser = from_one_to(MAX_TOKENS as u64))]
+    max_tokens: Option<usize>,
     #[command(flatten)]
-    jobs: JobsOption,
+    compilers: CompilerOptions,
+    /// Also write the kernels into this one file, for WARPSMITH_BUNDLES.
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
     /// Also write each variant's source and binary into this folder.
     #[arg(long, value_name = "DIR")]
     dump: Option<PathBuf>,
+    /// Keep these kernels when the cache is full.
+    #[arg(long)]
+    pin: bool,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let started = Instant::now();
-    let model = MoeModel::read(&arguments.model)?;
-    let mut jobs: Vec<(Target, Variant)> = Vec::new();
-    for &target in arguments.target.iter().collect::<indexmap::IndexSet<_>>() {
-        let variants = model.variants(target, arguments.max_tokens).map_err(|error| {
-            Error::file(&arguments.model, format!("describes a layer that cannot run: {error}"))
-        })?;
-        jobs.extend(variants.into_iter().map(|variant| (target, variant)));
-    }
+    let jobs = list(arguments)?;
+    let bundle = arguments.bundle.as_deref().map(Writer::new).transpose()?.map(Mutex::new);
     if let Some(folder) = &arguments.dump {
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
     }
 
-    let bar = progress(jobs.len());
-    let outcomes = parallel::map(&jobs, arguments.jobs.count(), |(target, variant)| {
-        let outcome = build(variant, *target, arguments.dump.as_deref());
-        bar.inc(1);
+    let (builder, bar) = (arguments.compilers.builder(), progress(jobs.len()));
+    let outcomes = parallel::map(&jobs, arguments.compilers.jobs(), |(target, bound)| {
+        let outcome = build(&builder, bound, *target, arguments, bundle.as_ref());
+        bar.step();
         outcome
     });
-    bar.finish_and_clear();
+    bar.finish();
 
-    // A missing compiler fails every variant in the same words.
+    // A running job can do without the cache, but filling it may be all that this command is for.
+    let is_lost =
+        |id: &Id, origin| bundle.is_none() && origin != Origin::Layer && !builder.disk().holds(id);
+    let kept = |outcome| match outcome {
+        Ok((id, origin)) if is_lost(&id, origin) => Err(match builder.stats().evicted {
+            0 => "the cache cannot be written".to_owned(),
+            _ => "the kernels do not fit in WARPSMITH_CACHE_MAX_BYTES".to_owned(),
+        }),
+        Ok((_, origin)) => Ok(origin),
+        Err(failure) => Err(Failure::to_string(&failure)),
+    };
+    let outcomes: Vec<Result<Origin, String>> = outcomes.into_iter().map(kept).collect();
     let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-    let messages: indexmap::IndexSet<String> =
-        failures.clone().map(|failure| format!("error: {failure}")).collect();
-    messages.into_iter().for_each(note);
+    // A missing compiler fails every variant in the same words.
+    for message in failures.clone().collect::<indexmap::IndexSet<_>>() {
+        note(format!("error: {message}"));
+    }
+
     let (all, failed) = (jobs.len(), failures.count());
-    let cached = outcomes.iter().filter(|outcome| matches!(outcome, Ok(Origin::Disk))).count();
-    let compiled = all - cached - failed;
-    let line = format!(
+    let compiled = outcomes.iter().filter(|outcome| **outcome == Ok(Origin::Compiler)).count();
+    let cached = all - compiled - failed;
+    let mut lines = vec![format!(
         "{all} variants: {compiled} compiled, {cached} cached, {failed} failed, in {:.2} s",
         started.elapsed().as_secs_f64()
-    );
+    )];
+    if let Some((writer, path)) = bundle.zip(arguments.bundle.as_ref()) {
+        let writer = writer.into_inner().unwrap_or_else(PoisonError::into_inner);
+        lines.push(match failed {
+            0 => format!("wrote {}, {} bytes", path.display(), writer.finish()?.1),
+            _ => format!("{} was not written, as it would lack kernels", path.display()),
+        });
+    }
     let json = json!({ "variants": all, "compiled": compiled, "cached": cached, "failed": failed });
-    Ok(Report::new([line], json).succeeded_if(failed == 0))
+    Ok(Report::new(lines, json).succeeded_if(failed == 0))
 }
 
-fn build(variant: &Variant, target: Target, dump_folder: Option<&Path>) -> Outcome<Origin> {
-    let built = Builder::shared().build(&variant.bind()?, platform(target))?;
-    if let Some(folder) = dump_folder {
+fn list(arguments: &Arguments) -> Result<Vec<(Target, Bound<'static>)>> {
+    let options = Options {
+        targets: arguments.target.clone(),
+        max_tokens: arguments.max_tokens,
+        ep: arguments.ep.clone(),
+        tp: arguments.tp.clone(),
+    };
+    let mut list = List::default();
+    for path in &arguments.model {
+        list.add_model(&Model::open(path)?, &options)?;
+    }
+    for path in &arguments.manifests {
+        if path.is_dir() || path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
+            return Err(Error::file(path, "is not a manifest; give a model with --model"));
+        }
+        list.add_manifest(path, &options)?;
+    }
+    Some(list.into_jobs())
+        .filter(|jobs| !jobs.is_empty())
+        .ok_or_else(|| Error::argument("--target", "matches no kernel of the manifest"))
+}
+
+fn build(
+    builder: &Builder,
+    bound: &Bound<'_>,
+    target: Target,
+    arguments: &Arguments,
+    bundle: Option<&Mutex<Writer>>,
+) -> Outcome<(Id, Origin)> {
+    let platform = platform(target);
+    if arguments.pin {
+        // First, so that the new entry cannot be evicted meanwhile.
+        let pinned = builder.disk().pin(&identify(bound, platform)?.1);
+        pinned.map_err(|error| Failure::Wrong(format!("pinning failed: {}", error.kind())))?;
+    }
+    let built = builder.build(bound, platform)?;
+    if let Some(folder) = &arguments.dump {
         dump(&built, target, folder)?;
     }
-    match built.origin {
-        // A running job can do without the cache, but filling it is all that this command is for.
-        Origin::Compiler { stored: false } => {
-            Err(Failure::Wrong("the cache cannot be written".into()))
-        }
-        origin => Ok(origin),
+    if let Some(bundle) = bundle {
+        bundle.lock().unwrap_or_else(PoisonError::into_inner).add(&built.entry)?;
     }
+    if let (Some(remote), Origin::Disk | Origin::Layer) = (builder.remote(), built.origin) {
+        remote.share(&built.entry);
+    }
+    Ok((built.entry.description.id, built.origin))
 }
 
 fn dump(built: &Built, target: Target, folder: &Path) -> Result<()> {
     let made = &built.entry.description;
-    let stem = format!("{}-{}-{:.12}", made.kernel, made.target, made.id);
+    let stem = format!("{}-{target}-{:.12}", made.kernel, made.id);
     [
         ("cu", built.source.listing().as_bytes()),
         (if target.is_amd() { "hsaco" } else { "cubin" }, &built.entry.binary),

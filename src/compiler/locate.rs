@@ -5,7 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Nvrtc,
     Hiprtc,
@@ -41,13 +43,14 @@ impl Kind {
 }
 
 /// A compiler on disk.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Found {
     pub kind: Kind,
     pub path: PathBuf,
     /// Of CUDA, ROCm or LLVM.
     pub major: u32,
     /// Why this place was searched.
+    #[serde(skip)]
     pub origin: &'static str,
 }
 

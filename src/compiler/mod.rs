@@ -5,6 +5,7 @@ mod disassemble;
 pub(crate) mod locate;
 mod resources;
 mod rtc;
+pub(crate) mod worker;
 
 use std::{
     fs::File,
@@ -12,6 +13,8 @@ use std::{
     path::Path,
     sync::OnceLock,
 };
+
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     disassemble::{disassemble, disassembler},
@@ -32,14 +35,14 @@ pub(crate) const OPTIONS: [&str; 1] = ["-std=c++17"];
 /// The first with `--minimal`, which shortens the compile of a small kernel.
 const OLDEST_NVRTC: (u32, u32) = (12, 4);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Output {
     MachineCode,
     Bitcode,
 }
 
 /// Where code must run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Platform {
     pub target: Target,
     pub output: Output,
@@ -80,6 +83,12 @@ impl Platform {
     }
 }
 
+/// Each `min_driver` that code for `platform` may have, from that of the newest compiler down.
+pub(crate) fn min_drivers(platform: Platform) -> impl Iterator<Item = u32> {
+    let all = if platform.target.is_amd() { &[0][..] } else { &[13_000, 12_000] };
+    all.iter().copied().filter(move |&min_driver| platform.loads(min_driver))
+}
+
 fn advice(kind: Kind) -> &'static str {
     match kind {
         Kind::Nvrtc => {
@@ -100,11 +109,42 @@ pub(crate) struct Compiler {
     library: OnceLock<Result<Rtc>>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Compiled {
+    /// The compiler's name.
+    pub compiler: String,
     pub binary: Vec<u8>,
     /// All zero for bitcode.
     pub resources: Resources,
     pub warnings: Vec<String>,
+}
+
+/// Why there is no code.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Refusal {
+    /// The source is at fault, as the compiler's log says.
+    Source(String),
+    Unusable(String),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Unusable(error.to_string())
+    }
+}
+
+impl Refusal {
+    pub fn of(self, bound: &Bound<'_>, platform: Platform) -> Error {
+        match self {
+            Self::Unusable(why) => Error::Unavailable(why),
+            Self::Source(log) => Error::Compile {
+                file: bound.template.path(),
+                target: platform.target.to_string(),
+                parameters: bound.describe(),
+                log,
+            },
+        }
+    }
 }
 
 impl Compiler {
@@ -192,18 +232,13 @@ impl Compiler {
 
     pub fn compile(
         &self,
-        bound: &Bound<'_>,
+        kernel: &str,
         source: &Source,
         platform: Platform,
-    ) -> Result<Compiled> {
+    ) -> Result<Compiled, Refusal> {
         let refuse = |log: String| match log.contains("invalid value for --gpu-architecture") {
-            true => self.unusable(&format!("is too old for {}", platform.target)),
-            false => Error::Compile {
-                file: bound.template.path(),
-                target: platform.target.to_string(),
-                parameters: bound.describe(),
-                log,
-            },
+            true => self.unusable(&format!("is too old for {}", platform.target)).into(),
+            false => Refusal::Source(log),
         };
         let (binary, log) = match self.found.kind {
             Kind::Clang => clang::compile(&self.found.path, source, platform),
@@ -214,7 +249,6 @@ impl Compiler {
         }
         .map_err(refuse)?;
 
-        let kernel = bound.template.name();
         let resources = match (platform.output, platform.target.is_amd()) {
             (Output::Bitcode, _) => Some(Resources::default()),
             (Output::MachineCode, true) => Resources::of_code_object(&binary, kernel),
@@ -223,7 +257,12 @@ impl Compiler {
         let resources = resources.ok_or_else(|| {
             refuse(format!("it defines no `extern \"C\" __global__` function named {kernel}"))
         })?;
-        Ok(Compiled { binary, resources, warnings: resources::warnings(&log) })
+        Ok(Compiled {
+            compiler: self.name()?,
+            binary,
+            resources,
+            warnings: resources::warnings(&log),
+        })
     }
 }
 

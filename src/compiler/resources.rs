@@ -70,7 +70,7 @@ impl Resources {
 /// The lines of a successful compile's log that an author should see.
 pub(super) fn warnings(log: &str) -> Vec<String> {
     let matters = |line: &&str| line.contains("warning") || line.contains("Performance Loss");
-    log.lines().filter(matters).map(str::to_owned).collect()
+    log.lines().filter(matters).map(|line| line.replace(char::is_control, " ")).collect()
 }
 
 #[cfg(test)]

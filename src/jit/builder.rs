@@ -1,40 +1,33 @@
-//! From a bound template to machine code: the disk cache first, then the compiler.
+//! From a bound template to machine code: bundles, the disk cache, the remote, then the compiler.
 
 use std::{
-    sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError},
-    time::{Duration, Instant},
+    path::PathBuf,
+    sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError},
+    time::Instant,
 };
 
+use super::{
+    OnMiss, Settings, Stats,
+    budget::{BUDGET, Budget},
+    miss,
+    record::Recorder,
+};
 use crate::{
-    Result,
-    cache::{Description, Disk, Entry, Id},
-    compiler::{self, Compiler, Platform},
+    Error, Result,
+    cache::{Description, Disk, Entry, Id, Layer, Maker, Remote, Turn, Wanted},
+    compiler::{self, Compiler, Platform, worker::Pool},
     template::{Bound, Source},
 };
 
-/// What this process has compiled and found in the cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Kernels compiled.
-    pub compiled: u64,
-    /// Kernels read from the disk cache.
-    pub cached: u64,
-    /// Cache entries that were passed over because they were damaged.
-    pub damaged: u64,
-    /// Time in the compiler, summed over threads.
-    pub compile_time: Duration,
-}
-
-/// What this process has compiled and found in the cache so far, on all devices.
-pub fn stats() -> Stats {
-    Builder::shared().stats()
-}
+/// A miss is compared with this many entries of the cache and of each bundle.
+const MAX_COMPARED: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
+    Layer,
     Disk,
-    Compiler { stored: bool },
+    Remote,
+    Compiler,
 }
 
 #[derive(Debug)]
@@ -46,35 +39,83 @@ pub(crate) struct Built {
 
 pub(crate) struct Builder {
     disk: Disk,
+    layers: Vec<Layer>,
+    remote: Option<Remote>,
+    on_miss: OnMiss,
+    recorder: Recorder,
     compilers: OnceLock<Vec<Compiler>>,
+    /// Without them, compilers run in this process.
+    workers: Option<Pool>,
     stats: Mutex<Stats>,
+    budget: Mutex<Budget>,
+    /// What misses are compared with. It is read at the first that needs explaining.
+    catalogue: Mutex<Option<Vec<Description>>>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Builder {
-    pub fn new(disk: Disk) -> Self {
-        Self { disk, compilers: OnceLock::new(), stats: Mutex::default() }
+    pub fn new(settings: impl Into<Settings>) -> Self {
+        let Settings { disk, layers, remote, on_miss, record } = settings.into();
+        let open = |path: &PathBuf| {
+            Layer::open(path).inspect_err(|why| tracing::warn!("ignoring the bundle {why}")).ok()
+        };
+        Self {
+            disk,
+            layers: layers.iter().filter_map(open).collect(),
+            remote,
+            on_miss,
+            recorder: Recorder::new(record),
+            compilers: OnceLock::new(),
+            workers: None,
+            stats: Mutex::default(),
+            budget: Mutex::default(),
+            catalogue: Mutex::default(),
+        }
+    }
+
+    /// A variable that makes no sense costs a warning, not the job.
+    pub fn from_environment() -> Self {
+        let (settings, problems) = Settings::from_environment();
+        for problem in problems {
+            tracing::warn!("ignoring {problem}");
+        }
+        Self::new(settings)
+    }
+
+    pub fn with_workers(self, workers: Pool) -> Self {
+        Self { workers: Some(workers), ..self }
     }
 
     #[cfg(test)]
-    pub fn with_compilers(disk: Disk, compilers: Vec<Compiler>) -> Self {
-        Self { compilers: compilers.into(), ..Self::new(disk) }
+    pub fn with_compilers(settings: impl Into<Settings>, compilers: Vec<Compiler>) -> Self {
+        Self { compilers: compilers.into(), ..Self::new(settings) }
     }
 
-    /// The process's own, set up from the environment at first use.
+    /// The process's own, set up at first use.
     pub fn shared() -> &'static Arc<Self> {
-        static SHARED: LazyLock<Arc<Builder>> = LazyLock::new(|| {
-            Arc::new(Builder::new(Disk::new(Disk::default_root().map(|(root, _)| root))))
-        });
+        static SHARED: LazyLock<Arc<Builder>> =
+            LazyLock::new(|| Arc::new(Builder::from_environment()));
         &SHARED
     }
 
-    pub fn stats(&self) -> Stats {
-        let stats = *self.stats.lock().unwrap_or_else(PoisonError::into_inner);
-        Stats { damaged: self.disk.damaged(), ..stats }
+    pub fn disk(&self) -> &Disk {
+        &self.disk
     }
 
-    fn count(&self, change: impl FnOnce(&mut Stats)) {
-        change(&mut self.stats.lock().unwrap_or_else(PoisonError::into_inner));
+    pub fn remote(&self) -> Option<&Remote> {
+        self.remote.as_ref()
+    }
+
+    pub fn workers(&self) -> Option<&Pool> {
+        self.workers.as_ref()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let damaged = self.disk.damaged() + self.layers.iter().map(Layer::damaged).sum::<u64>();
+        Stats { damaged, evicted: self.disk.evicted(), ..*locked(&self.stats) }
     }
 
     pub fn compilers(&self) -> &[Compiler] {
@@ -89,58 +130,152 @@ impl Builder {
             .ok_or_else(|| platform.lacks_compiler(all))
     }
 
-    /// The cached kernel, or a new one.
+    /// The kernel, from the nearest place that has it.
     pub fn build(&self, bound: &Bound<'_>, platform: Platform) -> Result<Built> {
-        let (source, id) = identify(bound, platform)?;
-        let cached = match self.compiler(platform) {
-            Ok(compiler) => self.disk.get(&id, &compiler.fingerprint),
-            // With no compiler to prefer, any compiler's entry will do.
-            Err(_) => self.disk.all(&id).find(|entry| platform.loads(entry.description.min_driver)),
-        };
-        let Some(entry) = cached else { return self.compile(bound, source, id, platform) };
-        self.count(|stats| stats.cached += 1);
-        tracing::debug!("read {} from the cache: {}", bound.template.name(), bound.describe());
-        Ok(Built { entry, source, origin: Origin::Disk })
+        self.build_except(bound, platform, &[])
     }
 
-    /// A new kernel, which replaces what the cache holds.
-    pub fn rebuild(&self, bound: &Bound<'_>, platform: Platform) -> Result<Built> {
-        let (source, id) = identify(bound, platform)?;
-        self.compile(bound, source, id, platform)
-    }
-
-    fn compile(
+    /// The same, passing over the stored binaries that a driver has `refused`.
+    pub fn build_except(
         &self,
         bound: &Bound<'_>,
-        source: Source,
-        id: Id,
         platform: Platform,
+        refused: &[Vec<u8>],
     ) -> Result<Built> {
-        let compiler = self.compiler(platform)?;
-        let started = Instant::now();
-        let compiled = compiler.compile(bound, &source, platform)?;
+        let (template, target) = (bound.template.name(), platform.target);
+        let _span = tracing::debug_span!("build", template, %target).entered();
+        let (source, id) = identify(bound, platform)?;
+        self.recorder.note(bound, target);
+        let wanted = Wanted { id: &id, bound, platform, refused };
+        let (entry, origin) = match self.look_up(&wanted).or_else(|| self.fetch(&wanted)) {
+            Some(found) => found,
+            None => self.make(&wanted, &source)?,
+        };
+        Ok(Built { entry, source, origin })
+    }
+
+    /// The kernel, if this machine has it. A bundle's needs no search for a compiler.
+    pub fn look_up(&self, wanted: &Wanted<'_>) -> Option<(Entry, Origin)> {
+        let shipped = self.layers.iter().find_map(|layer| layer.get(wanted));
+        let found = shipped.map(|entry| (entry, Origin::Layer)).or_else(|| {
+            let compiler = self.compiler(wanted.platform).ok();
+            Some((self.disk.get(wanted, compiler.map(|it| &*it.fingerprint))?, Origin::Disk))
+        })?;
+        locked(&self.stats).cached += 1;
+        tracing::debug!(
+            "read {} from the cache: {}",
+            found.0.description.kernel,
+            wanted.bound.describe()
+        );
+        Some(found)
+    }
+
+    /// All that this machine has under an id, from any compiler.
+    pub fn entries(&self, id: &Id) -> impl Iterator<Item = Entry> {
+        self.layers.iter().flat_map(|layer| layer.all(id)).chain(self.disk.all(id))
+    }
+
+    fn fetch(&self, wanted: &Wanted<'_>) -> Option<(Entry, Origin)> {
+        let remote = self.remote.as_ref()?;
+        let can_compile = self.on_miss != OnMiss::Error && self.compiler(wanted.platform).is_ok();
+        let entry = remote.fetch(wanted, can_compile)?;
+        locked(&self.stats).fetched += 1;
+        tracing::info!("fetched {}: {}", entry.description.kernel, wanted.bound.describe());
+        self.keep(&entry, Maker::Elsewhere);
+        Some((entry, Origin::Remote))
+    }
+
+    /// Compiles a kernel that was found nowhere, or waits for the process that does.
+    fn make(&self, wanted: &Wanted<'_>, source: &Source) -> Result<(Entry, Origin)> {
+        locked(&self.stats).misses += 1;
+        match self.on_miss {
+            OnMiss::Compile => {}
+            OnMiss::Warn => tracing::warn!("{}", self.explain(wanted)),
+            OnMiss::Error => {
+                let why = self.explain(wanted);
+                return Err(Error::Miss(format!("{why}; WARPSMITH_ON_MISS forbids compiling it")));
+            }
+        }
+        let compiler = self.compiler(wanted.platform).map_err(|lack| match self.layers[..] {
+            [] => lack,
+            _ => Error::Unavailable(format!("{}; {lack}", self.explain(wanted))),
+        })?;
+        let turn = tracing::debug_span!("wait")
+            .in_scope(|| self.disk.await_turn(wanted.id, || self.look_up(wanted)));
+        if let Turn::Done(found) = turn {
+            return Ok(found);
+        }
+        let entry = self.compile(compiler, wanted, source)?;
+        self.keep(&entry, Maker::Here);
+        drop(turn);
+
+        if let Some(remote) = &self.remote
+            && wanted.platform.output == compiler::Output::MachineCode
+        {
+            remote.share(&entry);
+        }
+        if let Some(name) = locked(&self.budget).spend(wanted.bound, wanted.platform.target) {
+            tracing::warn!(
+                "{} has been compiled for over {BUDGET} values of {name}; if that changes from call to call, make it an argument",
+                entry.description.kernel
+            );
+        }
+        Ok((entry, Origin::Compiler))
+    }
+
+    fn keep(&self, entry: &Entry, maker: Maker) {
+        self.disk.put(entry, maker);
+        if let Some(catalogue) = &mut *locked(&self.catalogue) {
+            catalogue.push(entry.description.clone());
+        }
+    }
+
+    fn explain(&self, wanted: &Wanted<'_>) -> String {
+        let mut catalogue = locked(&self.catalogue);
+        let cached = catalogue.get_or_insert_with(|| {
+            let shipped = self.layers.iter().flat_map(|layer| layer.descriptions(MAX_COMPARED));
+            let own = self.disk.list().take(MAX_COMPARED).filter_map(|listed| listed.describe());
+            shipped.chain(own).collect()
+        });
+        let Wanted { bound, platform, .. } = wanted;
+        format!(
+            "{} for {} with {} is not cached: {}",
+            bound.template.name(),
+            platform.target,
+            bound.describe(),
+            miss::explain(wanted, cached)
+        )
+    }
+
+    fn compile(&self, compiler: &Compiler, wanted: &Wanted<'_>, source: &Source) -> Result<Entry> {
+        let Wanted { id, bound, platform, .. } = *wanted;
+        let (kernel, started) = (bound.template.name(), Instant::now());
+        let compiled = tracing::debug_span!("compile").in_scope(|| match &self.workers {
+            Some(workers) => workers.compile(compiler, kernel, source, platform),
+            None => compiler.compile(kernel, source, platform),
+        });
+        let compiled = compiled.map_err(|refusal| refusal.of(bound, platform))?;
         let took = started.elapsed();
-        self.count(|stats| {
+        {
+            let mut stats = locked(&self.stats);
             stats.compiled += 1;
             stats.compile_time += took;
-        });
-        tracing::info!("compiled {} in {took:.2?}: {}", bound.template.name(), bound.describe());
+        }
+        tracing::info!("compiled {kernel} in {took:.2?}: {}", bound.describe());
 
         let description = Description {
-            id,
-            kernel: bound.template.name().into(),
+            id: id.clone(),
+            kernel: kernel.into(),
             parameters: bound.values.clone(),
             target: platform.target.to_string(),
-            compiler: compiler.name()?,
+            compiler: compiled.compiler,
             compiler_fingerprint: compiler.fingerprint.clone(),
             min_driver: compiler.min_driver(),
             dynamic_shared_bytes: bound.shared_bytes(),
             resources: compiled.resources,
             warnings: compiled.warnings,
         };
-        let entry = Entry { description, binary: compiled.binary };
-        let stored = self.disk.put(&entry);
-        Ok(Built { entry, source, origin: Origin::Compiler { stored } })
+        Ok(Entry { description, binary: compiled.binary })
     }
 }
 

@@ -56,7 +56,7 @@ impl Kernels {
 
         let missing: Vec<_> =
             wanted.iter().filter(|(_, slot)| slot.function.get().is_none()).collect();
-        let builds = parallel::map(&missing, parallel::cores(), |(variant, slot)| {
+        let builds = parallel::map(&missing, parallel::compilers(), |(variant, slot)| {
             let mut built = slot.built.lock().unwrap_or_else(PoisonError::into_inner);
             if built.is_none() && slot.function.get().is_none() {
                 *built = Some(self.builder.build(&variant.bind()?, platform)?);
@@ -80,25 +80,23 @@ impl Kernels {
         if let Some(function) = slot.function.get() {
             return Ok(*function);
         }
-        let built = match held.take() {
-            Some(built) => built,
-            None => self.builder.build(&variant.bind()?, platform)?,
-        };
-        let load = |built: &Built| {
-            let made = &built.entry.description;
+        let _span = tracing::debug_span!("load", template = variant.template.name()).entered();
+        let (mut next, mut refused) = (held.take(), Vec::new());
+        loop {
+            let Built { entry, origin, .. } = match next.take() {
+                Some(built) => built,
+                None => self.builder.build_except(&variant.bind()?, platform, &refused)?,
+            };
+            let made = &entry.description;
             // SAFETY: the bytes come straight from the compiler, or have passed their checksum.
-            unsafe { backend.load(&built.entry.binary, &made.kernel, made.dynamic_shared_bytes) }
-        };
-        let function = match load(&built) {
-            Err(refusal) if built.origin == Origin::Disk => {
-                tracing::warn!(
-                    "compiling {} again, as its cached code did not load: {refusal}",
-                    variant.template.name()
-                );
-                load(&self.builder.rebuild(&variant.bind()?, platform).map_err(|_| refusal)?)
+            match unsafe { backend.load(&entry.binary, &made.kernel, made.dynamic_shared_bytes) } {
+                Ok(function) => return Ok(*slot.function.get_or_init(|| function)),
+                Err(refusal) if origin == Origin::Compiler => return Err(refusal),
+                Err(refusal) => {
+                    tracing::warn!("the stored code of {} did not load: {refusal}", made.kernel);
+                    refused.push(entry.binary);
+                }
             }
-            result => result,
-        }?;
-        Ok(*slot.function.get_or_init(|| function))
+        }
     }
 }

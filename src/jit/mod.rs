@@ -1,15 +1,21 @@
-//! From a variant to a loaded kernel: memory, then disk, then the compiler.
+//! From a variant to a loaded kernel: memory, bundles, disk, the remote, then the compiler.
 
+mod budget;
 mod builder;
 mod kernels;
+mod miss;
+mod record;
+pub(crate) mod settings;
+mod stats;
 #[cfg(test)]
 mod tests;
 mod variant;
 
-pub use self::builder::{Stats, stats};
+pub use self::stats::{Stats, stats};
 pub(crate) use self::{
-    builder::{Builder, Built, Origin},
+    builder::{Builder, Built, Origin, identify},
     kernels::Kernels,
+    settings::{OnMiss, Settings},
     variant::Variant,
 };
 pub(crate) use crate::compiler::Platform;

@@ -5,10 +5,14 @@ use std::{
     thread,
 };
 
-use super::{Builder, Built, Origin, Platform, Variant, builder::identify};
+use super::{
+    Builder, Built, OnMiss, Origin, Platform, Settings, Variant,
+    budget::{BUDGET, Budget},
+    identify,
+};
 use crate::{
     DType, Result, Target,
-    cache::{Disk, Entry, Id},
+    cache::{Disk, Entry, Id, Maker, bundle::Writer},
     compiler::{
         Compiler, OPTIONS, Output,
         locate::{Found, Kind},
@@ -64,17 +68,15 @@ impl Project {
 
     fn entry_path(&self, built: &Built) -> PathBuf {
         let made = &built.entry.description;
-        self.disk().path(&made.id, &made.compiler_fingerprint).unwrap()
+        self.disk().path(&made.id, &made.compiler_fingerprint, Maker::Here).unwrap()
     }
 }
-
-const COMPILED: Origin = Origin::Compiler { stored: true };
 
 #[test]
 fn a_second_start_reads_the_same_kernel_from_disk() {
     let project = Project::new();
     let (first, second) = (project.build(1), project.build(1));
-    assert_eq!((first.origin, second.origin), (COMPILED, Origin::Disk));
+    assert_eq!((first.origin, second.origin), (Origin::Compiler, Origin::Disk));
     assert_eq!(first.entry, second.entry);
 }
 
@@ -96,7 +98,7 @@ fn damaged_entries_are_noticed_rebuilt_and_counted() {
         fs::write(&path, damage).unwrap();
         let builder = Builder::new(project.disk());
         let rebuilt = project.build_with(&builder, 1, HOPPER).unwrap();
-        assert_eq!((rebuilt.origin, builder.stats().damaged), (COMPILED, 1));
+        assert_eq!((rebuilt.origin, builder.stats().damaged), (Origin::Compiler, 1));
         assert_eq!(fs::read(&path).unwrap(), bytes);
     }
 }
@@ -111,7 +113,7 @@ fn nothing_that_a_killed_writer_leaves_is_served() {
     // Killed before the rename, it leaves a temporary file of any length.
     fs::rename(&path, path.with_extension("partial")).unwrap();
     assert_eq!(project.disk().all(&good.entry.description.id).count(), 0);
-    assert_eq!(project.build(1).origin, COMPILED);
+    assert_eq!(project.build(1).origin, Origin::Compiler);
 }
 
 #[test]
@@ -127,7 +129,7 @@ fn one_byte_in_a_nested_header_is_a_miss_whatever_its_size_and_time() {
         .set_modified(modified)
         .unwrap();
     let after = project.build(1);
-    assert_eq!(after.origin, COMPILED);
+    assert_eq!(after.origin, Origin::Compiler);
     assert_ne!(after.entry.binary, before.entry.binary);
 }
 
@@ -259,7 +261,7 @@ fn an_older_driver_gets_an_older_compiler() {
 fn a_cache_that_cannot_be_written_does_not_fail_the_build() {
     let project = Project::new();
     project.write("cache", "a file is in the way");
-    assert_eq!(project.build(1).origin, Origin::Compiler { stored: false });
+    assert_eq!(project.build(1).origin, Origin::Compiler);
 }
 
 #[test]
@@ -274,7 +276,7 @@ fn a_typo_names_the_file_line_and_parameters_and_caches_nothing() {
     for part in ["fill.cu(12): error", "tpyo", "N=7", "sm_90a"] {
         assert!(message.contains(part), "{message}");
     }
-    assert!(!project.path("cache").exists());
+    assert_eq!(project.disk().list().count(), 0);
 
     project.write("fill.cu", &TEMPLATE.replace("void fill", "void other"));
     assert_refused(
@@ -323,4 +325,46 @@ fn each_device_loads_its_own_copy_and_a_refused_entry_is_compiled_again() {
         assert_eq!(record.lock().unwrap().loaded.len(), 1);
         assert_eq!((builder.stats().compiled, builder.stats().cached), (compiled, cached));
     }
+}
+
+#[test]
+fn a_shipped_kernel_that_the_driver_cannot_load_is_a_miss_that_says_why() {
+    let project = Project::new();
+    let variant = &pack_variants()[0];
+    let entry =
+        Builder::new(Disk::new(None)).build(&variant.bind().unwrap(), HOPPER).unwrap().entry;
+    let mut writer = Writer::new(&project.path("bundle")).unwrap();
+    writer.add(&entry).and_then(|()| writer.finish()).unwrap();
+    let builder = |on_miss| {
+        Builder::new(Settings {
+            layers: vec![project.path("bundle")],
+            on_miss,
+            ..project.disk().into()
+        })
+    };
+
+    let old = Platform { driver: Some(entry.description.min_driver - 10), ..HOPPER };
+    let built = builder(OnMiss::Error).build(&variant.bind().unwrap(), old);
+    assert_refused(built, "pack for sm_90a", "too new for this driver");
+
+    let load = |on_miss| {
+        let builder = Arc::new(builder(on_miss));
+        let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
+        record.lock().unwrap().refusals = 1;
+        device.kernels().get(device.backend(), [variant].into_iter()).map(|_| builder.stats())
+    };
+    assert_refused(load(OnMiss::Error), "pack for sm_90a", "the driver refused the cached code");
+    let stats = load(OnMiss::Compile).unwrap();
+    assert_eq!((stats.cached, stats.misses, stats.compiled), (1, 1, 1));
+}
+
+#[test]
+fn the_parameter_that_passes_the_variant_budget_is_named_once() {
+    let mut budget = Budget::default();
+    let mut spend = |experts: u32, top_k: i64| {
+        let settings = [("EXPERTS", Value::Int(experts.into())), ("TOP_K", Value::Int(top_k))];
+        budget.spend(&builtin::SORT.bind(&settings).unwrap(), Target::Sm90a).map(str::to_owned)
+    };
+    assert!((1..=BUDGET).all(|experts| (1..=8).all(|top_k| spend(experts, top_k).is_none())));
+    assert_eq!([1, 2].map(|more| spend(BUDGET + more, 1)), [Some("EXPERTS".into()), None]);
 }

@@ -1,14 +1,19 @@
-//! Looks values up in a Hugging Face `config.json`, with errors that name the file and the key.
+//! Looks values up in a `config.json` or a manifest, with errors that name the file and the key.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, text};
+use crate::{Error, Result, error::one_of, text};
 
 const MAX_BYTES: usize = 16 << 20;
+const MAX_COUNT: usize = 1 << 30;
 
-/// One object of the file. Unknown keys are ignored, and null counts as absent.
+/// One object of the file. Null counts as absent. Where a method takes several keys, they are
+/// spellings of one, and the first that is present counts.
 #[derive(Clone, Debug)]
 pub(super) struct Config {
     path: PathBuf,
@@ -19,7 +24,7 @@ pub(super) struct Config {
 
 impl Config {
     /// `path` is the file or its folder.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open_json(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join("config.json") } else { path.into() };
         match serde_json::from_str(&without_python_numbers(&text::read(&path, MAX_BYTES)?)) {
             Ok(Value::Object(entries)) => Ok(Self { path, prefix: String::new(), entries }),
@@ -28,37 +33,106 @@ impl Config {
         }
     }
 
-    pub fn refuse(&self, key: &str, problem: impl AsRef<str>) -> Error {
-        Error::file(&self.path, format!("{}{key} {}", self.prefix, problem.as_ref()))
+    pub fn open_toml(path: &Path) -> Result<Self> {
+        let text = text::read(path, MAX_BYTES)?;
+        let table = text.parse().map_err(|error| {
+            Error::file(path, format!("is not valid TOML: {}", text::toml_error(&error, &text)))
+        })?;
+        Ok(Self { path: path.into(), prefix: String::new(), entries: from_toml_table(table) })
     }
 
-    /// The first of `keys` that is present, read by `read`. `wanted` says what that accepts.
+    pub fn refuse(&self, key: &str, problem: impl AsRef<str>) -> Error {
+        Error::file(
+            &self.path,
+            format!("{}{} {}", self.prefix, key.escape_debug(), problem.as_ref()),
+        )
+    }
+
+    /// For what is wrong with no one key.
+    pub fn refuse_whole(&self, problem: impl AsRef<str>) -> Error {
+        let message = format!("{} {}", self.prefix.trim_end_matches('.'), problem.as_ref());
+        Error::file(&self.path, message.trim_start())
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str).filter(|key| self.get(key).is_some())
+    }
+
+    /// Whether any key holds `word`.
+    pub fn mentions(&self, word: &str) -> bool {
+        self.keys().any(|key| key.contains(word))
+    }
+
+    /// Refuses any other key, which may be a misspelling.
+    pub fn only(&self, known: &[&str]) -> Result<()> {
+        match self.keys().find(|key| !known.contains(key)) {
+            Some(key) => {
+                Err(self.refuse(key, format!("is not known; a key here is {}", one_of(known))))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn find<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
+        keys.iter().find_map(|key| Some((*key, self.get(key)?)))
+    }
+
+    fn refuse_value(&self, key: &str, wanted: &str, value: &Value) -> Error {
+        self.refuse(key, format!("must be {wanted}, not {:.60}", value.to_string()))
+    }
+
+    /// The value as `read` gives it. `wanted` says what that accepts.
     pub fn optional<'a, T>(
         &'a self,
         keys: &[&str],
         wanted: &str,
         read: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let present = keys
+        let read = |(key, value)| read(value).ok_or_else(|| self.refuse_value(key, wanted, value));
+        self.find(keys).map(read).transpose()
+    }
+
+    /// The same for a list, or for one value that stands for a list of one.
+    pub fn list<'a, T>(
+        &'a self,
+        keys: &[&str],
+        wanted: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let Some((key, value)) = self.find(keys) else { return Ok(Vec::new()) };
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        items
             .iter()
-            .find_map(|key| Some((key, self.entries.get(*key).filter(|value| !value.is_null())?)));
-        let refusal = |key, value: &Value| {
-            self.refuse(key, format!("must be {wanted}, not {:.60}", value.to_string()))
-        };
-        present.map(|(key, value)| read(value).ok_or_else(|| refusal(key, value))).transpose()
+            .map(|item| read(item).ok_or_else(|| self.refuse_value(key, wanted, item)))
+            .collect()
+    }
+
+    pub fn count_in(&self, keys: &[&str], range: RangeInclusive<usize>) -> Result<Option<usize>> {
+        self.optional(keys, &whole_numbers(&range), |value| whole_number(value, &range))
+    }
+
+    pub fn counts(&self, keys: &[&str], range: RangeInclusive<usize>) -> Result<Vec<usize>> {
+        self.list(keys, &whole_numbers(&range), |value| whole_number(value, &range))
     }
 
     pub fn optional_count(&self, keys: &[&str]) -> Result<Option<usize>> {
-        let whole = |value: &Value| {
-            value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..=1e9).contains(number))
-        };
-        self.optional(keys, "a whole number from 0 to 10^9", |value| {
-            whole(value).map(|number| number as usize)
-        })
+        self.count_in(keys, 0..=MAX_COUNT)
     }
 
     pub fn count(&self, keys: &[&str]) -> Result<usize> {
-        self.optional_count(keys)?.ok_or_else(|| self.refuse(keys[0], "is missing"))
+        let missing = || self.refuse_whole(format!("lacks {}", one_of(keys)));
+        self.count_in(keys, 1..=MAX_COUNT)?.ok_or_else(|| match keys {
+            [key] => self.refuse(key, "is missing"),
+            _ => missing(),
+        })
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.optional(&[key], "true or false", Value::as_bool)
     }
 
     /// In lower case.
@@ -66,13 +140,64 @@ impl Config {
         self.optional(keys, "a string", |value| Some(value.as_str()?.trim().to_ascii_lowercase()))
     }
 
+    /// The meaning of a word that must be one of `choices`.
+    pub fn choice<T: Copy>(&self, keys: &[&str], choices: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(((key, _), word)) = self.find(keys).zip(self.word(keys)?) else { return Ok(None) };
+        let meaning = choices.iter().find(|(name, _)| *name == word).ok_or_else(|| {
+            let names = one_of(choices.iter().map(|(name, _)| name));
+            self.refuse(key, format!("{word:?} is not supported; it must be {names}"))
+        })?;
+        Ok(Some(meaning.1))
+    }
+
+    pub fn required_choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<T> {
+        self.choice(&[key], choices)?.ok_or_else(|| self.refuse(key, "is missing"))
+    }
+
+    fn child(&self, name: &str, entries: &Map<String, Value>) -> Self {
+        let prefix = format!("{}{}.", self.prefix, name.escape_debug());
+        Self { path: self.path.clone(), prefix, entries: entries.clone() }
+    }
+
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
-        let entries = self.optional(&[key], "an object", Value::as_object)?.cloned();
-        Ok(entries.map(|entries| Self {
-            path: self.path.clone(),
-            prefix: format!("{}{key}.", self.prefix),
-            entries,
-        }))
+        let entries = self.optional(&[key], "an object", Value::as_object)?;
+        Ok(entries.map(|entries| self.child(key, entries)))
+    }
+
+    pub fn required_section(&self, key: &str) -> Result<Self> {
+        self.section(key)?.ok_or_else(|| self.refuse(key, "is missing"))
+    }
+
+    /// They are numbered from 1 in messages.
+    pub fn sections(&self, key: &str) -> Result<Vec<Self>> {
+        let tables = (1..).zip(self.list(&[key], "a table", Value::as_object)?);
+        Ok(tables
+            .map(|(number, entries)| self.child(&format!("{key}[{number}]"), entries))
+            .collect())
+    }
+}
+
+fn whole_numbers(range: &RangeInclusive<usize>) -> String {
+    format!("a whole number from {} to {}", range.start(), range.end())
+}
+
+fn whole_number(value: &Value, range: &RangeInclusive<usize>) -> Option<usize> {
+    let number = value.as_f64().filter(|number| number.fract() == 0.0 && *number >= 0.0)?;
+    Some(number as usize).filter(|number| range.contains(number))
+}
+
+fn from_toml_table(table: toml::Table) -> Map<String, Value> {
+    table.into_iter().map(|(key, value)| (key, from_toml(value))).collect()
+}
+
+/// What JSON lacks becomes a string, to be refused by the name of its key.
+fn from_toml(value: toml::Value) -> Value {
+    match value {
+        toml::Value::Table(table) => from_toml_table(table).into(),
+        toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
+        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
+        toml::Value::Datetime(time) => time.to_string().into(),
+        plain => serde_json::json!(plain),
     }
 }
 

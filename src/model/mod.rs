@@ -1,102 +1,110 @@
-//! From a model's config to the kernels that its MoE layers need.
+//! From a model's config, or a manifest, to the kernels that it needs.
 
 mod config;
-mod read;
+mod family;
+mod imaginary;
+mod layer;
+#[cfg(feature = "cli")]
+pub(crate) mod manifest;
+mod quantization;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
+use std::path::Path;
 
+use self::{config::Config, layer::Sizes};
 use crate::{
-    DType, Operand, Result, Target, TensorView,
+    Device, Error, Result, Target,
+    error::require,
     jit::Variant,
-    moe::{Layer, Mlp, Router, Routing, Scoring},
-    ops::{SCALE_BLOCK, Work},
-    padded_pitch,
-    view::DeviceId,
+    ops::{Work, gemm::trial},
+    target::MainLoop,
 };
 
-/// What decides the kernels of a model's MoE layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct MoeModel {
-    pub hidden: usize,
-    pub intermediate: usize,
-    /// Of all shared experts together; zero without any.
-    pub shared_intermediate: usize,
-    pub experts: usize,
-    pub top_k: usize,
-    pub scoring: Scoring,
-    pub biased: bool,
-    /// How many there are, and how many are kept.
-    pub groups: (usize, usize),
-    /// Of the activations and the gate.
-    pub dtype: DType,
-    /// FP8 weights are block-scaled, and are run in each target's own format.
-    pub weights: DType,
+pub(crate) const MAX_TOKENS: usize = 1 << 24;
+pub(crate) const MAX_RANKS: usize = 1024;
+
+/// The MoE layers of a model, as its Hugging Face `config.json` describes them.
+///
+/// ```no_run
+/// use warpsmith::{Device, Model};
+///
+/// let model = Model::open("DeepSeek-V3/config.json")?.sharded(8, 1)?;
+/// model.preload(&Device::cuda(0)?, 8192)?;
+/// # Ok::<(), warpsmith::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// For messages.
+    config: Config,
+    /// Layers differ where a checkpoint leaves some unquantised.
+    layers: Vec<Sizes>,
+    ep: usize,
+    tp: usize,
 }
 
-impl MoeModel {
-    /// Every variant that a call of up to `max_tokens` can choose, on a device of any size, whether
-    /// the layer routes for itself or is given int32 or int64 ids.
-    pub fn variants(&self, target: Target, max_tokens: usize) -> Result<Vec<Variant>> {
-        Work::list(target, |work| {
-            [None, Some(DType::Int64)]
-                .into_iter()
-                .try_for_each(|ids| self.plan(work, max_tokens, ids))
-        })
+impl Model {
+    /// Reads the file, or the folder that holds it. A dense model, or one whose family or
+    /// quantisation is not known, is an error that names it.
+    pub fn open(config: impl AsRef<Path>) -> Result<Self> {
+        Self::read(Config::open_json(config.as_ref())?)
     }
 
-    /// Plans one call on tensors that exist only as addresses. With `ids` the routing is given.
-    fn plan(&self, work: &mut Work, tokens: usize, ids: Option<DType>) -> Result<()> {
-        let Self { hidden, experts, top_k, .. } = *self;
-        let weights = if self.weights.is_fp8() { work.target.fp8() } else { self.weights };
-        let next_address = Cell::new(256);
-        let tensor = |dtype, shape: &[usize]| {
-            let (pitch, rows) =
-                (padded_pitch(dtype, shape[shape.len() - 1]), shape[shape.len().saturating_sub(2)]);
-            let strides = [rows.saturating_mul(pitch), pitch, 1];
-            let view = TensorView::new(
-                DeviceId::Imaginary,
-                next_address.get(),
-                dtype,
-                shape,
-                Some(&strides[3 - shape.len()..]),
-            )?;
-            next_address.set((view.address + view.span() as u64).next_multiple_of(256));
-            Ok::<_, crate::Error>(view)
-        };
-        let matrix = |lead: &[usize], sides: [usize; 2]| -> Result<Operand<'_>> {
-            let blocks = sides.map(|side| side.div_ceil(SCALE_BLOCK));
-            let scales =
-                self.weights.is_fp8().then(|| tensor(DType::Fp32, &[lead, &blocks].concat()));
-            Ok(Operand {
-                values: tensor(weights, &[lead, &sides].concat())?,
-                scales: scales.transpose()?,
-            })
-        };
-        let mlp = |lead: &[usize], inner| -> Result<Mlp<'_>> {
-            Ok(Mlp::new(
-                matrix(lead, [inner, hidden])?,
-                matrix(lead, [inner, hidden])?,
-                matrix(lead, [hidden, inner])?,
-            ))
-        };
-        let shared = (self.shared_intermediate > 0).then(|| mlp(&[], self.shared_intermediate));
-        let layer = Layer::new(mlp(&[experts], self.intermediate)?, shared.transpose()?)?;
+    fn read(config: Config) -> Result<Self> {
+        Ok(Self { layers: family::read(&config)?, config, ep: 1, tp: 1 })
+    }
 
-        let router = Router::new(self.scoring, top_k).groups(self.groups.0, self.groups.1);
-        let router =
-            if self.biased { router.bias(tensor(DType::Fp32, &[experts])?) } else { router };
-        let routing = match ids {
-            None => Routing::gate(tensor(self.dtype, &[experts, hidden])?, router),
-            Some(dtype) => Routing::given(
-                tensor(dtype, &[tokens, top_k])?,
-                tensor(DType::Fp32, &[tokens, top_k])?,
-                None,
-            ),
+    /// What one rank holds, when `ep` ranks share out the experts and `tp` ranks each one's
+    /// channels. A share of block-scaled weights is widened to whole blocks.
+    pub fn sharded(&self, ep: usize, tp: usize) -> Result<Self> {
+        for (name, ranks) in [("ep", ep), ("tp", tp)] {
+            require!(
+                (1..=MAX_RANKS).contains(&ranks),
+                name,
+                "must be 1 to {MAX_RANKS}, not {ranks}"
+            );
+        }
+        for layer in &self.layers {
+            layer.shards(ep, tp).map_err(|problem| self.config.refuse_whole(problem))?;
+        }
+        Ok(Self { ep, tp, ..self.clone() })
+    }
+
+    /// Loads every kernel that the layers can need for calls of up to `max_tokens`, so that none is
+    /// compiled or read in the middle of traffic. Nothing is launched. Gives their number.
+    pub fn preload(&self, device: &Device, max_tokens: usize) -> Result<usize> {
+        let variants = self.variants(device.target(), max_tokens)?;
+        Ok(device.kernels().get(device.backend(), variants.iter())?.len())
+    }
+
+    /// Every variant that a call of up to `max_tokens` can choose, on a device of any size.
+    pub(crate) fn variants(&self, target: Target, max_tokens: usize) -> Result<Vec<Variant>> {
+        self.variants_of_loop(target, trial::preferred(target), max_tokens)
+    }
+
+    fn variants_of_loop(
+        &self,
+        target: Target,
+        main_loop: MainLoop,
+        max_tokens: usize,
+    ) -> Result<Vec<Variant>> {
+        require!(
+            (1..=MAX_TOKENS).contains(&max_tokens),
+            "max_tokens",
+            "must be 1 to {MAX_TOKENS}, not {max_tokens}"
+        );
+        // Every rank's tokens can choose the experts of one.
+        let received = (max_tokens * self.ep).min(MAX_TOKENS);
+        let plan = |work: &mut Work| {
+            for layer in &self.layers {
+                layer.plan_routing(work, max_tokens)?;
+                let shards = layer.shards(self.ep, self.tp).unwrap_or_default();
+                shards.iter().try_for_each(|shard| shard.plan_every_form(work, received))?;
+            }
+            Ok(())
         };
-        let x = tensor(self.dtype, &[tokens, hidden])?;
-        let workspace = tensor(DType::Uint8, &[layer.workspace_bytes(tokens, top_k)?])?;
-        layer.plan(work, x.into(), &routing, x, workspace)
+        Work::list(target, main_loop, plan).map_err(|error: Error| {
+            self.config.refuse_whole(format!("describes a layer that cannot run: {error}"))
+        })
     }
 }

@@ -1,59 +1,134 @@
 use std::{fs, sync::LazyLock};
 
 use proptest::prelude::*;
+use serde_json::{Value, json};
 
-use super::MoeModel;
+use super::{
+    Model,
+    layer::{Call, Experts, Sizes},
+};
 use crate::{
-    DType, Result, Target, jit::Variant, moe::Scoring, ops::Work, runtime::Step, target::MainLoop,
-    testing::assert_refused, view::DeviceId,
+    DType, Result, Target,
+    jit::Variant,
+    moe::Scoring,
+    ops::{Work, gemm::problem::Scaling},
+    runtime::Step,
+    target::MainLoop,
+    testing::assert_refused,
+    view::DeviceId,
 };
 
 const CONFIG: &str = include_str!("../../examples/deepseek-v3.json");
 
-const DEEPSEEK_V3: MoeModel = MoeModel {
+const BLOCKS: Experts = Experts { intermediate: 2048, scaling: Scaling::Block };
+const DEEPSEEK_V3: Sizes = Sizes {
     hidden: 7168,
-    intermediate: 2048,
-    shared_intermediate: 2048,
+    dtype: DType::Bf16,
     experts: 256,
+    routed: BLOCKS,
+    shared: Some(BLOCKS),
     top_k: 8,
     scoring: Scoring::Sigmoid,
     biased: true,
     groups: (8, 4),
-    dtype: DType::Bf16,
-    weights: DType::E4m3fn,
 };
 
-fn read(text: &str) -> Result<MoeModel> {
+fn read(text: impl AsRef<[u8]>) -> Result<Model> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), text).unwrap();
-    MoeModel::read(folder.path())
+    Model::open(folder.path())
+}
+
+/// A small model of `family`, with `more` keys.
+fn small(family: &str, more: Value) -> Result<Model> {
+    let mut config = json!({
+        "model_type": family, "hidden_size": 512, "intermediate_size": 1536,
+        "moe_intermediate_size": 768, "num_experts": 16, "num_experts_per_tok": 2,
+    });
+    config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    read(config.to_string())
 }
 
 #[test]
 fn a_config_reads_the_same_however_it_was_saved() {
+    let extra = r#"{"a": NaN, "b": [-Infinity], "c": "NaN \" NaN", "text_config": null,"#;
     for text in [
         CONFIG.to_owned(),
         format!("\u{feff}{}", CONFIG.replace('\n', "\r\n")),
-        CONFIG.replacen(
-            '{',
-            r#"{"a": NaN, "b": [-Infinity], "c": "NaN \" NaN", "text_config": null,"#,
-            1,
-        ),
+        CONFIG.replacen('{', extra, 1),
         CONFIG.replace("bfloat16", "BFloat16").replace("fp8", "FP8").replace("7168", "7168.0"),
         format!(r#"{{"model_type": "outer", "text_config": {CONFIG}}}"#),
     ] {
-        assert_eq!(read(&text).unwrap(), DEEPSEEK_V3, "{text}");
+        assert_eq!(read(&text).unwrap().layers, [DEEPSEEK_V3], "{text}");
+        let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(read(wide).unwrap().layers, [DEEPSEEK_V3], "{text}");
     }
 }
 
 #[test]
-fn other_families_route_by_softmax() {
-    let mixtral = r#"{"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 96,
-        "num_local_experts": 8, "num_experts_per_tok": 2, "torch_dtype": "float16"}"#;
-    let model = read(mixtral).unwrap();
-    assert_eq!(
-        (model.intermediate, model.experts, model.weights, model.scoring),
-        (96, 8, DType::Fp16, Scoring::Softmax)
+fn each_family_has_its_own_routing_and_sizes() {
+    use Scoring::{Sigmoid, Softmax};
+    let groups = |method: &str| json!({ "n_group": 4, "topk_group": 2, "topk_method": method, "n_shared_experts": 2 });
+    let linear = json!({ "num_expert_group": 2, "topk_group": 1, "num_shared_experts": 1 });
+    for (family, more, expected) in [
+        ("deepseek_v2", groups("greedy"), (Softmax, false, (1, 1), 768, 1536)),
+        ("deepseek_v2", groups("group_limited_greedy"), (Softmax, false, (4, 2), 768, 1536)),
+        ("deepseek_v32", groups("noaux_tc"), (Sigmoid, true, (4, 2), 768, 1536)),
+        ("kimi_k2", json!({ "n_group": 1, "topk_group": 1 }), (Sigmoid, true, (1, 1), 768, 0)),
+        ("kimi_linear", linear, (Sigmoid, true, (2, 1), 768, 768)),
+        ("glm4v_moe_text", json!({ "n_shared_experts": 1 }), (Sigmoid, true, (1, 1), 768, 768)),
+        ("minimax_m2", json!({ "use_routing_bias": false }), (Sigmoid, false, (1, 1), 1536, 0)),
+        (
+            "minimax_text_01",
+            json!({ "shared_intermediate_size": [0] }),
+            (Softmax, false, (1, 1), 1536, 0),
+        ),
+        ("mixtral", json!({}), (Softmax, false, (1, 1), 1536, 0)),
+        (
+            "qwen3_next",
+            json!({ "shared_expert_intermediate_size": 64 }),
+            (Softmax, false, (1, 1), 768, 64),
+        ),
+    ] {
+        let model = small(family, more).unwrap();
+        let Sizes { scoring, biased, groups, routed, shared, .. } = model.layers[0];
+        let shared = shared.map_or(0, |shared| shared.intermediate);
+        assert_eq!((scoring, biased, groups, routed.intermediate, shared), expected, "{family}");
+        assert!(model.variants(Target::Gfx942, 64).is_ok());
+    }
+}
+
+#[test]
+fn a_quantisation_gives_each_format_that_a_layer_can_have() {
+    use Scaling::{Block, None, Row, Tensor};
+    let compressed = |kind: &str, strategy: &str| {
+        let weights = json!({ "type": kind, "num_bits": 8, "strategy": strategy });
+        json!({ "quant_method": "compressed-tensors", "config_groups": { "group_0": { "weights": weights } } })
+    };
+    let sparing = |name: &str| json!({ "quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": [name] });
+    let read =
+        |format| small("glm4_moe", json!({ "n_shared_experts": 1, "quantization_config": format }));
+    for (format, expected) in [
+        (json!({ "quant_method": "fp8", "activation_scheme": "static" }), vec![(Tensor, Tensor)]),
+        (json!({ "quant_method": "modelopt", "quant_algo": "FP8" }), vec![(Tensor, Tensor)]),
+        (compressed("float", "channel"), vec![(Row, Row)]),
+        (sparing("model.layers.3.mlp.gate"), vec![(Block, Block)]),
+        (sparing("model.layers.3.mlp.shared_expert_gate"), vec![(Block, Block)]),
+        (sparing("model.layers.3.self_attn.o_proj"), vec![(Block, Block)]),
+        (sparing("re:.*shared_experts.*"), vec![(Block, Block), (Block, None)]),
+        (sparing("model.layers.61.mlp.experts.112.up_proj"), vec![(Block, Block), (None, None)]),
+        (sparing("model.layers.61"), vec![(Block, Block), (None, None)]),
+    ] {
+        let model = read(format.clone()).unwrap();
+        let found = model.layers.iter().map(|it| (it.routed.scaling, it.shared.unwrap().scaling));
+        assert_eq!(Vec::from_iter(found), expected, "{format}");
+        assert!(model.variants(Target::Sm90a, 64).is_ok());
+    }
+    assert_refused(read(compressed("int", "group")), "/", "group_0.weights.type \"int\"");
+    assert_refused(
+        read(json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" })),
+        "/",
+        "nvfp4",
     );
 }
 
@@ -67,33 +142,163 @@ fn what_cannot_be_served_is_refused_by_key() {
         ("7168", "", "is not valid JSON"),
         ("deepseek_v3", "novel", "model_type \"novel\" is not supported"),
         ("silu", "gelu", "hidden_act \"gelu\""),
+        ("sigmoid", "sqrtsoftplus", "scoring_func \"sqrtsoftplus\""),
         ("\"fp8\"", "\"awq\"", "quantization_config.quant_method \"awq\""),
         ("128, 128", "64, 64", "quantization_config.weight_block_size must be [128, 128]"),
     ] {
-        assert_refused(read(&CONFIG.replace(from, to)), "/", part);
+        assert_refused(read(CONFIG.replace(from, to)), "/", part);
     }
     assert_refused(read(r#"{"model_type": "llama"}"#), "/", "dense model");
-    assert_refused(read(&"[".repeat(100_000)), "/", "recursion limit");
+    assert_refused(read("[".repeat(100_000)), "/", "recursion limit");
+    assert_refused(
+        read(CONFIG).unwrap().sharded(3, 1),
+        "/",
+        "256 experts, which do not divide by ep 3",
+    );
+    assert_refused(read(CONFIG).unwrap().sharded(1, 3), "/", "2048, which tp 3 does not divide");
+    let odd = read(CONFIG.replace("7168", "7164")).unwrap();
+    assert_refused(odd.variants(Target::Sm90a, 8), "/", "cannot run");
+}
+
+#[test]
+fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
+    let widths = |intermediate, scaling, tp| {
+        let layer =
+            Sizes { routed: Experts { intermediate, scaling }, shared: None, ..DEEPSEEK_V3 };
+        Vec::from_iter(layer.shards(1, tp).unwrap().iter().map(|it| it.routed.intermediate))
+    };
+    assert_eq!(widths(1536, Scaling::Block, 8), [256]);
+    assert_eq!(widths(768, Scaling::Block, 8), [128, 256]);
+    assert_eq!(widths(1536, Scaling::None, 8), [192]);
+}
+
+const RANKS: [(usize, usize); 3] = [(1, 1), (8, 1), (4, 32)];
+
+#[test]
+fn deepseek_v3_on_eight_ranks_has_at_most_64_variants() {
+    let model = read(CONFIG).unwrap().sharded(8, 1).unwrap();
+    assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 64);
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(ProptestConfig { cases: 2000, ..crate::testing::seeded() })]
     #[test]
     fn every_call_up_to_the_maximum_uses_listed_variants(
-        tokens in prop_oneof![1..300usize, 1..=8192usize],
-        sms in 1..200usize,
-        target in 0..Target::ALL.len(),
-        falls_back in any::<bool>(),
-        ids in prop::sample::select(vec![None, Some(DType::Int32), Some(DType::Int64)]),
+        max_tokens in prop::sample::select(vec![24usize, 8192]),
+        (tokens, halvings) in (any::<usize>(), 0..12usize),
+        sms in 1..320usize,
+        (target, ranks) in (0..Target::ALL.len(), 0..RANKS.len()),
+        (falls_back, has_shared, is_quantized, is_gated) in any::<(bool, bool, bool, bool)>(),
+        ids in prop::sample::select(vec![DType::Int32, DType::Int64]),
+        weights in prop::sample::select(vec![DType::Fp32, DType::Bf16]),
     ) {
-        static LISTS: LazyLock<[Vec<Variant>; 8]> = LazyLock::new(|| Target::ALL.map(|target| DEEPSEEK_V3.variants(target, 8192).unwrap()));
-        let listed = &LISTS[target];
-        prop_assert!(listed.len() <= 64);
-        let mut work = Work::new(DeviceId::Imaginary, Target::ALL[target], sms);
+        static LISTS: LazyLock<dashmap::DashMap<[usize; 3], Vec<Variant>>> = LazyLock::new(Default::default);
+        let ((ep, tp), key, target) = (RANKS[ranks], [target, ranks, max_tokens], Target::ALL[target]);
+        let listed = LISTS.entry(key).or_insert_with(|| {
+            let model = read(CONFIG).unwrap().sharded(ep, tp).unwrap();
+            model.variants_of_loop(target, target.main_loop(), max_tokens).unwrap()
+        });
+
+        let mut work = Work::new(DeviceId::Imaginary, target, sms);
         if falls_back && work.main_loop == MainLoop::Tcgen05 {
             work.main_loop = MainLoop::Warp;
         }
-        DEEPSEEK_V3.plan(&mut work, tokens, ids).unwrap();
+        let call = if is_gated && ep == 1 { Call::Gated } else { Call::Given { ids, weights, is_quantized } };
+        let tokens = 1 + ((tokens % (max_tokens * ep)) >> halvings);
+        for shard in DEEPSEEK_V3.shards(ep, tp).unwrap() {
+            let shared = shard.shared.filter(|_| has_shared);
+            Sizes { shared, ..shard }.plan(&mut work, tokens, call).unwrap();
+        }
         prop_assert!(work.steps.iter().filter_map(Step::variant).all(|variant| listed.contains(variant)));
+    }
+}
+
+#[cfg(feature = "cli")]
+mod manifests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::model::manifest::{List, Options};
+
+    /// Each variant as text.
+    fn list_file(path: &Path, options: &Options) -> Result<Vec<String>> {
+        let mut list = List::default();
+        list.add_manifest(path, options)?;
+        let jobs = list.into_jobs().into_iter();
+        Ok(jobs
+            .map(|(target, it)| format!("{target} {} {}", it.template.name(), it.describe()))
+            .collect())
+    }
+
+    fn list(text: impl AsRef<[u8]>, options: &Options) -> Result<Vec<String>> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("config.json"), CONFIG).unwrap();
+        fs::write(folder.path().join("list.toml"), text).unwrap();
+        list_file(&folder.path().join("list.toml"), options)
+    }
+
+    const MANIFEST: &str = include_str!("../../tests/data/format-1.toml");
+
+    #[test]
+    fn a_manifest_of_format_1_lists_the_same_however_it_was_saved() {
+        let expected = list(MANIFEST, &Options::default()).unwrap();
+        for part in [
+            "sm_90a sort EXPERTS=32 TOP_K=8",
+            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row GROUPING=masked",
+            "gfx950 pack DTYPE=fp16 OUT=fp16",
+        ] {
+            assert!(expected.iter().any(|line| line.starts_with(part)), "{part}");
+        }
+        let windows = format!("\u{feff}{}", MANIFEST.replace('\n', "\r\n"));
+        let shouted = MANIFEST.replace("gfx", "GFX").replace("fp", "FP");
+        let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for text in [windows.into_bytes(), shouted.into_bytes(), wide] {
+            assert_eq!(list(text, &Options::default()).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn the_command_line_wins_but_moves_no_kernel_to_another_target() {
+        let options = Options { targets: vec![Target::Sm89], ep: vec![4], ..Options::default() };
+        let listed = list(MANIFEST, &options).unwrap();
+        assert!(listed.iter().all(|line| line.starts_with("sm_89 ") && !line.contains("fp16")));
+        assert!(listed.iter().any(|line| line.contains("sort EXPERTS=64")));
+    }
+
+    #[test]
+    fn a_faulty_manifest_is_refused_by_key() {
+        let many = format!("parameters = {{ N = {0:?}, K = {0:?} }}", Vec::from_iter(1..200));
+        for (from, to, part) in [
+            ("format = 1", "", "needs the line `format = 1`"),
+            ("format = 1", "format = 2", "format is 2"),
+            ("format = 1", "format = 1\nTarget = 1", "Target is not known"),
+            ("ep = 8", "ep = inf", "model[1].ep must be a whole number"),
+            ("ep = 8", "ep = NaN", "is not valid TOML: line 8"),
+            ("ep = 8", "ep = 7", "do not divide by ep 7"),
+            ("config.json", "absent.json", "absent.json"),
+            ("\"gfx942\"", "\"mi300\"", "target must be sm_90a"),
+            ("k = 7168", "k = 7164", "gemm[1] cannot run"),
+            ("groups = 32", "", "gemm[1].groups is missing"),
+            ("\"pack\"", "\"peck\"", "kernel[1].template must be gemm"),
+            ("OUT", "OUTPUT", "kernel[1] does not suit gemm/pack.cu: has no parameter \"OUTPUT\""),
+            (
+                "parameters = { DTYPE = [\"fp16\"], OUT = \"fp16\" }",
+                &many,
+                "limit of 20000 variants",
+            ),
+            ("ep = 8", &format!("ep = {}", "[".repeat(100_000)), "is not valid TOML"),
+        ] {
+            assert!(MANIFEST.contains(from));
+            assert_refused(list(MANIFEST.replace(from, to), &Options::default()), "/", part);
+        }
+        assert_refused(list("format = 1", &Options::default()), "/", "lists nothing");
+    }
+
+    #[test]
+    fn the_shipped_manifests_list_variants_for_every_target() {
+        for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/cache")).unwrap() {
+            let options = Options { targets: Target::ALL[..4].into(), ..Options::default() };
+            assert!(list_file(&file.unwrap().path(), &options).unwrap().len() > 40);
+        }
     }
 }

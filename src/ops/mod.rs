@@ -3,7 +3,7 @@
 pub(crate) mod gemm;
 pub mod moe;
 mod operand;
-mod pack;
+pub(crate) mod pack;
 mod rules;
 mod work;
 

@@ -28,23 +28,29 @@ pub fn pack<'a>(
 /// Every real value stays exactly as it was: elements keep their bits, which halves them, and the
 /// scales are doubled. Negative zero, whose code is NaN in e4m3fnuz, becomes zero.
 pub fn to_fnuz<'a>(stream: &Stream, source: Operand<'a>, converted: Operand<'a>) -> Result<()> {
-    Work::run(stream, |work| {
-        let values = work.check("source", source.values)?.of_type(&[DType::E4m3fn])?;
-        let packed = work
-            .check("converted", converted.values)?
-            .of_type(&[DType::E4m3fnuz])?
-            .with_aligned_rows()?;
-        let scales = |name, operand: Operand<'a>| {
-            let scales = operand.scales.ok_or_else(|| Error::argument(name, "needs scales"))?;
-            work.check(Name::ScalesOf(name), scales)?.of_type(&[DType::Fp32])
-        };
-        let (scales, doubled) = (scales("source", source)?, scales("converted", converted)?);
-        copy(work, values, packed.apart_from([scales, doubled])?, 1.0)?;
-        copy(work, scales, doubled.apart_from([values])?, 2.0)
-    })
+    Work::run(stream, |work| plan_to_fnuz(work, source, converted))
 }
 
-fn plan(work: &mut Work, source: TensorView<'_>, packed: TensorView<'_>) -> Result<()> {
+pub(crate) fn plan_to_fnuz<'a>(
+    work: &mut Work,
+    source: Operand<'a>,
+    converted: Operand<'a>,
+) -> Result<()> {
+    let values = work.check("source", source.values)?.of_type(&[DType::E4m3fn])?;
+    let packed = work
+        .check("converted", converted.values)?
+        .of_type(&[DType::E4m3fnuz])?
+        .with_aligned_rows()?;
+    let scales = |name, operand: Operand<'a>| {
+        let scales = operand.scales.ok_or_else(|| Error::argument(name, "needs scales"))?;
+        work.check(Name::ScalesOf(name), scales)?.of_type(&[DType::Fp32])
+    };
+    let (scales, doubled) = (scales("source", source)?, scales("converted", converted)?);
+    copy(work, values, packed.apart_from([scales, doubled])?, 1.0)?;
+    copy(work, scales, doubled.apart_from([values])?, 2.0)
+}
+
+pub(crate) fn plan(work: &mut Work, source: TensorView<'_>, packed: TensorView<'_>) -> Result<()> {
     let source = work.check("source", source)?.of_type(&[
         DType::Bf16,
         DType::Fp16,

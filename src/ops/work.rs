@@ -44,8 +44,12 @@ impl Work {
     }
 
     /// Every variant that `plan` can choose on `target`, for its token count or any lower one.
-    pub fn list(target: Target, plan: impl Fn(&mut Self) -> Result<()>) -> Result<Vec<Variant>> {
-        let mut work = Self::new(DeviceId::Imaginary, target, 1);
+    pub fn list(
+        target: Target,
+        main_loop: MainLoop,
+        plan: impl Fn(&mut Self) -> Result<()>,
+    ) -> Result<Vec<Variant>> {
+        let mut work = Self { main_loop, ..Self::new(DeviceId::Imaginary, target, 1) };
         plan(&mut work)?;
         if work.main_loop == MainLoop::Tcgen05 {
             work.others.extend(gemm::trial::variants());

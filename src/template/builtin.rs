@@ -1,8 +1,8 @@
 //! The templates and headers embedded in the library.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
-use super::Template;
+use super::{Template, render::Parsed};
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => {
@@ -46,8 +46,16 @@ const FILES: &[(&str, &str)] = embed![
     "moe/sort.cu",
 ];
 
-pub(super) fn file(name: &str) -> Option<&'static str> {
+fn file(name: &str) -> Option<&'static str> {
     FILES.iter().find(|(known, _)| *known == name).map(|(_, text)| *text)
+}
+
+/// Each is parsed once, as that would be most of the cost of a disk hit.
+pub(super) fn header(name: &str) -> Option<&'static Result<Parsed, String>> {
+    static PARSED: [OnceLock<Result<Parsed, String>>; FILES.len()] =
+        [const { OnceLock::new() }; FILES.len()];
+    let index = FILES.iter().position(|(known, _)| *known == name)?;
+    Some(PARSED[index].get_or_init(|| Parsed::new(FILES[index].1)))
 }
 
 /// Tests parse every built-in template, so this cannot fail in a release.
@@ -63,6 +71,15 @@ pub(crate) static ROUTE: LazyLock<Template> = LazyLock::new(|| parse("moe/route.
 pub(crate) static SORT: LazyLock<Template> = LazyLock::new(|| parse("moe/sort.cu"));
 pub(crate) static SCATTER: LazyLock<Template> = LazyLock::new(|| parse("moe/scatter.cu"));
 pub(crate) static COMBINE: LazyLock<Template> = LazyLock::new(|| parse("moe/combine.cu"));
+
+pub(crate) fn named(name: &str) -> Option<&'static Template> {
+    all().into_iter().find(|template| template.name() == name)
+}
+
+/// For messages.
+pub(crate) fn names() -> String {
+    crate::error::one_of(all().map(Template::name))
+}
 
 pub(crate) fn all() -> [&'static Template; 7] {
     [&GEMM, &GEMM_WARP, &PACK, &ROUTE, &SORT, &SCATTER, &COMBINE]

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::value::{Kind, Parameter, Value, is_identifier};
-use crate::{DType, Target};
+use crate::{DType, Target, text::toml_error};
 
 const OPENING: &str = "/* warpsmith";
 const FORMAT: i64 = 1;
@@ -75,7 +75,7 @@ impl Header {
 
         // Padded, so that the parser's line numbers are the file's.
         let padded = blank(before) + inside;
-        let table: toml::Table = padded.parse().map_err(|error| describe(&error, &padded))?;
+        let table: toml::Table = padded.parse().map_err(|error| toml_error(&error, &padded))?;
         match table.get("format").and_then(toml::Value::as_integer) {
             Some(FORMAT) => {}
             Some(format) => {
@@ -84,7 +84,7 @@ impl Header {
             None => return Err(format!("its header needs the line `format = {FORMAT}`")),
         }
         let mut header: Self =
-            toml::from_str(&padded).map_err(|error| describe(&error, &padded))?;
+            toml::from_str(&padded).map_err(|error| toml_error(&error, &padded))?;
         header.validate()?;
         Ok((header, format!("{before}{}{after}", blank(inside))))
     }
@@ -121,10 +121,4 @@ impl Header {
             }
         }
     }
-}
-
-fn describe(error: &toml::de::Error, text: &str) -> String {
-    let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-    let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
-    format!("line {line}: {}", error.message())
 }

@@ -14,9 +14,10 @@ use std::{
 
 use indexmap::IndexMap;
 
+use self::render::Parsed;
 pub(crate) use self::{
     header::{ArgumentType, Header},
-    value::Value,
+    value::{Value, is_identifier},
 };
 use crate::{DType, Error, Result, Target, error::one_of, text};
 
@@ -31,11 +32,12 @@ pub(crate) struct Template {
     /// Where a user's template and its own headers lie.
     folder: Option<PathBuf>,
     pub header: Header,
-    body: String,
+    /// What is wrong with it shows when it is rendered.
+    body: Result<Parsed, String>,
 }
 
 /// Everything that a compiler needs, and nothing that depends on where it came from.
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Source {
     pub file: String,
     pub text: String,
@@ -69,7 +71,12 @@ impl Template {
     fn parse(file: &str, text: &str, folder: Option<&Path>) -> Result<Self> {
         let (header, body) = Header::split(text)
             .map_err(|message| Error::Template { file: shown(folder, file), message })?;
-        Ok(Self { file: file.into(), folder: folder.map(Path::to_owned), header, body })
+        Ok(Self {
+            file: file.into(),
+            folder: folder.map(Path::to_owned),
+            header,
+            body: Parsed::new(&body),
+        })
     }
 
     /// Reads a user's template. Its includes are looked up beside it, then among the built-ins.
@@ -83,9 +90,23 @@ impl Template {
         &self.header.kernel
     }
 
+    pub fn is_built_in(&self) -> bool {
+        self.folder.is_none()
+    }
+
     /// The file as its author knows it.
     pub fn path(&self) -> String {
         shown(self.folder.as_deref(), &self.file)
+    }
+
+    pub fn check_target(&self, target: Target) -> Result<()> {
+        match &self.header.targets {
+            Some(targets) if !targets.iter().any(|name| name == target.name()) => {
+                let message = format!("is written for {}, not for {target}", one_of(targets));
+                Err(Error::Template { file: self.path(), message })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Checks `settings` against the declaration and fills in the defaults.
@@ -115,11 +136,10 @@ impl Template {
         Ok(Bound { template: self, values: values.collect::<Result<_>>()? })
     }
 
-    fn header_text(&self, name: &str) -> Result<Option<String>> {
-        match self.folder.as_ref().map(|folder| folder.join(name)) {
-            Some(path) if path.is_file() => text::read(&path, MAX_FILE_BYTES).map(Some),
-            _ => Ok(builtin::file(name).map(str::to_owned)),
-        }
+    /// A header that lies beside a user's template.
+    fn own_header(&self, name: &str) -> Result<Option<String>> {
+        let path = self.folder.as_ref().map(|folder| folder.join(name)).filter(|it| it.is_file());
+        path.map(|path| text::read(&path, MAX_FILE_BYTES)).transpose()
     }
 }
 
@@ -158,16 +178,11 @@ impl Bound<'_> {
             file: shown(template.folder.as_deref(), file),
             message,
         };
-        if let Some(targets) = &template.header.targets
-            && !targets.iter().any(|name| name == target.name())
-        {
-            return Err(refuse(
-                &template.file,
-                format!("is written for {}, not for {target}", one_of(targets)),
-            ));
-        }
-        let render = |file: &str, text: &str| {
-            render::render(text, &values).map_err(|message| refuse(file, message))
+        template.check_target(target)?;
+        let values = handlebars::Context::from(values);
+        let render = |file: &str, parsed: &Result<Parsed, String>| {
+            let rendered = parsed.as_ref().map_err(String::clone).and_then(|it| it.render(&values));
+            rendered.map_err(|message| refuse(file, message))
         };
 
         let text = render(&template.file, &template.body)?;
@@ -190,8 +205,9 @@ impl Bound<'_> {
                 return Err(refuse(&template.file, format!("includes over {MAX_HEADERS} headers")));
             }
             // The compiler reports a missing header with its line, unless an #if skips it.
-            let Some(raw) = template.header_text(&name)? else { continue };
-            let rendered = render(&name, &raw)?;
+            let own = template.own_header(&name)?.map(|text| Parsed::new(&text));
+            let Some(parsed) = own.as_ref().or_else(|| builtin::header(&name)) else { continue };
+            let rendered = render(&name, parsed)?;
             wanted.extend(includes(&rendered));
             headers.insert(name, rendered);
         }

@@ -1,8 +1,11 @@
 //! Handlebars rendering that keeps the author's line numbers.
 
-use std::{cell::Cell, io, sync::LazyLock};
+use std::{cell::Cell, fmt::Display, io, sync::LazyLock};
 
-use handlebars::{Handlebars, RenderErrorReason, handlebars_helper};
+use handlebars::{
+    Context, Handlebars, Output, RenderContext, RenderErrorReason, Renderable, Template,
+    TemplateError, handlebars_helper,
+};
 
 /// Names that parameters cannot have, because the renderer uses them.
 pub(super) const RESERVED: [&str; 10] = [
@@ -72,26 +75,44 @@ static ENGINE: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
     engine
 });
 
-/// The rendered text, with a `#line` wherever a block has repeated or dropped lines.
-pub(super) fn render(text: &str, values: &serde_json::Value) -> Result<String, String> {
-    if !text.contains("{{") {
-        return Ok(text.to_owned());
+/// A file's text, ready to be rendered any number of times.
+#[derive(Debug)]
+pub(super) enum Parsed {
+    Plain(String),
+    Tagged(Box<Template>),
+}
+
+impl Parsed {
+    pub fn new(text: &str) -> Result<Self, String> {
+        if !text.contains("{{") {
+            return Ok(Self::Plain(text.to_owned()));
+        }
+        let template = Template::compile(&mark_lines(text)?);
+        let line = |error: &TemplateError| error.pos().map(|(line, _)| line);
+        Ok(Self::Tagged(template.map_err(|error| at(line(&error), error.reason()))?.into()))
     }
-    LOOP_TURNS.set(0);
-    let mut output = Bounded(Vec::new());
-    ENGINE.render_template_to_write(&mark_lines(text)?, values, &mut output).map_err(|error| {
-        let (line, reason) = match error.reason() {
-            RenderErrorReason::TemplateError(syntax) => {
-                (syntax.pos().map(|(line, _)| line), syntax.reason().to_string())
-            }
-            RenderErrorReason::MissingVariable(Some(name)) => {
-                (error.line_no, format!("{name} is not a declared parameter"))
-            }
-            other => (error.line_no, other.to_string()),
+
+    /// The rendered text, with a `#line` wherever a block has repeated or dropped lines.
+    pub fn render(&self, values: &Context) -> Result<String, String> {
+        let template = match self {
+            Self::Plain(text) => return Ok(text.clone()),
+            Self::Tagged(template) => template,
         };
-        line.map_or(reason.clone(), |line| format!("line {line}: {reason}"))
-    })?;
-    Ok(restore_lines(&String::from_utf8_lossy(&output.0)))
+        LOOP_TURNS.set(0);
+        let mut output = Bounded(String::new());
+        let rendered = template.render(&ENGINE, values, &mut RenderContext::new(None), &mut output);
+        rendered.map_err(|error| match error.reason() {
+            RenderErrorReason::MissingVariable(Some(name)) => {
+                at(error.line_no, format!("{name} is not a declared parameter"))
+            }
+            other => at(error.line_no, other),
+        })?;
+        Ok(restore_lines(&output.0))
+    }
+}
+
+fn at(line: Option<usize>, reason: impl Display) -> String {
+    line.map_or(reason.to_string(), |line| format!("line {line}: {reason}"))
 }
 
 /// Starts each line outside a tag with its number. On the way it refuses what could exhaust the
@@ -149,17 +170,14 @@ fn restore_lines(marked: &str) -> String {
     text
 }
 
-struct Bounded(Vec<u8>);
+struct Bounded(String);
 
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+impl Output for Bounded {
+    fn write(&mut self, text: &str) -> io::Result<()> {
+        if self.0.len() + text.len() > MAX_OUTPUT_BYTES {
             return Err(io::Error::other(format!("renders to over {MAX_OUTPUT_BYTES} bytes")));
         }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
+        self.0.push_str(text);
         Ok(())
     }
 }

@@ -152,7 +152,7 @@ impl Parameter {
     }
 }
 
-pub(super) fn is_identifier(word: &str) -> bool {
+pub(crate) fn is_identifier(word: &str) -> bool {
     word.starts_with(|first: char| !first.is_ascii_digit())
         && word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
 }

@@ -75,7 +75,7 @@ impl<'a> Router<'a> {
         Self { scale, ..self }
     }
 
-    pub(super) fn plan(
+    pub(crate) fn plan(
         &self,
         work: &mut Work,
         logits: TensorView<'_>,

@@ -1,0 +1,64 @@
+"""Loading kernels ahead of traffic, and counting where they came from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from . import _native
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How a process came by its kernels. Calls of one that is loaded already are not counted.
+
+    Attributes:
+        cached: Read from a bundle or the disk cache.
+        fetched: Sent by the remote.
+        misses: Found nowhere: compiled here or by another process, or refused.
+        damaged: Entries that were passed over.
+        evicted: Entries removed to keep the cache within its size.
+    """
+
+    compiled: int
+    cached: int
+    fetched: int
+    misses: int
+    damaged: int
+    evicted: int
+    compile_seconds: float
+
+
+def stats() -> Stats:
+    """How this process has come by its kernels so far."""
+    return Stats(*_native.stats())
+
+
+def preload(
+    config: str | os.PathLike[str],
+    *,
+    max_tokens: int = 8192,
+    ep: int = 1,
+    tp: int = 1,
+    device: torch.device | str | int = "cuda",
+) -> int:
+    """Loads every kernel that a model's MoE layers can need, and returns their number.
+
+    These are the kernels that `warpsmith prewarm` builds for the same arguments. Nothing is
+    launched, and no later call of up to `max_tokens` compiles or reads a kernel.
+
+    Args:
+        config: A Hugging Face config.json, or the folder that holds it.
+        ep: Ranks that share out the experts.
+        tp: Ranks that share out each expert's channels.
+    """
+    import torch
+
+    for name, count in (("max_tokens", max_tokens), ("ep", ep), ("tp", tp)):
+        if not isinstance(count, int) or not 1 <= count < 2**32:
+            raise ValueError(f"{name}: must be a positive whole number, not {count!r}")
+    return _native.preload(os.fspath(config), max_tokens, ep, tp, torch.empty(0, device=device))

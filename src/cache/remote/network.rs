@@ -1,0 +1,37 @@
+//! Runs a request from blocking code, under a deadline.
+
+use std::{error::Error, iter, thread, time::Duration};
+
+/// A host that is up accepts a connection sooner than this.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Each request gets a thread and a runtime of its own. So the caller may be in another runtime,
+/// and nothing is left running when the program forks.
+pub(super) fn within<T: Send>(
+    limit: Duration,
+    request: impl Future<Output = Result<T, String>> + Send,
+) -> Result<T, String> {
+    let run = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| error.to_string())?;
+        let result = runtime.block_on(async { tokio::time::timeout(limit, request).await });
+        // A name look-up cannot be cancelled, and is not waited for.
+        runtime.shutdown_background();
+        result.map_err(|_| format!("no answer within {:.1} s", limit.as_secs_f64()))?
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, run);
+        thread.map_err(|error| error.to_string())?.join().map_err(|_| "the request panicked")?
+    })
+}
+
+/// The innermost cause, which is the one that says what happened.
+pub(super) fn cause(error: impl Error) -> String {
+    let innermost = iter::successors(error.source(), |&error| error.source()).last();
+    printable(&innermost.map_or(error.to_string(), ToString::to_string))
+}
+
+/// Text from the network, made fit for one line of a log.
+pub(super) fn printable(text: &str) -> String {
+    text.chars().take(300).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
+}

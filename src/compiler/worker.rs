@@ -1,0 +1,182 @@
+//! Compilers in child processes, so that one that crashes, hangs or runs out of memory fails a
+//! compile and not the program. Only the command uses them: a library cannot start itself again.
+//!
+//! A worker's standard input is a socket. It reads a line of JSON, and answers with another and
+//! then the binary. It ends when the socket closes, and so never outlives its parent for long.
+
+use std::{
+    collections::HashMap,
+    io::{self, BufRead, BufReader, Read, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
+
+use super::{Compiled, Compiler, Platform, Refusal, locate::Found};
+use crate::template::Source;
+
+/// The hidden subcommand that runs [`work`].
+pub(crate) const COMMAND: &str = "worker";
+/// Compilers leak, so a worker is replaced after this many compiles.
+const MAX_COMPILES: usize = 200;
+
+#[derive(Serialize, Deserialize)]
+struct Job {
+    compiler: Found,
+    kernel: String,
+    source: Source,
+    platform: Platform,
+}
+
+/// What was compiled, and the length of the binary that follows.
+type Answer = Result<(Compiled, usize), Refusal>;
+
+/// The life of a worker.
+pub(crate) fn work() -> io::Result<()> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut compilers: HashMap<PathBuf, Option<Compiler>> = HashMap::new();
+    for line in BufReader::new(&socket).lines() {
+        let Job { compiler: found, kernel, source, platform } = serde_json::from_str(&line?)?;
+        let gone = Refusal::Unusable(format!("{} cannot be read", found.path.display()));
+        let compiler = compilers.entry(found.path.clone()).or_insert_with(|| Compiler::at(found));
+        let compiled =
+            compiler.as_ref().ok_or(gone).and_then(|it| it.compile(&kernel, &source, platform));
+        let mut binary = Vec::new();
+        let answer: Answer = compiled.map(|mut compiled| {
+            binary = std::mem::take(&mut compiled.binary);
+            (compiled, binary.len())
+        });
+        (&socket).write_all(&[serde_json::to_vec(&answer)?, b"\n".into(), binary].concat())?;
+    }
+    Ok(())
+}
+
+struct Worker {
+    child: Child,
+    socket: BufReader<UnixStream>,
+    compiles: usize,
+}
+
+impl Worker {
+    fn start(deadline: Duration) -> io::Result<Self> {
+        let (socket, other_end) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(deadline))?;
+        socket.set_write_timeout(Some(deadline))?;
+        // By this name it is the same program, even if an upgrade has replaced its file. In a group
+        // of its own it is spared a terminal's Ctrl-C, and can be ended with its children.
+        let child = Command::new("/proc/self/exe")
+            .arg0("warpsmith")
+            .arg(COMMAND)
+            .process_group(0)
+            .stdin(OwnedFd::from(other_end))
+            .stdout(Stdio::null())
+            .spawn()?;
+        Ok(Self { child, socket: BufReader::new(socket), compiles: 0 })
+    }
+
+    fn ask(&mut self, job: &str) -> io::Result<Result<Compiled, Refusal>> {
+        self.compiles += 1;
+        self.socket.get_ref().write_all(job.as_bytes())?;
+        let mut line = String::new();
+        self.socket.read_line(&mut line)?;
+        match serde_json::from_str::<Answer>(&line)? {
+            Ok((compiled, length)) => {
+                let mut binary = vec![0; length];
+                self.socket.read_exact(&mut binary)?;
+                Ok(Ok(Compiled { binary, ..compiled }))
+            }
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    /// Ends it, and says how it ended.
+    fn end(mut self) -> String {
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+}
+
+/// It has as many workers as there have been callers at once.
+pub(crate) struct Pool {
+    deadline: Duration,
+    idle: Mutex<Vec<Worker>>,
+    lost: AtomicU64,
+}
+
+impl Pool {
+    pub fn new(deadline: Duration) -> Self {
+        Self { deadline, idle: Mutex::default(), lost: AtomicU64::new(0) }
+    }
+
+    /// Workers that died or passed the deadline.
+    pub fn lost(&self) -> u64 {
+        self.lost.load(Ordering::Relaxed)
+    }
+
+    /// If the worker dies, a new one gets one more try.
+    pub fn compile(
+        &self,
+        compiler: &Compiler,
+        kernel: &str,
+        source: &Source,
+        platform: Platform,
+    ) -> Result<Compiled, Refusal> {
+        let unusable = |why: String| Refusal::Unusable(format!("compiling {kernel} failed: {why}"));
+        let (compiler, source) = (compiler.found.clone(), source.clone());
+        let job = serde_json::to_string(&Job { compiler, kernel: kernel.into(), source, platform })
+            .map_err(|error| unusable(error.to_string()))?
+            + "\n";
+        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let mut tries_left = 2;
+        loop {
+            let mut worker = (idle.take().map_or_else(|| Worker::start(self.deadline), Ok))
+                .map_err(|error| unusable(format!("no worker could be started: {error}")))?;
+            let error = match worker.ask(&job) {
+                Ok(result) => {
+                    self.keep(worker);
+                    return result;
+                }
+                Err(error) => error,
+            };
+            let ending = worker.end();
+            self.lost.fetch_add(1, Ordering::Relaxed);
+            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) {
+                return Err(unusable(format!("it passed its deadline of {:?}", self.deadline)));
+            }
+            tries_left -= 1;
+            if tries_left == 0 {
+                return Err(unusable(format!(
+                    "the compiler died twice ({ending}); if memory is short, lower --jobs"
+                )));
+            }
+            tracing::warn!("the compiler of {kernel} died ({ending}); starting another");
+        }
+    }
+
+    fn keep(&self, worker: Worker) {
+        if worker.compiles < MAX_COMPILES {
+            self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(worker);
+        } else {
+            worker.end();
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for worker in self.idle.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            worker.end();
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Adds the kernels that a process uses to a manifest, for `warpsmith prewarm`.
+//!
+//! Each is appended in one write as it is first used. So all the ranks of a job can share the
+//! file, and it is whole however they end.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+};
+
+use serde_json::json;
+
+use crate::{
+    Target,
+    cache::partial_file,
+    template::{Bound, Value},
+};
+
+const HEADING: &str =
+    "# The kernels that a job has used. `warpsmith prewarm` builds them.\nformat = 1\n";
+
+pub(super) struct Recorder {
+    /// `None` once it has failed.
+    path: Mutex<Option<PathBuf>>,
+}
+
+impl Recorder {
+    pub fn new(path: Option<PathBuf>) -> Self {
+        Self { path: Mutex::new(path) }
+    }
+
+    pub fn note(&self, bound: &Bound<'_>, target: Target) {
+        let mut path = self.path.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(file) = &*path
+            && let Err(why) = append(file, &table(bound, target))
+        {
+            tracing::warn!("kernels are not being recorded in {}: {why}", file.display());
+            *path = None;
+        }
+    }
+}
+
+fn table(bound: &Bound<'_>, target: Target) -> String {
+    let template = bound.template;
+    let (key, name) = if template.is_built_in() {
+        ("template", template.name().to_owned())
+    } else {
+        let path = PathBuf::from(template.path());
+        ("file", std::path::absolute(&path).unwrap_or(path).display().to_string())
+    };
+    // Names and words are identifiers, which JSON and TOML spell alike.
+    let pair = |(name, value): (&String, &Value)| format!("{name} = {}", json!(value));
+    let parameters = bound.values.iter().map(pair).collect::<Vec<_>>().join(", ");
+    let name = toml::Value::from(name);
+    format!(
+        "\n[[kernel]]\n{key} = {name}\ntarget = \"{target}\"\nparameters = {{ {parameters} }}\n"
+    )
+}
+
+fn append(path: &Path, table: &str) -> io::Result<()> {
+    if !fs::exists(path)? {
+        let mut new = partial_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+        new.write_all(HEADING.as_bytes())?;
+        // Another rank may have been quicker.
+        let _ = new.persist_noclobber(path);
+    }
+    let text = if path.is_file() { fs::read_to_string(path)? } else { "not a file".into() };
+    if text.contains(table) {
+        return Ok(());
+    }
+    let addition = if text.is_empty() { format!("{HEADING}{table}") } else { table.into() };
+    // Other tables need no second look, and parsing them for each kernel would be slow.
+    let top = text.split("\n[[").next().unwrap_or_default();
+    let parsed = format!("{top}\n{addition}").parse::<toml::Table>().ok();
+    if parsed.and_then(|parsed| parsed.get("format")?.as_integer()) != Some(1) {
+        return Err(io::Error::other("it holds something other than a manifest"));
+    }
+    File::options().append(true).open(path)?.write_all(addition.as_bytes())
+}

@@ -1,0 +1,294 @@
+//! A TOML file that lists models, products and single variants. docs/prewarm.md gives the format.
+
+use std::path::Path;
+
+use serde_json::Value as Json;
+
+use super::{MAX_RANKS, MAX_TOKENS, Model, config::Config, imaginary::Imaginary};
+use crate::{
+    DType, Error, Gemm, Groups, Result, Target,
+    error::one_of,
+    jit::Variant,
+    ops::{
+        Work,
+        gemm::{
+            problem::{Grouping, Scaling},
+            trial,
+        },
+    },
+    template::{Bound, Template, Value, builtin},
+};
+
+const FORMAT: usize = 1;
+/// Over an hour of compiling on one core.
+pub(crate) const MAX_VARIANTS: usize = 20_000;
+const DEFAULT_MAX_TOKENS: usize = 8192;
+
+/// What a command line says. It wins over what a manifest does.
+#[derive(Debug, Default)]
+pub(crate) struct Options {
+    pub targets: Vec<Target>,
+    pub max_tokens: Option<usize>,
+    pub ep: Vec<usize>,
+    pub tp: Vec<usize>,
+}
+
+/// Variants to build, each once, in the order in which they were named.
+#[derive(Default)]
+pub(crate) struct List(indexmap::IndexMap<(Target, String, String), Bound<'static>>);
+
+impl List {
+    pub fn into_jobs(self) -> Vec<(Target, Bound<'static>)> {
+        self.0.into_iter().map(|((target, ..), bound)| (target, bound)).collect()
+    }
+
+    fn add(&mut self, from: &Config, target: Target, bound: Bound<'static>) -> Result<()> {
+        self.0.insert((target, bound.template.path(), bound.describe()), bound);
+        if self.0.len() > MAX_VARIANTS { Err(too_many(from)) } else { Ok(()) }
+    }
+
+    fn add_all(&mut self, from: &Config, target: Target, variants: &[Variant]) -> Result<()> {
+        variants.iter().try_for_each(|variant| self.add(from, target, variant.bind()?))
+    }
+
+    pub fn add_model(&mut self, model: &Model, options: &Options) -> Result<()> {
+        let [ep, tp] = [&options.ep, &options.tp].map(|ranks| first_of([ranks, &[1]]));
+        if ep.len() * tp.len() > 256 {
+            return Err(model.config.refuse_whole("may be built for 256 pairs of ep and tp"));
+        }
+        for (&ep, &tp) in ep.iter().flat_map(|ep| tp.iter().map(move |tp| (ep, tp))) {
+            let shard = model.sharded(ep, tp)?;
+            for target in options.targets() {
+                self.add_all(
+                    &model.config,
+                    target,
+                    &shard.variants(target, options.max_tokens())?,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add_manifest(&mut self, path: &Path, given: &Options) -> Result<()> {
+        let top = Config::open_toml(path)?;
+        match top.optional_count(&["format"])? {
+            Some(FORMAT) => {}
+            Some(other) => {
+                return Err(
+                    top.refuse("format", format!("is {other}; this release reads {FORMAT}"))
+                );
+            }
+            None => return Err(top.refuse_whole(format!("needs the line `format = {FORMAT}`"))),
+        }
+        top.only(&["format", "target", "max_tokens", "model", "gemm", "kernel"])?;
+        let folder = path.parent().unwrap_or(Path::new("."));
+        let [models, gemms, kernels] = ["model", "gemm", "kernel"].map(|key| top.sections(key));
+        let (models, gemms, kernels) = (models?, gemms?, kernels?);
+        if models.is_empty() && gemms.is_empty() && kernels.is_empty() {
+            return Err(
+                top.refuse_whole("lists nothing: it has no [[model]], [[gemm]] or [[kernel]]")
+            );
+        }
+
+        for table in &models {
+            table.only(&["config", "ep", "tp", "target", "max_tokens"])?;
+            let model = match table.get("config") {
+                Some(Json::String(file)) => Model::open(folder.join(file))?,
+                _ => Model::read(table.required_section("config")?)?,
+            };
+            self.add_model(&model, &given.over(table, &top)?)?;
+        }
+        for table in &gemms {
+            let (product, options) = (Product::read(table)?, given.over(table, &top)?);
+            for target in options.targets() {
+                let plan = |work: &mut Work| product.plan(work, options.max_tokens());
+                let variants = Work::list(target, trial::preferred(target), plan)
+                    .map_err(|error| table.refuse_whole(format!("cannot run: {error}")))?;
+                self.add_all(table, target, &variants)?;
+            }
+        }
+        for table in &kernels {
+            table.only(&["template", "file", "parameters", "target"])?;
+            // Its parameters may suit only the targets that it names, so no others replace them.
+            let mut targets = targets(table)?;
+            if targets.is_empty() {
+                targets = given.over(table, &top)?.targets();
+            } else if !given.targets.is_empty() {
+                targets.retain(|target| given.targets.contains(target));
+            }
+            self.add_kernel(table, folder, &targets)?;
+        }
+        Ok(())
+    }
+
+    fn add_kernel(&mut self, table: &Config, folder: &Path, targets: &[Target]) -> Result<()> {
+        let file = table.optional(&["file"], "a path", Json::as_str)?;
+        let template = match (table.word(&["template"])?, file) {
+            (Some(name), None) => builtin::named(&name).ok_or_else(|| {
+                table.refuse("template", format!("must be {}, not {name:?}", builtin::names()))
+            })?,
+            // The command builds what it has listed, and ends.
+            (None, Some(file)) => Box::leak(Box::new(Template::open(&folder.join(file))?)),
+            _ => return Err(table.refuse_whole("needs either a template or a file")),
+        };
+
+        // A parameter with a list of values multiplies the variants.
+        let mut combinations: Vec<Vec<(String, Value)>> = vec![Vec::new()];
+        if let Some(parameters) = table.section("parameters")? {
+            for name in parameters.keys() {
+                let read = |value: &Json| serde_json::from_value::<Value>(value.clone()).ok();
+                let values =
+                    parameters.list(&[name], "a whole number, true, false or a word", read)?;
+                if values.is_empty() {
+                    return Err(parameters.refuse(name, "has no value"));
+                }
+                if combinations.len() * values.len() > MAX_VARIANTS {
+                    return Err(too_many(table));
+                }
+                let extended = |start: Vec<(String, Value)>| {
+                    values
+                        .iter()
+                        .map(move |value| [&start[..], &[(name.into(), value.clone())]].concat())
+                };
+                combinations = combinations.into_iter().flat_map(extended).collect();
+            }
+        }
+        let refuse = |error: Error| table.refuse_whole(format!("does not suit {error}"));
+        for settings in &combinations {
+            for &target in targets {
+                template.check_target(target).map_err(refuse)?;
+                self.add(table, target, template.bind(settings).map_err(refuse)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn too_many(from: &Config) -> Error {
+    from.refuse_whole(format!("passes the limit of {MAX_VARIANTS} variants"))
+}
+
+fn first_of<T: Clone, const N: usize>(lists: [&[T]; N]) -> Vec<T> {
+    lists.into_iter().find(|list| !list.is_empty()).unwrap_or_default().to_vec()
+}
+
+fn targets(table: &Config) -> Result<Vec<Target>> {
+    table.list(&["target"], &one_of(Target::ALL), |name| name.as_str()?.trim().parse().ok())
+}
+
+impl Options {
+    /// These, with what they leave open taken from `table`, or else from the `top` of its file.
+    fn over(&self, table: &Config, top: &Config) -> Result<Self> {
+        let ranks = |key| table.counts(&[key], 1..=MAX_RANKS);
+        let tokens = |table: &Config| table.count_in(&["max_tokens"], 1..=MAX_TOKENS);
+        Ok(Self {
+            targets: first_of([&self.targets, &targets(table)?, &targets(top)?]),
+            max_tokens: self.max_tokens.or(tokens(table)?).or(tokens(top)?),
+            ep: first_of([&self.ep, &ranks("ep")?]),
+            tp: first_of([&self.tp, &ranks("tp")?]),
+        })
+    }
+
+    fn targets(&self) -> Vec<Target> {
+        let once: indexmap::IndexSet<_> = self.targets.iter().copied().collect();
+        first_of([&Vec::from_iter(once), &[Target::Sm90a]])
+    }
+
+    fn max_tokens(&self) -> usize {
+        self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS)
+    }
+}
+
+/// A `[[gemm]]`.
+struct Product {
+    n: usize,
+    k: usize,
+    groups: usize,
+    grouping: Grouping,
+    dtype: DType,
+    out: DType,
+    /// Of `a` and of `b`.
+    scalings: [Scaling; 2],
+    is_gated: bool,
+}
+
+impl Product {
+    fn read(table: &Config) -> Result<Self> {
+        table.only(&[
+            "n",
+            "k",
+            "dtype",
+            "out",
+            "a_scales",
+            "b_scales",
+            "groups",
+            "grouping",
+            "swiglu",
+            "target",
+            "max_tokens",
+        ])?;
+        let dtype = |key, allowed: &[DType]| {
+            let read = |name: &Json| name.as_str()?.trim().parse().ok();
+            table.optional(&[key], &one_of(allowed), |name| {
+                read(name).filter(|it| allowed.contains(it))
+            })
+        };
+        let types = [DType::Bf16, DType::Fp16, DType::E4m3fn, DType::E4m3fnuz, DType::Fp32];
+        let operands = dtype("dtype", &types[..4])?.unwrap_or(DType::Bf16);
+        let scaling = |key| {
+            let names = [Scaling::Block, Scaling::Row, Scaling::Tensor].map(|it| (it.name(), it));
+            match table.choice(&[key], &names)? {
+                Some(_) if !operands.is_fp8() => Err(table.refuse(key, "applies only to FP8")),
+                given => Ok(given.unwrap_or(Scaling::Block)),
+            }
+        };
+        let groupings =
+            [("ends", Grouping::Ends), ("row_ids", Grouping::RowIds), ("counts", Grouping::Masked)];
+        let (groups, grouping) = match table.count_in(&["groups"], 1..=1 << 16)? {
+            Some(groups) => (groups, table.required_choice("grouping", &groupings)?),
+            None if table.get("grouping").is_some() => {
+                return Err(table.refuse("groups", "is missing"));
+            }
+            None => (1, Grouping::Dense),
+        };
+        Ok(Self {
+            n: table.count(&["n"])?,
+            k: table.count(&["k"])?,
+            groups,
+            grouping,
+            dtype: operands,
+            out: dtype("out", &types)?.unwrap_or(if operands.is_fp8() {
+                DType::Bf16
+            } else {
+                operands
+            }),
+            scalings: [scaling("a_scales")?, scaling("b_scales")?],
+            is_gated: table.flag("swiglu")?.unwrap_or(false),
+        })
+    }
+
+    /// With `rows` in each group.
+    fn plan(&self, work: &mut Work, rows: usize) -> Result<()> {
+        let Self { n, k, groups, grouping, .. } = *self;
+        let native = |dtype: DType| if dtype.is_fp8() { work.target.fp8() } else { dtype };
+        let (memory, dtype) = (Imaginary::default(), native(self.dtype));
+        let m = (groups * rows).min(1 << 28);
+        let lead = if grouping == Grouping::Masked { &[groups, rows][..] } else { &[m] };
+        let weights = || {
+            let shape = &[groups, n, k][usize::from(grouping == Grouping::Dense)..];
+            memory.weights(dtype, shape, self.scalings[1])
+        };
+        let a = memory.rows(dtype, &[lead, &[k]].concat(), self.scalings[0])?;
+        let out = memory.rows(native(self.out), &[lead, &[n]].concat(), Scaling::Block)?;
+        let gemm = Gemm::new(a, weights()?, out);
+        let gemm = if self.is_gated { gemm.swiglu(weights()?) } else { gemm };
+        let list = |length| memory.tensor(DType::Int32, &[length]);
+        match grouping {
+            Grouping::Dense => gemm,
+            Grouping::Ends => gemm.grouped(Groups::Ends(list(groups)?)),
+            Grouping::RowIds => gemm.grouped(Groups::RowIds(list(m)?)),
+            Grouping::Masked => gemm.grouped(Groups::Counts(list(groups)?)),
+        }
+        .plan(work)
+    }
+}

@@ -1,0 +1,109 @@
+//! A server that compiles and caches for a fleet. docs/service.md gives its routes and limits.
+
+mod metrics;
+mod queue;
+mod routes;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use self::{metrics::Requests, queue::Queue};
+use crate::jit::Builder;
+
+/// Under the usual limit on open files. Later connections wait to be accepted.
+const MAX_CONNECTIONS: usize = 512;
+/// For a request's head, and again for its body.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// So that a client that never reads its answer does not keep its place.
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(600);
+/// For the requests in hand, after a signal to stop.
+const GRACE: Duration = Duration::from_secs(25);
+
+pub(crate) struct Service {
+    builder: Builder,
+    /// Hashes are compared in constant time.
+    token: Option<blake3::Hash>,
+    queue: Queue,
+    requests: Requests,
+}
+
+impl Service {
+    pub fn new(builder: Builder, token: Option<String>, jobs: usize, waiting: usize) -> Self {
+        Self {
+            builder,
+            token: token.map(|token| blake3::hash(token.as_bytes())),
+            queue: Queue::new(jobs, waiting),
+            requests: Requests::default(),
+        }
+    }
+}
+
+/// Serves until SIGTERM or SIGINT. `ready` is told the address once both are handled.
+pub(crate) fn run(
+    service: Service,
+    listener: std::net::TcpListener,
+    ready: impl FnOnce(SocketAddr),
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let result = runtime.block_on(accept(Arc::new(service), listener, ready));
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
+/// `axum::serve` would do, but it bounds neither the connections nor the wait for a head.
+async fn accept(
+    service: Arc<Service>,
+    listener: std::net::TcpListener,
+    ready: impl FnOnce(SocketAddr),
+) -> io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
+    let (mut terminate, mut interrupt) = (terminate?, interrupt?);
+    let mut stopped = async || {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    };
+    ready(listener.local_addr()?);
+
+    let routes = TowerToHyperService::new(routes::router(service));
+    let (places, open) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), GracefulShutdown::new());
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(64 << 10);
+    loop {
+        let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
+        let (place, accepted) = tokio::select! { next = next => next, () = stopped() => break };
+        match accepted {
+            Ok((socket, _)) => {
+                let _ = socket.set_nodelay(true);
+                let served =
+                    open.watch(http.serve_connection(TokioIo::new(socket), routes.clone()));
+                tokio::spawn(async move {
+                    let _ = timeout(MAX_CONNECTION_AGE, served).await;
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                tracing::warn!("a connection could not be accepted: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+
+    drop(listener);
+    tracing::info!("finishing the requests in hand");
+    // A second signal cuts that short.
+    tokio::select! { _ = timeout(GRACE, open.shutdown()) => {}, () = stopped() => {} }
+    Ok(())
+}

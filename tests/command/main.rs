@@ -1,0 +1,11 @@
+//! The command, as a user runs it.
+
+mod basics;
+mod bundles;
+mod faults;
+mod gpu;
+mod prewarm;
+mod remote;
+mod s3;
+mod serve;
+mod support;
