@@ -64,7 +64,7 @@ fn main() -> Result<()> {
     let layer = Layer::new(mlp(&experts), Some(mlp(&shared)))?;
     let router =
         Router::new(Scoring::Sigmoid, TOP_K).bias(&bias).groups(8, 4).renormalize(true).scale(2.5);
-    let routing = Routing::gate(&gate, router);
+    let routing = Routing::gate(&gate, None, router);
     let workspace = Tensor::zeros(&stream, DType::Uint8, &[layer.workspace_bytes(TOKENS, TOP_K)?])?;
     let forward = || layer.run(&stream, &x, &routing, &out, &workspace);
 

@@ -146,6 +146,14 @@ impl<'a> TensorView<'a> {
         std::array::from_fn(|axis| if self.extents[axis] > 1 { self.steps[axis] } else { 0 })
     }
 
+    /// Whether its elements follow each other in row-major order.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        let [_, rows, columns] = self.extents;
+        let dense = [rows * columns, columns, 1];
+        self.is_empty()
+            || (0..MAX_RANK).all(|axis| self.extents[axis] == 1 || self.steps[axis] == dense[axis])
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.extents.contains(&0)
     }

@@ -1,28 +1,58 @@
 //! Products, and preparing their operands.
 
-use pyo3::{exceptions::PyValueError, prelude::*};
-use warpsmith::{Gemm, Groups};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyString};
+use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
     Object, launch,
-    tensor::{operand, stream, view},
+    tensor::{Options, operand, stream, stream_with, view},
 };
 
-/// `groups` is the tensor of `ends`, `row_ids` and `counts`, in that order.
+/// A name, or the `alpha` and `limit` of the clamped form.
+pub fn activation(given: &Object<'_>) -> PyResult<Activation> {
+    match given.cast::<PyString>().map(|name| name.to_cow()) {
+        Ok(Ok(name)) if name == "silu" => Some(Activation::Silu),
+        Ok(Ok(name)) if name == "gelu" => Some(Activation::Gelu),
+        Ok(Ok(name)) if name == "gelu_tanh" => Some(Activation::GeluTanh),
+        Ok(_) => None,
+        Err(_) => {
+            given.extract().ok().map(|(alpha, limit)| Activation::ClampedSilu { alpha, limit })
+        }
+    }
+    .ok_or_else(|| {
+        PyValueError::new_err(format!(
+            "activation: must be silu, gelu, gelu_tanh or a ClampedSilu, not {given:?}"
+        ))
+    })
+}
+
+type Maybe<'py> = Option<Object<'py>>;
+
+/// `epilogue` is `up`, the activation and the two biases. `groups` is the tensor of `ends`,
+/// `row_ids` and `counts`, in that order.
 #[pyfunction]
 pub fn gemm<'py>(
     a: &Object<'py>,
     b: &Object<'py>,
-    up: Option<&Object<'py>>,
     out: &Object<'py>,
-    groups: (Option<Object<'py>>, Option<Object<'py>>, Option<Object<'py>>),
+    epilogue: (Maybe<'py>, Object<'py>, Maybe<'py>, Maybe<'py>),
+    groups: (Maybe<'py>, Maybe<'py>, Maybe<'py>),
     expected_rows: Option<usize>,
-    sms: Option<usize>,
+    options: Options,
 ) -> PyResult<()> {
-    let stream = stream("a", a, sms)?;
+    let stream = stream_with("a", a, options)?;
     let mut gemm = Gemm::new(operand("a", a)?, operand("b", b)?, operand("out", out)?);
-    if let Some(up) = up {
-        gemm = gemm.swiglu(operand("up", up)?);
+    let (up, curve, bias, up_bias) = &epilogue;
+    match (up, activation(curve)?) {
+        (Some(up), activation) => gemm = gemm.gated(operand("up", up)?, activation),
+        (None, Activation::Silu) => {}
+        (None, _) => return Err(PyValueError::new_err("activation: applies only with up")),
+    }
+    if let Some(bias) = bias {
+        gemm = gemm.bias(view("bias", bias)?);
+    }
+    if let Some(bias) = up_bias {
+        gemm = gemm.up_bias(view("up_bias", bias)?);
     }
     if let Some(rows) = expected_rows {
         gemm = gemm.expected_rows(rows);

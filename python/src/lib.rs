@@ -1,10 +1,10 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
 mod gemm;
+mod model;
 mod moe;
+mod mxfp4;
 mod tensor;
-
-use std::path::PathBuf;
 
 use pyo3::{
     create_exception,
@@ -43,20 +43,6 @@ fn stats() -> (u64, u64, u64, u64, u64, u64, f64) {
     (compiled, cached, fetched, misses, damaged, evicted, compile_time.as_secs_f64())
 }
 
-/// On the device of the tensor `like`.
-#[pyfunction]
-fn preload(
-    config: PathBuf,
-    max_tokens: usize,
-    ep: usize,
-    tp: usize,
-    like: Object<'_>,
-) -> PyResult<usize> {
-    let device = tensor::stream("device", &like, None)?.device().clone();
-    let load = || warpsmith::Model::open(config)?.sharded(ep, tp)?.preload(&device, max_tokens);
-    like.py().detach(load).map_err(to_python)
-}
-
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
@@ -65,8 +51,10 @@ mod _native {
     use crate::{
         Error,
         gemm::{gemm, pack, quantize, to_fnuz},
-        moe::{combine, layer, route, scatter, sort, workspace_bytes},
-        preload, stats,
+        model::{load, preload},
+        moe::{combine, layer, mlp, mlp_workspace_bytes, route, scatter, sort, workspace_bytes},
+        mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize},
+        stats,
         tensor::{emulate, takes_fnuz},
     };
 

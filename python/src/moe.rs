@@ -4,8 +4,10 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use warpsmith::moe::{self, Layer, Mlp, Router, Routing, Scoring};
 
 use crate::{
-    Object, launch,
-    tensor::{operand, optional_view, stream, view},
+    Object,
+    gemm::activation,
+    launch,
+    tensor::{Options, operand, optional_view, stream, stream_with, view},
     to_python,
 };
 
@@ -41,52 +43,95 @@ impl<'py> RouterFields<'py> {
     }
 }
 
-/// Gate, up and down.
-type Projections<'py> = (Object<'py>, Object<'py>, Object<'py>);
+/// The fields of `warpsmith.moe.Mlp`.
+#[derive(FromPyObject)]
+pub struct MlpFields<'py>(
+    Object<'py>,
+    Object<'py>,
+    Object<'py>,
+    Option<[Object<'py>; 3]>,
+    Object<'py>,
+    Option<[Object<'py>; 2]>,
+);
 
-fn make_layer<'py>(
-    experts: &Projections<'py>,
-    shared: Option<&Projections<'py>>,
-) -> PyResult<Layer<'py>> {
-    let mlp = |names: [&str; 3], (gate, up, down): &Projections<'py>| -> PyResult<Mlp<'py>> {
-        Ok(Mlp::new(operand(names[0], gate)?, operand(names[1], up)?, operand(names[2], down)?))
-    };
-    let experts = mlp(["experts.gate", "experts.up", "experts.down"], experts)?;
-    let shared = shared.map(|shared| mlp(["shared.gate", "shared.up", "shared.down"], shared));
-    Layer::new(experts, shared.transpose()?).map_err(to_python)
+impl<'py> MlpFields<'py> {
+    fn mlp(&self, names: [&str; 3]) -> PyResult<Mlp<'py>> {
+        let Self(gate, up, down, biases, curve, scales) = self;
+        let mut mlp =
+            Mlp::new(operand(names[0], gate)?, operand(names[1], up)?, operand(names[2], down)?);
+        if let Some(biases) = biases {
+            let [gate, up, down] = biases.each_ref().map(|bias| view("biases", bias));
+            mlp = mlp.biases(gate?, up?, down?);
+        }
+        if let Some([input, hidden]) = scales {
+            mlp = mlp.static_scales(view("static_scales", input)?, view("static_scales", hidden)?);
+        }
+        Ok(mlp.activation(activation(curve)?))
+    }
+}
+
+const DENSE: [&str; 3] = ["gate", "up", "down"];
+
+#[pyfunction]
+pub fn mlp_workspace_bytes(mlp: MlpFields<'_>, tokens: usize) -> PyResult<usize> {
+    mlp.mlp(DENSE)?.workspace_bytes(tokens).map_err(to_python)
 }
 
 #[pyfunction]
-pub fn workspace_bytes<'py>(
-    experts: Projections<'py>,
-    shared: Option<Projections<'py>>,
-    tokens: usize,
-    top_k: usize,
-) -> PyResult<usize> {
-    make_layer(&experts, shared.as_ref())?.workspace_bytes(tokens, top_k).map_err(to_python)
+pub fn mlp<'py>(
+    mlp: MlpFields<'py>,
+    x: &Object<'py>,
+    out: &Object<'py>,
+    workspace: &Object<'py>,
+    options: Options,
+) -> PyResult<()> {
+    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, mlp.mlp(DENSE)?);
+    let (x, out, workspace) =
+        (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
+    launch(py, || mlp.run(&stream, x, out, workspace))
 }
 
+/// The routed experts, the shared ones, and what the first are part of.
+#[derive(FromPyObject)]
+pub struct LayerFields<'py>(MlpFields<'py>, Option<MlpFields<'py>>, Option<(usize, usize)>);
+
+impl<'py> LayerFields<'py> {
+    fn layer(&self) -> PyResult<Layer<'py>> {
+        let Self(experts, shared, part_of) = self;
+        let experts = experts.mlp(["experts.gate", "experts.up", "experts.down"])?;
+        let shared = shared.as_ref().map(|it| it.mlp(["shared.gate", "shared.up", "shared.down"]));
+        let layer = Layer::new(experts, shared.transpose()?).map_err(to_python)?;
+        part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all)).map_err(to_python)
+    }
+}
+
+#[pyfunction]
+pub fn workspace_bytes(layer: LayerFields<'_>, tokens: usize, top_k: usize) -> PyResult<usize> {
+    layer.layer()?.workspace_bytes(tokens, top_k).map_err(to_python)
+}
+
+/// Told apart by their lengths.
 #[derive(FromPyObject)]
 pub enum RoutingFields<'py> {
-    Gate(Object<'py>, RouterFields<'py>),
+    Gate((Object<'py>, Option<Object<'py>>), RouterFields<'py>),
     Given(Object<'py>, Object<'py>, Option<Object<'py>>),
 }
 
 #[pyfunction]
 pub fn layer<'py>(
-    experts: Projections<'py>,
-    shared: Option<Projections<'py>>,
+    layer: LayerFields<'py>,
     x: &Object<'py>,
     routing: RoutingFields<'py>,
+    is_weighted: bool,
     out: &Object<'py>,
     workspace: &Object<'py>,
-    sms: Option<usize>,
+    options: Options,
 ) -> PyResult<()> {
-    let (py, stream) = (x.py(), stream("x", x, sms)?);
-    let layer = make_layer(&experts, shared.as_ref())?;
+    let (py, stream, layer) = (x.py(), stream_with("x", x, options)?, layer.layer()?);
     let routing = match &routing {
-        RoutingFields::Gate(weight, router) => {
-            Routing::gate(view("gate weight", weight)?, router.router()?)
+        RoutingFields::Gate((weight, bias), router) => {
+            let bias = optional_view("gate_bias", bias.as_ref())?;
+            Routing::gate(view("gate weight", weight)?, bias, router.router()?)
         }
         RoutingFields::Given(ids, weights, invalid_ids) => Routing::given(
             view("ids", ids)?,
@@ -94,7 +139,9 @@ pub fn layer<'py>(
             optional_view("invalid_ids", invalid_ids.as_ref())?,
         ),
     };
-    let (x, out, workspace) = (operand("x", x)?, view("out", out)?, view("workspace", workspace)?);
+    let routing = if is_weighted { routing } else { routing.unweighted() };
+    let (x, out, workspace) =
+        (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
     launch(py, || layer.run(&stream, x, &routing, out, workspace))
 }
 
@@ -142,14 +189,14 @@ pub fn scatter<'py>(
 pub fn combine<'py>(
     sorted: &Object<'py>,
     rows: &Object<'py>,
-    weights: &Object<'py>,
+    weights: Option<&Object<'py>>,
     shared: Option<&Object<'py>>,
     out: &Object<'py>,
     sms: Option<usize>,
 ) -> PyResult<()> {
     let (py, stream) = (sorted.py(), stream("sorted", sorted, sms)?);
     let (sorted, rows, weights) =
-        (view("sorted", sorted)?, view("rows", rows)?, view("weights", weights)?);
-    let (shared, out) = (optional_view("shared", shared)?, view("out", out)?);
+        (view("sorted", sorted)?, view("rows", rows)?, optional_view("weights", weights)?);
+    let (shared, out) = (optional_view("shared", shared)?, operand("out", out)?);
     launch(py, || moe::combine(&stream, sorted, rows, weights, shared, out))
 }

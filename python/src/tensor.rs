@@ -201,6 +201,11 @@ fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import(intern!(py, "warpsmith._torch"))
 }
 
+/// For a tensor that something else keeps alive.
+pub fn lasting_view(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<TensorView<'static>> {
+    with_layout(name, tensor, |layout| layout.view(name))
+}
+
 pub fn view<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<TensorView<'py>> {
     with_layout(name, tensor, |layout| layout.view(name))
 }
@@ -228,6 +233,12 @@ fn split<'py>(
 }
 
 pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand<'py>> {
+    if let Ok(packed) = operand.cast::<PyTuple>()
+        && packed.len() == 3
+        && let Ok((data, n, k)) = packed.extract::<(Bound<'py, PyAny>, usize, usize)>()
+    {
+        return warpsmith::mxfp4::weights(view(name, &data)?, n, k).map_err(to_python);
+    }
     let (values, scales) = split(name, operand)?;
     let values = view(name, &values)?;
     let Some(scales) = scales else { return Ok(values.into()) };
@@ -255,6 +266,15 @@ pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyR
     // SAFETY: it is this device's current stream, which the framework keeps through the call.
     let mut stream = unsafe { Stream::from_raw(device, handle) };
     sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
+    Ok(stream)
+}
+
+/// The most SMs to use, and whether results must not depend on the batch.
+pub type Options = (Option<usize>, bool);
+
+pub fn stream_with(name: &str, operand: &Bound<'_, PyAny>, options: Options) -> PyResult<Stream> {
+    let mut stream = stream(name, operand, options.0)?;
+    stream.set_batch_invariant(options.1);
     Ok(stream)
 }
 

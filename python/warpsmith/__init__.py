@@ -5,18 +5,20 @@ CUDA graph. A bad argument raises ValueError or TypeError before anything is lau
 backward pass.
 """
 
-from . import _native, moe
-from ._gemm import gemm, pack, quantize, to_fnuz
+from . import _native, moe, mxfp4
+from ._gemm import ClampedSilu, gemm, pack, quantize, to_fnuz
 from ._kernels import Stats, preload, stats
 from ._native import Error, __version__
 
 __all__ = [
+    "ClampedSilu",
     "Error",
     "Stats",
     "__version__",
     "emulate",
     "gemm",
     "moe",
+    "mxfp4",
     "pack",
     "preload",
     "quantize",

@@ -2,58 +2,81 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from . import _native
-from ._torch import Operand, new_operand, padded, result_type, torch, values_of
+from ._torch import Operand, Packed, Weights, new_operand, padded, result_type, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
 
+class ClampedSilu(NamedTuple):
+    """gpt-oss's activation: `g * sigmoid(alpha * g) * (u + 1)`, with g under `limit` and u within."""
+
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+Activation: TypeAlias = 'Literal["silu", "gelu", "gelu_tanh"] | ClampedSilu'
+
+
 def gemm(
     a: Operand,
-    b: Operand,
+    b: Weights,
     *,
     out: Operand | None = None,
     out_dtype: dtype | None = None,
-    up: Operand | None = None,
+    bias: Tensor | None = None,
+    up: Weights | None = None,
+    up_bias: Tensor | None = None,
+    activation: Activation = "silu",
     ends: Tensor | None = None,
     row_ids: Tensor | None = None,
     counts: Tensor | None = None,
     expected_rows: int | None = None,
+    batch_invariant: bool = False,
     sms: int | None = None,
 ) -> Operand:
     """`a @ b.mT` on the current stream, for `a` of [M, K] and `b` of [N, K].
 
     Both are bfloat16, float16, or (FP8, scales) pairs; the scales' shape says whether
     they are per tensor, per row or per block. K is a multiple of 8, and rows are contiguous and
-    start at multiples of 16 bytes (see `pack`).
+    start at multiples of 16 bytes (see `pack`). With bfloat16 `a`, `b` may come from `mxfp4.pack`.
 
     Args:
         out: Where to write. Without it a result of `out_dtype` is allocated: by default the
-            operands' type, or bfloat16 for FP8. An FP8 result is a pair, scaled per 1x128 block.
-        up: A second matrix like `b`, which makes the result `silu(a @ b.mT) * (a @ up.mT)`.
+            operands' type, or bfloat16 for FP8. An FP8 result is a pair, scaled per 1x128 block;
+            a given pair may instead have one scale, which the values are divided by.
+        bias: float32 [N] or [groups, N], added to each row.
+        up: A second matrix like `b`, which makes the result `activation(a @ b.mT) * (a @ up.mT)`.
+        up_bias: Its bias, if `b` has one.
         ends: For `b` of [groups, N, K]: int32 [groups], where each group's rows of `a` end.
         row_ids: Or int32 [M], each row's group or -1. Groups start at multiples of 128 rows.
         counts: Or int32 [groups], the rows in use of `a` as [groups, M, K].
         expected_rows: A group's usual number of rows. It only guides the choice of tiles.
+        batch_invariant: Gives a row the same bits whatever the other rows are, at some cost.
         sms: The most multiprocessors to use.
 
     Rows that belong to no group are not written.
     """
     if out is None:
         values = values_of("a", a)
-        shape = values.shape[:-1] + values_of("b", b).shape[-2:-1]
+        columns = (b.n,) if isinstance(b, Packed) else values_of("b", b).shape[-2:-1]
+        shape = values.shape[:-1] + columns
         out = new_operand(values, shape, out_dtype or result_type(values))
     elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
         raise ValueError(f"out: must have out_dtype, {out_dtype}")
-    _native.gemm(a, b, up, out, (ends, row_ids, counts), expected_rows, sms)
+    epilogue, groups = (up, activation, bias, up_bias), (ends, row_ids, counts)
+    _native.gemm(a, b, out, epilogue, groups, expected_rows, (sms, batch_invariant))
     return out
 
 
 def quantize(x: Tensor, *, out: Operand | None = None, sms: int | None = None) -> Operand:
-    """`x` of [rows, K] as its device's FP8 and a float32 scale for each 1x128 block."""
+    """`x` of [rows, K] as its device's FP8 and a float32 scale for each 1x128 block.
+
+    If `out` has a single scale, that is read instead.
+    """
     if out is None:
         shape = values_of("x", x).shape
         fp8 = torch().float8_e4m3fnuz if _native.takes_fnuz("x", x) else torch().float8_e4m3fn

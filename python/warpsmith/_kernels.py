@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._torch import require_counts
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +45,7 @@ def preload(
     max_tokens: int = 8192,
     ep: int = 1,
     tp: int = 1,
+    batch_invariant: bool = False,
     device: torch.device | str | int = "cuda",
 ) -> int:
     """Loads every kernel that a model's MoE layers can need, and returns their number.
@@ -58,7 +60,6 @@ def preload(
     """
     import torch
 
-    for name, count in (("max_tokens", max_tokens), ("ep", ep), ("tp", tp)):
-        if not isinstance(count, int) or not 1 <= count < 2**32:
-            raise ValueError(f"{name}: must be a positive whole number, not {count!r}")
-    return _native.preload(os.fspath(config), max_tokens, ep, tp, torch.empty(0, device=device))
+    require_counts(1, max_tokens=max_tokens, ep=ep, tp=tp)
+    like = torch.empty(0, device=device)
+    return _native.preload(os.fspath(config), (ep, tp), max_tokens, batch_invariant, like)

@@ -5,13 +5,28 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
 Operand: TypeAlias = "Tensor | tuple[Tensor, Tensor]"
 """A tensor, or FP8 values with their float32 scales."""
+
+
+class Packed(NamedTuple):
+    """MXFP4 matrices of `n` by `k`, in an order that suits their device and is not for storing."""
+
+    data: Tensor
+    n: int
+    k: int
+
+    def expert(self, index: int) -> Packed:
+        """One of the matrices, in the same memory."""
+        return Packed(self.data[index], self.n, self.k)
+
+
+Weights: TypeAlias = "Operand | Packed"
 
 SCALE_BLOCK = 128
 _ROW_ALIGNMENT = 16
@@ -22,11 +37,17 @@ def torch() -> ModuleType:
     return sys.modules["torch"]
 
 
-def values_of(name: str, operand: Operand) -> Tensor:
+def values_of(name: str, operand: Weights) -> Tensor:
     values = operand[0] if isinstance(operand, tuple) and operand else operand
     if "torch" not in sys.modules or not isinstance(values, torch().Tensor):
         raise TypeError(f"{name}: must be a torch tensor, not {type(values).__name__}")
     return values
+
+
+def require_counts(least: int, **counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or not least <= count < 2**32:
+            raise ValueError(f"{name}: must be a whole number from {least} up, not {count!r}")
 
 
 def describe(name: str, tensor: Tensor) -> tuple[int, int, int, str, Sequence[int], Sequence[int]]:

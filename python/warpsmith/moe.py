@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from . import _native
-from ._torch import SCALE_BLOCK, Operand, new_operand, result_type, torch, values_of
+from ._checkpoint import Share
+from ._mlp import Mlp
+from ._torch import Operand, new_operand, result_type, torch, values_of
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype
+    from torch import Tensor, device, dtype
 
 __all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort"]
 
@@ -42,48 +45,18 @@ class Router:
                 raise ValueError(f"{name}: must be a whole number from 1 to 32, not {value!r}")
 
 
-class Mlp(NamedTuple):
-    """The weights of `down(silu(gate(x)) * up(x))`, as checkpoints store them.
-
-    `gate` and `up` are [experts, intermediate, hidden] and `down` is [experts, hidden,
-    intermediate]; shared experts have no first dimension. FP8 weights are (values, scales) pairs.
-    """
-
-    gate: Operand
-    up: Operand
-    down: Operand
-
-    @classmethod
-    def fused(cls, gate_up: Operand, down: Operand, *, up_first: bool = False) -> Mlp:
-        """From a matrix that holds all the gate's rows and then all of up's. Nothing is copied."""
-        values = values_of("gate_up", gate_up)
-        if values.dim() < 2 or values.shape[-2] % 2:
-            raise ValueError(f"gate_up: must have an even number of rows, not {list(values.shape)}")
-        halves: list[Operand] = list(values.tensor_split(2, dim=-2))
-        if isinstance(gate_up, tuple):
-            halves = list(zip(halves, _split_scales(values, gate_up[1]), strict=True))
-        gate, up = reversed(halves) if up_first else halves
-        return cls(gate, up, down)
-
-
-def _split_scales(values: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-    axis = values.dim() - 2
-    if values_of("scales of gate_up", scales).dim() <= axis or scales.shape[axis] == 1:
-        return scales, scales
-    rows = values.shape[axis]
-    if scales.shape[axis] != rows and rows % (2 * SCALE_BLOCK):
-        raise ValueError(
-            f"gate_up: has halves of {rows // 2} rows, so a block of its scales may cover both; "
-            "give gate and up apart, each with its own scales"
-        )
-    return tuple(scales.tensor_split(2, dim=axis))
-
-
 class Layer:
     """Routed experts, and optionally shared ones.
 
     It keeps the tensors that it is given and no other state, so weights can be overwritten between
     calls or replays. With `gate` ([experts, hidden]) and `router` it routes for itself.
+
+    Args:
+        gate_bias: float32 [experts], added to the gate's logits.
+        part_of: The id of its first expert, and how many the model has. Routing then covers all,
+            and the others add nothing.
+        weighted: Whether the experts' results are multiplied by their routing weights.
+        batch_invariant: Gives a token the same bits whatever else is in its batch, at some cost.
     """
 
     def __init__(
@@ -92,15 +65,67 @@ class Layer:
         *,
         shared: Mlp | None = None,
         gate: Tensor | None = None,
+        gate_bias: Tensor | None = None,
         router: Router | None = None,
+        part_of: tuple[int, int] | None = None,
+        weighted: bool = True,
+        batch_invariant: bool = False,
     ) -> None:
-        if (gate is None) != (router is None):
-            raise ValueError("gate and router: must be given together")
-        self._experts = experts
-        self._shared = shared
-        self._own_routing = None if gate is None or router is None else (gate, router)
+        if (gate is None) != (router is None) or (gate is None and gate_bias is not None):
+            raise ValueError(
+                "gate and router: must be given together, and gate_bias only with them"
+            )
+        self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of
+        self._own_routing = None if gate is None or router is None else ((gate, gate_bias), router)
+        self._weighted, self._batch_invariant = weighted, batch_invariant
+        self._share: Share | None = None
         # Refuses bad weights now, not at the first call.
         self.workspace_bytes(0, 1)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: int,
+        *,
+        ep: int = 1,
+        tp: int = 1,
+        rank: int = 0,
+        batch_invariant: bool = False,
+        device: device | str | int = "cuda",
+    ) -> Layer:
+        """The MoE layer with the index `layer`, from a folder with a config.json and safetensors.
+
+        `rank` is `ep_index * tp + tp_index`; the results of all ranks add up to the whole layer's.
+        A tensor that is missing, misshapen or cut off raises a ValueError that names it.
+        """
+        share = Share(ep, tp, rank, device)
+        share.read(folder, layer)
+        loaded = cls(
+            share.mlp("experts"),
+            shared=share.mlp("shared") if "shared.down" in share.tensors else None,
+            gate=share.tensors["gate"],
+            gate_bias=share.tensors.get("gate.bias"),
+            router=Router(**share.facts["router"], bias=share.tensors.get("router.bias")),
+            part_of=tuple(share.facts["part_of"]),
+            batch_invariant=batch_invariant,
+        )
+        loaded._share = share
+        return loaded
+
+    def reload(self, folder: str | os.PathLike[str], layer: int) -> None:
+        """Overwrites a loaded layer's weights in place, so that captured graphs get the new ones.
+
+        The checkpoint is checked whole first, and a faulty one changes nothing.
+        """
+        if self._share is None:
+            raise ValueError("the layer was not made by load; overwrite its tensors instead")
+        self._share.read(folder, layer)
+
+    @property
+    def experts(self) -> Mlp:
+        """The routed experts' weights."""
+        return self._parts[0]
 
     def workspace_bytes(self, tokens: int, top_k: int | None = None) -> int:
         """Bytes of workspace for up to `tokens`. `top_k` is the router's unless it is given."""
@@ -108,7 +133,7 @@ class Layer:
             if self._own_routing is None:
                 raise ValueError("top_k: must be given, as the layer has no router")
             top_k = self._own_routing[1].top_k
-        return _native.workspace_bytes(self._experts, self._shared, tokens, top_k)
+        return _native.workspace_bytes(self._parts, tokens, top_k)
 
     def __call__(
         self,
@@ -116,24 +141,24 @@ class Layer:
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         *,
-        out: Tensor | None = None,
+        out: Operand | None = None,
         workspace: Tensor | None = None,
         invalid_ids: Tensor | None = None,
         sms: int | None = None,
-    ) -> Tensor:
+    ) -> Operand:
         """The layer's result for `x` of [tokens, hidden].
 
         Args:
             x: bfloat16 or float16; with FP8 weights and `ids`, also a quantised pair.
             ids: int32 or int64 [tokens, top_k], in place of the router. -1 marks an unused slot.
             weights: [tokens, top_k], to go with `ids`.
-            out: Where to write; it may be `x`. Allocated if not given.
+            out: Where to write; it may be `x`, or FP8 with one scale. Allocated if not given.
             workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
             invalid_ids: One int32, which gains the number of other `ids` that name no expert.
             sms: The most multiprocessors to use.
         """
         values = values_of("x", x)
-        routing: tuple[Tensor, Router] | tuple[Tensor, Tensor, Tensor | None]
+        routing: _native.Routing
         if ids is not None and weights is not None:
             routing, top_k = (ids, weights, invalid_ids), _slots("ids", ids)[1]
         elif ids is None and weights is None and self._own_routing is not None:
@@ -145,7 +170,8 @@ class Layer:
         if workspace is None:
             size = self.workspace_bytes(values.shape[0] if values.dim() else 0, top_k)
             workspace = values.new_empty(size, dtype=torch().uint8)
-        _native.layer(self._experts, self._shared, x, routing, out, workspace, sms)
+        options = sms, self._batch_invariant
+        _native.layer(self._parts, x, routing, self._weighted, out, workspace, options)
         return out
 
 
@@ -216,13 +242,16 @@ def scatter(
 def combine(
     sorted: Tensor,
     rows: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     *,
     shared: Tensor | None = None,
-    out: Tensor | None = None,
+    out: Operand | None = None,
     sms: int | None = None,
-) -> Tensor:
-    """For each token, its `rows` of `sorted` summed by `weights`, plus its row of `shared`."""
+) -> Operand:
+    """For each token, its `rows` of `sorted` summed by `weights`, plus its row of `shared`.
+
+    Without `weights` each is 1. `out` may be FP8 with one scale.
+    """
     if out is None:
         hidden = values_of("sorted", sorted).shape[-1:]
         out = sorted.new_empty((_slots("rows", rows)[0], *hidden))

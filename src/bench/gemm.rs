@@ -5,11 +5,11 @@ use serde::Serialize;
 
 use super::time_graphs;
 use crate::{
-    DType, Result, Stream,
+    DType, Stream,
     check::{
         Machine, Outcome, ensure,
-        gemm::{Inputs, Layout, call},
-        placed::{Placed, PlacedOperand, Placement},
+        placed::Placement,
+        product::{Inputs, Layout, Operands},
     },
     jit::Variant,
     ops::{
@@ -41,25 +41,8 @@ impl Size {
         grouping: Grouping,
         [groups, m, n, k]: [usize; 4],
     ) -> Self {
-        let (Machine { target, main_loop }, dtype) = (machine, machine.native(dtype));
-        let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
-        let out = if dtype.is_fp8() { DType::Bf16 } else { dtype };
-        Self {
-            shape: Shape {
-                target,
-                main_loop,
-                n,
-                k,
-                groups,
-                grouping,
-                dtype,
-                out,
-                a_scaling: scaling,
-                b_scaling: scaling,
-                gated: false,
-            },
-            m,
-        }
+        let plain = Shape::plain(machine.target, machine.main_loop, machine.native(dtype), n, k);
+        Self { shape: Shape { groups, grouping, ..plain }, m }
     }
 
     /// DeepSeek-V3's dense projections, and the products of 32 or 8 of its experts.
@@ -121,24 +104,22 @@ pub(crate) fn run(stream: &Stream, size: Size, alternatives: usize) -> Outcome<V
     let inputs = Inputs::random(rng, &shape, &layout);
     let is_aligned = (shape.k * shape.dtype.size()).is_multiple_of(16);
     let placement = if is_aligned { Placement::Dense } else { Placement::Padded };
-    let a = PlacedOperand::new(stream, &inputs.a, placement, true)?;
-    let weight_bytes = shape.groups * shape.matrices() * shape.n * shape.k * shape.dtype.size();
-    let copies = ROTATED_BYTES.div_ceil(weight_bytes).min(MAX_CALLS);
-    let copy = |_| {
-        inputs
-            .weights
-            .iter()
-            .map(|matrix| PlacedOperand::new(stream, matrix, placement, false))
-            .collect()
-    };
-    let weights = (0..copies).map(copy).collect::<Result<Vec<Vec<_>>>>()?;
-    let out = PlacedOperand::poisoned(
+    let mut is_first = true;
+    // Only the scales of `a` are column-major.
+    let column_major = || std::mem::take(&mut is_first) && shape.a_scaling == Scaling::Block;
+    let mut operands = Operands::new(
         stream,
-        shape.out,
-        &[&layout.lead[..], &[shape.n]].concat(),
-        Placement::Dense,
+        &shape,
+        &inputs,
+        &layout,
+        [placement, Placement::Dense],
+        column_major,
     )?;
-    let groups = Placed::new(stream, &layout.described, Placement::Dense)?;
+    let weights = shape.groups * shape.matrices() * shape.n * shape.k * shape.dtype.size();
+    let weight_bytes = weights as f64 * f64::from(shape.weight_ratio());
+    let copies = ROTATED_BYTES.div_ceil(weight_bytes as usize).min(MAX_CALLS);
+    (1..copies).try_for_each(|_| operands.copy_weights(stream, &inputs, placement))?;
+    let (operands, out) = (&operands, &operands.out);
 
     let live: Vec<usize> =
         (0..layout.owners.len()).filter(|&index| layout.owners[index].is_some()).collect();
@@ -153,13 +134,9 @@ pub(crate) fn run(stream: &Stream, size: Size, alternatives: usize) -> Outcome<V
 
     let rows = (shape.groups * m) as f64;
     let flop = 2.0 * rows * (shape.matrices() * shape.n * shape.k) as f64;
-    let bytes = weight_bytes as f64
-        + rows * (shape.k * shape.dtype.size() + shape.n * shape.out.size()) as f64;
-    let gemm = |tiling, copy: usize| {
-        call(shape.grouping, &a, &weights[copy % copies], &out, groups.view())
-            .tiled(Some(tiling))
-            .run(stream)
-    };
+    let bytes =
+        weight_bytes + rows * (shape.k * shape.dtype.size() + shape.n * shape.out.size()) as f64;
+    let gemm = |tiling, copy| operands.gemm(copy).tiled(Some(tiling)).run(stream);
     let calls = copies.max(2);
     let mut graphs = Vec::new();
     for &tiling in &tilings {
@@ -170,6 +147,7 @@ pub(crate) fn run(stream: &Stream, size: Size, alternatives: usize) -> Outcome<V
             let scale =
                 scales.as_ref().map_or(1.0, |scales| scales.at(batch, row, column / SCALE_BLOCK));
             let got = out.values.read_row(stream, batch, row)?[column] * scale;
+            let expected = expected.saturated(shape.out, scale);
             ensure!(
                 expected.admits(got, shape.out, scale),
                 "{shape} {tiling}: [{batch}, {row}, {column}] is {got}, not {}",

@@ -9,7 +9,7 @@ use crate::{
     check::{
         Machine, Outcome,
         host::{Host, HostOperand},
-        layer::Weights,
+        mlp::{Format, Weights},
         placed::{Placed, PlacedOperand, Placement},
         reference,
     },
@@ -68,7 +68,7 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
     let weights = Weights::random(
         stream,
         rng,
-        (dtype, scaling),
+        Format::plain(dtype, scaling),
         &[experts, intermediate, hidden],
         placement,
     )?;
@@ -97,7 +97,7 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
         call(0)?;
         let last = tokens - 1;
         let outputs = parallel::map(&ids.row(0, last), parallel::cores(), |&id| {
-            reference::mlp(&x.row(0, last), &weights.host, id as usize)
+            weights.reference(&x.row(0, last), id as usize)
         });
         let sum = |column: usize| {
             outputs

@@ -9,17 +9,16 @@ use super::{
     Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
+    product::{Inputs, Layout, Operands},
     reference::{Expected, compare_row, expect_untouched},
 };
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32},
-    Gemm, Groups, Stream, TensorView,
-    ops::{
-        SCALE_BLOCK,
-        gemm::{
-            problem::{Grouping, Scaling, Shape},
-            tiling::Tiling,
-        },
+    Stream,
+    ops::gemm::{
+        activation::Curve,
+        problem::{Grouping, Scaling, Shape},
+        tiling::Tiling,
     },
     pack,
 };
@@ -28,21 +27,24 @@ use crate::{
 /// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
 fn shapes(machine: Machine) -> Vec<Shape> {
     use Grouping::{Dense, Ends, Masked, RowIds};
-    use Scaling::{Block, None, Row, Tensor};
+    use Scaling::{Block, Mxfp4, None, Row, Tensor};
     let shape = |(dtype, a_scaling, b_scaling, out, grouping, gated)| Shape {
-        target: machine.target,
-        main_loop: machine.main_loop,
-        n: 328,
-        k: if dtype == E4m3fn { 2184 } else { 1096 },
         groups: if grouping == Dense { 1 } else { 3 },
         grouping,
-        dtype: machine.native(dtype),
         out: machine.native(out),
         a_scaling,
         b_scaling,
-        gated,
+        out_scaling: if out == E4m3fn { Block } else { None },
+        gate: bool::then_some(gated, Curve::Silu),
+        ..Shape::plain(
+            machine.target,
+            machine.main_loop,
+            machine.native(dtype),
+            328,
+            if dtype == E4m3fn { 2184 } else { 1096 },
+        )
     };
-    [
+    let plain = [
         (E4m3fn, Block, Block, Bf16, Dense, false),
         (E4m3fn, Block, Block, Bf16, Masked, false),
         (E4m3fn, Block, Block, Fp16, RowIds, false),
@@ -55,9 +57,28 @@ fn shapes(machine: Machine) -> Vec<Shape> {
         (Bf16, None, None, Fp32, Dense, false),
         (Fp16, None, None, Fp16, Masked, false),
         (Fp16, None, None, E4m3fn, RowIds, false),
-    ]
-    .map(shape)
-    .into()
+        (Bf16, None, Mxfp4, Fp32, Dense, false),
+        (Bf16, None, Mxfp4, E4m3fn, Masked, true),
+    ];
+    let biased = |(types, gate, is_static): (_, Option<Curve>, bool)| {
+        let shape: Shape = shape(types);
+        Shape {
+            gate,
+            biased: true,
+            out_scaling: if is_static { Tensor } else { shape.out_scaling },
+            ..shape
+        }
+    };
+    let others = [
+        ((Bf16, None, Mxfp4, Bf16, Ends, true), Some(Curve::ClampedSilu), false),
+        ((Bf16, None, Mxfp4, Bf16, RowIds, false), Option::None, false),
+        ((E4m3fn, Row, Tensor, E4m3fn, Ends, true), Some(Curve::ClampedSilu), true),
+        ((E4m3fn, Row, Tensor, E4m3fn, Dense, false), Option::None, true),
+        ((E4m3fn, Block, Block, E4m3fn, Dense, true), Some(Curve::GeluTanh), false),
+        ((Bf16, None, None, Bf16, Masked, true), Some(Curve::Gelu), false),
+        ((Fp16, None, None, Fp32, Ends, false), Option::None, false),
+    ];
+    plain.map(shape).into_iter().chain(others.map(biased)).map(Shape::settled).collect()
 }
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
@@ -74,11 +95,11 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     // Every tiling meets a shape of each type of operands that it suits, the shapes taking turns.
     // Few SMs make every block take several tiles.
     let shapes = shapes(machine);
-    let mut trials: IndexMap<(Tiling, bool, bool), Vec<Shape>> = IndexMap::new();
+    let mut trials: IndexMap<(Tiling, [bool; 3]), Vec<Shape>> = IndexMap::new();
     for shape in &shapes {
         for tiling in Tiling::all(shape) {
             trials
-                .entry((tiling, shape.dtype.is_fp8(), shape.out.is_fp8()))
+                .entry((tiling, [shape.dtype.is_fp8(), shape.is_mxfp4(), shape.writes_scales()]))
                 .or_default()
                 .push(*shape);
         }
@@ -99,8 +120,9 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         );
     }
 
-    let [fp8, _, _, gated, .., bf16, _, _, masked, _] = shapes[..] else { return cases };
-    for shape in [fp8, bf16] {
+    let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
+    cases.extend([720, 360].map(|k| product(Shape { k, ..mxfp4 }, 40).case("partial block")));
+    for shape in [fp8, bf16, mxfp4] {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]
                 .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
@@ -131,9 +153,14 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
         + usize::from(tiling.swapped)
         + 8 * tiling.split.min(3)
         + 32 * tiling.store_passes;
-    let types = shape.dtype.size() + 4 * shape.out.size();
-    let features =
-        [form, types, shape.grouping as usize, shape.gated.into(), tiling.rows.ilog2() as usize];
+    let types = if shape.is_mxfp4() { 0 } else { shape.dtype.size() + 4 * shape.out.size() };
+    let features = [
+        form,
+        types,
+        shape.grouping as usize,
+        shape.gate.is_some().into(),
+        tiling.rows.ilog2() as usize,
+    ];
     let before = seen.len();
     for (i, first) in features.into_iter().enumerate() {
         seen.extend(
@@ -152,108 +179,6 @@ struct Product {
     sms: Option<usize>,
     inputs: Placement,
     output: Placement,
-}
-
-/// Rows assigned to groups.
-pub(crate) struct Layout {
-    /// The shape of `a` and `out` before their last dimension.
-    pub lead: Vec<usize>,
-    /// The group of each row, batch after batch.
-    pub owners: Vec<Option<usize>>,
-    /// The tensor that tells the kernel so.
-    pub described: Host,
-}
-
-impl Layout {
-    /// `capacity` is the rows of a dense or masked matrix, and else the spare rows at the end.
-    pub fn new(grouping: Grouping, counts: &[usize], capacity: usize) -> Self {
-        let mut owners = Vec::new();
-        let mut ends = Vec::new();
-        for (group, &count) in counts.iter().enumerate() {
-            owners.extend(vec![Some(group); count]);
-            ends.push(owners.len() as f64);
-            match grouping {
-                Grouping::RowIds => owners.resize(owners.len().next_multiple_of(128), None),
-                Grouping::Masked => owners.resize((group + 1) * capacity, None),
-                Grouping::Dense | Grouping::Ends => {}
-            }
-        }
-        if matches!(grouping, Grouping::Ends | Grouping::RowIds) {
-            owners.resize(owners.len() + capacity, None);
-        }
-        let described: Vec<f64> = match grouping {
-            Grouping::RowIds => {
-                owners.iter().map(|owner| owner.map_or(-1.0, |group| group as f64)).collect()
-            }
-            Grouping::Masked => counts.iter().map(|&count| count as f64).collect(),
-            Grouping::Dense | Grouping::Ends => ends,
-        };
-        let lead = if grouping == Grouping::Masked {
-            vec![counts.len(), capacity]
-        } else {
-            vec![owners.len()]
-        };
-        Self { lead, owners, described: Host::new(DType::Int32, &[described.len()], described) }
-    }
-
-    /// The batch and row of an index into `owners`.
-    pub fn place(&self, index: usize) -> (usize, usize) {
-        let rows = self.lead[self.lead.len() - 1];
-        (index / rows, index % rows)
-    }
-}
-
-/// A product's inputs on the host, sized so that its results are about 1.
-pub(crate) struct Inputs {
-    pub a: HostOperand,
-    /// `b`, then `up` if the product is gated.
-    pub weights: Vec<HostOperand>,
-}
-
-impl Inputs {
-    pub fn random(rng: &mut Rng, shape: &Shape, layout: &Layout) -> Self {
-        let Shape { n, k, groups, dtype, .. } = *shape;
-        let a = HostOperand::random(
-            rng,
-            dtype,
-            &[&layout.lead[..], &[k]].concat(),
-            shape.a_scaling,
-            1,
-            1.0,
-        );
-        let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
-        let deviation = (k.max(1) as f64).sqrt().recip();
-        let matrix =
-            |_| HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation);
-        Self { a, weights: (0..shape.matrices()).map(matrix).collect() }
-    }
-
-    /// The dequantised weights of one output channel.
-    pub fn channel(&self, group: usize, column: usize) -> Vec<Vec<f64>> {
-        self.weights.iter().map(|matrix| matrix.row(group, column)).collect()
-    }
-
-    pub fn expected(&self, row: &[f64], channel: &[Vec<f64>]) -> Expected {
-        let dot = |weights: &Vec<f64>| Expected::dot(row, weights, self.a.values.dtype);
-        channel.get(1).map_or(dot(&channel[0]), |up| Expected::swiglu(dot(&channel[0]), dot(up)))
-    }
-}
-
-pub(crate) fn call<'a>(
-    grouping: Grouping,
-    a: &'a PlacedOperand,
-    weights: &'a [PlacedOperand],
-    out: &'a PlacedOperand,
-    groups: TensorView<'a>,
-) -> Gemm<'a> {
-    let plain = Gemm::new(a.operand(), weights[0].operand(), out.operand());
-    let gemm = weights.get(1).map_or(plain, |up| plain.swiglu(up.operand()));
-    match grouping {
-        Grouping::Dense => gemm,
-        Grouping::Ends => gemm.grouped(Groups::Ends(groups)),
-        Grouping::RowIds => gemm.grouped(Groups::RowIds(groups)),
-        Grouping::Masked => gemm.grouped(Groups::Counts(groups)),
-    }
 }
 
 impl Product {
@@ -305,20 +230,9 @@ impl Product {
             inputs.a.spoil_row(batch, row);
         }
 
-        let a = PlacedOperand::new(stream, &inputs.a, self.inputs, rng.bool())?;
-        let weights = inputs
-            .weights
-            .iter()
-            .map(|matrix| PlacedOperand::new(stream, matrix, self.inputs, rng.bool()));
-        let weights = weights.collect::<Result<Vec<_>, _>>()?;
-        let out = PlacedOperand::poisoned(
-            stream,
-            shape.out,
-            &[&layout.lead[..], &[shape.n]].concat(),
-            self.output,
-        )?;
-        let groups = Placed::new(stream, &layout.described, Placement::Unaligned)?;
-        let gemm = call(shape.grouping, &a, &weights, &out, groups.view()).tiled(self.tiling);
+        let placements = [self.inputs, self.output];
+        let operands = Operands::new(stream, shape, &inputs, &layout, placements, || rng.bool())?;
+        let (gemm, out) = (operands.gemm(0).tiled(self.tiling), &operands.out);
         gemm.run(stream)?;
 
         let result = out.read(stream)?;

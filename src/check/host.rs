@@ -5,7 +5,7 @@ use std::{f64::consts::TAU, sync::Arc};
 use fastrand::Rng;
 
 use crate::{
-    DType,
+    DType, mxfp4,
     ops::{SCALE_BLOCK, gemm::problem::Scaling},
 };
 
@@ -20,6 +20,10 @@ pub(crate) struct Host {
 
 /// A prime, so that no two rows of a repeating tensor are alike.
 const MAX_DISTINCT: usize = 1_048_573;
+
+/// By code.
+pub(crate) const FP4_VALUES: [f64; 16] =
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 pub(crate) fn normal(rng: &mut Rng) -> f64 {
     (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
@@ -132,6 +136,7 @@ impl HostOperand {
         const FP8_DEVIATION: f64 = 64.0;
         let block = match scaling {
             Scaling::None => return Host::normal(rng, dtype, shape, deviation).into(),
+            Scaling::Mxfp4 => return Self::random_mxfp4(rng, shape, deviation),
             Scaling::Tensor => (usize::MAX, usize::MAX),
             Scaling::Row => (1, usize::MAX),
             Scaling::Block => (block_rows, SCALE_BLOCK),
@@ -144,6 +149,47 @@ impl HostOperand {
             deviation / FP8_DEVIATION * (2.0 * rng.f64() - 1.0).exp2()
         });
         Self { values, scales: Some(scales), block }
+    }
+
+    fn random_mxfp4(rng: &mut Rng, shape: &[usize], deviation: f64) -> Self {
+        let (columns, lead) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
+        let values = Host::generate(DType::Bf16, shape, || FP4_VALUES[rng.usize(..16)]);
+        let usual = (deviation / 4.0).log2().round();
+        let blocks = [lead, &[columns.div_ceil(mxfp4::BLOCK)]].concat();
+        let scales =
+            Host::generate(DType::Fp32, &blocks, || (usual + f64::from(rng.i8(-1..=1))).exp2());
+        Self { values, scales: Some(scales), block: (1, mxfp4::BLOCK) }
+    }
+
+    /// The codes and the scale bytes, if it is MXFP4.
+    pub fn mxfp4_bytes(&self) -> Option<[Host; 2]> {
+        let scales = self.scales.as_ref().filter(|_| self.block.1 == mxfp4::BLOCK)?;
+        let code = |value: f64| FP4_VALUES.iter().position(|it| it.to_bits() == value.to_bits());
+        let mut codes = self.values.iter().map(|value| code(value).unwrap_or(0) as f64);
+        let mut shape = self.values.shape.clone();
+        *shape.last_mut()? /= 2;
+        // The period is odd, so the bytes repeat when the values have twice.
+        let byte = || codes.next().unwrap_or(0.0) + 16.0 * codes.next().unwrap_or(0.0);
+        let exponents = scales.values.iter().map(|scale| scale.log2() + 127.0);
+        Some([
+            Host::generate(DType::Uint8, &shape, byte),
+            Host::new(DType::Uint8, &scales.shape, exponents),
+        ])
+    }
+
+    /// A result and what was written or given with it.
+    pub fn result(values: Host, scales: Option<Host>) -> Self {
+        let is_single = scales.as_ref().is_some_and(|scales| scales.shape == [1]);
+        Self {
+            values,
+            scales,
+            block: if is_single { (usize::MAX, usize::MAX) } else { (1, SCALE_BLOCK) },
+        }
+    }
+
+    /// The scales that a product writes.
+    pub fn block_scales(&self) -> Option<&Host> {
+        self.scales.as_ref().filter(|_| self.block.0 == 1)
     }
 
     /// Activations with a scale for each 1x128 block, if there are scales.

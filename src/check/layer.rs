@@ -5,84 +5,27 @@ use fastrand::Rng;
 use super::{
     Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
+    mlp::{Format, Weights},
     placed::{Placed, PlacedOperand, Placement},
     reference,
     route::Rule,
     stages::wild_ids,
 };
 use crate::{
+    Activation,
     DType::{self, Bf16, Fp16, Fp32, Int32, Int64, Uint8},
-    Gemm, Groups, Result, Stream, Tensor, TensorView,
-    moe::{self, Layer, Mlp, Routing, Scoring},
-    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+    Gemm, Result, Stream, Tensor, TensorView,
+    moe::{self, Layer, Routing, Scoring},
+    ops::gemm::problem::Scaling,
 };
-
-/// Random gate, up and down projections, on both sides.
-pub(crate) struct Weights {
-    pub host: [HostOperand; 3],
-    placed: Vec<PlacedOperand>,
-}
-
-impl Weights {
-    /// `shape` is that of the gate projection.
-    pub fn random(
-        stream: &Stream,
-        rng: &mut Rng,
-        (dtype, scaling): (DType, Scaling),
-        shape: &[usize],
-        placement: Placement,
-    ) -> Result<Self> {
-        let mut down = shape.to_vec();
-        down.swap(shape.len() - 2, shape.len() - 1);
-        let host = [shape, shape, &down].map(|shape| {
-            let deviation = (shape[shape.len() - 1] as f64).sqrt().recip();
-            HostOperand::random(rng, dtype, shape, scaling, SCALE_BLOCK, deviation)
-        });
-        let placed = host
-            .iter()
-            .map(|matrix| PlacedOperand::new(stream, matrix, placement, false))
-            .collect::<Result<_>>()?;
-        Ok(Self { host, placed })
-    }
-
-    pub fn mlp(&self) -> Mlp<'_> {
-        Mlp::new(self.placed[0].operand(), self.placed[1].operand(), self.placed[2].operand())
-    }
-
-    /// The two products as separate calls.
-    fn run(
-        &self,
-        stream: &Stream,
-        x: &PlacedOperand,
-        ends: Option<TensorView<'_>>,
-        dtype: DType,
-    ) -> Result<PlacedOperand> {
-        let [_, rows, hidden] = x.values.view().extents();
-        let gate = &self.host[0].values;
-        let between = PlacedOperand::poisoned(
-            stream,
-            gate.dtype,
-            &[rows, gate.extents()[1]],
-            Placement::Padded,
-        )?;
-        let out = PlacedOperand::poisoned(stream, dtype, &[rows, hidden], Placement::Padded)?;
-        let first = Gemm::new(x.operand(), self.placed[0].operand(), between.operand())
-            .swiglu(self.placed[1].operand());
-        for product in
-            [first, Gemm::new(between.operand(), self.placed[2].operand(), out.operand())]
-        {
-            ends.map_or(product, |ends| product.grouped(Groups::Ends(ends))).run(stream)?;
-        }
-        stream.synchronize()?;
-        Ok(out)
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Spec {
     dtype: DType,
-    experts: (DType, Scaling),
-    shared: Option<(DType, Scaling)>,
+    /// With static scales the result is FP8 too, and with biases the gate has one.
+    experts: Format,
+    shared: Option<Format>,
+    is_weighted: bool,
     rule: Rule,
     /// Without it the ids are the caller's, and wild.
     gated: bool,
@@ -93,13 +36,18 @@ struct Spec {
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let fp8 = machine.target.fp8();
-    let blocks = (fp8, Scaling::Block);
-    const BF16: (DType, Scaling) = (Bf16, Scaling::None);
+    let blocks = Format::plain(fp8, Scaling::Block);
+    const BF16: Format = Format::plain(Bf16, Scaling::None);
+    let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 2.0 };
+    let gpt_oss =
+        Format { activation: clamped, biased: true, ..Format::plain(Bf16, Scaling::Mxfp4) };
+    let per_tensor = Format { dtype: fp8, scaling: Scaling::Tensor, is_static: true, ..gpt_oss };
     let rule = Rule { experts: 32, ..Rule::DEEPSEEK_V3 };
     let deepseek = Spec {
         dtype: Bf16,
         experts: blocks,
         shared: Some(blocks),
+        is_weighted: true,
         rule,
         gated: true,
         tokens: 1,
@@ -114,13 +62,34 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         Spec { tokens: 90, ..deepseek },
         Spec { tokens: 33, shared: Some(BF16), gated: false, ..deepseek },
         ragged,
-        Spec { gated: false, experts: (fp8, Scaling::Row), ..ragged },
+        Spec { gated: false, experts: Format::plain(fp8, Scaling::Row), ..ragged },
         Spec { experts: BF16, shared: Some(blocks), ..ragged },
-        Spec { dtype: Fp16, experts: (Fp16, Scaling::None), gated: false, tokens: 7, ..ragged },
+        Spec {
+            dtype: Fp16,
+            experts: Format::plain(Fp16, Scaling::None),
+            gated: false,
+            tokens: 7,
+            ..ragged
+        },
+        Spec {
+            experts: gpt_oss,
+            rule: Rule::plain(Scoring::TopKSoftmax, 6, 2),
+            tokens: 70,
+            ..ragged
+        },
+        Spec { experts: per_tensor, is_weighted: false, tokens: 70, ..ragged },
+        Spec {
+            experts: Format { activation: Activation::Gelu, ..BF16 },
+            shared: Some(gpt_oss),
+            tokens: 9,
+            ..ragged
+        },
     ];
     let case = |spec: Spec| {
-        let Spec { experts: (dtype, scaling), tokens, hidden, intermediate, rule, .. } = spec;
-        let shared = spec.shared.map_or(String::new(), |(dtype, _)| format!(", shared {dtype}"));
+        let Spec {
+            experts: Format { dtype, scaling, .. }, tokens, hidden, intermediate, rule, ..
+        } = spec;
+        let shared = spec.shared.map_or(String::new(), |it| format!(", shared {}", it.dtype));
         let routing = if spec.gated { "gate" } else { "given ids" };
         let name = format!(
             "layer: {dtype}({}){shared}, {routing}, {tokens}x{hidden}x{intermediate}, {} of {}",
@@ -200,6 +169,16 @@ impl Fixture {
         Ok(x)
     }
 
+    fn poisoned_out(&self, stream: &Stream) -> Result<PlacedOperand> {
+        let Spec { dtype, experts, tokens, hidden, .. } = self.spec;
+        let format = if experts.is_static { experts } else { Format::plain(dtype, Scaling::None) };
+        format.poisoned(stream, &[tokens, hidden])
+    }
+
+    fn gate_bias(&self) -> Option<TensorView<'_>> {
+        self.spec.experts.biased.then(|| self.bias.view())
+    }
+
     /// The layer as separate calls. With a gate, this leaves its choice in `ids` and `weights`.
     fn staged(&self, stream: &Stream) -> Outcome<Placed> {
         let Spec { dtype, rule, tokens, hidden, .. } = self.spec;
@@ -208,7 +187,8 @@ impl Fixture {
         };
         let logits = poisoned(Fp32, &[tokens, rule.experts])?;
         if self.spec.gated {
-            Gemm::new(self.x.operand(), self.gate.view(), logits.operand()).run(stream)?;
+            let product = Gemm::new(self.x.operand(), self.gate.view(), logits.operand());
+            self.gate_bias().map_or(product, |bias| product.bias(bias)).run(stream)?;
             moe::route(
                 stream,
                 &rule.router(self.bias.view()),
@@ -220,46 +200,47 @@ impl Fixture {
         let rows = poisoned(Int32, &[tokens, rule.top_k])?.values;
         let ends = Placed::poisoned(stream, Int32, &[rule.experts], Placement::Padded)?;
         moe::sort(stream, self.ids.view(), rows.view(), ends.view(), None)?;
-        let sorted = poisoned(self.spec.experts.0, &[tokens * rule.top_k, hidden])?;
+        let sorted = self.spec.experts.poisoned(stream, &[tokens * rule.top_k, hidden])?;
         moe::scatter(stream, self.x.operand(), rows.view(), sorted.operand())?;
         let routed = self.experts.run(stream, &sorted, Some(ends.view()), dtype)?;
 
         let quantized = poisoned(stream.device().fp8(), &[tokens, hidden])?;
         crate::quantize(stream, self.x.values.view(), quantized.operand())?;
         let input =
-            |shared: &Weights| if shared.host[0].scales.is_some() { &quantized } else { &self.x };
+            |shared: &Weights| if shared.format.dtype.is_fp8() { &quantized } else { &self.x };
         let shared = self
             .shared
             .as_ref()
             .map(|shared| shared.run(stream, input(shared), None, dtype))
             .transpose()?;
-        let out = poisoned(dtype, &[tokens, hidden])?.values;
+        let out = self.poisoned_out(stream)?;
         let shared_view = shared.as_ref().map(|shared| shared.values.view());
         moe::combine(
             stream,
             routed.values.view(),
             rows.view(),
-            self.weights.view(),
+            self.spec.is_weighted.then(|| self.weights.view()),
             shared_view,
-            out.view(),
+            out.operand(),
         )?;
         stream.synchronize()?;
-        Ok(out)
+        Ok(out.values)
     }
 
-    fn compare(&self, stream: &Stream, x: &Host, got: &Host) -> Outcome {
+    fn compare(&self, stream: &Stream, x: &Host, got: &HostOperand) -> Outcome {
         let (ids, weights) = (self.ids.read(stream)?, self.weights.read(stream)?);
         let has_fp8 = [Some(self.spec.experts), self.spec.shared]
             .into_iter()
             .flatten()
-            .any(|(dtype, _)| dtype.is_fp8());
+            .any(|format| format.dtype.is_fp8());
         for token in (0..self.spec.tokens).filter(|&token| !x.at(0, token, 0).is_nan()) {
             let input = x.row(0, token);
-            let shared = self.shared.as_ref().map(|shared| reference::mlp(&input, &shared.host, 0));
+            let shared = self.shared.as_ref().map(|shared| shared.reference(&input, 0));
             let mut expected = shared.unwrap_or(vec![0.0; input.len()]);
             for (id, weight) in ids.row(0, token).into_iter().zip(weights.row(0, token)) {
                 if (0.0..self.spec.rule.experts as f64).contains(&id) {
-                    let output = reference::mlp(&input, &self.experts.host, id as usize);
+                    let output = self.experts.reference(&input, id as usize);
+                    let weight = if self.spec.is_weighted { weight } else { 1.0 };
                     expected.iter_mut().zip(output).for_each(|(sum, value)| *sum += weight * value);
                 }
             }
@@ -276,13 +257,18 @@ fn run(stream: &mut Stream, rng: &mut Rng, spec: Spec) -> Outcome {
     let fixture = Fixture::new(stream, rng, spec)?;
     let layer = Layer::new(fixture.experts.mlp(), fixture.shared.as_ref().map(Weights::mlp))?;
     let routing = match spec.gated {
-        true => Routing::gate(fixture.gate.view(), spec.rule.router(fixture.bias.view())),
+        true => Routing::gate(
+            fixture.gate.view(),
+            fixture.gate_bias(),
+            spec.rule.router(fixture.bias.view()),
+        ),
         false => Routing::given(fixture.ids.view(), fixture.weights.view(), None),
     };
+    let routing = if spec.is_weighted { routing } else { routing.unweighted() };
     let size = layer.workspace_bytes(spec.tokens, spec.rule.top_k)?;
     let workspace = Tensor::zeros(stream, Uint8, &[size])?;
-    let out = Placed::poisoned(stream, spec.dtype, &[spec.tokens, spec.hidden], Placement::Padded)?;
-    let call = || layer.run(stream, fixture.x.operand(), &routing, out.view(), &workspace);
+    let out = fixture.poisoned_out(stream)?;
+    let call = || layer.run(stream, fixture.x.operand(), &routing, out.operand(), &workspace);
     // Before any eager call, so that the kernels are loaded under capture.
     let graph = stream.capture(call)?;
 
@@ -292,10 +278,10 @@ fn run(stream: &mut Stream, rng: &mut Rng, spec: Spec) -> Outcome {
         for replays in [false, true] {
             let garbage: Vec<u8> = (0..size).map(|_| [0, 0xff, rng.u8(..)][round]).collect();
             workspace.write_bytes(stream, &garbage)?;
-            out.poison_again(stream)?;
+            out.values.poison_again(stream)?;
             if replays { graph.replay(stream) } else { call() }?;
             ensure!(
-                out.read_bytes(stream)? == staged,
+                out.values.read_bytes(stream)? == staged,
                 "one call differs from its stages (round {round}, replayed: {replays})"
             );
         }

@@ -2,10 +2,14 @@
 
 #[cfg(test)]
 mod faults;
-pub(crate) mod gemm;
+mod gemm;
 pub(crate) mod host;
-pub(crate) mod layer;
+mod invariance;
+mod layer;
+pub(crate) mod mlp;
+mod mxfp4;
 pub(crate) mod placed;
+pub(crate) mod product;
 pub(crate) mod reference;
 mod route;
 mod stages;
@@ -93,10 +97,17 @@ impl Case {
 }
 
 pub(crate) fn cases(machine: Machine) -> Vec<Case> {
-    [gemm::cases(machine), route::cases(), stages::cases(machine), layer::cases(machine)]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        gemm::cases(machine),
+        invariance::cases(machine),
+        mxfp4::cases(),
+        route::cases(),
+        stages::cases(machine),
+        layer::cases(machine),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// Runs the cases, most of them `jobs` at a time, and tells `report` of each as it ends.

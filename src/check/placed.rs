@@ -5,7 +5,7 @@ use super::{
     host::{Host, HostOperand},
 };
 use crate::{
-    DType, Operand, Result, Stream, Tensor, TensorView, device::Rows, ops::SCALE_BLOCK,
+    DType, Operand, Result, Stream, Tensor, TensorView, device::Rows, mxfp4, ops::SCALE_BLOCK,
     padded_pitch,
 };
 
@@ -183,6 +183,8 @@ pub(crate) struct PlacedOperand {
     /// Stored transposed where `column_major`.
     scales: Option<Placed>,
     column_major: bool,
+    /// N and K, if `values` is packed MXFP4.
+    packed: Option<[usize; 2]>,
 }
 
 impl PlacedOperand {
@@ -192,6 +194,17 @@ impl PlacedOperand {
         placement: Placement,
         column_major: bool,
     ) -> Result<Self> {
+        if let Some(bytes) = host.mxfp4_bytes() {
+            let [_, n, k] = host.values.extents();
+            let lead = &host.values.shape[..host.values.shape.len() - 2];
+            let shape = [lead, &mxfp4::packed_shape(n, k)].concat();
+            let values = Placed::poisoned(stream, DType::Uint8, &shape, Placement::Dense)?;
+            let [codes, scales] = bytes.map(|host| Placed::new(stream, &host, placement));
+            let (codes, scales) = (codes?, scales?);
+            mxfp4::pack(stream, codes.view(), scales.view(), values.view())?;
+            stream.synchronize()?;
+            return Ok(Self { values, scales: None, column_major: false, packed: Some([n, k]) });
+        }
         let scale_placement =
             if placement == Placement::Dense { placement } else { Placement::Unaligned };
         let scales = host.scales.as_ref().map(|scales| match column_major {
@@ -202,6 +215,7 @@ impl PlacedOperand {
             values: Placed::new(stream, &host.values, placement)?,
             scales: scales.transpose()?,
             column_major,
+            packed: None,
         })
     }
 
@@ -221,13 +235,24 @@ impl PlacedOperand {
             values: Placed::poisoned(stream, dtype, shape, placement)?,
             scales: scales.transpose()?,
             column_major: true,
+            packed: None,
         })
     }
 
+    /// With one given scale in place of its own.
+    pub fn with_scale(self, stream: &Stream, scale: f64) -> Result<Self> {
+        let scale =
+            Placed::new(stream, &Host::new(DType::Fp32, &[1], [scale]), Placement::Unaligned)?;
+        Ok(Self { scales: Some(scale), column_major: false, ..self })
+    }
+
     pub fn operand(&self) -> Operand<'_> {
+        if let Some([n, k]) = self.packed {
+            return mxfp4::weights(self.values.view(), n, k).expect("it was packed for this shape");
+        }
         let scales = self.scales.as_ref().map(Placed::view);
         let scales = scales.map(|view| if self.column_major { view.transposed() } else { view });
-        Operand { values: self.values.view(), scales }
+        Operand { scales, ..self.values.view().into() }
     }
 
     pub fn read_scales(&self, stream: &Stream) -> Outcome<Option<Host>> {
@@ -236,6 +261,6 @@ impl PlacedOperand {
     }
 
     pub fn read(&self, stream: &Stream) -> Outcome<HostOperand> {
-        Ok(HostOperand::blockwise(self.values.read(stream)?, self.read_scales(stream)?))
+        Ok(HostOperand::result(self.values.read(stream)?, self.read_scales(stream)?))
     }
 }

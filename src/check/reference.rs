@@ -1,8 +1,10 @@
 //! What the kernels should compute, in f64, with how far off a correct kernel can be. It shares no
 //! code with them.
 
+use std::f64::consts::PI;
+
 use super::{Outcome, ensure, host::HostOperand};
-use crate::{DType, ops::SCALE_BLOCK};
+use crate::{Activation, DType, ops::SCALE_BLOCK};
 
 /// An exact value, and the error that fp32 arithmetic may have gathered on the way to it.
 #[derive(Clone, Copy, Debug)]
@@ -34,13 +36,41 @@ impl Expected {
         Self { value, slack: magnitude * 2f64.powi(if dtype.is_fp8() { -10 } else { -19 }) }
     }
 
-    pub fn swiglu(gate: Self, up: Self) -> Self {
-        const STEEPEST_SILU: f64 = 1.1;
-        let silu = gate.value / (1.0 + (-gate.value).exp());
-        let silu_slack = STEEPEST_SILU * gate.slack + 1e-5 * silu.abs();
+    /// With a bias.
+    pub fn plus(self, bias: f64) -> Self {
+        Self { value: self.value + bias, slack: self.slack + bias.abs() * 2f64.powi(-23) }
+    }
+
+    pub fn gated(gate: Self, mut up: Self, activation: Activation) -> Self {
+        let (g, sigmoid) = (gate.value, |x: f64| 1.0 / (1.0 + (-x).exp()));
+        // Each curve with its steepest slope. The kernels take GELU's normal distribution from a
+        // series, whose error is a share of 1 and not of the result.
+        let (opening, steepest, series_error) = match activation {
+            Activation::Silu => (g * sigmoid(g), 1.1, 0.0),
+            Activation::ClampedSilu { alpha, limit } => {
+                let (g, limit) = (g.min(limit.into()), f64::from(limit));
+                up.value = up.value.clamp(-limit, limit) + 1.0;
+                (g * sigmoid(f64::from(alpha) * g), 1.1, 0.0)
+            }
+            Activation::Gelu => (g * (1.0 + libm::erf(g / 2f64.sqrt())) / 2.0, 1.13, 2e-7),
+            Activation::GeluTanh => {
+                let inner = (2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3));
+                (g * (1.0 + inner.tanh()) / 2.0, 1.13, 0.0)
+            }
+        };
+        let slack = steepest * gate.slack + 1e-5 * opening.abs() + series_error * g.abs();
         Self {
-            value: silu * up.value,
-            slack: silu_slack * (up.value.abs() + up.slack) + silu.abs() * up.slack,
+            value: opening * up.value,
+            slack: slack * (up.value.abs() + up.slack) + opening.abs() * up.slack,
+        }
+    }
+
+    /// Within what FP8 can hold in units of `scale`. That matters only where the scale is given.
+    pub fn saturated(self, dtype: DType, scale: f64) -> Self {
+        let limit = if dtype.is_fp8() { scale * largest_of(dtype) } else { f64::INFINITY };
+        Self {
+            value: if self.value.abs() > limit { limit.copysign(self.value) } else { self.value },
+            ..self
         }
     }
 
@@ -60,6 +90,10 @@ impl Expected {
     }
 }
 
+fn largest_of(fp8: DType) -> f64 {
+    if fp8 == DType::E4m3fnuz { 240.0 } else { 448.0 }
+}
+
 /// Compares one row of a result, and for FP8 its scales, element by element.
 pub(crate) fn compare_row(
     result: &HostOperand,
@@ -71,11 +105,12 @@ pub(crate) fn compare_row(
     for (block, (got, expected)) in
         got.chunks(SCALE_BLOCK).zip(expected.chunks(SCALE_BLOCK)).enumerate()
     {
-        let scale = result.scales.as_ref().map(|scales| scales.at(batch, row, block));
-        if let Some(scale) = scale {
+        let written = result.block_scales().map(|scales| scales.at(batch, row, block));
+        let scale = written.or(result.scales.as_ref().map(|given| given.at(0, 0, 0)));
+        if let Some(scale) = written {
             let scale_at = |sign: f64| {
                 expected.iter().map(|e| e.value.abs() + sign * e.slack).fold(1e-10, f64::max)
-                    / if result.values.dtype == DType::E4m3fnuz { 240.0 } else { 448.0 }
+                    / largest_of(result.values.dtype)
             };
             let allowed = scale_at(-1.0) * (1.0 - 1e-6)..=scale_at(1.0) * (1.0 + 1e-6);
             ensure!(
@@ -84,6 +119,7 @@ pub(crate) fn compare_row(
             );
         }
         for (offset, (&got, expected)) in got.iter().zip(expected).enumerate() {
+            let expected = expected.saturated(result.values.dtype, scale.unwrap_or(1.0));
             ensure!(
                 expected.admits(got, result.values.dtype, scale.unwrap_or(1.0)),
                 "element [{batch}, {row}, {}] is {got}, not {} within {:e} and rounding",
@@ -98,25 +134,10 @@ pub(crate) fn compare_row(
 
 /// A row that no kernel should have written still holds its poison.
 pub(crate) fn expect_untouched(result: &HostOperand, batch: usize, row: usize) -> Outcome {
-    let scales = result.scales.iter().flat_map(|scales| scales.row(batch, row));
+    let scales = result.block_scales().into_iter().flat_map(|scales| scales.row(batch, row));
     let untouched = result.values.row(batch, row).into_iter().chain(scales).all(f64::is_nan);
     ensure!(untouched, "row [{batch}, {row}] is not in use, but was written");
     Ok(())
-}
-
-/// One expert's output for one token, with nothing rounded on the way.
-pub(crate) fn mlp(x: &[f64], [gate, up, down]: &[HostOperand; 3], expert: usize) -> Vec<f64> {
-    let project = |weights: &HostOperand, input: &[f64]| -> Vec<Expected> {
-        let outputs = weights.values.extents()[1];
-        (0..outputs)
-            .map(|output| Expected::dot(input, &weights.row(expert, output), DType::Fp32))
-            .collect()
-    };
-    let hidden = project(gate, x)
-        .into_iter()
-        .zip(project(up, x))
-        .map(|(gate, up)| Expected::swiglu(gate, up).value);
-    project(down, &hidden.collect::<Vec<_>>()).iter().map(|output| output.value).collect()
 }
 
 /// Compares a token's result with a reference that skips the layer's inner roundings. Those make an

@@ -214,7 +214,7 @@ fn combine(
             stream,
             placed.view(),
             placed_rows.view(),
-            placed_weights.view(),
+            Some(placed_weights.view()),
             added,
             out.values.view(),
         )?;

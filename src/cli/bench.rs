@@ -12,7 +12,10 @@ use crate::{
     bench::{gemm, jit, moe},
     check::{Machine, Outcome},
     error::require,
-    ops::gemm::problem::Grouping,
+    ops::gemm::{
+        activation::Curve,
+        problem::{Grouping, Scaling, Shape},
+    },
 };
 
 const MAX_SIZE: u64 = 1 << 20;
@@ -55,7 +58,16 @@ pub(super) struct GemmArguments {
     groups: Option<usize>,
     /// A gated product with a result of the operands' type, as in an expert's first half.
     #[arg(long, requires = "m")]
-    swiglu: bool,
+    gated: bool,
+    /// MXFP4 weights, with --dtype bf16.
+    #[arg(long, requires = "m")]
+    mxfp4: bool,
+    /// One scale for each FP8 tensor, in place of block scales.
+    #[arg(long, requires = "m")]
+    per_tensor: bool,
+    /// Add a bias to each output channel.
+    #[arg(long, requires = "m")]
+    biased: bool,
     /// Also time this many other tilings, to see how well the planner chooses.
     #[arg(long, value_name = "N", default_value_t = 0)]
     alternatives: usize,
@@ -138,8 +150,20 @@ impl GemmArguments {
         let size = |&m: &usize| {
             require!(groups * m <= 1 << 24, "--m", "times --groups may be at most 2^24");
             let mut size = gemm::Size::new(machine, self.dtype, grouping, [groups, m, n, k]);
-            if self.swiglu {
-                (size.shape.gated, size.shape.out) = (true, size.shape.dtype);
+            let shape = &mut size.shape;
+            shape.biased = self.biased;
+            if self.mxfp4 {
+                require!(self.dtype == DType::Bf16, "--mxfp4", "needs --dtype bf16");
+                *shape = Shape { b_scaling: Scaling::Mxfp4, ..*shape }.settled();
+            }
+            if self.per_tensor {
+                require!(self.dtype.is_fp8(), "--per-tensor", "needs --dtype fp8");
+                (shape.a_scaling, shape.b_scaling) = (Scaling::Row, Scaling::Tensor);
+            }
+            if self.gated {
+                (shape.gate, shape.out) = (Some(Curve::Silu), shape.dtype);
+                shape.out_scaling =
+                    if self.dtype.is_fp8() { shape.b_scaling } else { Scaling::None };
             }
             Ok(size)
         };

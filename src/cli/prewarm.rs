@@ -47,6 +47,9 @@ pub(super) struct Arguments {
     /// The most tokens that one rank brings to a call [default: 8192].
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_TOKENS as u64))]
     max_tokens: Option<usize>,
+    /// Build for batch-invariant calls.
+    #[arg(long)]
+    batch_invariant: bool,
     #[command(flatten)]
     compilers: CompilerOptions,
     /// Also write the kernels into this one file, for WARPSMITH_BUNDLES.
@@ -118,6 +121,7 @@ fn list(arguments: &Arguments) -> Result<Vec<(Target, Bound<'static>)>> {
         max_tokens: arguments.max_tokens,
         ep: arguments.ep.clone(),
         tp: arguments.tp.clone(),
+        is_batch_invariant: arguments.batch_invariant,
     };
     let mut list = List::default();
     for path in &arguments.model {

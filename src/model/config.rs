@@ -131,6 +131,13 @@ impl Config {
         })
     }
 
+    pub fn positive(&self, key: &str) -> Result<Option<f32>> {
+        let number = |value: &Value| Some(value.as_f64()? as f32);
+        self.optional(&[key], "a positive number", |it| {
+            number(it).filter(|x| x.is_finite() && *x > 0.0)
+        })
+    }
+
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.optional(&[key], "true or false", Value::as_bool)
     }

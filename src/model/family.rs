@@ -5,7 +5,7 @@ use super::{
     layer::{Experts, Sizes},
     quantization::Quantization,
 };
-use crate::{DType, Result, error::one_of, moe::Scoring};
+use crate::{Activation, DType, Result, error::one_of, moe::Scoring};
 
 /// How a family routes where its config is silent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +20,7 @@ enum Style {
     Mixtral,
     /// Softmax.
     Qwen,
+    /// Top-k and then softmax, with biases and a clamped activation.
     GptOss,
 }
 
@@ -56,13 +57,7 @@ pub(super) fn read(outer: &Config) -> Result<Vec<Sizes>> {
     let inner = outer.section("text_config")?;
     let config = inner.as_ref().unwrap_or(outer);
     let style = style(config, outer)?;
-    if style == Style::GptOss {
-        return Err(config.refuse(
-            "model_type",
-            "\"gpt_oss\" has biased experts with a clamped SwiGLU, for which there are no kernels",
-        ));
-    }
-    config.choice(&["hidden_act"], &[("silu", ()), ("swish", ())])?;
+    let activation = activation(config, style)?;
     let dtype = half_type(config)?.or(half_type(outer)?).unwrap_or(DType::Bf16);
     let quantization = Quantization::read(config, outer)?;
 
@@ -82,12 +77,25 @@ pub(super) fn read(outer: &Config) -> Result<Vec<Sizes>> {
     let (hidden, experts) = (config.count(&["hidden_size"])?, config.count(&EXPERTS)?);
     let top_k = config.count(&TOP_K)?;
 
+    if quantization.is_mxfp4() && dtype != DType::Bf16 {
+        return Err(
+            config.refuse_whole(format!("has MXFP4 weights, which need bfloat16, not {dtype}"))
+        );
+    }
+    let usually_renormalizes = !matches!(style, Style::DeepSeekV2 | Style::Qwen);
+    let renormalize = config.flag("norm_topk_prob")?.or(config.flag("moe_renormalize")?);
+    let scale = config.positive("routed_scaling_factor")?.unwrap_or(1.0);
+
     let layer = |(routed, shared_scaling)| Sizes {
         hidden,
         dtype,
         experts,
         routed: Experts { intermediate, scaling: routed },
         shared: (shared > 0).then_some(Experts { intermediate: shared, scaling: shared_scaling }),
+        activation,
+        has_biases: style == Style::GptOss,
+        renormalize: renormalize.unwrap_or(usually_renormalizes),
+        scale,
         top_k,
         scoring,
         biased,
@@ -111,8 +119,29 @@ fn style(config: &Config, outer: &Config) -> Result<Style> {
     Err(named.refuse("model_type", format!("{family:?} {problem}")))
 }
 
+fn activation(config: &Config, style: Style) -> Result<Activation> {
+    let limit = config.positive("swiglu_limit")?;
+    if style == Style::GptOss {
+        let alpha = config.positive("swiglu_alpha")?.unwrap_or(1.702);
+        return Ok(Activation::ClampedSilu { alpha, limit: limit.unwrap_or(7.0) });
+    }
+    if limit.is_some() {
+        return Err(config.refuse("swiglu_limit", "is supported only in gpt-oss"));
+    }
+    let names = [
+        ("silu", Activation::Silu),
+        ("swish", Activation::Silu),
+        ("gelu", Activation::Gelu),
+        ("gelu_pytorch_tanh", Activation::GeluTanh),
+    ];
+    Ok(config.choice(&["hidden_act"], &names)?.unwrap_or_default())
+}
+
 /// The scoring, whether it is biased, and the groups with how many of them are kept.
 fn routing(config: &Config, style: Style) -> Result<(Scoring, bool, (usize, usize))> {
+    if style == Style::GptOss {
+        return Ok((Scoring::TopKSoftmax, false, (1, 1)));
+    }
     let is_sigmoid = matches!(style, Style::DeepSeekV3 | Style::MiniMaxM2);
     let scorings = [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid)];
     let scoring = (config.choice(&["scoring_func", "moe_router_activation_func"], &scorings)?)

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::{
-    DType, Operand, Result, TensorView,
+    DType, Operand, Result, TensorView, mxfp4,
     ops::{SCALE_BLOCK, gemm::problem::Scaling},
     padded_pitch,
     view::DeviceId,
@@ -42,7 +42,12 @@ impl Imaginary {
         shape: &[usize],
         scaling: Scaling,
     ) -> Result<Operand<'static>> {
-        self.operand(dtype, shape, scaling, SCALE_BLOCK)
+        if scaling != Scaling::Mxfp4 {
+            return self.operand(dtype, shape, scaling, SCALE_BLOCK);
+        }
+        let (lead, sides) = shape.split_at(shape.len() - 2);
+        let packed = [lead, &mxfp4::packed_shape(sides[0], sides[1])].concat();
+        mxfp4::weights(self.tensor(DType::Uint8, &packed)?, sides[0], sides[1])
     }
 
     fn operand(
@@ -56,9 +61,9 @@ impl Imaginary {
         let sides = match scaling {
             Scaling::Block => [sides[0].div_ceil(block_rows), sides[1].div_ceil(SCALE_BLOCK)],
             Scaling::Row => [sides[0], 1],
-            Scaling::Tensor | Scaling::None => [1, 1],
+            _ => [1, 1],
         };
         let scales = dtype.is_fp8().then(|| self.tensor(DType::Fp32, &[lead, &sides].concat()));
-        Ok(Operand { values: self.tensor(dtype, shape)?, scales: scales.transpose()? })
+        Ok(Operand { scales: scales.transpose()?, ..self.tensor(dtype, shape)?.into() })
     }
 }

@@ -1,39 +1,72 @@
 //! One MoE layer of a model, and the calls that a server can make of it.
 
+use std::ops::Range;
+
 use super::imaginary::Imaginary;
 use crate::{
-    DType, Gemm, Result,
+    Activation, DType, Gemm, Result, TensorView,
     moe::{Layer, Mlp, Router, Routing, Scoring},
+    mxfp4,
     ops::{SCALE_BLOCK, Work, gemm::problem::Scaling, pack},
 };
 
 /// The routed experts, or all the shared ones together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Experts {
     pub intermediate: usize,
-    /// Weights with scales are FP8, in each target's own format; others have the tokens' type.
     pub scaling: Scaling,
 }
 
+/// One rank's channels of an expert.
+#[derive(Clone, Debug)]
+pub(super) struct Share {
+    pub own: Range<usize>,
+    /// Those, widened to whole scale blocks. The others are zero on this rank.
+    pub held: Range<usize>,
+}
+
 impl Experts {
-    /// What `rank` of `tp` holds.
-    fn shard(self, rank: usize, tp: usize) -> Result<Self, String> {
-        let Self { intermediate, scaling } = self;
-        let (width, unit) = (intermediate / tp, if scaling == Scaling::Block { 1 } else { 8 });
+    pub fn is_fp8(self) -> bool {
+        !matches!(self.scaling, Scaling::None | Scaling::Mxfp4)
+    }
+
+    /// Channels that share a scale.
+    pub fn block(self) -> usize {
+        match self.scaling {
+            Scaling::Block => SCALE_BLOCK,
+            Scaling::Mxfp4 => mxfp4::BLOCK,
+            _ => 1,
+        }
+    }
+
+    /// What `rank` of `tp` holds, or why there is no such thing.
+    pub fn share(self, rank: usize, tp: usize) -> Result<Share, String> {
+        let (intermediate, block) = (self.intermediate, self.block());
+        // Two codes share a byte, and what is not widened must suit a product as it is.
+        let unit = match self.scaling {
+            Scaling::Block => 1,
+            Scaling::Mxfp4 => 2,
+            _ => 8,
+        };
         if !intermediate.is_multiple_of(tp * unit) && tp > 1 {
-            let shares = if unit == 1 { "equal shares" } else { "multiples of 8" };
+            let shares =
+                if unit == 1 { "equal shares".into() } else { format!("multiples of {unit}") };
             return Err(format!(
                 "has an intermediate size of {intermediate}, which tp {tp} does not divide into {shares}"
             ));
         }
-        let block = if scaling == Scaling::Block { SCALE_BLOCK } else { 1 };
-        let end = ((rank + 1) * width).next_multiple_of(block).min(intermediate);
-        Ok(Self { intermediate: end - rank * width / block * block, scaling })
+        let own = rank * intermediate / tp..(rank + 1) * intermediate / tp;
+        let held = own.start / block * block..own.end.next_multiple_of(block).min(intermediate);
+        Ok(Share { own, held })
+    }
+
+    fn shard(self, rank: usize, tp: usize) -> Result<Self, String> {
+        Ok(Self { intermediate: self.share(rank, tp)?.held.len(), ..self })
     }
 }
 
-/// What decides a layer's kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a config says of a layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sizes {
     pub hidden: usize,
     /// Of the tokens and the gate.
@@ -41,9 +74,15 @@ pub(super) struct Sizes {
     pub experts: usize,
     pub routed: Experts,
     pub shared: Option<Experts>,
+    pub activation: Activation,
+    /// On the gate and on every projection.
+    pub has_biases: bool,
     pub top_k: usize,
     pub scoring: Scoring,
+    /// Whether the scores have a bias, for choosing.
     pub biased: bool,
+    pub renormalize: bool,
+    pub scale: f32,
     /// How many there are, and how many are kept.
     pub groups: (usize, usize),
 }
@@ -58,6 +97,7 @@ pub(super) enum Call {
         weights: DType,
         is_quantized: bool,
     },
+    WithStaticScales,
 }
 
 impl Sizes {
@@ -78,10 +118,11 @@ impl Sizes {
         Ok(shards)
     }
 
-    fn router(&self, memory: &Imaginary) -> Result<Router<'static>> {
+    /// `bias` is used only if the layer has one.
+    pub fn router<'a>(&self, bias: Option<TensorView<'a>>) -> Router<'a> {
         let router = Router::new(self.scoring, self.top_k).groups(self.groups.0, self.groups.1);
-        let bias = memory.tensor(DType::Fp32, &[self.experts])?;
-        Ok(if self.biased { router.bias(bias) } else { router })
+        let router = router.renormalize(self.renormalize).scale(self.scale);
+        bias.filter(|_| self.biased).map_or(router, |bias| router.bias(bias))
     }
 
     /// The gate and the choice among all experts, also from a caller's own 16-bit logits.
@@ -91,8 +132,10 @@ impl Sizes {
         let slots = |dtype| memory.tensor(dtype, &[tokens, self.top_k]);
         let [x, gate] =
             [tokens, self.experts].map(|rows| memory.tensor(self.dtype, &[rows, self.hidden]));
-        Gemm::new(x?, gate?, logits(DType::Fp32)?).plan(work)?;
-        let router = self.router(&memory)?;
+        let product = Gemm::new(x?, gate?, logits(DType::Fp32)?);
+        let bias = memory.tensor(DType::Fp32, &[self.experts])?;
+        if self.has_biases { product.bias(bias) } else { product }.plan(work)?;
+        let router = self.router(Some(bias));
         [DType::Fp32, self.dtype].into_iter().try_for_each(|dtype| {
             router.plan(work, logits(dtype)?, slots(DType::Int32)?, slots(DType::Fp32)?)
         })
@@ -100,7 +143,7 @@ impl Sizes {
 
     /// All that follows the routing, and the preparing of a checkpoint's weights.
     pub fn plan_every_form(&self, work: &mut Work, tokens: usize) -> Result<()> {
-        let is_fp8 = self.routed.scaling != Scaling::None;
+        let is_fp8 = self.routed.is_fp8();
         let given = |ids, weights, is_quantized| Call::Given { ids, weights, is_quantized };
         self.plan(work, tokens, given(DType::Int32, DType::Fp32, false))?;
         Self { shared: None, ..*self }.plan(
@@ -109,7 +152,16 @@ impl Sizes {
             given(DType::Int64, self.dtype, is_fp8),
         )?;
 
+        if self.routed.scaling == Scaling::Tensor {
+            self.plan(work, tokens, Call::WithStaticScales)?;
+        }
+
         let memory = Imaginary::default();
+        if self.routed.scaling == Scaling::Mxfp4 {
+            let [codes, scales, packed] = [[16, 32], [16, 2], mxfp4::packed_shape(16, 64)]
+                .map(|shape| memory.tensor(DType::Uint8, &shape));
+            return mxfp4::plan_pack(work, codes?, scales?, packed?);
+        }
         let sample = |dtype| memory.weights(dtype, &[8, 8], Scaling::Tensor);
         let stored = if is_fp8 { DType::E4m3fn } else { self.dtype };
         if is_fp8 && work.target.fp8() == DType::E4m3fnuz {
@@ -123,12 +175,20 @@ impl Sizes {
     pub fn plan(&self, work: &mut Work, tokens: usize, call: Call) -> Result<()> {
         let Self { hidden, experts, top_k, dtype, .. } = *self;
         let (memory, fp8) = (Imaginary::default(), work.target.fp8());
-        let mlp = |lead: &[usize], Experts { intermediate, scaling }| -> Result<Mlp<'_>> {
-            let dtype = if scaling == Scaling::None { dtype } else { fp8 };
-            let matrix =
-                |sides: [usize; 2]| memory.weights(dtype, &[lead, &sides].concat(), scaling);
-            let [gate, up] = [(); 2].map(|()| matrix([intermediate, hidden]));
-            Ok(Mlp::new(gate?, up?, matrix([hidden, intermediate])?))
+        let mlp = |lead: &[usize], part: Experts| -> Result<Mlp<'_>> {
+            let (dtype, inner) = (if part.is_fp8() { fp8 } else { dtype }, part.intermediate);
+            let [gate, up, down] = [[inner, hidden], [inner, hidden], [hidden, inner]]
+                .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.scaling));
+            let mut mlp = Mlp::new(gate?, up?, down?).activation(self.activation);
+            if self.has_biases {
+                let bias = |channels| memory.tensor(DType::Fp32, &[lead, &[channels]].concat());
+                mlp = mlp.biases(bias(inner)?, bias(inner)?, bias(hidden)?);
+            }
+            if part.is_fp8() && matches!(call, Call::WithStaticScales) {
+                let scale = memory.tensor(DType::Fp32, &[1])?;
+                mlp = mlp.static_scales(scale, scale);
+            }
+            Ok(mlp)
         };
         let shared = self.shared.map(|shared| mlp(&[], shared)).transpose()?;
         let layer = Layer::new(mlp(&[experts], self.routed)?, shared)?;
@@ -137,7 +197,11 @@ impl Sizes {
         let (routing, is_quantized) = match call {
             Call::Gated => {
                 let gate = memory.tensor(dtype, &[experts, hidden])?;
-                (Routing::gate(gate, self.router(&memory)?), false)
+                let bias = Some(memory.tensor(DType::Fp32, &[experts])?);
+                (Routing::gate(gate, bias.filter(|_| self.has_biases), self.router(bias)), false)
+            }
+            Call::WithStaticScales => {
+                (Routing::given(slots(DType::Int32)?, slots(DType::Fp32)?, None), false)
             }
             Call::Given { ids, weights, is_quantized } => {
                 (Routing::given(slots(ids)?, slots(weights)?, None), is_quantized)
@@ -150,6 +214,6 @@ impl Sizes {
         )?;
         let out = memory.tensor(dtype, &[tokens, hidden])?;
         let workspace = memory.tensor(DType::Uint8, &[layer.workspace_bytes(tokens, top_k)?])?;
-        layer.plan(work, x, &routing, out, workspace)
+        layer.plan(work, x, &routing, out.into(), workspace)
     }
 }

@@ -4,18 +4,12 @@ use std::path::Path;
 
 use serde_json::Value as Json;
 
-use super::{MAX_RANKS, MAX_TOKENS, Model, config::Config, imaginary::Imaginary};
+use super::{MAX_RANKS, MAX_TOKENS, Model, config::Config, product::Product};
 use crate::{
-    DType, Error, Gemm, Groups, Result, Target,
+    Error, Result, Target,
     error::one_of,
     jit::Variant,
-    ops::{
-        Work,
-        gemm::{
-            problem::{Grouping, Scaling},
-            trial,
-        },
-    },
+    ops::{Work, gemm::trial},
     template::{Bound, Template, Value, builtin},
 };
 
@@ -31,6 +25,7 @@ pub(crate) struct Options {
     pub max_tokens: Option<usize>,
     pub ep: Vec<usize>,
     pub tp: Vec<usize>,
+    pub is_batch_invariant: bool,
 }
 
 /// Variants to build, each once, in the order in which they were named.
@@ -57,7 +52,7 @@ impl List {
             return Err(model.config.refuse_whole("may be built for 256 pairs of ep and tp"));
         }
         for (&ep, &tp) in ep.iter().flat_map(|ep| tp.iter().map(move |tp| (ep, tp))) {
-            let shard = model.sharded(ep, tp)?;
+            let shard = model.sharded(ep, tp)?.batch_invariant(options.is_batch_invariant);
             for target in options.targets() {
                 self.add_all(
                     &model.config,
@@ -80,7 +75,15 @@ impl List {
             }
             None => return Err(top.refuse_whole(format!("needs the line `format = {FORMAT}`"))),
         }
-        top.only(&["format", "target", "max_tokens", "model", "gemm", "kernel"])?;
+        top.only(&[
+            "format",
+            "target",
+            "max_tokens",
+            "batch_invariant",
+            "model",
+            "gemm",
+            "kernel",
+        ])?;
         let folder = path.parent().unwrap_or(Path::new("."));
         let [models, gemms, kernels] = ["model", "gemm", "kernel"].map(|key| top.sections(key));
         let (models, gemms, kernels) = (models?, gemms?, kernels?);
@@ -101,7 +104,10 @@ impl List {
         for table in &gemms {
             let (product, options) = (Product::read(table)?, given.over(table, &top)?);
             for target in options.targets() {
-                let plan = |work: &mut Work| product.plan(work, options.max_tokens());
+                let plan = |work: &mut Work| {
+                    work.is_batch_invariant = options.is_batch_invariant;
+                    product.plan(work, options.max_tokens())
+                };
                 let variants = Work::list(target, trial::preferred(target), plan)
                     .map_err(|error| table.refuse_whole(format!("cannot run: {error}")))?;
                 self.add_all(table, target, &variants)?;
@@ -186,6 +192,8 @@ impl Options {
             max_tokens: self.max_tokens.or(tokens(table)?).or(tokens(top)?),
             ep: first_of([&self.ep, &ranks("ep")?]),
             tp: first_of([&self.tp, &ranks("tp")?]),
+            is_batch_invariant: self.is_batch_invariant
+                || top.flag("batch_invariant")? == Some(true),
         })
     }
 
@@ -196,99 +204,5 @@ impl Options {
 
     fn max_tokens(&self) -> usize {
         self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS)
-    }
-}
-
-/// A `[[gemm]]`.
-struct Product {
-    n: usize,
-    k: usize,
-    groups: usize,
-    grouping: Grouping,
-    dtype: DType,
-    out: DType,
-    /// Of `a` and of `b`.
-    scalings: [Scaling; 2],
-    is_gated: bool,
-}
-
-impl Product {
-    fn read(table: &Config) -> Result<Self> {
-        table.only(&[
-            "n",
-            "k",
-            "dtype",
-            "out",
-            "a_scales",
-            "b_scales",
-            "groups",
-            "grouping",
-            "swiglu",
-            "target",
-            "max_tokens",
-        ])?;
-        let dtype = |key, allowed: &[DType]| {
-            let read = |name: &Json| name.as_str()?.trim().parse().ok();
-            table.optional(&[key], &one_of(allowed), |name| {
-                read(name).filter(|it| allowed.contains(it))
-            })
-        };
-        let types = [DType::Bf16, DType::Fp16, DType::E4m3fn, DType::E4m3fnuz, DType::Fp32];
-        let operands = dtype("dtype", &types[..4])?.unwrap_or(DType::Bf16);
-        let scaling = |key| {
-            let names = [Scaling::Block, Scaling::Row, Scaling::Tensor].map(|it| (it.name(), it));
-            match table.choice(&[key], &names)? {
-                Some(_) if !operands.is_fp8() => Err(table.refuse(key, "applies only to FP8")),
-                given => Ok(given.unwrap_or(Scaling::Block)),
-            }
-        };
-        let groupings =
-            [("ends", Grouping::Ends), ("row_ids", Grouping::RowIds), ("counts", Grouping::Masked)];
-        let (groups, grouping) = match table.count_in(&["groups"], 1..=1 << 16)? {
-            Some(groups) => (groups, table.required_choice("grouping", &groupings)?),
-            None if table.get("grouping").is_some() => {
-                return Err(table.refuse("groups", "is missing"));
-            }
-            None => (1, Grouping::Dense),
-        };
-        Ok(Self {
-            n: table.count(&["n"])?,
-            k: table.count(&["k"])?,
-            groups,
-            grouping,
-            dtype: operands,
-            out: dtype("out", &types)?.unwrap_or(if operands.is_fp8() {
-                DType::Bf16
-            } else {
-                operands
-            }),
-            scalings: [scaling("a_scales")?, scaling("b_scales")?],
-            is_gated: table.flag("swiglu")?.unwrap_or(false),
-        })
-    }
-
-    /// With `rows` in each group.
-    fn plan(&self, work: &mut Work, rows: usize) -> Result<()> {
-        let Self { n, k, groups, grouping, .. } = *self;
-        let native = |dtype: DType| if dtype.is_fp8() { work.target.fp8() } else { dtype };
-        let (memory, dtype) = (Imaginary::default(), native(self.dtype));
-        let m = (groups * rows).min(1 << 28);
-        let lead = if grouping == Grouping::Masked { &[groups, rows][..] } else { &[m] };
-        let weights = || {
-            let shape = &[groups, n, k][usize::from(grouping == Grouping::Dense)..];
-            memory.weights(dtype, shape, self.scalings[1])
-        };
-        let a = memory.rows(dtype, &[lead, &[k]].concat(), self.scalings[0])?;
-        let out = memory.rows(native(self.out), &[lead, &[n]].concat(), Scaling::Block)?;
-        let gemm = Gemm::new(a, weights()?, out);
-        let gemm = if self.is_gated { gemm.swiglu(weights()?) } else { gemm };
-        let list = |length| memory.tensor(DType::Int32, &[length]);
-        match grouping {
-            Grouping::Dense => gemm,
-            Grouping::Ends => gemm.grouped(Groups::Ends(list(groups)?)),
-            Grouping::RowIds => gemm.grouped(Groups::RowIds(list(m)?)),
-            Grouping::Masked => gemm.grouped(Groups::Counts(list(groups)?)),
-        }
-        .plan(work)
     }
 }

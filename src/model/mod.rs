@@ -1,17 +1,24 @@
-//! From a model's config, or a manifest, to the kernels that it needs.
+//! From a model's config, or a manifest, to the kernels that it needs; and from its checkpoint to
+//! its weights.
 
+mod checkpoint;
 mod config;
 mod family;
 mod imaginary;
 mod layer;
+mod load;
 #[cfg(feature = "cli")]
 pub(crate) mod manifest;
+#[cfg(feature = "cli")]
+mod product;
 mod quantization;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::path::Path;
 
+pub use self::weights::Weights;
 use self::{config::Config, layer::Sizes};
 use crate::{
     Device, Error, Result, Target,
@@ -41,6 +48,7 @@ pub struct Model {
     layers: Vec<Sizes>,
     ep: usize,
     tp: usize,
+    is_batch_invariant: bool,
 }
 
 impl Model {
@@ -51,7 +59,7 @@ impl Model {
     }
 
     fn read(config: Config) -> Result<Self> {
-        Ok(Self { layers: family::read(&config)?, config, ep: 1, tp: 1 })
+        Ok(Self { layers: family::read(&config)?, config, ep: 1, tp: 1, is_batch_invariant: false })
     }
 
     /// What one rank holds, when `ep` ranks share out the experts and `tp` ranks each one's
@@ -68,6 +76,12 @@ impl Model {
             layer.shards(ep, tp).map_err(|problem| self.config.refuse_whole(problem))?;
         }
         Ok(Self { ep, tp, ..self.clone() })
+    }
+
+    /// Whether its kernels are those of [batch-invariant](crate::Stream::set_batch_invariant) calls.
+    #[must_use]
+    pub fn batch_invariant(self, is_on: bool) -> Self {
+        Self { is_batch_invariant: is_on, ..self }
     }
 
     /// Loads every kernel that the layers can need for calls of up to `max_tokens`, so that none is
@@ -96,6 +110,7 @@ impl Model {
         // Every rank's tokens can choose the experts of one.
         let received = (max_tokens * self.ep).min(MAX_TOKENS);
         let plan = |work: &mut Work| {
+            work.is_batch_invariant = self.is_batch_invariant;
             for layer in &self.layers {
                 layer.plan_routing(work, max_tokens)?;
                 let shards = layer.shards(self.ep, self.tp).unwrap_or_default();

@@ -6,7 +6,7 @@ use super::config::Config;
 use crate::{Result, ops::gemm::problem::Scaling};
 
 pub(super) struct Quantization {
-    /// What one scale of the FP8 weights covers.
+    /// What one scale of the weights covers.
     scaling: Scaling,
     /// Modules that stay in 16 bits, as names or patterns.
     spared: Vec<String>,
@@ -16,6 +16,7 @@ pub(super) struct Quantization {
 enum Method {
     Fp8,
     Fbgemm,
+    Mxfp4,
     CompressedTensors,
     ModelOpt,
 }
@@ -30,6 +31,7 @@ impl Quantization {
             ("fp8", Method::Fp8),
             ("fbgemm_fp8", Method::Fbgemm),
             ("compressed-tensors", Method::CompressedTensors),
+            ("mxfp4", Method::Mxfp4),
             ("modelopt", Method::ModelOpt),
         ];
         let scaling = match format.required_choice("quant_method", &methods)? {
@@ -38,6 +40,7 @@ impl Quantization {
                 blocks(&format, "weight_block_size")?.unwrap_or(Scaling::Tensor)
             }
             Method::Fbgemm => Scaling::Row,
+            Method::Mxfp4 => Scaling::Mxfp4,
             Method::CompressedTensors => compressed_tensors(&format)?,
             Method::ModelOpt => {
                 format.required_choice("quant_algo", &[("fp8", Scaling::Tensor)])?
@@ -46,6 +49,10 @@ impl Quantization {
         let lists = ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"];
         let spared = format.list(&lists, "a name", |name| Some(name.as_str()?.to_owned()))?;
         Ok(Self { scaling, spared })
+    }
+
+    pub fn is_mxfp4(&self) -> bool {
+        self.scaling == Scaling::Mxfp4
     }
 
     /// Those of the routed and the shared experts, for each kind of layer that there can be.

@@ -8,7 +8,7 @@ use super::{
     layer::{Call, Experts, Sizes},
 };
 use crate::{
-    DType, Result, Target,
+    Activation, DType, Result, Target,
     jit::Variant,
     moe::Scoring,
     ops::{Work, gemm::problem::Scaling},
@@ -27,6 +27,10 @@ const DEEPSEEK_V3: Sizes = Sizes {
     experts: 256,
     routed: BLOCKS,
     shared: Some(BLOCKS),
+    activation: Activation::Silu,
+    has_biases: false,
+    renormalize: true,
+    scale: 1.0,
     top_k: 8,
     scoring: Scoring::Sigmoid,
     biased: true,
@@ -82,6 +86,11 @@ fn each_family_has_its_own_routing_and_sizes() {
             "minimax_text_01",
             json!({ "shared_intermediate_size": [0] }),
             (Softmax, false, (1, 1), 1536, 0),
+        ),
+        (
+            "gpt_oss",
+            json!({ "quantization_config": { "quant_method": "mxfp4" } }),
+            (Scoring::TopKSoftmax, false, (1, 1), 1536, 0),
         ),
         ("mixtral", json!({}), (Softmax, false, (1, 1), 1536, 0)),
         (
@@ -141,7 +150,7 @@ fn what_cannot_be_served_is_refused_by_key() {
         ("7168", "-8", "hidden_size must be a whole number"),
         ("7168", "", "is not valid JSON"),
         ("deepseek_v3", "novel", "model_type \"novel\" is not supported"),
-        ("silu", "gelu", "hidden_act \"gelu\""),
+        ("silu", "relu", "hidden_act \"relu\""),
         ("sigmoid", "sqrtsoftplus", "scoring_func \"sqrtsoftplus\""),
         ("\"fp8\"", "\"awq\"", "quantization_config.quant_method \"awq\""),
         ("128, 128", "64, 64", "quantization_config.weight_block_size must be [128, 128]"),
@@ -170,6 +179,7 @@ fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
     assert_eq!(widths(1536, Scaling::Block, 8), [256]);
     assert_eq!(widths(768, Scaling::Block, 8), [128, 256]);
     assert_eq!(widths(1536, Scaling::None, 8), [192]);
+    assert_eq!(widths(2880, Scaling::Mxfp4, 4), [736]);
 }
 
 const RANKS: [(usize, usize); 3] = [(1, 1), (8, 1), (4, 32)];

@@ -2,6 +2,7 @@
 
 pub(crate) mod gemm;
 pub mod moe;
+pub mod mxfp4;
 mod operand;
 pub(crate) mod pack;
 mod rules;

@@ -1,7 +1,7 @@
 //! A matrix with its scales, and what the scales' shape means.
 
 use super::{
-    MAX_EXTENT, SCALE_BLOCK, Work,
+    MAX_EXTENT, SCALE_BLOCK, Work, mxfp4,
     rules::{Checked, Name},
 };
 use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::require};
@@ -17,24 +17,29 @@ use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::r
 /// | `[.., rows, ceil(K/128)]` | each 1x128 block of activations |
 /// | `[.., ceil(rows/128), ceil(K/128)]` | each 128x128 block of weights |
 ///
+/// A result's block scales are written. A result may instead have one scale, of the shape `[]` or
+/// `[1]`, which is read: the values are divided by it, and saturate.
+///
 /// Scales may have any strides. Block scales of activations are fastest in column-major order
 /// with columns that start at multiples of 16 bytes, by about a tenth in a large product.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand<'a> {
     pub(crate) values: TensorView<'a>,
     pub(crate) scales: Option<TensorView<'a>>,
+    /// MXFP4 weights. `values` then has their shape, and no memory.
+    pub(crate) packed: Option<TensorView<'a>>,
 }
 
 impl<'a> Operand<'a> {
     /// FP8 values with their scales. For other types, convert a view or a tensor with `into`.
     pub fn scaled(values: impl Into<TensorView<'a>>, scales: impl Into<TensorView<'a>>) -> Self {
-        Self { values: values.into(), scales: Some(scales.into()) }
+        Self { values: values.into(), scales: Some(scales.into()), packed: None }
     }
 }
 
 impl<'a> From<TensorView<'a>> for Operand<'a> {
     fn from(values: TensorView<'a>) -> Self {
-        Self { values, scales: None }
+        Self { values, scales: None, packed: None }
     }
 }
 
@@ -51,6 +56,7 @@ pub(crate) enum Scaling {
     Tensor,
     Row,
     Block,
+    Mxfp4,
 }
 
 impl Scaling {
@@ -60,6 +66,7 @@ impl Scaling {
             Self::Tensor => "tensor",
             Self::Row => "row",
             Self::Block => "block",
+            Self::Mxfp4 => "mxfp4",
         }
     }
 }
@@ -83,6 +90,26 @@ impl From<Scales<'_>> for Argument {
 }
 
 impl<'a> Operand<'a> {
+    /// The memory that a product reads, and its scales. `values` has been checked but for its layout.
+    pub(super) fn stored(
+        &self,
+        work: &Work,
+        values: Checked<'a>,
+        block_rows: usize,
+    ) -> Result<(Checked<'a>, Scales<'a>)> {
+        let name = values.name.tensor();
+        match self.packed {
+            Some(packed) if block_rows > 1 => {
+                let packed = mxfp4::check_packed(work.check(name, packed)?, &values)?;
+                Ok((packed, Scales { scaling: Scaling::Mxfp4, ..Scales::NONE }))
+            }
+            _ => {
+                let scales = self.input_scales(work, name, block_rows)?;
+                Ok((values.with_aligned_rows()?, scales))
+            }
+        }
+    }
+
     /// Checks scales that are read. A block is `block_rows` high.
     pub(super) fn input_scales(
         &self,
@@ -123,9 +150,13 @@ impl<'a> Operand<'a> {
         Ok(Scales { scaling, given: Some(given), indexed: Some(indexed) })
     }
 
-    /// Checks scales that are written, one for each 1x128 block.
+    /// Checks a result's scales: one to read, or one to write for each 1x128 block.
     pub(super) fn output_scales(&self, work: &Work, name: &'static str) -> Result<Scales<'a>> {
         let Some(given) = self.present_scales(work, name)? else { return Ok(Scales::NONE) };
+        if matches!(given.shape(), [] | [1]) {
+            let indexed = Some(given.view);
+            return Ok(Scales { scaling: Scaling::Tensor, given: Some(given), indexed });
+        }
         let [batches, rows, columns] = self.values.extents();
         let skipped = 3 - self.values.shape().len();
         let expected = [batches, rows, columns.div_ceil(SCALE_BLOCK)];
@@ -137,6 +168,7 @@ impl<'a> Operand<'a> {
 
     fn present_scales(&self, work: &Work, name: &'static str) -> Result<Option<Checked<'a>>> {
         let dtype = self.values.dtype();
+        require!(self.packed.is_none(), name, "is MXFP4, which only weights can be");
         require!(self.scales.is_some() || !dtype.is_fp8(), name, "is {dtype} and needs scales");
         require!(self.scales.is_none() || dtype.is_fp8(), name, "is {dtype} and takes no scales");
         self.scales

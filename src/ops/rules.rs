@@ -16,6 +16,15 @@ pub(super) const FLOATS: [DType; 3] = [DType::Fp32, DType::Bf16, DType::Fp16];
 pub(super) enum Name {
     Plain(&'static str),
     ScalesOf(&'static str),
+    BiasOf(&'static str),
+}
+
+impl Name {
+    /// The argument that it is, or belongs to.
+    pub fn tensor(self) -> &'static str {
+        let (Self::Plain(name) | Self::ScalesOf(name) | Self::BiasOf(name)) = self;
+        name
+    }
 }
 
 impl From<&'static str> for Name {
@@ -29,6 +38,7 @@ impl fmt::Display for Name {
         match self {
             Self::Plain(name) => f.write_str(name),
             Self::ScalesOf(name) => write!(f, "scales of {name}"),
+            Self::BiasOf(name) => write!(f, "bias of {name}"),
         }
     }
 }

@@ -24,6 +24,7 @@ pub(crate) struct Work {
     pub target: Target,
     pub main_loop: MainLoop,
     pub sms: usize,
+    pub is_batch_invariant: bool,
     pub steps: Vec<Step>,
     /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
     others: Vec<Variant>,
@@ -36,6 +37,7 @@ impl Work {
         let mut work = Self::new(facts.id, facts.platform.target, stream.sms());
         work.main_loop =
             stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
+        work.is_batch_invariant = stream.is_batch_invariant();
         plan(&mut work)?;
         // SAFETY: plans take their memory from views, which were borrowed for this call and checked
         // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
@@ -66,6 +68,7 @@ impl Work {
             target,
             main_loop: target.main_loop(),
             sms,
+            is_batch_invariant: false,
             steps: Vec::new(),
             others: Vec::new(),
         }
@@ -102,11 +105,23 @@ impl Work {
             "must have an address that is a multiple of its {size}-byte elements, not {:#x}",
             view.address
         );
-        // Bytes are only ever a workspace, which no kernel indexes.
-        let fits = view.dtype() == DType::Uint8
+        // No kernel indexes a workspace.
+        let fits = (view.dtype(), view.shape().len()) == (DType::Uint8, 1)
             || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
         require!(fits, name, "may be at most 2^30 along a dimension, not {:?}", view.shape());
         Ok(Checked { name, view })
+    }
+
+    /// A bias for each output channel of `weights`.
+    pub(super) fn check_bias<'a>(
+        &self,
+        weights: Checked<'_>,
+        bias: TensorView<'a>,
+    ) -> Result<Checked<'a>> {
+        let shape = &weights.shape()[..weights.shape().len() - 1];
+        let bias =
+            self.check(Name::BiasOf(weights.name.tensor()), bias)?.of_type(&[DType::Fp32])?;
+        bias.of_shape(&["groups", "channels"][2 - shape.len()..], shape)?.with_contiguous_rows()
     }
 
     pub(super) fn launch(

@@ -59,6 +59,7 @@ pub struct Stream {
     handle: Handle,
     is_owned: bool,
     sms: usize,
+    is_batch_invariant: bool,
     /// Overrides the device's.
     main_loop: Option<MainLoop>,
 }
@@ -72,6 +73,7 @@ impl Stream {
             handle,
             is_owned: true,
             sms: device.facts().sms,
+            is_batch_invariant: false,
             main_loop: None,
         })
     }
@@ -86,6 +88,7 @@ impl Stream {
             handle: Handle(stream),
             is_owned: false,
             sms: device.facts().sms,
+            is_batch_invariant: false,
             main_loop: None,
         }
     }
@@ -96,6 +99,16 @@ impl Stream {
         require!(sms > 0, "sms", "must be at least 1");
         self.sms = sms.min(self.device.facts().sms);
         Ok(())
+    }
+
+    /// Whether later ops give a token the same bits whatever else is in its batch, and wherever it
+    /// lies there. Products of few rows are then not split along K, which costs some speed.
+    pub fn set_batch_invariant(&mut self, is_on: bool) {
+        self.is_batch_invariant = is_on;
+    }
+
+    pub(crate) fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant
     }
 
     /// The device that the stream runs on.

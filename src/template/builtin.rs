@@ -11,6 +11,7 @@ macro_rules! embed {
 }
 
 const FILES: &[(&str, &str)] = embed![
+    "gemm/activation.cuh",
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
     "gemm/gemm_warp.cu",
@@ -22,6 +23,7 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/sm_90a/fragment.cuh",
     "gemm/sm_90a/main_loop.cuh",
     "gemm/sm_90a/math.cuh",
+    "gemm/sm_90a/mxfp4.cuh",
     "gemm/sm_90a/split_k.cuh",
     "gemm/staging.cuh",
     "gemm/tile.cuh",
@@ -29,10 +31,12 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/tma/pipeline.cuh",
     "gemm/tma/store.cuh",
     "gemm/warp/fragment.cuh",
+    "gemm/warp/loader.cuh",
     "gemm/warp/main_loop.cuh",
     "include/amd.cuh",
     "include/amd_matrix.cuh",
     "include/keywords.cuh",
+    "include/mxfp4.cuh",
     "include/numeric.cuh",
     "include/nvidia.cuh",
     "include/nvidia_matrix.cuh",
@@ -44,6 +48,9 @@ const FILES: &[(&str, &str)] = embed![
     "moe/route.cu",
     "moe/scatter.cu",
     "moe/sort.cu",
+    "mxfp4/dequantize.cu",
+    "mxfp4/pack.cu",
+    "mxfp4/quantize.cu",
 ];
 
 fn file(name: &str) -> Option<&'static str> {
@@ -71,6 +78,10 @@ pub(crate) static ROUTE: LazyLock<Template> = LazyLock::new(|| parse("moe/route.
 pub(crate) static SORT: LazyLock<Template> = LazyLock::new(|| parse("moe/sort.cu"));
 pub(crate) static SCATTER: LazyLock<Template> = LazyLock::new(|| parse("moe/scatter.cu"));
 pub(crate) static COMBINE: LazyLock<Template> = LazyLock::new(|| parse("moe/combine.cu"));
+pub(crate) static MXFP4_QUANTIZE: LazyLock<Template> = LazyLock::new(|| parse("mxfp4/quantize.cu"));
+pub(crate) static MXFP4_DEQUANTIZE: LazyLock<Template> =
+    LazyLock::new(|| parse("mxfp4/dequantize.cu"));
+pub(crate) static MXFP4_PACK: LazyLock<Template> = LazyLock::new(|| parse("mxfp4/pack.cu"));
 
 pub(crate) fn named(name: &str) -> Option<&'static Template> {
     all().into_iter().find(|template| template.name() == name)
@@ -81,6 +92,17 @@ pub(crate) fn names() -> String {
     crate::error::one_of(all().map(Template::name))
 }
 
-pub(crate) fn all() -> [&'static Template; 7] {
-    [&GEMM, &GEMM_WARP, &PACK, &ROUTE, &SORT, &SCATTER, &COMBINE]
+pub(crate) fn all() -> [&'static Template; 10] {
+    [
+        &GEMM,
+        &GEMM_WARP,
+        &PACK,
+        &ROUTE,
+        &SORT,
+        &SCATTER,
+        &COMBINE,
+        &MXFP4_QUANTIZE,
+        &MXFP4_DEQUANTIZE,
+        &MXFP4_PACK,
+    ]
 }

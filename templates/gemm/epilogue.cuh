@@ -6,26 +6,43 @@
 //   max_along_rows(v, s)   makes v[r] the largest over all threads that share row r
 //   speaks_for_rows()      true in one of the threads that share a row
 #pragma once
+#include "gemm/activation.cuh"
 #include "gemm/tile.cuh"
 
-static_assert(!is_fp8<Out> || TILE_N == SCALE_BLOCK, "an FP8 tile is one scale block wide");
+static_assert(!WRITES_SCALES || TILE_N == SCALE_BLOCK, "an FP8 tile is one scale block wide");
 
 struct Epilogue {
   const View<const fp32>& a_scales;
   const View<const fp32>& b_scales;
   const View<const fp32>& up_scales;
   const View<fp32>& out_scales;
+  const View<const fp32>& b_bias;
+  const View<const fp32>& up_bias;
+  float alpha, limit;
+
+  // Called before a tile is multiplied, so that its biases are at hand afterwards.
+  WS_INLINE void prepare(const Tile& tile) const {
+    if constexpr (BIASED) {
+      // The lanes of a warp go through the tile's width in strides of a memory sector.
+      const int column = lesser(tile.first_column + lane_index() * 8 % TILE_N, N - 1);
+      prefetch(b_bias.row(tile.group) + column);
+      if constexpr (GATED) prefetch(up_bias.row(tile.group) + column);
+    }
+  }
 
   // Leaves the result in matrix 0.
   template <class Fragment>
   WS_INLINE void apply(Fragment& sums, const Tile& tile, float* scratch) const {
     if constexpr (A_SCALES == Scales::row) scale_rows(sums, tile);
-    if constexpr (B_SCALES == Scales::tensor || B_SCALES == Scales::row) scale_columns(sums, tile);
-    if constexpr (GATED) swiglu(sums);
-    if constexpr (is_fp8<Out>) requantize(sums, tile, scratch);
+    if constexpr (SCALES_COLUMNS || BIASED) finish_columns(sums, tile);
+    if constexpr (GATED) join(sums);
+    if constexpr (WRITES_SCALES) requantize(sums, tile, scratch);
+    if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(sums, out_scales(0));
   }
 
  private:
+  static constexpr bool SCALES_COLUMNS = B_SCALES == Scales::tensor || B_SCALES == Scales::row;
+
   template <class Fragment>
   WS_INLINE void scale_rows(Fragment& sums, const Tile& tile) const {
 #pragma unroll
@@ -38,30 +55,47 @@ struct Epilogue {
     }
   }
 
+  WS_INLINE float column_scale(int matrix, const Tile& tile, uint32 column) const {
+    if constexpr (!SCALES_COLUMNS) return 1.0f;
+    const View<const fp32>& scales = matrix == 0 ? b_scales : up_scales;
+    // The host keeps this step within 32 bits, so that an address takes one instruction.
+    const uint32 step = B_SCALES == Scales::row ? scales.stride[1] * sizeof(float) : 0;
+    const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
+    return *reinterpret_cast<const float*>(first + uint64{column} * step);
+  }
+
   template <class Fragment>
-  WS_INLINE void scale_columns(Fragment& sums, const Tile& tile) const {
+  WS_INLINE void finish_columns(Fragment& sums, const Tile& tile) const {
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES;
-      const uint32 column = lesser(tile.first_column + sums.column(c), N - 1);
-      const View<const fp32>& scales = matrix == 0 ? b_scales : up_scales;
-      // The host keeps this step within 32 bits, so that an address takes one instruction.
-      const uint32 step = B_SCALES == Scales::row ? scales.stride[1] * sizeof(float) : 0;
-      const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
-      const float scale = *reinterpret_cast<const float*>(first + uint64{column} * step);
+      const uint32 column = tile.first_column + sums.column(c);
+      const float scale = column_scale(matrix, tile, lesser(column, N - 1));
+      const float* const biases = (matrix == 0 ? b_bias : up_bias).row(tile.group);
+      const float bias = BIASED && (N % TILE_N == 0 || column < N) ? biases[column] : 0.0f;
 #pragma unroll
-      for (int r = 0; r < Fragment::ROWS; ++r) sums.at(matrix, r, c) *= scale;
+      for (int r = 0; r < Fragment::ROWS; ++r) {
+        float& sum = sums.at(matrix, r, c);
+        sum = BIASED ? fused(sum, scale, bias) : sum * scale;
+      }
     }
   }
 
   template <class Fragment>
-  static WS_INLINE void swiglu(Fragment& sums) {
+  WS_INLINE void join(Fragment& sums) const {
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i) {
       const int r = i % Fragment::ROWS, c = i / Fragment::ROWS;
-      float& gate = sums.at(0, r, c);
-      gate = gate * sigmoid(gate) * sums.at(1, r, c);
+      sums.at(0, r, c) = activate(sums.at(0, r, c), sums.at(1, r, c), alpha, limit);
     }
+  }
+
+  template <class Fragment>
+  static WS_INLINE void divide(Fragment& sums, float scale) {
+    const float inverse = reciprocal(scale);
+#pragma unroll
+    for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i)
+      sums.at(0, i % Fragment::ROWS, i / Fragment::ROWS) *= inverse;
   }
 
   // Columns past N hold zeros, so they never raise a scale.

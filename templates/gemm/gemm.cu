@@ -10,11 +10,14 @@ shared_bytes = "SHARED_BYTES"
 N = { type = "int", min = 1, max = 1073741824, about = "output channels" }
 K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "depth of the sum" }
 DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn"], default = "bf16", about = "type of a and b" }
-OUT = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn"], default = "bf16", about = "type of out; FP8 gets a scale per 128 channels" }
+OUT = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn"], default = "bf16", about = "type of out; see OUT_SCALES for FP8" }
 A_SCALES = { type = "choice", one_of = ["none", "row", "block"], default = "none", about = "what one scale of a covers; a block is 1x128" }
-B_SCALES = { type = "choice", one_of = ["none", "tensor", "row", "block"], default = "none", about = "what one scale of b covers; a block is 128x128" }
+B_SCALES = { type = "choice", one_of = ["none", "tensor", "row", "block", "mxfp4"], default = "none", about = "what one scale of b covers; a block is 128x128, and mxfp4 means packed weights" }
+OUT_SCALES = { type = "choice", one_of = ["block", "tensor"], default = "block", about = "an FP8 result gets a scale per 128 channels, or is divided by a given one" }
 GROUPING = { type = "choice", one_of = ["dense", "ends", "row_ids", "masked"], default = "dense", about = "how rows are assigned to matrices of b" }
-GATED = { type = "bool", default = false, about = "out = silu(a b^T) * (a up^T)" }
+GATED = { type = "bool", default = false, about = "out joins a b^T and a up^T by ACTIVATION" }
+ACTIVATION = { type = "choice", one_of = ["silu", "clamped_silu", "gelu", "gelu_tanh"], default = "silu", about = "of a gated product" }
+BIASED = { type = "bool", default = false, about = "each output channel of b and up has a bias" }
 TILE_M = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "rows of a tile" }
 TILE_N = { type = "int", min = 16, max = 256, multiple_of = 16, default = 128, about = "output channels of a tile" }
 MMA_N = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "width of one matrix instruction" }
@@ -35,6 +38,10 @@ a_scales = "View<const fp32>"
 b_scales = "View<const fp32>"
 up_scales = "View<const fp32>"
 out_scales = "View<fp32>"
+b_bias = "View<const fp32>"
+up_bias = "View<const fp32>"
+alpha = "fp32"
+limit = "fp32"
 groups = "View<const int32>"
 group_count = "int32"
 m = "int32"
@@ -98,8 +105,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   } else {
     if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
     await_previous_kernel();
-    compute_tiles(shared, Epilogue{a_scales, b_scales, up_scales, out_scales},
-                  Store{out_map, out, out_is_aligned != 0});
+    compute_tiles(
+        shared, Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit},
+        Store{out_map, out, out_is_aligned != 0});
   }
 
   // The other block of a pair may still be signalling this one's barriers.

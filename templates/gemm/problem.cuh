@@ -1,8 +1,9 @@
 // The parameters that every GEMM template has.
 #pragma once
-#include "include/numeric.cuh"
+#include "include/mxfp4.cuh"
 
-enum class Scales { none, tensor, row, block };
+enum class Scales { none, tensor, row, block, mxfp4 };
+enum class Activation { silu, clamped_silu, gelu, gelu_tanh };
 enum class Grouping { dense, ends, row_ids, masked };
 enum class Pair { none, share_a, share_b };
 
@@ -13,8 +14,11 @@ constexpr int N = {{N}};
 constexpr int K = {{K}};
 constexpr Scales A_SCALES = Scales::{{A_SCALES}};
 constexpr Scales B_SCALES = Scales::{{B_SCALES}};
+constexpr Scales OUT_SCALES = Scales::{{OUT_SCALES}};
 constexpr Grouping GROUPING = Grouping::{{GROUPING}};
 constexpr bool GATED = {{GATED}};
+constexpr Activation ACTIVATION = Activation::{{ACTIVATION}};
+constexpr bool BIASED = {{BIASED}};
 constexpr int TILE_M = {{TILE_M}};
 constexpr int TILE_N = {{TILE_N}};
 constexpr int SHARED_BYTES = {{SHARED_BYTES}};
@@ -31,11 +35,25 @@ constexpr int STEPS = ceil_div(K, STAGE_DEPTH);
 [[maybe_unused]] constexpr bool LOADS_SCALES =
     A_SCALES == Scales::block || B_SCALES == Scales::block;
 
+// Whether the epilogue works out a scale for each 128 channels of a row.
+constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;
+
+constexpr bool IS_MXFP4 = B_SCALES == Scales::mxfp4;
+constexpr int TILE_UNITS = TILE_N / mxfp4::UNIT_ROWS;
+
 struct alignas(1024) Stage {
   uint8 a[TILE_M][ROW_BYTES];
-  uint8 b[MATRICES][TILE_N][ROW_BYTES];
+  uint8 b[MATRICES][IS_MXFP4 ? TILE_UNITS * sizeof(mxfp4::Unit) / ROW_BYTES : TILE_N][ROW_BYTES];
+
+  // What `b` holds if it is MXFP4.
+  WS_INLINE const mxfp4::Unit* units(int matrix) const {
+    return reinterpret_cast<const mxfp4::Unit*>(b[matrix]);
+  }
 };
 
+static_assert(!IS_MXFP4 || (is_same<In, bf16> && TILE_N % 64 == 0),
+              "MXFP4 takes bf16 activations, and tiles of a multiple of 64 channels");
 static_assert(!is_fp8<In> || is_same<In, NativeFp8>, "this target has the other FP8 format");
 static_assert(is_fp8<In> == (A_SCALES != Scales::none), "FP8 needs A_SCALES; others take none");
-static_assert(is_fp8<In> == (B_SCALES != Scales::none), "FP8 needs B_SCALES; others take none");
+static_assert(is_fp8<In> == (B_SCALES != Scales::none) || IS_MXFP4,
+              "FP8 needs B_SCALES; others take none");

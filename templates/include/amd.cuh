@@ -83,6 +83,15 @@ WS_INLINE float max_of(float a, float b) { return __builtin_fmaxf(a, b); }
 WS_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
 WS_INLINE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950408889634f); }
 WS_INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+WS_INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+WS_INLINE uint32 byte_of(uint32 word, int index) { return word >> 8 * index & 0xff; }
+
+// There is no such instruction, and this cuts off instead of rounding: the products must be exact.
+WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {
+  const float low = bit_cast<float>(a << 16) * bit_cast<float>(b << 16);
+  const float high = bit_cast<float>(a & 0xffff0000) * bit_cast<float>(b & 0xffff0000);
+  return bit_cast<uint32>(low) >> 16 | (bit_cast<uint32>(high) & 0xffff0000);
+}
 
 // ---- Conversions
 

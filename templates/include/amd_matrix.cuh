@@ -44,6 +44,10 @@ WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
         piece(lane_index() % 16, i % PIECES * 4 + lane_index() / 16) + i / PIECES * PITCH);
 }
 
+WS_INLINE Operand of_pairs(const uint32 (&pairs)[4]) {
+  return {bit_cast<Lanes<uint64, 2>>(Lanes<uint32, 4>{pairs[0], pairs[1], pairs[2], pairs[3]})};
+}
+
 template <class T>
 WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 4> d) {
 #ifdef __gfx942__

@@ -147,6 +147,24 @@ WS_INLINE float magnitude(float x) {
   return x;
 }
 
+// a b + c, rounded once. Spelt out, it cannot be fused in one variant and not in another.
+WS_INLINE float fused(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
+// Of two bf16 in each word. Subnormal numbers are kept.
+WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {
+  constexpr uint32 MINUS_ZEROS = 0x80008000;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(MINUS_ZEROS));
+  return a;
+}
+
+WS_INLINE uint32 byte_of(uint32 word, int index) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0x4440 + index));
+  return word;
+}
+
 // Within 2 ulp of 2^(x log2 e); results under 2^-126 become zero.
 WS_INLINE float exponential(float x) {
   x *= 1.4426950408889634f;

@@ -42,6 +42,11 @@ WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
   }
 }
 
+// The operand `b` from decoded pairs, which come in the order of `a`.
+WS_INLINE Operand of_pairs(const uint32 (&pairs)[4]) {
+  return {pairs[0], pairs[2], pairs[1], pairs[3]};
+}
+
 // d += a times b transposed, as two instructions of eight columns.
 WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 #pragma unroll

@@ -31,6 +31,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Chooser {
+  using Type = A;
+};
+template <class A, class B>
+struct Chooser<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Chooser<FIRST, A, B>::Type;
+
 template <class T>
 constexpr bool is_fp8 = is_same<T, e4m3fn> || is_same<T, e4m3fnuz>;
 

@@ -59,6 +59,18 @@ WS_INLINE void multiply(Accumulators& d, Operand a, Operand b, bool accumulate) 
       : "memory");
 }
 
+// The same for a bf16 `a` in registers, always adding. Thread t holds, in a[2j + h], the row that
+// it has in d with that h, and the terms 8j + 2 (t % 4) and the next.
+WS_INLINE void multiply(Accumulators& d, const uint32 (&a)[4], Operand b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n{{MMA_N}}k16.f32.bf16.bf16"
+      " { {{placeholders 0 (div MMA_N 2)}} }, { {{placeholders (div MMA_N 2) 4}} },"
+      " %{{add (div MMA_N 2) 4}}, 1, 1, 1, 0;"
+      : {{operands "+f" "d" (div MMA_N 2)}}
+      : {{operands "r" "a" 4}}, "l"(b.descriptor())
+      : "memory");
+}
+
 // clang-format on
 
 }  // namespace wgmma

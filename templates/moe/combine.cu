@@ -7,7 +7,8 @@ about = "sums each token's rows by weight, in slot order, and adds the shared ex
 [parameters]
 HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "channels of a token" }
 TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of the rows and the result" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of the rows" }
+OUT = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of the result; FP8 is divided by a given scale" }
 WEIGHT = { type = "dtype", one_of = ["fp32", "bf16", "fp16"], default = "fp32", about = "type of the weights" }
 
 [arguments]
@@ -15,13 +16,15 @@ sorted = "View<const DTYPE>"
 rows = "View<const int32>"
 weights = "View<const WEIGHT>"
 shared = "View<const DTYPE>"
-out = "View<DTYPE>"
+out = "View<OUT>"
+out_scale = "View<const fp32>"
 tokens = "int32"
 sorted_rows = "int32"
 */
 #include "include/numeric.cuh"
 
 using Element = {{DTYPE}};
+using Out = {{OUT}};
 constexpr int HIDDEN = {{HIDDEN}};
 constexpr int TOP_K = {{TOP_K}};
 // clang-format on
@@ -65,12 +68,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
         // An unused slot's weight is not even read: it may be NaN.
         if (sources[i] >= sorted_rows) continue;
         pieces[i] = load<WIDTH>(sorted.row(sources[i]) + column);
-        factors[i] = widen(weights(token, first + i));
+        factors[i] = weights.data ? widen(weights(token, first + i)) : 1.0f;
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], factors[i]);
     }
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
-    store(out.row(token) + column, narrow<Element>(sums));
+    if constexpr (is_fp8<Out>) {
+      const float inverse = reciprocal(out_scale(0));
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) sums[i] *= inverse;
+    }
+    store(out.row(token) + column, narrow<Out>(sums));
   }
 }

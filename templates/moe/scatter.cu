@@ -2,7 +2,7 @@
 /* warpsmith
 format = 1
 kernel = "scatter"
-about = "copies each token to its rows, quantising it to block-scaled FP8 if the types differ"
+about = "copies each token to its rows, quantising it to FP8 if the types differ"
 
 [parameters]
 HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "channels of a token" }
@@ -18,6 +18,7 @@ out = "View<OUT>"
 out_scales = "View<fp32>"
 tokens = "int32"
 out_rows = "int32"
+scale_is_given = "int32"
 */
 #include "include/numeric.cuh"
 
@@ -38,14 +39,14 @@ constexpr int COPIES = greater(TOP_K, 1);
 
 // All lanes take part, with zeros past the end of the row.
 template <class T>
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scale) {
+WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scale, bool is_given) {
   float values[WIDTH], largest = 0.0f;
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
     values[i] = widen(piece.at[i]);
     largest = max_of(largest, magnitude(values[i]));
   }
-  scale = fp8_scale(max_across_lanes<1, SCALE_BLOCK / WIDTH>(largest));
+  if (!is_given) scale = fp8_scale(max_across_lanes<1, SCALE_BLOCK / WIDTH>(largest));
   const float inverse = reciprocal(scale);
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) values[i] *= inverse;
@@ -53,7 +54,9 @@ WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scal
 }
 
 // Tokens that already have the rows' type keep their values and their scale.
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<Out, WIDTH>& piece, float&) { return piece; }
+WS_INLINE Vector<Out, WIDTH> quantize(const Vector<Out, WIDTH>& piece, float&, bool) {
+  return piece;
+}
 
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
@@ -71,19 +74,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) targets[i] = TOP_K == 0 ? token : rows(token, i);
     Vector<In, WIDTH> piece = {};
-    float scale = 0.0f;
+    float scale = is_fp8<Out> && scale_is_given ? out_scales(0) : 0.0f;
     if (is_inside) {
       piece = load<WIDTH>(x.row(token) + column);
       if constexpr (is_fp8<In>) scale = x_scales(token, column / SCALE_BLOCK);
     }
-    const Vector<Out, WIDTH> result = quantize(piece, scale);
+    const Vector<Out, WIDTH> result = quantize(piece, scale, scale_is_given);
 
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
       // An unused slot's -1 fails this test too.
       if (!is_inside || targets[i] >= out_rows) continue;
       store(out.row(targets[i]) + column, result);
-      if (is_fp8<Out> && column % SCALE_BLOCK == 0)
+      if (is_fp8<Out> && !scale_is_given && column % SCALE_BLOCK == 0)
         out_scales(targets[i], column / SCALE_BLOCK) = scale;
     }
   }

@@ -5,7 +5,7 @@ kernel = "sort"
 about = "gives each (token, slot) a row, in a stable order by expert"
 
 [parameters]
-EXPERTS = { type = "int", min = 1, max = 1024, about = "valid ids are 0 to EXPERTS - 1" }
+EXPERTS = { type = "int", min = 1, max = 1024, about = "experts that get rows" }
 TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
 DTYPE = { type = "dtype", one_of = ["int32", "int64"], default = "int32", about = "type of the ids" }
 
@@ -14,6 +14,8 @@ ids = "View<const DTYPE>"
 rows = "View<int32>"
 ends = "View<int32>"
 invalid_ids = "View<int32>"
+first_expert = "int32"
+all_experts = "int32"
 slots = "int32"
 log2_warp_slots = "int32"
 */
@@ -68,7 +70,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   const int thread = thread_index(), warp = thread / WARP_SIZE;
   const int first_range = block_index() * WARPS;
   const auto id_of = [&](uint32 slot) -> Id {
-    return slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1;
+    const Id id = slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1;
+    if (id < 0 || id >= all_experts) return id;
+    // Another rank's expert makes an unused slot here.
+    return is_expert(id - first_expert) ? id - first_expert : -1;
   };
 
   admit_next_kernel();

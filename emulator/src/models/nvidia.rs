@@ -17,7 +17,6 @@ pub fn find(opcode: &str) -> Option<Model> {
     use Model::{Thread, Warp};
     Some(match opcode {
         // "Special Registers"
-        "mov.b32" => Thread(|_, f| give(f, f.u32(1))),
         "mov.u32 %tid.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
         "mov.u32 %ctaid.x" => {
             Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
@@ -29,7 +28,13 @@ pub fn find(opcode: &str) -> Option<Model> {
         "abs.f32" => Thread(|_, f| give(f, f.f32(1).abs().to_bits())),
         "ex2.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
         "rcp.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
+        "fma.rn.f32" => Thread(|_, f| give(f, f.f32(1).mul_add(f.f32(2), f.f32(3)).to_bits())),
+        "fma.rn.bf16x2" => Thread(|_, f| give(f, fma_pairs([1, 2, 3].map(|i| f.u32(i))))),
         "popc.b32" => Thread(|_, f| give(f, f.u32(1).count_ones())),
+
+        // "Data Movement and Conversion Instructions: mov" and "prmt"
+        "mov.b32" => Thread(|_, f| give(f, f.u32(1))),
+        "prmt.b32" => Thread(permute),
 
         // "Data Movement and Conversion Instructions: cvt". The first source is the upper half.
         "cvt.f32.f16" => Thread(|_, f| give(f, f16::from_bits(f.u32(1) as u16).to_f32().to_bits())),
@@ -95,6 +100,27 @@ pub fn find(opcode: &str) -> Option<Model> {
         | "fence.mbarrier_init.release.cluster" => NO_EFFECT,
         _ => return None,
     })
+}
+
+/// "Half Precision Floating-Point Instructions: fma". Subnormal numbers are kept.
+fn fma_pairs(words: [u32; 3]) -> u32 {
+    let half = |shift: u32| {
+        let [a, b, c] = words.map(|word| bf16::from_bits((word >> shift) as u16).to_f64());
+        u32::from(bf16::from_f64(a * b + c).to_bits()) << shift
+    };
+    half(0) | half(16)
+}
+
+/// Each four bits of the last operand choose one of the eight bytes of the others.
+fn permute(_: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let bytes = (u64::from(frame.u32(2)) << 32 | u64::from(frame.u32(1))).to_le_bytes();
+    if frame.u32(3) & 0x8888 != 0 {
+        return Err("spreads a sign with prmt, which has no model".into());
+    }
+    give(
+        frame,
+        u32::from_le_bytes([0, 4, 8, 12].map(|at| bytes[(frame.u32(3) >> at & 7) as usize])),
+    )
 }
 
 fn pack(frame: Frame, bits: u32, narrow: fn(f32) -> u16) -> Result<Flow> {

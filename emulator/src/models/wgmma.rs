@@ -51,9 +51,30 @@ pub struct WarpState {
 
 struct Product {
     sums: usize,
-    descriptors: [u64; 2],
+    a: Tall,
+    b: u64,
     format: Format,
     accumulates: bool,
+}
+
+enum Tall {
+    Descriptor(u64),
+    /// The warp's rows, as [depth, 16].
+    Registers(Vec<f32>),
+}
+
+/// "Register Fragments and Shared Memory Matrix Layouts", for the four operands from `first` on.
+fn tall_from_registers(lanes: &[Frame], first: usize, format: Format) -> Vec<f32> {
+    let (per_word, depth) = (4 / format.size(), DEPTH_BYTES / format.size());
+    let mut values = vec![0.0; depth * 16];
+    for (lane, frame) in lanes.iter().enumerate() {
+        for i in 0..4 {
+            let (row, k) = (lane / 4 + i % 2 * 8, lane % 4 * per_word + i / 2 * depth / 2);
+            let word = frame.u32(first + i).to_le_bytes();
+            format.decode(&word, |j, value| values[(k + j) * 16 + row] = value);
+        }
+    }
+    values
 }
 
 fn state<'m>(machine: &'m mut Machine<'_>, lanes: &[Frame]) -> &'m mut WarpState {
@@ -70,11 +91,17 @@ fn start(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     let first = lanes[0];
     let (columns, format) = parse(&first.site.name).ok_or("runs an unknown product")?;
     let registers = columns / 2;
-    let descriptors = [first.u64(registers), first.u64(registers + 1)];
+    // Four registers in place of a descriptor make more operands than any other form has.
+    let (a, at) = match first.site.operands.len() - registers {
+        8.. => (Tall::Registers(tall_from_registers(lanes, registers, format)), registers + 4),
+        _ => (Tall::Descriptor(first.u64(registers)), registers + 1),
+    };
+    let (b, accumulates) = (first.u64(at), first.u32(at + 1) != 0);
     let options: Vec<u32> =
-        (registers + 3..first.site.operands.len()).map(|operand| first.u32(operand)).collect();
-    if !matches!(options[..], [1, 1] | [1, 1, 0, 0])
-        || descriptors.iter().any(|descriptor| descriptor >> 62 != 1)
+        (at + 2..first.site.operands.len()).map(|operand| first.u32(operand)).collect();
+    if !matches!(options[..], [1, 1] | [1, 1, 0] | [1, 1, 0, 0])
+        || b >> 62 != 1
+        || matches!(a, Tall::Descriptor(a) if a >> 62 != 1)
     {
         return Err(
             "negates, transposes or uses another swizzle than 128 bytes, which has no model".into(),
@@ -103,12 +130,7 @@ fn start(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
             state.sums[free] = Some(values);
             free
         });
-    state.open.push(Product {
-        sums,
-        descriptors,
-        format,
-        accumulates: first.u32(registers + 2) != 0,
-    });
+    state.open.push(Product { sums, a, b, format, accumulates });
     for frame in lanes {
         (0..registers)
             .for_each(|register| frame.set(register, TOKEN | (sums << 8 | register) as u32));
@@ -122,10 +144,15 @@ fn wait(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
         batches.drain(..batches.len().saturating_sub(lanes[0].u32(0) as usize)).collect();
     let (block, first_row) =
         (machine.threads[thread].block, machine.threads[thread].index / 32 % 4 * 16);
-    for Product { sums, descriptors: [a, b], format, accumulates } in due.into_iter().flatten() {
+    for Product { sums, a, b, format, accumulates } in due.into_iter().flatten() {
         let mut values = state(machine, lanes).sums[sums].take().unwrap_or_default();
         let columns = values.len() / 16;
-        let a = matrix::shared_operand(machine, block, a, format, first_row, 16)?;
+        let a = match a {
+            Tall::Descriptor(a) => {
+                matrix::shared_operand(machine, block, a, format, first_row, 16)?
+            }
+            Tall::Registers(values) => values,
+        };
         let b = matrix::shared_operand(machine, block, b, format, 0, columns)?;
         if !accumulates {
             values.fill(0.0);

@@ -14,6 +14,9 @@ use crate::target::MainLoop;
 const CYCLE: f32 = 0.63;
 /// For each 64 rows of the tall operand that a matrix instruction reads again.
 const TALL_READ: f32 = 0.3;
+/// Cycles to decode the MXFP4 of one instruction, and the share of its width that this does not hide.
+const DECODE: f32 = 20.0;
+const DECODE_WIDTH: f32 = 0.35;
 /// From a stage's last matrix instruction to its result.
 const LATENCY: f32 = 25.0;
 /// Adding one FP8 partial sum: when another warpgroup fills the gap, and when none does.
@@ -116,7 +119,7 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let compute = spread.waves * tile;
 
     let row_bytes = (shape.k * shape.dtype.size()) as f32;
-    let weights = (shape.n * shape.matrices()) as f32 * row_bytes;
+    let weights = (shape.n * shape.matrices()) as f32 * row_bytes * shape.weight_ratio();
     let activations = rows_per_group.max(1.0) * (row_bytes + (shape.n * shape.out.size()) as f32);
     let slowdown = 1.0
         + STARVED * (1.0 - spread.fill * spread.waves).max(0.0)
@@ -143,8 +146,9 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     }
     let (sums, width) = (tiling.sums(shape) as f32, tiling.mma_width(shape) as f32);
     let parts = 2.0 * sums / width;
-    // A narrow instruction waits for shared memory, not for the arithmetic.
-    let multiply = 4.0 * parts * (width / 2.0).max((64.0 + width) / 4.0) * CYCLE;
+    // A narrow instruction waits for shared memory or for decoding, not for the arithmetic.
+    let least = if shape.is_mxfp4() { DECODE + DECODE_WIDTH * width } else { (64.0 + width) / 4.0 };
+    let multiply = 4.0 * parts * (width / 2.0).max(least) * CYCLE;
     let (shared, alone) = if shape.dtype.is_fp8() {
         let scales = if tiling.swapped {
             ROW_SCALE * tiling.rows as f32
@@ -169,7 +173,7 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
         (rows * STAGE_ROW_BYTES) as f32 * if tiling.pair == shared_in { 0.5 } else { 1.0 }
     };
     let contention = L2_A * loaded(tiling.rows, Pair::ShareA)
-        + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB);
+        + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB) * shape.weight_ratio();
     tensor_cores.max(multiply + alone).max(feed).max(if shape.dtype.is_fp8() {
         ISSUE_FP8
     } else {

@@ -1,5 +1,6 @@
 //! Matrix products, dense and grouped.
 
+pub(crate) mod activation;
 mod cost;
 pub(crate) mod plan;
 pub(crate) mod problem;
@@ -11,6 +12,7 @@ mod tma;
 pub(crate) mod trial;
 mod warp;
 
+pub use self::activation::Activation;
 use self::tiling::Tiling;
 use super::{Operand, Work};
 use crate::{Result, Stream, TensorView};
@@ -32,9 +34,10 @@ pub enum Groups<'a> {
 
 /// `out = a × bᵀ`, with `a` as `[M, K]`, `b` as `[N, K]` and `out` as `[M, N]`.
 ///
-/// `a` and `b` are both bf16, fp16 or FP8, and sums are kept in fp32. K is a multiple of 8, and
-/// their rows are contiguous and start at multiples of 16 bytes. `out` is bf16, fp16, fp32, or FP8
-/// with a scale written for each 1x128 block. Rows of `out` that belong to no group are not touched.
+/// `a` and `b` are both bf16, fp16 or FP8, or `a` is bf16 and `b` is [MXFP4](crate::mxfp4). Sums are
+/// kept in fp32. K is a multiple of 8, and rows are contiguous and start at multiples of 16 bytes.
+/// `out` is bf16, fp16, fp32, or FP8 with [scales](Operand). Rows of `out` that belong to no group
+/// are not touched.
 ///
 /// ```no_run
 /// use warpsmith::{DType, Device, Gemm, Stream, Tensor};
@@ -52,6 +55,9 @@ pub struct Gemm<'a> {
     a: Operand<'a>,
     b: Operand<'a>,
     up: Option<Operand<'a>>,
+    activation: Activation,
+    /// Of `b` and of `up`.
+    biases: [Option<TensorView<'a>>; 2],
     out: Operand<'a>,
     groups: Option<Groups<'a>>,
     expected_rows: Option<usize>,
@@ -72,6 +78,8 @@ impl<'a> Gemm<'a> {
             a: a.into(),
             b: b.into(),
             up: None,
+            activation: Activation::Silu,
+            biases: [None; 2],
             out: out.into(),
             groups: None,
             expected_rows: None,
@@ -91,10 +99,20 @@ impl<'a> Gemm<'a> {
         Self { expected_rows: Some(rows), ..self }
     }
 
-    /// Makes it `out = silu(a × bᵀ) ⊙ (a × upᵀ)`. `up` has the shape and format of `b`, and both
+    /// Makes it `out = activation(a × bᵀ, a × upᵀ)`. `up` has the shape and format of `b`, and both
     /// may be views of one tensor.
-    pub fn swiglu(self, up: impl Into<Operand<'a>>) -> Self {
-        Self { up: Some(up.into()), ..self }
+    pub fn gated(self, up: impl Into<Operand<'a>>, activation: Activation) -> Self {
+        Self { up: Some(up.into()), activation, ..self }
+    }
+
+    /// Adds fp32 `[N]`, or `[groups, N]`, to each row of `a × bᵀ`. Its rows are contiguous.
+    pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
+        Self { biases: [Some(bias.into()), self.biases[1]], ..self }
+    }
+
+    /// The same for `a × upᵀ`. A gated product has both biases or neither.
+    pub fn up_bias(self, bias: impl Into<TensorView<'a>>) -> Self {
+        Self { biases: [self.biases[0], Some(bias.into())], ..self }
     }
 
     /// Puts the product on `stream`, compiling its kernel if this is the first use.

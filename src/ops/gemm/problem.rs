@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{Gemm, Groups};
+use super::{Gemm, Groups, activation::Curve};
 use crate::{
-    DType, Result, Target,
+    DType, Result, Target, TensorView,
     error::require,
     ops::{Operand, SCALE_BLOCK, Work, operand::Scales, rules::Checked},
     target::MainLoop,
@@ -44,13 +44,60 @@ pub(crate) struct Shape {
     pub out: DType,
     pub a_scaling: Scaling,
     pub b_scaling: Scaling,
-    pub gated: bool,
+    pub out_scaling: Scaling,
+    /// The activation, if the product is gated.
+    pub gate: Option<Curve>,
+    pub biased: bool,
+    /// Whether every tiling must add in the same order.
+    pub is_batch_invariant: bool,
 }
 
 impl Shape {
+    /// A dense product with a 16-bit result, block-scaled if it is FP8.
+    pub fn plain(target: Target, main_loop: MainLoop, dtype: DType, n: usize, k: usize) -> Self {
+        let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
+        Self {
+            target,
+            main_loop,
+            n,
+            k,
+            groups: 1,
+            grouping: Grouping::Dense,
+            dtype,
+            out: if dtype.is_fp8() { DType::Bf16 } else { dtype },
+            a_scaling: scaling,
+            b_scaling: scaling,
+            out_scaling: Scaling::None,
+            gate: None,
+            biased: false,
+            is_batch_invariant: false,
+        }
+    }
+
+    /// With the main loop that can run it. tcgen05 takes no operand from registers, where MXFP4
+    /// is decoded.
+    pub fn settled(self) -> Self {
+        let falls_back = self.is_mxfp4() && self.main_loop == MainLoop::Tcgen05;
+        Self { main_loop: if falls_back { MainLoop::Warp } else { self.main_loop }, ..self }
+    }
+
+    pub fn is_mxfp4(&self) -> bool {
+        self.b_scaling == Scaling::Mxfp4
+    }
+
+    /// Whether the result gets a scale for each block, which a tile must then be as wide as.
+    pub fn writes_scales(&self) -> bool {
+        self.out_scaling == Scaling::Block
+    }
+
+    /// Bytes of weights for each byte of activations at the same depth.
+    pub fn weight_ratio(&self) -> f32 {
+        if self.is_mxfp4() { 17.0 / 64.0 } else { 1.0 }
+    }
+
     /// Matrices of weights that one output needs.
     pub fn matrices(&self) -> usize {
-        1 + usize::from(self.gated)
+        1 + usize::from(self.gate.is_some())
     }
 }
 
@@ -58,10 +105,13 @@ impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { n, k, dtype, out, .. } = self;
         write!(f, "{dtype}")?;
-        if dtype.is_fp8() {
+        if self.b_scaling != Scaling::None {
             write!(f, "({},{})", self.a_scaling.name(), self.b_scaling.name())?;
         }
-        write!(f, "{}->{out} {}", if self.gated { " swiglu" } else { "" }, self.grouping.name())?;
+        f.write_str(if self.biased { " biased" } else { "" })?;
+        self.gate.map(|curve| write!(f, " {}", curve.name())).transpose()?;
+        let scaled = if self.out_scaling == Scaling::Tensor { "(tensor)" } else { "" };
+        write!(f, "->{out}{scaled} {}", self.grouping.name())?;
         if self.grouping != Grouping::Dense {
             write!(f, "({})", self.groups)?;
         }
@@ -93,6 +143,9 @@ pub(super) struct Problem<'a> {
     pub up: Option<Matrix<'a>>,
     pub out: Matrix<'a>,
     pub groups: Option<Checked<'a>>,
+    pub biases: [Option<TensorView<'a>>; 2],
+    /// The activation's `alpha` and `limit`.
+    pub constants: [f32; 2],
 }
 
 impl<'a> Gemm<'a> {
@@ -114,7 +167,17 @@ impl<'a> Gemm<'a> {
             .of_type(&work.operand_types())?
             .of_rank(b_names)?
             .with_columns_in_eights()?;
-        let [groups, n, k] = b.extents();
+        let ([groups, n, k], dtype) = (b.extents(), b.dtype());
+        require!(
+            self.biases[1].is_some() == (self.up.is_some() && self.biases[0].is_some()),
+            "up_bias",
+            "must be given if, and only if, `up` and `bias` are"
+        );
+        let bias_of = |name: &'static str, bias: Option<TensorView<'a>>| {
+            bias.map(|bias| work.check_bias(Checked { name: name.into(), ..b }, bias)).transpose()
+        };
+        let biases = [bias_of(b_name, self.biases[0])?, bias_of(up_name, self.biases[1])?];
+        let (curve, constants) = self.activation.check()?;
         let m = self.a.values.extents()[1];
         let input = |name,
                      operand: &Operand<'a>,
@@ -123,8 +186,9 @@ impl<'a> Gemm<'a> {
                      block_rows|
          -> Result<Matrix<'a>> {
             let values = work.check(name, operand.values)?.of_type(&[b.dtype()])?.of_rank(names)?;
-            let values = values.of_shape(names, shape)?.with_aligned_rows()?;
-            Ok(Matrix { values, scales: operand.input_scales(work, name, block_rows)? })
+            let (values, scales) =
+                operand.stored(work, values.of_shape(names, shape)?, block_rows)?;
+            Ok(Matrix { values, scales })
         };
         let weights = |name, operand| input(name, operand, b_names, b.shape(), SCALE_BLOCK);
         let a = input(a_name, &self.a, a_names, &[groups, m, k][a_from..], 1)?;
@@ -147,7 +211,8 @@ impl<'a> Gemm<'a> {
             .tensors()
             .chain(b.tensors())
             .chain(up.into_iter().flat_map(Matrix::tensors))
-            .chain(group_info);
+            .chain(group_info)
+            .chain(biases.into_iter().flatten());
         let values = work
             .check(out_name, self.out.values)?
             .of_type(&work.result_types())?
@@ -157,9 +222,11 @@ impl<'a> Gemm<'a> {
             .apart_from(inputs.clone())?;
         let out = Matrix { values, scales: self.out.output_scales(work, out_name)? };
         if let Some(scales) = out.scales.given {
-            scales.apart_from(inputs.chain([values]))?;
-            require!(k > 0, a_name, "must have K above 0 for an FP8 result");
+            let is_written = out.scales.scaling == Scaling::Block;
+            scales.apart_from(inputs.filter(|_| is_written).chain([values]))?;
         }
+        let is_plain = out.scales.given.is_none() && biases[0].is_none();
+        require!(k > 0 || is_plain, a_name, "must have K above 0 for a bias or an FP8 result");
 
         let capacity =
             if grouping == Grouping::Masked { m as f32 } else { m as f32 / groups.max(1) as f32 };
@@ -171,7 +238,7 @@ impl<'a> Gemm<'a> {
             k,
             groups,
             grouping,
-            dtype: b.values.dtype(),
+            dtype,
             out: values.dtype(),
             // One scale for all of `a` is a scale for each row, with stride 0.
             a_scaling: if a.scales.scaling == Scaling::Tensor {
@@ -180,9 +247,13 @@ impl<'a> Gemm<'a> {
                 a.scales.scaling
             },
             b_scaling: b.scales.scaling,
-            gated: up.is_some(),
+            out_scaling: out.scales.scaling,
+            gate: up.map(|_| curve),
+            biased: biases[0].is_some(),
+            is_batch_invariant: work.is_batch_invariant,
         };
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows.max(1) as f32));
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups: group_info })
+        let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
+        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants })
     }
 }

@@ -9,16 +9,21 @@ use super::{
     warp,
 };
 use crate::{
-    Error, Result,
+    Error, Result, TensorView,
     device::{Argument, Grid, Rows, TensorMap},
     error::require,
-    ops::{MAX_EXTENT, ROW_ALIGNMENT, Work, operand::Scales, rules::Checked},
+    ops::{
+        MAX_EXTENT, ROW_ALIGNMENT, Work,
+        mxfp4::{UNIT_BYTES, UNIT_ROWS},
+        operand::Scales,
+        rules::Checked,
+    },
     runtime::Step,
     target::MainLoop,
 };
 
 pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<()> {
-    let Problem { shape, m, rows_per_group, a, b, up, out, groups } = problem;
+    let Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants } = problem;
     if out.values.is_empty() || shape.groups == 0 {
         return Ok(());
     }
@@ -48,7 +53,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
     let out_is_aligned =
         out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
-    let mut arguments = Vec::with_capacity(16);
+    let mut arguments = Vec::with_capacity(20);
     let (threads, blocks, scales_are_mapped) = if shape.main_loop == MainLoop::Warp {
         arguments.extend(
             [Some(a), Some(b), up.as_ref()]
@@ -68,6 +73,10 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         b.scales.into(),
         up.map_or(Scales::NONE, |up| up.scales).into(),
         out.scales.into(),
+        biases[0].into(),
+        biases[1].into(),
+        Argument::Fp32(constants[0]),
+        Argument::Fp32(constants[1]),
         groups.map(|groups| groups.view).into(),
         shape.groups.into(),
         Argument::from(*m),
@@ -107,7 +116,10 @@ fn tensor_maps(
             is_swizzled: false,
             ..TensorMap::new(&columns, 1, 4 * tiling.scale_rows(shape))
         });
-    let weights = |matrix| load_map(matrix, tiling.columns, Pair::ShareB);
+    let weights = |matrix: &Matrix<'_>| match shape.is_mxfp4() {
+        true => units_map(&matrix.values, tiling.columns),
+        false => load_map(matrix, tiling.columns, Pair::ShareB),
+    };
     [
         Some(load_map(a, tiling.rows, Pair::ShareA)),
         Some(weights(b)),
@@ -115,6 +127,21 @@ fn tensor_maps(
         scales_map,
         out_map,
     ]
+}
+
+/// Packed MXFP4, with a unit as a row and a slice of any matrix as a batch. A box has at most 256
+/// elements across, so they are words.
+fn units_map(packed: &TensorView<'_>, tile_columns: usize) -> TensorMap {
+    let [groups, slices, bytes] = packed.extents();
+    TensorMap {
+        address: packed.address,
+        element_bytes: 4,
+        extents: [UNIT_BYTES / 4, bytes / UNIT_BYTES, groups * slices].map(|extent| extent as u64),
+        pitches: [UNIT_BYTES, bytes].map(|pitch| pitch as u64),
+        box_row_bytes: UNIT_BYTES,
+        box_rows: tile_columns / UNIT_ROWS,
+        is_swizzled: false,
+    }
 }
 
 /// An empty sum is zero. This writes every row, whether or not a group uses it.

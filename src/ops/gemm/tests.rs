@@ -1,7 +1,9 @@
 use proptest::prelude::*;
 
 use super::{
-    Gemm, Groups, plan,
+    Activation, Gemm, Groups,
+    activation::Curve,
+    plan,
     problem::{Grouping, Scaling, Shape},
     tiling::Tiling,
 };
@@ -29,6 +31,8 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
     };
     let (a8, b8) = (fp8(&[5, 256], &[5, 2]), fp8(&[24, 256], &[1, 2]));
     let experts = imaginary(Bf16, &[3, 24, 64]);
+    let packed =
+        |shape: &[usize]| crate::mxfp4::weights(imaginary(DType::Uint8, shape), 24, 64).unwrap();
     let mut elsewhere = a;
     elsewhere.device = DeviceId::Cuda(1);
     for (gemm, start, part) in [
@@ -68,7 +72,11 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
             "scales of a: ",
             "fp32",
         ),
-        (Gemm::new(a8, b8, out).swiglu(fp8(&[24, 256], &[24])), "up: ", "same way as b"),
+        (
+            Gemm::new(a8, b8, out).gated(fp8(&[24, 256], &[24]), Activation::Silu),
+            "up: ",
+            "same way as b",
+        ),
         (
             Gemm::new(a, experts, out).grouped(Groups::Ends(imaginary(Int64, &[3]))),
             "ends: ",
@@ -84,6 +92,22 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
             "a: ",
             "[groups, M, K]",
         ),
+        (Gemm::new(a, b, out).bias(imaginary(Fp32, &[5])), "bias of b: ", "[24], not [5]"),
+        (Gemm::new(a, b, out).bias(imaginary(Bf16, &[24])), "bias of b: ", "fp32"),
+        (
+            Gemm::new(a, b, out).gated(b, Activation::Silu).bias(imaginary(Fp32, &[24])),
+            "up_bias: ",
+            "must be given",
+        ),
+        (
+            Gemm::new(a, b, out).gated(b, Activation::ClampedSilu { alpha: 1.0, limit: f32::NAN }),
+            "activation: ",
+            "positive limit",
+        ),
+        (Gemm::new(a, packed(&[1, 544]), out), "b: ", "[1, 1088], not [1, 544]"),
+        (Gemm::new(imaginary(Fp16, &[5, 64]), packed(&[1, 1088]), out), "a: ", "must be bf16"),
+        (Gemm::new(packed(&[1, 1088]), b, imaginary(Bf16, &[24, 24])), "a: ", "only weights"),
+        (Gemm::new(a, b, out).gated(packed(&[1, 1088]), Activation::Silu), "up: ", "same way as b"),
         (Gemm::new(imaginary(Bf16, &[1 << 31, 64]), b, out), "a: ", "2^30"),
     ] {
         assert_refused(plan_on(gemm, 132), start, part);
@@ -144,44 +168,30 @@ fn any_shape() -> impl Strategy<Value = Shape> {
     ]);
     let types =
         (prop::sample::select(vec![Bf16, E4m3fn]), prop::sample::select(vec![Bf16, Fp32, E4m3fn]));
-    (
-        1..40_000usize,
-        1..3000usize,
-        1..1024usize,
-        grouping,
-        types,
-        any::<bool>(),
-        prop::sample::select(&Target::ALL[..]),
+    let sizes = (1..40_000usize, 1..3000usize, 1..1024usize);
+    (sizes, grouping, types, any::<[bool; 3]>(), prop::sample::select(&Target::ALL[..])).prop_map(
+        |(
+            (n, eights, groups),
+            grouping,
+            (dtype, out),
+            [gated, packed, is_batch_invariant],
+            target,
+        ): (_, _, (DType, DType), _, Target)| {
+            let native = |dtype: DType| if dtype.is_fp8() { target.fp8() } else { dtype };
+            let plain = Shape::plain(target, target.main_loop(), native(dtype), n, 8 * eights);
+            let shape = Shape {
+                groups: if grouping == Grouping::Dense { 1 } else { groups },
+                grouping,
+                out: native(out),
+                b_scaling: if packed && dtype == Bf16 { Scaling::Mxfp4 } else { plain.b_scaling },
+                out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
+                gate: bool::then_some(gated, Curve::Silu),
+                is_batch_invariant,
+                ..plain
+            };
+            shape.settled()
+        },
     )
-        .prop_map(
-            |(n, eights, groups, grouping, (dtype, out), gated, target): (
-                _,
-                _,
-                _,
-                _,
-                (DType, DType),
-                _,
-                Target,
-            )| {
-                let [dtype, out] =
-                    [dtype, out].map(|dtype| if dtype.is_fp8() { target.fp8() } else { dtype });
-                let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
-                let groups = if grouping == Grouping::Dense { 1 } else { groups };
-                Shape {
-                    target,
-                    main_loop: target.main_loop(),
-                    n,
-                    k: 8 * eights,
-                    groups,
-                    grouping,
-                    dtype,
-                    out,
-                    a_scaling: scaling,
-                    b_scaling: scaling,
-                    gated,
-                }
-            },
-        )
 }
 
 proptest! {
@@ -190,6 +200,7 @@ proptest! {
     fn any_call_chooses_from_the_menu_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
         let chosen = plan::choose(&shape, rows, sms);
         prop_assert!(Tiling::all(&shape).contains(&chosen.tiling));
+        prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());
         let menu = plan::menu(&shape, rows + more);
         prop_assert!(menu.len() <= 11 && menu.iter().any(|choice| choice.variant == chosen.variant));

@@ -2,9 +2,14 @@
 
 use std::fmt;
 
-use super::{problem::Shape, warp};
+use super::{
+    activation::Curve,
+    problem::{Scaling, Shape},
+    warp,
+};
 use crate::{
     jit::Variant,
+    ops::mxfp4::{UNIT_BYTES, UNIT_ROWS},
     target::MainLoop,
     template::{Template, Value},
 };
@@ -70,7 +75,9 @@ impl Tiling {
     }
 
     pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
-        (self.rows + self.columns * shape.matrices()) * STAGE_ROW_BYTES
+        let per_column = if shape.is_mxfp4() { UNIT_BYTES / UNIT_ROWS } else { STAGE_ROW_BYTES };
+        (self.rows * STAGE_ROW_BYTES + self.columns * shape.matrices() * per_column)
+            .next_multiple_of(1024)
     }
 
     pub fn variant(&self, shape: &Shape) -> Variant {
@@ -96,7 +103,13 @@ impl Tiling {
             ("A_SCALES", shape.a_scaling.name().into()),
             ("B_SCALES", shape.b_scaling.name().into()),
             ("GROUPING", shape.grouping.name().into()),
-            ("GATED", shape.gated.into()),
+            (
+                "OUT_SCALES",
+                if shape.out_scaling == Scaling::Tensor { "tensor" } else { "block" }.into(),
+            ),
+            ("GATED", shape.gate.is_some().into()),
+            ("ACTIVATION", shape.gate.unwrap_or(Curve::Silu).name().into()),
+            ("BIASED", shape.biased.into()),
             ("TILE_M", self.rows.into()),
             ("TILE_N", self.columns.into()),
         ];

@@ -13,7 +13,7 @@ impl Tiling {
         let fits = |tiling: &Self| {
             tiling.wide(shape) <= 256
                 && tiling.stages(shape) >= 3
-                && (!shape.out.is_fp8() || tiling.columns == SCALE_BLOCK)
+                && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
         };
         all.into_iter().filter(fits).collect()
     }
@@ -31,6 +31,17 @@ impl Tiling {
                     ..plain
                 }));
             }
+        }
+        if shape.is_mxfp4() {
+            // It has only the swapped form, which must therefore serve many rows too.
+            let many =
+                [80, 112, 144, 160, 176].map(|rows| [128, 256].map(|columns| (rows, columns)));
+            let swapped = |(rows, columns)| Self { rows, columns, swapped: true, ..plain };
+            all.extend(many.into_iter().flatten().map(swapped));
+            let large = all.iter().filter(|tiling| tiling.rows >= 96 && tiling.split == 1);
+            all.extend(
+                large.map(|&tiling| Self { pair: Pair::ShareA, ..tiling }).collect::<Vec<_>>(),
+            );
         }
         let widths: [(usize, &[usize]); 2] = [
             (64, &[16, 32, 48, 64, 96, 112, 128, 192, 256]),
@@ -60,9 +71,11 @@ impl Tiling {
         let stages = self.stages(shape);
         let one_pass = Self { store_passes: 1, ..*self }.stages(shape);
         self.wide(shape) <= 256
-            && self.registers(shape) <= 200
+            && self.registers(shape) <= if shape.is_mxfp4() { 208 } else { 200 }
             && stages >= 3
-            && (!shape.out.is_fp8() || self.columns == SCALE_BLOCK)
+            && (self.swapped || !shape.is_mxfp4())
+            && (self.split == 1 || !shape.is_batch_invariant)
+            && (!shape.writes_scales() || self.columns == SCALE_BLOCK)
             && (shape.grouping != Grouping::RowIds || 128usize.is_multiple_of(self.rows))
             // A group's last rows would leave half of such a pair idle.
             && (self.pair != Pair::ShareB || shape.grouping == Grouping::Dense)
@@ -113,7 +126,9 @@ impl Tiling {
         // Unrounded results stay in their registers while the channels' scales arrive.
         let channel_scales =
             if shape.b_scaling == Scaling::Row && shape.out.size() == 4 { 16 } else { 0 };
-        self.sums(shape) + partial + row_scales + runs + channel_scales
+        // Two batches of decoded operands.
+        let decoded = if shape.is_mxfp4() { 32 * self.sums(shape) / self.rows } else { 0 };
+        self.sums(shape) + decoded + partial + row_scales + runs + channel_scales
     }
 
     /// Stretches of columns that each fetch their own block scale.

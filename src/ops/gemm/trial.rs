@@ -4,10 +4,7 @@
 //! This catches wrong results and kernels that do not compile or load. It cannot recover from a
 //! kernel that hangs or faults.
 
-use super::{
-    problem::{Grouping, Scaling, Shape},
-    tiling::Tiling,
-};
+use super::{problem::Shape, tiling::Tiling};
 use crate::{
     DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, jit::Variant, target::MainLoop,
 };
@@ -52,23 +49,7 @@ pub(crate) fn main_loop(device: &Device) -> MainLoop {
 pub(crate) fn variants() -> impl Iterator<Item = Variant> {
     let [_, n, k] = SIZES;
     TYPES.into_iter().flat_map(move |dtype| {
-        let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
-        LOOPS.map(|main_loop| {
-            let (target, grouping, out) = (Target::Sm100a, Grouping::Dense, DType::Bf16);
-            TILING.variant(&Shape {
-                target,
-                main_loop,
-                n,
-                k,
-                groups: 1,
-                grouping,
-                dtype,
-                out,
-                a_scaling: scaling,
-                b_scaling: scaling,
-                gated: false,
-            })
-        })
+        LOOPS.map(|main_loop| TILING.variant(&Shape::plain(Target::Sm100a, main_loop, dtype, n, k)))
     })
 }
 
@@ -94,7 +75,7 @@ fn loops_agree(device: &Device) -> Result<bool> {
             let scales = dtype
                 .is_fp8()
                 .then(|| tensor(&stream, DType::Fp32, [scale_rows, k.div_ceil(128)], &[1.0, 2.0]));
-            Ok(Operand { values, scales: scales.transpose()?.map(Tensor::view) })
+            Ok(scales.transpose()?.map_or(values.into(), |scales| Operand::scaled(values, scales)))
         };
         let (a, b) = (operand(m, m)?, operand(n, n.div_ceil(128))?);
         let mut results = Vec::new();

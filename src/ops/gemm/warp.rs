@@ -63,7 +63,8 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
         (128, 256),
     ];
     let suits = |tiling: &Tiling| {
-        Block::of(shape, tiling).is_some() && (!shape.out.is_fp8() || tiling.columns == SCALE_BLOCK)
+        Block::of(shape, tiling).is_some()
+            && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
     };
     tiles.into_iter().map(|(rows, columns)| Tiling::plain(rows, columns)).filter(suits).collect()
 }

@@ -2,11 +2,13 @@
 
 use super::slots_of;
 use crate::{
-    DType, Result, Stream, TensorView,
+    DType, Operand, Result, Stream, TensorView,
+    error::require,
     jit::Variant,
     ops::{
         Work,
-        rules::{FLOATS, HALVES},
+        operand::Scaling,
+        rules::{Checked, FLOATS, HALVES},
     },
     template::builtin,
 };
@@ -15,27 +17,25 @@ use crate::{
 ///
 /// `sorted` is `[any, hidden]`; `shared` and `out` are `[tokens, hidden]`, and may be the same
 /// tensor; all are bf16 or all fp16. A slot whose row lies outside `sorted` adds nothing, whatever
-/// its weight.
+/// its weight. Without `weights` each is 1. `out` may also be FP8, with one scale that it is divided by.
 pub fn combine<'a>(
     stream: &Stream,
     sorted: impl Into<TensorView<'a>>,
     rows: impl Into<TensorView<'a>>,
-    weights: impl Into<TensorView<'a>>,
+    weights: Option<TensorView<'a>>,
     shared: Option<TensorView<'a>>,
-    out: impl Into<TensorView<'a>>,
+    out: impl Into<Operand<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| {
-        plan(work, sorted.into(), rows.into(), weights.into(), shared, out.into())
-    })
+    Work::run(stream, |work| plan(work, sorted.into(), rows.into(), weights, shared, out.into()))
 }
 
 pub(super) fn plan(
     work: &mut Work,
     sorted: TensorView<'_>,
     rows: TensorView<'_>,
-    weights: TensorView<'_>,
+    weights: Option<TensorView<'_>>,
     shared: Option<TensorView<'_>>,
-    out: TensorView<'_>,
+    out: Operand<'_>,
 ) -> Result<()> {
     const THREADS: usize = 128;
     const WIDTH: usize = 8;
@@ -48,19 +48,25 @@ pub(super) fn plan(
     let [_, sorted_rows, hidden] = sorted.extents();
     let rows = work.check("rows", rows)?.of_type(&[DType::Int32])?;
     let (tokens, top_k) = slots_of(rows)?;
-    let weights = work
-        .check("weights", weights)?
-        .of_type(&FLOATS)?
-        .of_shape(&["tokens", "top_k"], &[tokens, top_k])?;
-    let by_token = |name, view| {
+    let weights = weights.map(|weights| {
+        work.check("weights", weights)?
+            .of_type(&FLOATS)?
+            .of_shape(&["tokens", "top_k"], &[tokens, top_k])
+    });
+    let weights = weights.transpose()?;
+    let by_token = |name, view, types: &[DType]| {
         work.check(name, view)?
-            .of_type(&[sorted.dtype()])?
+            .of_type(types)?
             .of_shape(&["tokens", "hidden"], &[tokens, hidden])?
             .with_aligned_rows()
     };
-    let out = by_token("out", out)?.writable()?.apart_from([sorted, rows, weights])?;
-    if let Some(shared) = shared.map(|shared| by_token("shared", shared)).transpose()?
-        && (shared.address, shared.steps()) != (out.address, out.steps())
+    let values = by_token("out", out.values, &[sorted.dtype(), work.target.fp8()])?.writable()?;
+    let (scale, out) = (out.output_scales(work, "out")?, values);
+    require!(scale.scaling != Scaling::Block, "scales of out", "must be one element");
+    out.apart_from([sorted, rows].into_iter().chain(weights).chain(scale.given))?;
+    let identity = |view: Checked<'_>| (view.address, view.steps(), view.dtype());
+    if let Some(shared) = shared.map(|it| by_token("shared", it, &[sorted.dtype()])).transpose()?
+        && identity(shared) != identity(out)
     {
         out.apart_from([shared])?;
     }
@@ -69,14 +75,16 @@ pub(super) fn plan(
         ("HIDDEN", hidden.into()),
         ("TOP_K", top_k.into()),
         ("DTYPE", sorted.dtype().into()),
-        ("WEIGHT", weights.dtype().into()),
+        ("OUT", out.dtype().into()),
+        ("WEIGHT", weights.map_or(DType::Fp32, |weights| weights.dtype()).into()),
     ];
     let arguments = vec![
         sorted.view.into(),
         rows.view.into(),
-        weights.view.into(),
+        weights.map(|weights| weights.view).into(),
         shared.into(),
         out.view.into(),
+        scale.into(),
         tokens.into(),
         sorted_rows.into(),
     ];

@@ -6,12 +6,13 @@
 //! | choosing experts | [`route`] |
 //! | a row for each (token, slot), ordered by expert | [`sort`] |
 //! | copying tokens to their rows, and quantising them | [`scatter`] |
-//! | first product, SwiGLU and requantisation | [`Gemm`](crate::Gemm), grouped by ends, with `swiglu` |
+//! | first product, activation and requantisation | [`Gemm`](crate::Gemm), grouped by ends, and `gated` |
 //! | second product | [`Gemm`](crate::Gemm), grouped by ends |
 //! | weighted sum, plus the shared experts | [`combine`] |
 
 mod combine;
 mod layer;
+mod mlp;
 mod route;
 pub(super) mod scatter;
 mod sort;
@@ -21,7 +22,8 @@ mod workspace;
 
 pub use self::{
     combine::combine,
-    layer::{Layer, Mlp, Routing},
+    layer::{Layer, Routing},
+    mlp::Mlp,
     route::{Router, Scoring, route},
     scatter::scatter,
     sort::sort,

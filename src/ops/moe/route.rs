@@ -24,6 +24,16 @@ pub enum Scoring {
     Sigmoid,
 }
 
+impl Scoring {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Softmax => "softmax",
+            Self::TopKSoftmax => "top_k_softmax",
+            Self::Sigmoid => "sigmoid",
+        }
+    }
+}
+
 /// The rule that picks experts. Its arithmetic is fp32.
 ///
 /// A token's ids are always distinct and valid, best first. A tie goes to the lower id, and NaN
@@ -125,16 +135,11 @@ impl<'a> Router<'a> {
         };
         output("weights", weights, DType::Fp32)?.apart_from([output("ids", ids, DType::Int32)?])?;
 
-        let scoring = match self.scoring {
-            Scoring::Softmax => "softmax",
-            Scoring::TopKSoftmax => "top_k_softmax",
-            Scoring::Sigmoid => "sigmoid",
-        };
         let settings = vec![
             ("EXPERTS", experts.into()),
             ("TOP_K", top_k.into()),
             ("DTYPE", logits.dtype().into()),
-            ("SCORING", scoring.into()),
+            ("SCORING", self.scoring.name().into()),
             ("BIASED", self.bias.is_some().into()),
             ("GROUPS", groups.into()),
             ("TOP_GROUPS", top_groups.into()),

@@ -5,7 +5,11 @@ use crate::{
     DType, Operand, Result, Stream, TensorView,
     error::require,
     jit::Variant,
-    ops::{Work, rules::FLOATS},
+    ops::{
+        Work,
+        operand::Scaling,
+        rules::{Checked, FLOATS},
+    },
     template::builtin,
 };
 
@@ -24,8 +28,9 @@ pub fn scatter<'a>(
 }
 
 /// Quantises `x` `[rows, K]` (bf16, fp16 or fp32) to FP8 with a scale for each 1x128 block:
-/// `max(largest magnitude, 1e-10)` over the format's largest value. K is a multiple of 8, and the rows of both tensors start
-/// at multiples of 16 bytes.
+/// `max(largest magnitude, 1e-10)` over the format's largest value. If `out` has a single scale,
+/// that is read instead. K is a multiple of 8, and the rows of both tensors start at multiples of
+/// 16 bytes.
 pub fn quantize<'a>(stream: &Stream, x: impl Into<TensorView<'a>>, out: Operand<'a>) -> Result<()> {
     Work::run(stream, |work| plan_quantize(work, x.into(), out))
 }
@@ -71,7 +76,16 @@ pub(super) fn plan(
         "must be FP8 or have the type of x, {from}, not {to}"
     );
     let out_scales = out.output_scales(work, "out")?;
-    out_scales.given.map(|scales| scales.apart_from(inputs.chain([sorted]))).transpose()?;
+    let scale_is_given = out_scales.scaling == Scaling::Tensor;
+    if let Some(scales) = out_scales.given {
+        scales.apart_from(inputs.filter(|_| !scale_is_given).chain([sorted]))?;
+        let is_own = |own: Checked<'_>| own.extents() == [1; 3] && own.address == scales.address;
+        require!(
+            !scale_is_given || x_scales.given.is_none_or(is_own),
+            scales.name,
+            "must be the one scale of x, or have an entry for each block, as FP8 tokens are only copied"
+        );
+    }
 
     let width = if to.is_fp8() && hidden.is_multiple_of(16) { 16 } else { 8 };
     let settings = vec![
@@ -88,6 +102,7 @@ pub(super) fn plan(
         out_scales.into(),
         tokens.into(),
         out_rows.into(),
+        scale_is_given.into(),
     ];
     let items = tokens * hidden.div_ceil(THREADS * width);
     work.launch_over(Variant::new(&builtin::SCATTER, settings), items, THREADS, arguments);

@@ -21,15 +21,17 @@ pub fn sort<'a>(
     ends: impl Into<TensorView<'a>>,
     invalid_ids: Option<TensorView<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan(work, ids.into(), rows.into(), ends.into(), invalid_ids))
+    Work::run(stream, |work| plan(work, ids.into(), rows.into(), ends.into(), invalid_ids, None))
 }
 
+/// With a `share`, the experts are those from its first id on, of its total.
 pub(super) fn plan(
     work: &mut Work,
     ids: TensorView<'_>,
     rows: TensorView<'_>,
     ends: TensorView<'_>,
     invalid_ids: Option<TensorView<'_>>,
+    share: Option<(usize, usize)>,
 ) -> Result<()> {
     const WARPS: usize = 8;
     let ids = work.check("ids", ids)?.of_type(&[DType::Int32, DType::Int64])?;
@@ -62,11 +64,14 @@ pub(super) fn plan(
     };
     let settings =
         vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
+    let (first, all) = share.unwrap_or((0, experts));
     let arguments = vec![
         ids.view.into(),
         rows.view.into(),
         ends.view.into(),
         invalid_ids.into(),
+        first.into(),
+        all.into(),
         slots.into(),
         (warp_slots.ilog2() as usize).into(),
     ];

@@ -20,7 +20,7 @@ fn matrix(dtype: DType, lead: &[usize], rows: usize, columns: usize) -> Operand<
         0,
     );
     let scales = imaginary(Fp32, &[lead, &[rows.div_ceil(128), columns.div_ceil(128)]].concat());
-    Operand { values, scales: dtype.is_fp8().then_some(scales) }
+    Operand { scales: dtype.is_fp8().then_some(scales), ..values.into() }
 }
 
 fn mlp(dtype: DType, lead: &[usize], hidden: usize, inner: usize) -> Mlp<'static> {
@@ -39,7 +39,7 @@ fn plan(
     workspace: TensorView<'_>,
 ) -> Result<Vec<String>> {
     let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, 132);
-    layer.plan(&mut work, x.into(), routing, imaginary(Bf16, x.shape()), workspace)?;
+    layer.plan(&mut work, x.into(), routing, imaginary(Bf16, x.shape()).into(), workspace)?;
     Ok(work
         .steps
         .iter()
@@ -84,7 +84,7 @@ fn bad_weights_are_refused_when_the_layer_is_made() {
 fn bad_calls_are_refused_by_the_callers_names() {
     let layer = Layer::new(mlp(E4m3fn, &[12], 256, 128), None).unwrap();
     let (x, room) = (imaginary(Bf16, &[5, 256]), imaginary(Uint8, &[1 << 20]));
-    let gate = |router| Routing::gate(imaginary(Bf16, &[12, 256]), router);
+    let gate = |router| Routing::gate(imaginary(Bf16, &[12, 256]), None, router);
     let sigmoid = |top_k| Router::new(Scoring::Sigmoid, top_k);
     for (x, routing, workspace, start, part) in [
         (imaginary(Bf16, &[5, 128]), given(5, 2), room, "x: ", "[5, 256]"),
@@ -107,7 +107,13 @@ fn bad_calls_are_refused_by_the_callers_names() {
         ),
         (x, given(5, 2), imaginary(Uint8, &[100]), "workspace: ", "bytes for 5 tokens"),
         (x, given(5, 2), strided(Uint8, &[1 << 20], None, 4), "workspace: ", "multiple of 16"),
-        (x, Routing::gate(imaginary(Fp32, &[12, 256]), sigmoid(2)), room, "gate weight: ", "bf16"),
+        (
+            x,
+            Routing::gate(imaginary(Fp32, &[12, 256]), None, sigmoid(2)),
+            room,
+            "gate weight: ",
+            "bf16",
+        ),
         (x, gate(sigmoid(13)), room, "router: ", "only 12 experts"),
         (x, gate(sigmoid(2).groups(5, 1)), room, "router: ", "divide the 12 experts"),
         (x, gate(sigmoid(4).groups(4, 1)), room, "router: ", "only 3 experts"),
@@ -121,7 +127,7 @@ fn bad_calls_are_refused_by_the_callers_names() {
 #[test]
 fn a_call_is_its_stages_in_order_and_zero_tokens_launch_nothing() {
     let layer = Layer::new(mlp(E4m3fn, &[8], 256, 128), Some(mlp(Bf16, &[], 256, 64))).unwrap();
-    let routing = Routing::gate(imaginary(Bf16, &[8, 256]), Router::new(Scoring::Softmax, 2));
+    let routing = Routing::gate(imaginary(Bf16, &[8, 256]), None, Router::new(Scoring::Softmax, 2));
     let kernels = |tokens| {
         let workspace = imaginary(Uint8, &[layer.workspace_bytes(tokens, 2).unwrap()]);
         plan(&layer, imaginary(Bf16, &[tokens, 256]), &routing, workspace).unwrap()

@@ -1,8 +1,11 @@
 //! Cuts a caller's workspace into intermediate tensors.
 
+use std::fmt;
+
 use crate::{
     DType, Operand, Result, TensorView,
-    ops::{SCALE_BLOCK, padded_pitch},
+    error::require,
+    ops::{ROW_ALIGNMENT, SCALE_BLOCK, Work, padded_pitch, rules::Checked},
     view::DeviceId,
 };
 
@@ -16,11 +19,32 @@ pub(super) struct Cutter {
     base: u64,
     used: usize,
     peak: usize,
+    room: usize,
 }
 
 impl Cutter {
     pub fn new(device: DeviceId, base: u64) -> Self {
-        Self { device, base, used: 0, peak: 0 }
+        Self { device, base, used: 0, peak: 0, room: usize::MAX }
+    }
+
+    /// For a caller's `workspace`, which must lie apart from the other tensors that a call has `used`.
+    pub fn of(work: &Work, workspace: TensorView<'_>, used: Vec<Checked<'_>>) -> Result<Self> {
+        let workspace = work.check("workspace", workspace)?.of_type(&[DType::Uint8])?;
+        workspace.of_rank(&["bytes"])?.with_contiguous_rows()?.apart_from(used)?;
+        require!(
+            workspace.address.is_multiple_of(ROW_ALIGNMENT as u64),
+            "workspace",
+            "must start at a multiple of {ROW_ALIGNMENT} bytes, not at {:#x}",
+            workspace.address
+        );
+        Ok(Self { room: workspace.span(), ..Self::new(workspace.device, workspace.address) })
+    }
+
+    /// Whether all that has been cut for `call` lies inside the workspace.
+    pub fn check_room(&self, call: fmt::Arguments<'_>) -> Result<()> {
+        let Self { peak, room, .. } = self;
+        require!(peak <= room, "workspace", "must have {peak} bytes for {call}, not {room}");
+        Ok(())
     }
 
     pub fn bytes(&self) -> usize {

@@ -12,6 +12,7 @@ static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0,
               "a tile is 128 rows by a multiple of 32");
 static_assert(MATRICES * TILE_N == tcgen05::COLUMNS,
               "MMA_N is the tile's width, gate and up together");
+static_assert(!IS_MXFP4, "this target multiplies bf16 by MXFP4 in gemm_warp");
 static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
 
 // See epilogue.cuh and tma/store.cuh for the interface.
@@ -42,7 +43,7 @@ struct Finished {
   static WS_INLINE int team_rows(const Tile& tile, int) { return tile.rows; }
 };
 
-constexpr int ROW_MAXIMA = is_fp8<Out> ? MATH_THREADS : 4;
+constexpr int ROW_MAXIMA = WRITES_SCALES ? MATH_THREADS : 4;
 // The tensor cores let go of a stage, and so do the math warps if they need its scales.
 constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? MATH_WARPS : 0);
 

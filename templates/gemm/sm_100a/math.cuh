@@ -100,6 +100,7 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
     shared.loop.filled[buffers.stage].wait(buffers.parity);
     const Tile tile = shared.loop.tiles[buffers.stage];
     if (tile.rows < 0) break;
+    epilogue.prepare(tile);
     Finished sums{warpgroup};
 #pragma unroll 1
     for (int round = 0; round < STEPS / ROUND_STEPS; ++round) {

@@ -119,7 +119,7 @@ constexpr int FINISHERS = count_finishers();
 // What the epilogue and the store see.
 using Finished = Fragment<TILE_M / FINISHERS>;
 
-constexpr int ROW_MAXIMA = SWAPPED && is_fp8<Out> ? MATH_WARPS * TILE_M / FINISHERS : 4;
+constexpr int ROW_MAXIMA = SWAPPED && WRITES_SCALES ? MATH_WARPS * TILE_M / FINISHERS : 4;
 constexpr int STAGE_READERS = MATH_WARPS;
 
 struct LoopState {

@@ -19,6 +19,7 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
       skip_tile(shared, ring);
       continue;
     }
+    epilogue.prepare(tile);
     Accumulator sums{warpgroup};
     multiply_tile(shared, ring, tile, sums);
 

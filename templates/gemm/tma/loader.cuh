@@ -27,13 +27,16 @@ struct OperandLoader {
         Stage& stage = shared.stages[own.stage];
         Barrier& full = shared.full[own.stage];
         shared.empty[own.stage].wait(own.parity ^ 1);
-        full.arrive_expecting(sizeof(Stage));
-        const Coordinates weights = {step * STAGE_DEPTH, tile.first_column, tile.group};
+        full.arrive_expecting(sizeof(stage.a) + sizeof(stage.b));
+        const Coordinates weights =
+            IS_MXFP4
+                ? Coordinates{0, tile.first_column / mxfp4::UNIT_ROWS, tile.group * STEPS + step}
+                : Coordinates{step * STAGE_DEPTH, tile.first_column, tile.group};
         load_rows<PAIR == Pair::share_b>(stage.b[0], b, weights, full);
         if constexpr (GATED)
           load_rows<PAIR == Pair::share_b>(stage.b[MATRICES - 1], up, weights, full);
-        load_rows<PAIR == Pair::share_a>(stage.a, a, {weights.column, tile.first_row, tile.batch()},
-                                         full);
+        load_rows<PAIR == Pair::share_a>(stage.a, a,
+                                         {step * STAGE_DEPTH, tile.first_row, tile.batch()}, full);
       }
     }
     sync_warp();
@@ -48,6 +51,7 @@ struct OperandLoader {
   }
 
  private:
+  static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
 
   // Of a shared operand, each block of the pair loads half for both.

@@ -1,106 +1,13 @@
 // The warp-level main loop: mma.sync on NVIDIA and MFMA on AMD. Every thread both loads and
 // multiplies, and the block meets once for each stage.
 #pragma once
-#include "gemm/warp/fragment.cuh"
+#include "gemm/warp/loader.cuh"
 
 constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
 
 // A stage is multiplied in slices of one instruction's depth.
 constexpr int SLICES = ROW_BYTES / atom::DEPTH_BYTES;
-
-// A row's 16-byte pieces are exchanged by its number, so that eight rows cover all the banks.
-WS_INLINE uint8* piece_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 piece) {
-  return rows[0] + opaque(row * ROW_BYTES + (piece ^ row % 8) * 16);
-}
-
-// This thread's share in loading ROWS rows of one operand, stage after stage, each in
-// LOADING_SLICES parts. IS_RAGGED says whether a tile can reach past the operand's last row.
-template <int ROWS, bool IS_RAGGED>
-class RowLoader {
- public:
-  // Rows from `count` on are filled with zeros.
-  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) +
-               16 * own_piece()),
-        pieces_per_row(opaque(matrix.stride[1] * sizeof(In) / 16)),
-        rows_left(count - own_row()) {}
-
-  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
-    constexpr int64 K_BYTES = static_cast<int64>(K) * sizeof(In);
-    constexpr int TAIL = K_BYTES - static_cast<int64>(STEPS - 1) * ROW_BYTES;
-    const int tail_bytes = TAIL - 16 * own_piece() == 8 ? 8 : 16 * own_piece() < TAIL ? 16 : 0;
-    const int bytes = TAIL == ROW_BYTES || step < STEPS - 1 ? 16 : tail_bytes;
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i)
-      if (takes_part(i) && i % LOADING_SLICES == part)
-        transfers[i].start(place(rows, i), source + uint64{pieces_per_row} * (i * ROUND_ROWS * 16u),
-                           !IS_RAGGED || i * ROUND_ROWS < rows_left ? bytes : 0);
-    if (part == LOADING_SLICES - 1) source += ROW_BYTES;
-  }
-
-  WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i)
-      if (takes_part(i)) transfers[i].land(place(rows, i));
-  }
-
- private:
-  // Eight threads load a row, so the block loads this many at once.
-  static constexpr int ROUND_ROWS = THREADS / 8;
-  static constexpr int ROUNDS = ceil_div(ROWS, ROUND_ROWS);
-
-  static WS_INLINE int own_row() { return thread_index() / 8; }
-  static WS_INLINE int own_piece() { return thread_index() % 8; }
-  static WS_INLINE bool takes_part(int round) {
-    return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS;
-  }
-  static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
-    return piece_at(rows, own_row(), own_piece()) + round * ROUND_ROWS * ROW_BYTES;
-  }
-
-  const uint8* source;
-  // In 32 bits, an address takes one instruction. Rows 64 GiB apart never fill a round.
-  const uint32 pieces_per_row;
-  const int rows_left;
-  Transfer transfers[ROUNDS];
-};
-
-struct Operands {
-  const View<const In>& a;
-  const View<const In>& b;
-  const View<const In>& up;
-  const View<const fp32>& a_scales;
-  const View<const fp32>& b_scales;
-  const View<const fp32>& up_scales;
-};
-
-struct StageLoader {
-  RowLoader<TILE_M, true> a;
-  RowLoader<TILE_N, N % TILE_N != 0> b, up;
-
-  WS_INLINE StageLoader(const Operands& from, const Tile& tile)
-      : a(from.a, tile.batch(), tile.first_row, tile.rows),
-        b(from.b, tile.group, tile.first_column, N - tile.first_column),
-        up(from.up, tile.group, tile.first_column, N - tile.first_column) {}
-
-  // Past the last step there is nothing to load, but the count of groups must go on.
-  WS_INLINE void start(Stage& stage, int step, int part) {
-    if (step < STEPS) {
-      a.start(stage.a, step, part);
-      b.start(stage.b[0], step, part);
-      if constexpr (GATED) up.start(stage.b[MATRICES - 1], step, part);
-    }
-    if (part == LOADING_SLICES - 1) Transfer::commit();
-  }
-
-  WS_INLINE void land(Stage& stage, int step) const {
-    if (step >= STEPS) return;
-    a.land(stage.a);
-    b.land(stage.b[0]);
-    if constexpr (GATED) up.land(stage.b[MATRICES - 1]);
-  }
-};
 
 // Atoms of 16 rows from `first_row` on.
 template <bool IS_B, int COUNT>
@@ -111,6 +18,13 @@ WS_INLINE void load_atoms(atom::Operand (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES
   });
 }
 
+template <int COUNT>
+WS_INLINE void decode_atoms(atom::Operand (&atoms)[COUNT], const mxfp4::Unit* units, int slice) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    atoms[i] = atom::of_pairs(mxfp4::Codes::of(units[i]).decode(slice).pairs);
+}
+
 // A warp's operands for one slice, in registers.
 struct Slice {
   atom::Operand a[ATOMS_M], b[MATRICES][ATOMS_N];
@@ -118,8 +32,12 @@ struct Slice {
   WS_INLINE void load(Stage& stage, int slice) {
     load_atoms<false>(a, stage.a, Fragment::first_row(), slice);
 #pragma unroll
-    for (int matrix = 0; matrix < MATRICES; ++matrix)
-      load_atoms<true>(b[matrix], stage.b[matrix], Fragment::first_column(), slice);
+    for (int matrix = 0; matrix < MATRICES; ++matrix) {
+      if constexpr (IS_MXFP4)
+        decode_atoms(b[matrix], stage.units(matrix) + Fragment::first_column() / 16, slice);
+      else
+        load_atoms<true>(b[matrix], stage.b[matrix], Fragment::first_column(), slice);
+    }
   }
 
   WS_INLINE void multiply(Fragment& sums) const {

@@ -1,0 +1,52 @@
+//! What follows from a model's config: its kernels and its weights.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use warpsmith::Model;
+
+use crate::{
+    Object,
+    tensor::{lasting_view, stream},
+    to_python,
+};
+
+/// On the device of the tensor `like`. `ranks` is ep and tp.
+#[pyfunction]
+pub fn preload(
+    config: PathBuf,
+    ranks: (usize, usize),
+    max_tokens: usize,
+    batch_invariant: bool,
+    like: Object<'_>,
+) -> PyResult<usize> {
+    let device = stream("device", &like, None)?.device().clone();
+    let model = || Model::open(config)?.sharded(ranks.0, ranks.1);
+    let load = || model()?.batch_invariant(batch_invariant).preload(&device, max_tokens);
+    like.py().detach(load).map_err(to_python)
+}
+
+/// `place(name, dtype, shape)` gives each tensor, and keeps it alive.
+#[pyfunction]
+pub fn load<'py>(
+    folder: PathBuf,
+    ranks: (usize, usize),
+    layer_and_rank: [usize; 2],
+    like: &Object<'py>,
+    place: &Object<'py>,
+) -> PyResult<String> {
+    let stream = stream("device", like, None)?;
+    let (mut raised, place) = (None, place.as_unbound());
+    let place = |name: &str, dtype: warpsmith::DType, shape: &[usize]| {
+        let placed = Python::attach(|py| {
+            lasting_view(name, &place.bind(py).call1((name, dtype.to_string(), shape))?)
+        });
+        placed.map_err(|error| {
+            raised = Some(error);
+            warpsmith::Error::Unavailable(String::new())
+        })
+    };
+    let model = || Model::open(&folder)?.sharded(ranks.0, ranks.1);
+    let loaded = like.py().detach(|| model()?.load_into(&stream, &folder, layer_and_rank, place));
+    loaded.map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+}

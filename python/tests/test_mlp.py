@@ -1,0 +1,110 @@
+"""MXFP4, biases, activations, static scales, the dense MLP and batch-invariant calls."""
+
+import pytest
+import warpsmith
+from warpsmith import moe, mxfp4
+
+
+def activations(torch):
+    functional = torch.nn.functional
+    return {
+        "silu": lambda g, u: functional.silu(g) * u,
+        "gelu": lambda g, u: functional.gelu(g) * u,
+        "gelu_tanh": lambda g, u: functional.gelu(g, approximate="tanh") * u,
+        warpsmith.ClampedSilu(1.5, 1.0): lambda g, u: (
+            g.clamp(max=1) * torch.sigmoid(1.5 * g.clamp(max=1)) * (u.clamp(-1, 1) + 1)
+        ),
+    }
+
+
+def test_each_activation_is_pytorchs(torch):
+    a, b, up = (torch.randn(rows, 72).bfloat16() / 3 for rows in (5, 40, 40))
+    bias, up_bias = torch.randn(2, 40)
+    sums = a.double() @ b.double().T + bias, a.double() @ up.double().T + up_bias
+    for name, function in activations(torch).items():
+        options = {"bias": bias, "up": up, "up_bias": up_bias, "out_dtype": torch.float32}
+        got = warpsmith.gemm(a, b, activation=name, **options)
+        torch.testing.assert_close(got.double(), function(*sums), rtol=1e-4, atol=1e-5)
+    with pytest.raises(ValueError, match="^activation: must be"):
+        warpsmith.gemm(a, b, up=up, activation="relu")
+
+
+def test_mxfp4_rounds_once_and_one_expert_can_be_replaced(torch):
+    weights, a = torch.randn(3, 24, 360), torch.randn(9, 360).bfloat16()
+    codes, scales = mxfp4.quantize(weights)
+    values = mxfp4.dequantize(codes, scales, out_dtype=torch.float32)
+    step = (scales - 127.0).exp2().repeat_interleave(32, -1)[..., :360]
+    assert ((values - weights).abs() <= step).all()
+    assert torch.equal(mxfp4.dequantize(*mxfp4.quantize(values, rule="ocp")).float(), values)
+
+    packed = mxfp4.pack(codes, scales)
+    mxfp4.pack(codes[0], scales[0], out=packed.expert(2))
+    ends = torch.tensor([3, 6, 9], dtype=torch.int32)
+    expected = a.double().view(3, 3, 360) @ values[[0, 1, 0]].double().mT
+    got = warpsmith.gemm(a, packed, ends=ends, out_dtype=torch.float32)
+    torch.testing.assert_close(got.double(), expected.view(9, 24), rtol=1e-5, atol=1e-4)
+
+
+def test_packed_weights_past_four_gigabytes_reach_the_last_expert(torch, gpu):
+    codes = torch.randint(256, (1, 8192, 4096), dtype=torch.uint8)
+    scales = torch.randint(120, 124, (130, 8192, 256), dtype=torch.uint8)
+    packed = mxfp4.pack(codes.expand(130, -1, -1), scales)
+    a, ends = torch.randn(5, 8192).bfloat16(), torch.tensor([0] * 129 + [5], dtype=torch.int32)
+    got = warpsmith.gemm(a, packed, ends=ends, out_dtype=torch.float32)
+    expected = a.double() @ mxfp4.dequantize(codes[0], scales[-1]).double().T
+    torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("order", [{}, {"up_first": True}, {"interleaved": True}])
+def test_a_dense_fp8_mlp_with_one_scale_for_each_tensor(torch, calc_diff, order):
+    fp8, scale = torch.float8_e4m3fn, torch.tensor(1 / 16)
+    x, both, down = (torch.randn(shape).to(fp8) for shape in [(7, 256), (96, 256), (256, 48)])
+    biases = torch.randn(96), torch.randn(256) / 4
+    options = {"biases": biases, "static_scales": (torch.tensor(1.0), scale), **order}
+    mlp = moe.Mlp.fused((both, scale), (down, scale), **options)
+
+    sums = x.float() @ both.float().T * scale + biases[0]
+    gate, up = (sums[:, ::2], sums[:, 1::2]) if "interleaved" in order else sums.chunk(2, -1)
+    hidden = (
+        torch.nn.functional.silu(up) * gate
+        if "up_first" in order
+        else torch.nn.functional.silu(gate) * up
+    )
+    expected = hidden @ down.float().T * scale + biases[1]
+    out = torch.full((7, 256), torch.nan).to(fp8)
+    mlp((x, torch.tensor(1.0)), out=(out, scale))
+    assert calc_diff(out.float() * scale, expected, -1).max() < 0.002
+    assert calc_diff(mlp(x.bfloat16()), expected, -1).max() < 0.002
+
+
+@pytest.mark.parametrize("fmt", ["bf16", "fp8", "mxfp4"])
+def test_a_batch_invariant_layer_gives_a_token_the_same_bits_in_any_batch(torch, fp8, fmt):
+    on_gpu = torch.cuda.is_available()
+    hidden, inner, batches = (
+        (2048, 768, [2, 9, 40, 130, 700, 4096]) if on_gpu else (256, 128, [2, 70])
+    )
+    store = {
+        "bf16": torch.Tensor.bfloat16,
+        "fp8": fp8.quantize,
+        "mxfp4": lambda it: mxfp4.pack(*mxfp4.quantize(it)),
+    }[fmt]
+
+    def mlp(*lead):
+        shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        return moe.Mlp(*(store(torch.randn(*lead, *shape) / shape[1] ** 0.5) for shape in shapes))
+
+    gate, router = torch.randn(8, hidden).bfloat16() / 32, moe.Router("softmax", 2)
+    layer = moe.Layer(mlp(8), shared=mlp(), gate=gate, router=router, batch_invariant=True)
+    token = torch.randn(1, hidden).bfloat16()
+    alone = layer(token)
+    for batch in batches:
+        x, place = torch.randn(batch, hidden).bfloat16(), int(torch.randint(batch, ()))
+        x[place] = token
+        out = layer(x)
+        if on_gpu:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                replayed = layer(x)
+            graph.replay()
+            assert torch.equal(replayed, out)
+        assert torch.equal(out[place], alone[0]), batch

@@ -1,0 +1,110 @@
+"""The weights of an expert, or of a dense MLP."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import _native
+from ._gemm import Activation
+from ._torch import SCALE_BLOCK, Operand, Packed, Weights, result_type, torch, values_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Mlp(NamedTuple):
+    """The weights of `down(activation(gate(x), up(x)))`, as checkpoints store them.
+
+    `gate` and `up` are [experts, intermediate, hidden] and `down` is [experts, hidden,
+    intermediate]; shared experts and a dense MLP have no first dimension. FP8 weights are (values,
+    scales) pairs, and MXFP4 ones come from `mxfp4.pack`.
+
+    Attributes:
+        biases: float32, for each output channel of gate, up and down.
+        static_scales: For FP8 weights: the one float32 scale of the tokens and that of the hidden
+            activations, which otherwise get a scale for each 1x128 block.
+    """
+
+    gate: Weights
+    up: Weights
+    down: Weights
+    biases: tuple[Tensor, Tensor, Tensor] | None = None
+    activation: Activation = "silu"
+    static_scales: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def fused(
+        cls,
+        gate_up: Operand,
+        down: Weights,
+        *,
+        up_first: bool = False,
+        interleaved: bool = False,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
+        static_scales: tuple[Tensor, Tensor] | None = None,
+    ) -> Mlp:
+        """From a matrix that holds the gate's rows and then up's, or both by turns.
+
+        `biases` are those of `gate_up` and of `down`. Only interleaved biases are copied.
+        """
+        if isinstance(gate_up, Packed):
+            raise ValueError("gate_up: cannot be cut once it is packed; pack gate and up apart")
+        values = values_of("gate_up", gate_up)
+        if values.dim() < 2 or values.shape[-2] % 2:
+            raise ValueError(f"gate_up: must have an even number of rows, not {list(values.shape)}")
+
+        def cut(tensor: Tensor) -> list[Tensor]:
+            axis = values.dim() - 2
+            halves = tensor.unflatten(axis, (-1, 2) if interleaved else (2, -1))
+            return list(halves.unbind(axis + interleaved))[:: -1 if up_first else 1]
+
+        weights: list[Operand] = list(cut(values))
+        if isinstance(gate_up, tuple):
+            scales = gate_up[1]
+            parts = cut(scales) if _scales_are_cut(values, scales, interleaved) else [scales] * 2
+            weights = list(zip(cut(values), parts, strict=True))
+        three = None
+        if biases is not None:
+            if values_of("bias of gate_up", biases[0]).shape != values.shape[:-1]:
+                raise ValueError(f"bias of gate_up: must have the shape {list(values.shape[:-1])}")
+            gate, up = (half.contiguous() if interleaved else half for half in cut(biases[0]))
+            three = gate, up, biases[1]
+        return cls(weights[0], weights[1], down, three, activation, static_scales)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Bytes of workspace for calling it with up to `tokens`."""
+        return _native.mlp_workspace_bytes(self, tokens)
+
+    def __call__(
+        self,
+        x: Operand,
+        *,
+        out: Operand | None = None,
+        workspace: Tensor | None = None,
+        batch_invariant: bool = False,
+        sms: int | None = None,
+    ) -> Operand:
+        """The result of a dense MLP. The arguments are those of a `Layer`."""
+        values = values_of("x", x)
+        if out is None:
+            out = values.new_empty(values.shape, dtype=result_type(values))
+        if workspace is None:
+            size = self.workspace_bytes(values.shape[0] if values.dim() else 0)
+            workspace = values.new_empty(size, dtype=torch().uint8)
+        _native.mlp(self, x, out, workspace, (sms, batch_invariant))
+        return out
+
+
+def _scales_are_cut(values: Tensor, scales: Tensor, interleaved: bool) -> bool:
+    """Whether gate and up each have scales of their own."""
+    axis = values.dim() - 2
+    if values_of("scales of gate_up", scales).dim() <= axis or scales.shape[axis] == 1:
+        return False
+    rows = values.shape[axis]
+    if scales.shape[axis] != rows and (interleaved or rows % (2 * SCALE_BLOCK)):
+        raise ValueError(
+            f"gate_up: has halves of {rows // 2} rows, so a block of its scales may cover both; "
+            "give gate and up apart, each with its own scales"
+        )
+    return True

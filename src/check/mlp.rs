@@ -1,0 +1,134 @@
+//! An MLP's random weights, on the host and on the device.
+
+use fastrand::Rng;
+
+use super::{
+    host::{Host, HostOperand},
+    placed::{Placed, PlacedOperand, Placement},
+    reference::Expected,
+};
+use crate::{
+    Activation, DType, Gemm, Groups, Result, Stream, TensorView,
+    moe::Mlp,
+    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+};
+
+/// Of FP8 tensors with one scale. Values of about 1 then stay far from both ends of the format.
+pub(crate) const STATIC_SCALE: f64 = 0.11;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Format {
+    /// What the products multiply.
+    pub dtype: DType,
+    pub scaling: Scaling,
+    pub activation: Activation,
+    pub biased: bool,
+    /// Whether FP8 activations have [`STATIC_SCALE`].
+    pub is_static: bool,
+}
+
+impl Format {
+    pub const fn plain(dtype: DType, scaling: Scaling) -> Self {
+        Self { dtype, scaling, activation: Activation::Silu, biased: false, is_static: false }
+    }
+
+    /// Room for activations of this format.
+    pub fn poisoned(&self, stream: &Stream, shape: &[usize]) -> Result<PlacedOperand> {
+        let rows = PlacedOperand::poisoned(stream, self.dtype, shape, Placement::Padded)?;
+        if self.is_static { rows.with_scale(stream, STATIC_SCALE) } else { Ok(rows) }
+    }
+}
+
+/// Gate, up and down.
+pub(crate) struct Weights {
+    pub format: Format,
+    host: [HostOperand; 3],
+    placed: Vec<PlacedOperand>,
+    biases: Vec<(Host, Placed)>,
+    static_scale: Placed,
+}
+
+impl Weights {
+    /// `shape` is that of the gate projection.
+    pub fn random(
+        stream: &Stream,
+        rng: &mut Rng,
+        format: Format,
+        shape: &[usize],
+        placement: Placement,
+    ) -> Result<Self> {
+        let mut down = shape.to_vec();
+        down.swap(shape.len() - 2, shape.len() - 1);
+        let shapes = [shape, shape, &down];
+        let host = shapes.map(|shape| {
+            let deviation = (shape[shape.len() - 1] as f64).sqrt().recip();
+            HostOperand::random(rng, format.dtype, shape, format.scaling, SCALE_BLOCK, deviation)
+        });
+        let placed = host.iter().map(|matrix| PlacedOperand::new(stream, matrix, placement, false));
+        let biases = shapes.into_iter().filter(|_| format.biased).map(|shape| {
+            let bias = Host::normal(rng, DType::Fp32, &shape[..shape.len() - 1], 0.5);
+            Placed::new(stream, &bias, placement).map(|placed| (bias, placed))
+        });
+        let scale = Host::new(DType::Fp32, &[1], [STATIC_SCALE]);
+        Ok(Self {
+            format,
+            placed: placed.collect::<Result<_>>()?,
+            biases: biases.collect::<Result<_>>()?,
+            static_scale: Placed::new(stream, &scale, Placement::Dense)?,
+            host,
+        })
+    }
+
+    fn bias(&self, projection: usize) -> Option<TensorView<'_>> {
+        self.biases.get(projection).map(|(_, placed)| placed.view())
+    }
+
+    pub fn mlp(&self) -> Mlp<'_> {
+        let [gate, up, down] = [0, 1, 2].map(|index| self.placed[index].operand());
+        let mut mlp = Mlp::new(gate, up, down).activation(self.format.activation);
+        if let [Some(gate), Some(up), Some(down)] = [0, 1, 2].map(|index| self.bias(index)) {
+            mlp = mlp.biases(gate, up, down);
+        }
+        let scale = self.static_scale.view();
+        if self.format.is_static { mlp.static_scales(scale, scale) } else { mlp }
+    }
+
+    /// The two products as separate calls.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        x: &PlacedOperand,
+        ends: Option<TensorView<'_>>,
+        dtype: DType,
+    ) -> Result<PlacedOperand> {
+        let [_, rows, hidden] = x.values.view().extents();
+        let between = self.format.poisoned(stream, &[rows, self.host[0].values.extents()[1]])?;
+        let out = PlacedOperand::poisoned(stream, dtype, &[rows, hidden], Placement::Padded)?;
+        let mut first = Gemm::new(x.operand(), self.placed[0].operand(), between.operand())
+            .gated(self.placed[1].operand(), self.format.activation);
+        let mut second = Gemm::new(between.operand(), self.placed[2].operand(), out.operand());
+        if let [Some(gate), Some(up), Some(down)] = [0, 1, 2].map(|index| self.bias(index)) {
+            (first, second) = (first.bias(gate).up_bias(up), second.bias(down));
+        }
+        for product in [first, second] {
+            ends.map_or(product, |ends| product.grouped(Groups::Ends(ends))).run(stream)?;
+        }
+        stream.synchronize()?;
+        Ok(out)
+    }
+
+    /// One expert's output for one token, with nothing rounded on the way.
+    pub fn reference(&self, x: &[f64], expert: usize) -> Vec<f64> {
+        let project = |index: usize, input: &[f64]| -> Vec<Expected> {
+            let (weights, bias) = (&self.host[index], self.biases.get(index));
+            let channel = |channel| {
+                let sum = Expected::dot(input, &weights.row(expert, channel), DType::Fp32);
+                sum.plus(bias.map_or(0.0, |(bias, _)| bias.at(0, expert, channel)))
+            };
+            (0..weights.values.extents()[1]).map(channel).collect()
+        };
+        let join = |(gate, up)| Expected::gated(gate, up, self.format.activation).value;
+        let hidden: Vec<f64> = project(0, x).into_iter().zip(project(1, x)).map(join).collect();
+        project(2, &hidden).iter().map(|output| output.value).collect()
+    }
+}

@@ -1,0 +1,197 @@
+//! A product's random inputs, on the host and on the device.
+
+use fastrand::Rng;
+
+use super::{
+    host::{Host, HostOperand},
+    placed::{Placed, PlacedOperand, Placement},
+    reference::Expected,
+};
+use crate::{
+    Activation,
+    DType::{self, Fp32},
+    Gemm, Groups, Result, Stream,
+    ops::{
+        SCALE_BLOCK,
+        gemm::{
+            activation::Curve,
+            problem::{Grouping, Scaling, Shape},
+        },
+    },
+};
+
+/// Rows assigned to groups.
+pub(crate) struct Layout {
+    /// The shape of `a` and `out` before their last dimension.
+    pub lead: Vec<usize>,
+    /// The group of each row, batch after batch.
+    pub owners: Vec<Option<usize>>,
+    /// The tensor that tells the kernel so.
+    pub described: Host,
+}
+
+impl Layout {
+    /// `capacity` is the rows of a dense or masked matrix, and else the spare rows at the end.
+    pub fn new(grouping: Grouping, counts: &[usize], capacity: usize) -> Self {
+        let mut owners = Vec::new();
+        let mut ends = Vec::new();
+        for (group, &count) in counts.iter().enumerate() {
+            owners.extend(vec![Some(group); count]);
+            ends.push(owners.len() as f64);
+            match grouping {
+                Grouping::RowIds => owners.resize(owners.len().next_multiple_of(128), None),
+                Grouping::Masked => owners.resize((group + 1) * capacity, None),
+                Grouping::Dense | Grouping::Ends => {}
+            }
+        }
+        if matches!(grouping, Grouping::Ends | Grouping::RowIds) {
+            owners.resize(owners.len() + capacity, None);
+        }
+        let described: Vec<f64> = match grouping {
+            Grouping::RowIds => {
+                owners.iter().map(|owner| owner.map_or(-1.0, |group| group as f64)).collect()
+            }
+            Grouping::Masked => counts.iter().map(|&count| count as f64).collect(),
+            Grouping::Dense | Grouping::Ends => ends,
+        };
+        let lead = if grouping == Grouping::Masked {
+            vec![counts.len(), capacity]
+        } else {
+            vec![owners.len()]
+        };
+        Self { lead, owners, described: Host::new(DType::Int32, &[described.len()], described) }
+    }
+
+    /// The batch and row of an index into `owners`.
+    pub fn place(&self, index: usize) -> (usize, usize) {
+        let rows = self.lead[self.lead.len() - 1];
+        (index / rows, index % rows)
+    }
+}
+
+/// A product's inputs on the host, sized so that its results are about 1.
+pub(crate) struct Inputs {
+    pub a: HostOperand,
+    /// `b`, then `up` if the product is gated.
+    pub weights: Vec<HostOperand>,
+    /// One for each of those, or none.
+    biases: Vec<Host>,
+    activation: Activation,
+}
+
+impl Inputs {
+    pub fn random(rng: &mut Rng, shape: &Shape, layout: &Layout) -> Self {
+        let Shape { n, k, groups, dtype, .. } = *shape;
+        let a = HostOperand::random(
+            rng,
+            dtype,
+            &[&layout.lead[..], &[k]].concat(),
+            shape.a_scaling,
+            1,
+            1.0,
+        );
+        let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
+        let deviation = (k.max(1) as f64).sqrt().recip();
+        let matrix =
+            |_| HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation);
+        let weights = (0..shape.matrices()).map(matrix).collect();
+        let bias = |_| Host::normal(rng, Fp32, &b_shape[..b_shape.len() - 1], 1.0);
+        let biases = (0..shape.matrices()).filter(|_| shape.biased).map(bias).collect();
+        // A limit that many sums pass.
+        let activation = match shape.gate.unwrap_or(Curve::Silu) {
+            Curve::ClampedSilu => Activation::ClampedSilu { alpha: 1.702, limit: 1.5 },
+            curve => curve.usual(),
+        };
+        Self { a, weights, biases, activation }
+    }
+
+    /// The dequantised weights of one output channel, each row with its bias.
+    pub fn channel(&self, group: usize, column: usize) -> Vec<(Vec<f64>, f64)> {
+        let bias = |index: usize| self.biases.get(index).map_or(0.0, |it| it.at(0, group, column));
+        (0..).zip(&self.weights).map(|(index, it)| (it.row(group, column), bias(index))).collect()
+    }
+
+    pub fn expected(&self, row: &[f64], channel: &[(Vec<f64>, f64)]) -> Expected {
+        let sum = |(weights, bias): &(Vec<f64>, f64)| {
+            Expected::dot(row, weights, self.a.values.dtype).plus(*bias)
+        };
+        let gate = sum(&channel[0]);
+        channel.get(1).map_or(gate, |up| Expected::gated(gate, sum(up), self.activation))
+    }
+}
+
+/// A product's tensors on the device.
+pub(crate) struct Operands {
+    a: PlacedOperand,
+    /// Copies of the same weights.
+    weights: Vec<Vec<PlacedOperand>>,
+    biases: Vec<Placed>,
+    groups: Placed,
+    pub out: PlacedOperand,
+    grouping: Grouping,
+    activation: Activation,
+}
+
+impl Operands {
+    /// `column_major` decides for each tensor of scales.
+    pub fn new(
+        stream: &Stream,
+        shape: &Shape,
+        inputs: &Inputs,
+        layout: &Layout,
+        [placement, output]: [Placement; 2],
+        mut column_major: impl FnMut() -> bool,
+    ) -> Result<Self> {
+        /// Small enough for the largest results to saturate.
+        const OUT_SCALE: f64 = 0.007;
+        let mut place = |host| PlacedOperand::new(stream, host, placement, column_major());
+        let out = PlacedOperand::poisoned(
+            stream,
+            shape.out,
+            &[&layout.lead[..], &[shape.n]].concat(),
+            output,
+        )?;
+        let biases =
+            inputs.biases.iter().map(|bias| Placed::new(stream, bias, Placement::Unaligned));
+        Ok(Self {
+            a: place(&inputs.a)?,
+            weights: vec![inputs.weights.iter().map(place).collect::<Result<_>>()?],
+            biases: biases.collect::<Result<_>>()?,
+            groups: Placed::new(stream, &layout.described, Placement::Unaligned)?,
+            out: if shape.out_scaling == Scaling::Tensor {
+                out.with_scale(stream, OUT_SCALE)?
+            } else {
+                out
+            },
+            grouping: shape.grouping,
+            activation: inputs.activation,
+        })
+    }
+
+    pub fn copy_weights(
+        &mut self,
+        stream: &Stream,
+        inputs: &Inputs,
+        placement: Placement,
+    ) -> Result<()> {
+        let copy =
+            inputs.weights.iter().map(|host| PlacedOperand::new(stream, host, placement, false));
+        self.weights.push(copy.collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    /// The copies of the weights take turns.
+    pub fn gemm(&self, turn: usize) -> Gemm<'_> {
+        let (weights, groups) = (&self.weights[turn % self.weights.len()], self.groups.view());
+        let gemm = Gemm::new(self.a.operand(), weights[0].operand(), self.out.operand());
+        let gemm = weights.get(1).map_or(gemm, |up| gemm.gated(up.operand(), self.activation));
+        let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.view()));
+        let gemm = self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.view()));
+        match self.grouping {
+            Grouping::Dense => gemm,
+            Grouping::Ends => gemm.grouped(Groups::Ends(groups)),
+            Grouping::RowIds => gemm.grouped(Groups::RowIds(groups)),
+            Grouping::Masked => gemm.grouped(Groups::Counts(groups)),
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The two products of an expert, or of a dense MLP.
+
+use super::{scatter, workspace::Cutter};
+use crate::{
+    Activation, DType, Gemm, Groups, Operand, Result, Stream, Target, TensorView,
+    error::require,
+    ops::{
+        MAX_EXTENT, SCALE_BLOCK, Work,
+        operand::Scaling,
+        rules::{Checked, HALVES},
+    },
+    view::DeviceId,
+};
+
+/// The weights of `down(activation(gate(x), up(x)))`, as checkpoints store them.
+///
+/// `gate` and `up` are `[.., intermediate, hidden]` and `down` is `[.., hidden, intermediate]`, with
+/// a leading dimension for routed experts and none for shared or dense ones. They are all bf16, fp16,
+/// FP8 or [MXFP4](crate::mxfp4). A checkpoint's fused matrix is given as two views, in either order
+/// or interleaved.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Mlp<'a> {
+    pub(super) gate: Operand<'a>,
+    up: Operand<'a>,
+    down: Operand<'a>,
+    biases: Option<[TensorView<'a>; 3]>,
+    activation: Activation,
+    /// Of the input and of the hidden activations.
+    static_scales: Option<[TensorView<'a>; 2]>,
+}
+
+/// What an enclosing op calls the three projections.
+pub(super) type Names = [&'static str; 3];
+const NAMES: Names = ["gate", "up", "down"];
+
+/// The tensors on the way through an MLP.
+#[derive(Clone, Copy)]
+pub(super) struct Path<'a> {
+    pub input: Operand<'a>,
+    pub hidden: Operand<'a>,
+}
+
+impl<'a> Mlp<'a> {
+    /// The three projections, with SwiGLU. They are checked when they are used.
+    pub fn new(
+        gate: impl Into<Operand<'a>>,
+        up: impl Into<Operand<'a>>,
+        down: impl Into<Operand<'a>>,
+    ) -> Self {
+        let (gate, up, down) = (gate.into(), up.into(), down.into());
+        Self { gate, up, down, biases: None, activation: Activation::Silu, static_scales: None }
+    }
+
+    /// Adds an fp32 bias to each output channel of each projection.
+    pub fn biases(
+        self,
+        gate: impl Into<TensorView<'a>>,
+        up: impl Into<TensorView<'a>>,
+        down: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self { biases: Some([gate.into(), up.into(), down.into()]), ..self }
+    }
+
+    /// Another activation than SwiGLU.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// For FP8 weights: the tokens and the hidden activations are divided by one given fp32 scale
+    /// each, and saturate, instead of getting a scale for each 1x128 block. Tokens that are FP8
+    /// already bring their own single scale.
+    pub fn static_scales(
+        self,
+        input: impl Into<TensorView<'a>>,
+        hidden: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self { static_scales: Some([input.into(), hidden.into()]), ..self }
+    }
+
+    /// Bytes of workspace for [`run`](Self::run) with up to `tokens` tokens.
+    pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
+        self.check(&Self::work_for(&[*self]), NAMES, &[], self.gate.values.extents()[2])?;
+        require!(tokens <= MAX_EXTENT, "tokens", "may be 2^30, not {tokens}");
+        let mut cutter = Cutter::new(DeviceId::Imaginary, 0);
+        self.cut_dense(&mut cutter, tokens).map(|_| cutter.bytes())
+    }
+
+    /// Puts a dense MLP on `stream`, for `x` and `out` of `[tokens, hidden]`. They are as for
+    /// [`Layer::run`](super::Layer::run).
+    pub fn run<'b>(
+        &self,
+        stream: &Stream,
+        x: impl Into<Operand<'b>>,
+        out: impl Into<Operand<'b>>,
+        workspace: impl Into<TensorView<'b>>,
+    ) -> Result<()> {
+        let (x, out) = (x.into(), out.into());
+        Work::run(stream, |work| {
+            let ([_, tokens, _], [.., hidden]) = (x.values.extents(), self.gate.values.extents());
+            self.check(work, NAMES, &[], hidden)?;
+            let used = check_tokens(work, &[*self], x, out, hidden)?;
+            let mut cutter = Cutter::of(work, workspace.into(), used)?;
+            let path = self.cut_dense(&mut cutter, tokens)?;
+            cutter.check_room(format_args!("{tokens} tokens"))?;
+            self.plan_dense(work, NAMES, x, path, out)
+        })
+    }
+
+    /// The type that its products multiply.
+    pub(super) fn dtype(&self) -> DType {
+        self.gate.values.dtype()
+    }
+
+    /// For checking weights without a stream. Whether the device has their FP8 format is checked
+    /// by each call, which knows its target.
+    pub(super) fn work_for(all: &[Self]) -> Work {
+        let is_fnuz = all.iter().any(|mlp| mlp.dtype() == DType::E4m3fnuz);
+        Work::new(
+            all[0].gate.values.device,
+            if is_fnuz { Target::Gfx942 } else { Target::Sm90a },
+            1,
+        )
+    }
+
+    pub(super) fn check(
+        &self,
+        work: &Work,
+        names: Names,
+        lead: &[usize],
+        hidden: usize,
+    ) -> Result<()> {
+        let (from, intermediate) = (1 - lead.len(), self.gate.values.extents()[1]);
+        let experts = lead.first().copied().unwrap_or(1);
+        let wide = (["experts", "intermediate", "hidden"], [experts, intermediate, hidden]);
+        let tall = (["experts", "hidden", "intermediate"], [experts, hidden, intermediate]);
+        let projections = [(self.gate, wide), (self.up, wide), (self.down, tall)];
+        for (index, (operand, (dimensions, shape))) in projections.into_iter().enumerate() {
+            let (name, dimensions, shape) = (names[index], &dimensions[from..], &shape[from..]);
+            let values = work.check(name, operand.values)?.of_type(&work.operand_types())?;
+            values.of_type(&[self.dtype()])?.of_rank(dimensions)?.of_shape(dimensions, shape)?;
+            require!(!values.is_empty(), name, "must not be empty, as the shape {shape:?} is");
+            operand.stored(work, values.with_columns_in_eights()?, SCALE_BLOCK)?;
+            self.biases.map(|biases| work.check_bias(values, biases[index])).transpose()?;
+        }
+        self.activation.check()?;
+        for scale in self.static_scales.into_iter().flatten() {
+            require!(self.dtype().is_fp8(), "static scales", "apply only to FP8 weights");
+            let scale = work.check("static scales", scale)?.of_type(&[DType::Fp32])?;
+            require!(
+                matches!(scale.shape(), [] | [1]),
+                scale.name,
+                "must have one element each, not the shape {:?}",
+                scale.shape()
+            );
+        }
+        Ok(())
+    }
+
+    /// `rows` of the input (0) or of the hidden activations (1).
+    pub(super) fn cut(
+        &self,
+        cutter: &mut Cutter,
+        which: usize,
+        rows: usize,
+    ) -> Result<Operand<'a>> {
+        let columns = self.gate.values.extents()[2 - which];
+        match self.static_scales {
+            Some(scales) => {
+                Ok(Operand::scaled(cutter.matrix(self.dtype(), rows, columns)?, scales[which]))
+            }
+            None => cutter.operand(self.dtype(), rows, columns),
+        }
+    }
+
+    /// The tokens need room only to be quantised.
+    pub(super) fn cut_dense(&self, cutter: &mut Cutter, tokens: usize) -> Result<Path<'a>> {
+        let input = self.cut(cutter, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
+        Ok(Path { input, hidden: self.cut(cutter, 1, tokens)? })
+    }
+
+    /// Where the rows of `x` are copied to. With static scales FP8 ones keep their own.
+    pub(super) fn sorted_like<'b>(&self, x: Operand<'b>, input: Operand<'b>) -> Operand<'b> {
+        let keeps_scale = self.static_scales.is_some() && x.scales.is_some();
+        Operand { scales: if keeps_scale { x.scales } else { input.scales }, ..input }
+    }
+
+    pub(super) fn plan_dense(
+        &self,
+        work: &mut Work,
+        names: Names,
+        x: Operand<'_>,
+        path: Path<'_>,
+        out: Operand<'_>,
+    ) -> Result<()> {
+        if x.values.dtype() == self.dtype() {
+            return self.plan(work, names, Path { input: x, ..path }, out, |product| product);
+        }
+        scatter::plan_quantize(work, x.values, path.input)?;
+        self.plan(work, names, path, out, |product| product)
+    }
+
+    /// The two products of routed experts, who usually get `rows` each.
+    pub(super) fn plan_routed(
+        &self,
+        work: &mut Work,
+        names: Names,
+        path: Path<'_>,
+        out: TensorView<'_>,
+        (ends, rows): (TensorView<'_>, usize),
+    ) -> Result<()> {
+        self.plan(work, names, path, out.into(), |it| {
+            it.grouped(Groups::Ends(ends)).expected_rows(rows)
+        })
+    }
+
+    fn plan<'b>(
+        &self,
+        work: &mut Work,
+        [gate, up, down]: Names,
+        Path { input, hidden }: Path<'b>,
+        out: Operand<'b>,
+        finish: impl Fn(Gemm<'b>) -> Gemm<'b>,
+    ) -> Result<()>
+    where
+        'a: 'b,
+    {
+        let mut first = Gemm::new(input, self.gate, hidden).gated(self.up, self.activation);
+        let mut second = Gemm::new(hidden, self.down, out);
+        if let Some([gate, up, down]) = self.biases {
+            (first, second) = (first.bias(gate).up_bias(up), second.bias(down));
+        }
+        finish(first.named(["x", gate, up, "workspace"])).plan(work)?;
+        finish(second.named(["workspace", down, "", "out"])).plan(work)
+    }
+}
+
+/// Checks a call's `x` and `out` against all its MLPs. Gives the tensors that they are made of.
+pub(super) fn check_tokens<'a>(
+    work: &Work,
+    all: &[Mlp<'_>],
+    x: Operand<'a>,
+    out: Operand<'a>,
+    hidden: usize,
+) -> Result<Vec<Checked<'a>>> {
+    let (dimensions, tokens) = (["tokens", "hidden"], x.values.extents()[1]);
+    let check = |name, values| {
+        let values = work.check(name, values)?.of_type(&work.operand_types())?;
+        values.of_rank(&dimensions)?.of_shape(&dimensions, &[tokens, hidden])
+    };
+    let (values, result) = (check("x", x.values)?, check("out", out.values)?);
+    let (scales, out_scale) = (x.input_scales(work, "x", 1)?, out.output_scales(work, "out")?);
+    for mlp in all {
+        require!(
+            mlp.dtype().is_fp8() || values.dtype() == mlp.dtype(),
+            "x",
+            "must be {}, as the weights take, not {}",
+            mlp.dtype(),
+            values.dtype()
+        );
+        require!(
+            mlp.static_scales.is_none() || x.scales.is_none_or(|it| matches!(it.shape(), [] | [1])),
+            "scales of x",
+            "must be one element, as the weights have static scales"
+        );
+    }
+    if result.dtype().is_fp8() {
+        require!(out_scale.scaling == Scaling::Tensor, "scales of out", "must be one element");
+    } else if HALVES.contains(&values.dtype()) {
+        result.of_type(&[values.dtype()])?;
+    }
+    Ok([Some(values), Some(result), scales.given, out_scale.given].into_iter().flatten().collect())
+}

@@ -1,0 +1,137 @@
+// Fills the stages of the warp-level loop. Every thread takes a share.
+#pragma once
+#include "gemm/warp/fragment.cuh"
+
+// A row's 16-byte pieces are exchanged by its number, so that eight rows cover all the banks.
+WS_INLINE uint8* piece_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 piece) {
+  return rows[0] + opaque(row * ROW_BYTES + (piece ^ row % 8) * 16);
+}
+
+// This thread's share in loading ROWS rows of one operand, stage after stage, each in
+// LOADING_SLICES parts. IS_RAGGED says whether a tile can reach past the operand's last row.
+template <int ROWS, bool IS_RAGGED>
+class RowLoader {
+ public:
+  // Rows from `count` on are filled with zeros.
+  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
+      : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) +
+               16 * own_piece()),
+        pieces_per_row(opaque(matrix.stride[1] * sizeof(In) / 16)),
+        rows_left(count - own_row()) {}
+
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
+    constexpr int64 K_BYTES = static_cast<int64>(K) * sizeof(In);
+    constexpr int TAIL = K_BYTES - static_cast<int64>(STEPS - 1) * ROW_BYTES;
+    const int tail_bytes = TAIL - 16 * own_piece() == 8 ? 8 : 16 * own_piece() < TAIL ? 16 : 0;
+    const int bytes = TAIL == ROW_BYTES || step < STEPS - 1 ? 16 : tail_bytes;
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      if (takes_part(i) && i % LOADING_SLICES == part)
+        transfers[i].start(place(rows, i), source + uint64{pieces_per_row} * (i * ROUND_ROWS * 16u),
+                           !IS_RAGGED || i * ROUND_ROWS < rows_left ? bytes : 0);
+    if (part == LOADING_SLICES - 1) source += ROW_BYTES;
+  }
+
+  WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      if (takes_part(i)) transfers[i].land(place(rows, i));
+  }
+
+ private:
+  // Eight threads load a row, so the block loads this many at once.
+  static constexpr int ROUND_ROWS = THREADS / 8;
+  static constexpr int ROUNDS = ceil_div(ROWS, ROUND_ROWS);
+
+  static WS_INLINE int own_row() { return thread_index() / 8; }
+  static WS_INLINE int own_piece() { return thread_index() % 8; }
+  static WS_INLINE bool takes_part(int round) {
+    return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS;
+  }
+  static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
+    return piece_at(rows, own_row(), own_piece()) + round * ROUND_ROWS * ROW_BYTES;
+  }
+
+  const uint8* source;
+  // In 32 bits, an address takes one instruction. Rows 64 GiB apart never fill a round.
+  const uint32 pieces_per_row;
+  const int rows_left;
+  Transfer transfers[ROUNDS];
+};
+
+// The same for a tile's units of MXFP4, which lie together and are copied as they are.
+class UnitLoader {
+ public:
+  // The view's strides count bytes.
+  WS_INLINE UnitLoader(const View<const In>& packed, int batch, int first_row, int count)
+      : source(reinterpret_cast<const uint8*>(packed.data) + batch * packed.stride[0] +
+               int64{first_row / mxfp4::UNIT_ROWS} * UNIT_BYTES + own_offset(0)),
+        bytes(lesser(ceil_div(count, mxfp4::UNIT_ROWS), TILE_UNITS) * UNIT_BYTES) {}
+
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int, int part) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      if (takes_part(i) && i % LOADING_SLICES == part)
+        transfers[i].start(place(rows, i), source + i * THREADS * 16,
+                           own_offset(i) < bytes ? 16 : 0);
+    if (part == LOADING_SLICES - 1) source += int64{ceil_div(N, mxfp4::UNIT_ROWS)} * UNIT_BYTES;
+  }
+
+  WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      if (takes_part(i)) transfers[i].land(place(rows, i));
+  }
+
+ private:
+  static constexpr int UNIT_BYTES = sizeof(mxfp4::Unit);
+  static constexpr int ROUNDS = ceil_div(TILE_UNITS * UNIT_BYTES, THREADS * 16);
+
+  static WS_INLINE int own_offset(int round) { return (round * THREADS + thread_index()) * 16; }
+  static WS_INLINE bool takes_part(int round) {
+    return own_offset(round) < TILE_UNITS * UNIT_BYTES;
+  }
+  static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
+    return reinterpret_cast<uint8*>(rows) + own_offset(round);
+  }
+
+  const uint8* source;
+  const int bytes;
+  Transfer transfers[ROUNDS];
+};
+
+struct Operands {
+  const View<const In>& a;
+  const View<const In>& b;
+  const View<const In>& up;
+  const View<const fp32>& a_scales;
+  const View<const fp32>& b_scales;
+  const View<const fp32>& up_scales;
+};
+
+struct StageLoader {
+  RowLoader<TILE_M, true> a;
+  Either<IS_MXFP4, UnitLoader, RowLoader<TILE_N, N % TILE_N != 0>> b, up;
+
+  WS_INLINE StageLoader(const Operands& from, const Tile& tile)
+      : a(from.a, tile.batch(), tile.first_row, tile.rows),
+        b(from.b, tile.group, tile.first_column, N - tile.first_column),
+        up(from.up, tile.group, tile.first_column, N - tile.first_column) {}
+
+  // Past the last step there is nothing to load, but the count of groups must go on.
+  WS_INLINE void start(Stage& stage, int step, int part) {
+    if (step < STEPS) {
+      a.start(stage.a, step, part);
+      b.start(stage.b[0], step, part);
+      if constexpr (GATED) up.start(stage.b[MATRICES - 1], step, part);
+    }
+    if (part == LOADING_SLICES - 1) Transfer::commit();
+  }
+
+  WS_INLINE void land(Stage& stage, int step) const {
+    if (step >= STEPS) return;
+    a.land(stage.a);
+    b.land(stage.b[0]);
+    if constexpr (GATED) up.land(stage.b[MATRICES - 1]);
+  }
+};

@@ -1,0 +1,67 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "mxfp4_pack"
+about = "reorders a checkpoint's MXFP4 codes and scales for the products"
+
+[arguments]
+codes = "View<const uint8>"
+scales = "View<const uint8>"
+packed = "View<uint8>"
+matrices = "int32"
+rows = "int32"
+columns = "int32"
+*/
+// clang-format on
+#include "include/mxfp4.cuh"
+
+using namespace mxfp4;
+
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr uint32 NOT_A_NUMBER = 255;
+
+// One matrix, with zeros all around it.
+struct Source {
+  const View<const uint8>& codes;
+  const View<const uint8>& scales;
+  int matrix, rows, columns;
+
+  WS_INLINE uint32 scale(int row, int column) const {
+    return row < rows && column < columns ? scales(matrix, row, column / BLOCK) : 0;
+  }
+
+  WS_INLINE uint32 pair(int row, int column) const {
+    if (row >= rows || column >= columns || scale(row, column) == NOT_A_NUMBER) return 0;
+    const uint32 byte = codes(matrix, row, column / 2);
+    return spread(byte) | spread(byte >> 4) << 16;
+  }
+};
+
+// A warp to a unit. It runs when weights are loaded, so it is plain rather than fast.
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_pack({{arguments}}) {
+  // clang-format on
+  admit_next_kernel();
+  await_previous_kernel();
+  const int lane = lane_index();
+  const int slices = ceil_div(columns, UNIT_DEPTH), units = ceil_div(rows, UNIT_ROWS);
+  for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;
+       i < static_cast<int64>(matrices) * units * slices; i += block_count() * WARPS) {
+    const int slice = i % slices, index = i / slices % units, matrix = i / slices / units;
+    const int row = index * UNIT_ROWS, column = slice * UNIT_DEPTH;
+    const Source source{codes, scales, matrix, rows, columns};
+    Unit& unit = reinterpret_cast<Unit*>(packed.row(matrix, slice))[index];
+#pragma unroll 1
+    for (int word = 0; word < LANE_WORDS; ++word) {
+      uint32 pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair)
+        pairs[pair] = source.pair(row + row_of(lane, pair), column + depth_of(lane, word, pair));
+      unit.lanes[lane].at[word] = interlace(pairs);
+    }
+    if (lane < sizeof(unit.scales))
+      reinterpret_cast<uint8*>(unit.scales)[lane] =
+          source.scale(row + lane / 4 + lane % 2 * 8, column + lane / 2 % 2 * BLOCK);
+  }
+}
