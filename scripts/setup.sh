@@ -46,7 +46,7 @@ conda_environment() {
 conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3 zlib libxml2-devel
 
 [ "${1-}" = tests ] || exit 0
-conda_environment torch python=3.12 pytorch-cpu pytest numpy
+conda_environment torch python=3.12 pytorch-cpu pytest numpy transformers=5.17
 conda_environment s3 seaweedfs=4.18
 
 # conda-forge's HIP has no headers. Triton's wheel carries ROCm's own.

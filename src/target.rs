@@ -32,6 +32,11 @@ pub(crate) enum MainLoop {
 }
 
 impl Target {
+    /// Whether that loop multiplies FP8 by MXFP4.
+    pub(crate) fn has_scaled_products(self, main_loop: MainLoop) -> bool {
+        main_loop == MainLoop::Tcgen05 || self == Self::Gfx950
+    }
+
     pub const ALL: [Self; 8] = [
         Self::Sm90a,
         Self::Sm100a,

@@ -15,7 +15,7 @@ use pyo3::{
     prelude::*,
     types::PyTuple,
 };
-use warpsmith::{DType, Device, Operand, Stream, TensorView};
+use warpsmith::{DType, Device, Operand, Stream, TensorView, mxfp4};
 
 use crate::to_python;
 
@@ -234,10 +234,12 @@ fn split<'py>(
 
 pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand<'py>> {
     if let Ok(packed) = operand.cast::<PyTuple>()
-        && packed.len() == 3
-        && let Ok((data, n, k)) = packed.extract::<(Bound<'py, PyAny>, usize, usize)>()
+        && packed.len() == 4
+        && let Ok((data, n, k, takes_fp8)) =
+            packed.extract::<(Bound<'py, PyAny>, usize, usize, bool)>()
     {
-        return warpsmith::mxfp4::weights(view(name, &data)?, n, k).map_err(to_python);
+        let weights = if takes_fp8 { mxfp4::weights_for_fp8 } else { mxfp4::weights };
+        return weights(view(name, &data)?, n, k).map_err(to_python);
     }
     let (values, scales) = split(name, operand)?;
     let values = view(name, &values)?;

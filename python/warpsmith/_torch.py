@@ -20,10 +20,15 @@ class Packed(NamedTuple):
     data: Tensor
     n: int
     k: int
+    takes_fp8: bool = False
 
     def expert(self, index: int) -> Packed:
         """One of the matrices, in the same memory."""
-        return Packed(self.data[index], self.n, self.k)
+        return self._replace(data=self.data[index])
+
+    def for_fp8(self) -> Packed:
+        """The same memory, for FP8 activations. Only sm_100a and gfx950 multiply those."""
+        return self._replace(takes_fp8=True)
 
 
 Weights: TypeAlias = "Operand | Packed"

@@ -3,7 +3,11 @@
 
 pub(crate) mod gemm;
 pub(crate) mod jit;
+pub(crate) mod mlp;
 pub(crate) mod moe;
+#[cfg(feature = "plot")]
+pub(crate) mod plot;
+pub(crate) mod roofline;
 
 use std::time::Duration;
 

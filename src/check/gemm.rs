@@ -78,7 +78,13 @@ fn shapes(machine: Machine) -> Vec<Shape> {
         ((Bf16, None, None, Bf16, Masked, true), Some(Curve::Gelu), false),
         ((Fp16, None, None, Fp32, Ends, false), Option::None, false),
     ];
-    plain.map(shape).into_iter().chain(others.map(biased)).map(Shape::settled).collect()
+    let scaled = [
+        ((E4m3fn, Block, Mxfp4, Fp32, Dense, false), Option::None, false),
+        ((E4m3fn, Block, Mxfp4, E4m3fn, Masked, true), Some(Curve::Silu), false),
+        ((E4m3fn, Row, Mxfp4, E4m3fn, Ends, true), Some(Curve::ClampedSilu), true),
+    ];
+    let all = plain.map(shape).into_iter().chain(others.into_iter().chain(scaled).map(biased));
+    all.map(Shape::settled).filter(Shape::has_instruction).collect()
 }
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
@@ -122,7 +128,8 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
     cases.extend([720, 360].map(|k| product(Shape { k, ..mxfp4 }, 40).case("partial block")));
-    for shape in [fp8, bf16, mxfp4] {
+    let scaled = shapes.iter().copied().find(Shape::is_scaled);
+    for shape in [fp8, bf16, mxfp4].into_iter().chain(scaled) {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]
                 .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
@@ -153,7 +160,11 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
         + usize::from(tiling.swapped)
         + 8 * tiling.split.min(3)
         + 32 * tiling.store_passes;
-    let types = if shape.is_mxfp4() { 0 } else { shape.dtype.size() + 4 * shape.out.size() };
+    let types = if shape.is_mxfp4() {
+        shape.dtype.size()
+    } else {
+        shape.dtype.size() + 4 * shape.out.size()
+    };
     let features = [
         form,
         types,

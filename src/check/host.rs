@@ -136,7 +136,7 @@ impl HostOperand {
         const FP8_DEVIATION: f64 = 64.0;
         let block = match scaling {
             Scaling::None => return Host::normal(rng, dtype, shape, deviation).into(),
-            Scaling::Mxfp4 => return Self::random_mxfp4(rng, shape, deviation),
+            Scaling::Mxfp4 => return Self::random_mxfp4(rng, dtype, shape, deviation),
             Scaling::Tensor => (usize::MAX, usize::MAX),
             Scaling::Row => (1, usize::MAX),
             Scaling::Block => (block_rows, SCALE_BLOCK),
@@ -151,9 +151,10 @@ impl HostOperand {
         Self { values, scales: Some(scales), block }
     }
 
-    fn random_mxfp4(rng: &mut Rng, shape: &[usize], deviation: f64) -> Self {
+    /// The values are held as `dtype`, that of the activations, in which they are exact.
+    fn random_mxfp4(rng: &mut Rng, dtype: DType, shape: &[usize], deviation: f64) -> Self {
         let (columns, lead) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
-        let values = Host::generate(DType::Bf16, shape, || FP4_VALUES[rng.usize(..16)]);
+        let values = Host::generate(dtype, shape, || FP4_VALUES[rng.usize(..16)]);
         let usual = (deviation / 4.0).log2().round();
         let blocks = [lead, &[columns.div_ceil(mxfp4::BLOCK)]].concat();
         let scales =

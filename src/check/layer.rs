@@ -85,6 +85,13 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             ..ragged
         },
     ];
+    let scaled = [false, true].map(|is_static| Spec {
+        experts: Format { dtype: fp8, is_static, ..gpt_oss },
+        tokens: 40 + usize::from(is_static),
+        ..ragged
+    });
+    let specs =
+        specs.into_iter().chain(scaled.into_iter().filter(|_| machine.has_scaled_products()));
     let case = |spec: Spec| {
         let Spec {
             experts: Format { dtype, scaling, .. }, tokens, hidden, intermediate, rule, ..
@@ -100,7 +107,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         // Other threads' allocations have no place beside a graph capture.
         Case::new(name, move |stream, rng| run(stream, rng, spec)).alone()
     };
-    specs.map(case).into()
+    specs.map(case).collect()
 }
 
 /// A layer's tensors on the device.

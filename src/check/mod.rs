@@ -28,6 +28,11 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// Whether it multiplies FP8 by MXFP4.
+    pub fn has_scaled_products(self) -> bool {
+        self.target.has_scaled_products(self.main_loop)
+    }
+
     pub fn new(target: Target) -> Self {
         Self { target, main_loop: target.main_loop() }
     }

@@ -183,8 +183,8 @@ pub(crate) struct PlacedOperand {
     /// Stored transposed where `column_major`.
     scales: Option<Placed>,
     column_major: bool,
-    /// N and K, if `values` is packed MXFP4.
-    packed: Option<[usize; 2]>,
+    /// The activations' type, N and K, if `values` is packed MXFP4.
+    packed: Option<(DType, usize, usize)>,
 }
 
 impl PlacedOperand {
@@ -203,7 +203,12 @@ impl PlacedOperand {
             let (codes, scales) = (codes?, scales?);
             mxfp4::pack(stream, codes.view(), scales.view(), values.view())?;
             stream.synchronize()?;
-            return Ok(Self { values, scales: None, column_major: false, packed: Some([n, k]) });
+            return Ok(Self {
+                values,
+                scales: None,
+                column_major: false,
+                packed: Some((host.values.dtype, n, k)),
+            });
         }
         let scale_placement =
             if placement == Placement::Dense { placement } else { Placement::Unaligned };
@@ -247,8 +252,9 @@ impl PlacedOperand {
     }
 
     pub fn operand(&self) -> Operand<'_> {
-        if let Some([n, k]) = self.packed {
-            return mxfp4::weights(self.values.view(), n, k).expect("it was packed for this shape");
+        if let Some((dtype, n, k)) = self.packed {
+            return mxfp4::weights_for(dtype, self.values.view(), n, k)
+                .expect("it was packed for this shape");
         }
         let scales = self.scales.as_ref().map(Placed::view);
         let scales = scales.map(|view| if self.column_major { view.transposed() } else { view });

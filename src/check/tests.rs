@@ -44,7 +44,8 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
         if made.kernel.starts_with("gemm") && made.id.as_str().ends_with(['0', '1', '2']) {
             let is_fp8 = made.parameters["DTYPE"] == Value::from(machine.target.fp8());
             let code = disassemble(&entry.binary, machine.target).unwrap();
-            needed = instructions(machine, is_fp8);
+            let main_loop = if made.kernel == "gemm" { machine.main_loop } else { MainLoop::Warp };
+            needed = instructions(Machine { main_loop, ..machine }, is_fp8);
             // Rows shorter than a wide load cannot use one.
             let is_short = matches!(made.parameters["K"], Value::Int(..16));
             needed.retain(|name| !(code.contains(name) || is_short && name.ends_with("dwordx4")));

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{
-    Report,
+    Report, bench_mlp,
     options::{DeviceOption, from_one_to, platform},
     progress,
 };
@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-const MAX_SIZE: u64 = 1 << 20;
+pub(super) const MAX_SIZE: u64 = 1 << 20;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Benchmark {
@@ -35,6 +35,8 @@ pub(super) enum Benchmark {
     Gemm(GemmArguments),
     /// The MoE layer, on tokens that are already routed and quantised.
     Moe(MoeArguments),
+    /// A whole MLP layer over a sweep of batches, with a roofline.
+    Mlp(bench_mlp::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -59,7 +61,7 @@ pub(super) struct GemmArguments {
     /// A gated product with a result of the operands' type, as in an expert's first half.
     #[arg(long, requires = "m")]
     gated: bool,
-    /// MXFP4 weights, with --dtype bf16.
+    /// MXFP4 weights. With --dtype fp8 they need sm_100a or gfx950.
     #[arg(long, requires = "m")]
     mxfp4: bool,
     /// One scale for each FP8 tensor, in place of block scales.
@@ -105,7 +107,7 @@ fn operand_type(text: &str) -> Result<DType, &'static str> {
     dtype.ok_or("it must be bf16, fp16 or fp8")
 }
 
-fn depth(text: &str) -> Result<usize, String> {
+pub(super) fn depth(text: &str) -> Result<usize, String> {
     let depth = text
         .parse::<usize>()
         .ok()
@@ -118,6 +120,7 @@ pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
         Benchmark::Jit { target, entries } => run_jit(*target, entries.unwrap_or(0)),
         Benchmark::Gemm(arguments) => run_gemm(arguments),
         Benchmark::Moe(arguments) => run_moe(arguments),
+        Benchmark::Mlp(arguments) => bench_mlp::run(arguments),
     }
 }
 
@@ -153,17 +156,19 @@ impl GemmArguments {
             let shape = &mut size.shape;
             shape.biased = self.biased;
             if self.mxfp4 {
-                require!(self.dtype == DType::Bf16, "--mxfp4", "needs --dtype bf16");
+                require!(self.dtype != DType::Fp16, "--mxfp4", "needs --dtype bf16 or fp8");
                 *shape = Shape { b_scaling: Scaling::Mxfp4, ..*shape }.settled();
+                require!(shape.has_instruction(), "--mxfp4", "needs --dtype bf16 on this device");
             }
             if self.per_tensor {
                 require!(self.dtype.is_fp8(), "--per-tensor", "needs --dtype fp8");
-                (shape.a_scaling, shape.b_scaling) = (Scaling::Row, Scaling::Tensor);
+                shape.a_scaling = Scaling::Row;
+                shape.b_scaling = if self.mxfp4 { Scaling::Mxfp4 } else { Scaling::Tensor };
             }
             if self.gated {
                 (shape.gate, shape.out) = (Some(Curve::Silu), shape.dtype);
-                shape.out_scaling =
-                    if self.dtype.is_fp8() { shape.b_scaling } else { Scaling::None };
+                let scaling = if self.per_tensor { Scaling::Tensor } else { Scaling::Block };
+                shape.out_scaling = if self.dtype.is_fp8() { scaling } else { Scaling::None };
             }
             Ok(size)
         };

@@ -1,6 +1,7 @@
 //! The `warpsmith` command. Results go to standard output and everything else to standard error.
 
 mod bench;
+mod bench_mlp;
 mod cache;
 mod check;
 mod compile;

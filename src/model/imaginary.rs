@@ -47,7 +47,7 @@ impl Imaginary {
         }
         let (lead, sides) = shape.split_at(shape.len() - 2);
         let packed = [lead, &mxfp4::packed_shape(sides[0], sides[1])].concat();
-        mxfp4::weights(self.tensor(DType::Uint8, &packed)?, sides[0], sides[1])
+        mxfp4::weights_for(dtype, self.tensor(DType::Uint8, &packed)?, sides[0], sides[1])
     }
 
     fn operand(

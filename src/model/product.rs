@@ -58,8 +58,10 @@ impl Product {
         let scaling = |key, dtype: DType, allowed: &[Scaling]| {
             let names: Vec<_> = allowed.iter().map(|&it| (it.name(), it)).collect();
             match table.choice(&[key], &names)? {
-                Some(Scaling::Mxfp4) if dtype == DType::Bf16 => Ok(Scaling::Mxfp4),
-                Some(Scaling::Mxfp4) => Err(table.refuse(key, "can be mxfp4 only for bf16")),
+                Some(Scaling::Mxfp4) if dtype != DType::Fp16 => Ok(Scaling::Mxfp4),
+                Some(Scaling::Mxfp4) => {
+                    Err(table.refuse(key, "can be mxfp4 only for bf16 and FP8"))
+                }
                 Some(_) if !dtype.is_fp8() => Err(table.refuse(key, "applies only to FP8")),
                 given => Ok(given.unwrap_or(Scaling::Block)),
             }

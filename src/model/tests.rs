@@ -254,7 +254,7 @@ mod manifests {
         let expected = list(MANIFEST, &Options::default()).unwrap();
         for part in [
             "sm_90a sort EXPERTS=32 TOP_K=8",
-            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row GROUPING=masked",
+            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row OUT_SCALES=block GROUPING=masked",
             "gfx950 pack DTYPE=fp16 OUT=fp16",
         ] {
             assert!(expected.iter().any(|line| line.starts_with(part)), "{part}");

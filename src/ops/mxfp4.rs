@@ -107,12 +107,29 @@ pub fn pack<'a>(
 /// What [`pack`] made of matrices of `n` by `k`, as the weights of a [`Gemm`](crate::Gemm) or an
 /// [`Mlp`](crate::moe::Mlp).
 pub fn weights<'a>(packed: impl Into<TensorView<'a>>, n: usize, k: usize) -> Result<Operand<'a>> {
-    let packed = packed.into();
+    weights_for(DType::Bf16, packed.into(), n, k)
+}
+
+/// The same weights, for e4m3fn activations. Only sm_100a and gfx950 multiply those.
+pub fn weights_for_fp8<'a>(
+    packed: impl Into<TensorView<'a>>,
+    n: usize,
+    k: usize,
+) -> Result<Operand<'a>> {
+    weights_for(DType::E4m3fn, packed.into(), n, k)
+}
+
+pub(crate) fn weights_for(
+    activations: DType,
+    packed: TensorView<'_>,
+    n: usize,
+    k: usize,
+) -> Result<Operand<'_>> {
     let shape = [lead(&packed), &[n, k]].concat();
     // It says what the products see, and is never read.
     let strides = &[0; 3][..shape.len()];
     let values =
-        TensorView::new(packed.device, packed.address, DType::Bf16, &shape, Some(strides))?;
+        TensorView::new(packed.device, packed.address, activations, &shape, Some(strides))?;
     Ok(Operand { values, scales: None, packed: Some(packed) })
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct Work {
     pub main_loop: MainLoop,
     pub sms: usize,
     pub is_batch_invariant: bool,
+    /// Whether a step multiplies FP8 by MXFP4, which has a trial of its own.
+    pub has_scaled_product: bool,
     pub steps: Vec<Step>,
     /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
     others: Vec<Variant>,
@@ -39,6 +41,9 @@ impl Work {
             stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
         work.is_batch_invariant = stream.is_batch_invariant();
         plan(&mut work)?;
+        if work.has_scaled_product && stream.main_loop().is_none() {
+            gemm::trial::require_scaled(stream.device())?;
+        }
         // SAFETY: plans take their memory from views, which were borrowed for this call and checked
         // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
         // that they read from device memory.
@@ -55,6 +60,10 @@ impl Work {
         plan(&mut work)?;
         if work.main_loop == MainLoop::Tcgen05 {
             work.others.extend(gemm::trial::variants());
+        }
+        if work.has_scaled_product {
+            work.others.extend(gemm::trial::scaled_variants(target));
+        } else if work.main_loop == MainLoop::Tcgen05 {
             work.main_loop = MainLoop::Warp;
             plan(&mut work)?;
         }
@@ -69,6 +78,7 @@ impl Work {
             main_loop: target.main_loop(),
             sms,
             is_batch_invariant: false,
+            has_scaled_product: false,
             steps: Vec::new(),
             others: Vec::new(),
         }

@@ -21,6 +21,7 @@ struct Open {
     backend: Box<dyn Backend>,
     kernels: Kernels,
     trusted_loop: OnceLock<MainLoop>,
+    trusts_scaled: OnceLock<bool>,
 }
 
 impl Device {
@@ -65,6 +66,7 @@ impl Device {
             backend,
             kernels: Kernels::new(builder),
             trusted_loop: OnceLock::new(),
+            trusts_scaled: OnceLock::new(),
         }))
     }
 
@@ -94,6 +96,11 @@ impl Device {
     /// The verdict of the tcgen05 loop's trial.
     pub(crate) fn trusted_loop(&self) -> &OnceLock<MainLoop> {
         &self.0.trusted_loop
+    }
+
+    /// The verdict of the trial of FP8 times MXFP4.
+    pub(crate) fn trusts_scaled(&self) -> &OnceLock<bool> {
+        &self.0.trusts_scaled
     }
 
     pub(crate) fn kernels(&self) -> &Kernels {

@@ -2,6 +2,7 @@
 //
 //   ROWS, COLUMNS          how many distinct rows and columns this thread holds
 //   row(r), column(c)      where they lie in the tile
+//   column_offset(c)       column(c) - column(0), which is the same in every thread
 //   at(matrix, r, c)       the sum there, for the gate (0) or up (1) matrix
 //   max_along_rows(v, s)   makes v[r] the largest over all threads that share row r
 //   speaks_for_rows()      true in one of the threads that share a row
@@ -66,13 +67,15 @@ struct Epilogue {
 
   template <class Fragment>
   WS_INLINE void finish_columns(Fragment& sums, const Tile& tile) const {
+    const int first = tile.first_column + sums.column(0);
+    const float* const biases[2] = {opaque(b_bias.row(tile.group) + first),
+                                    opaque(up_bias.row(tile.group) + first)};
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
-      const int matrix = i % MATRICES, c = i / MATRICES;
-      const uint32 column = tile.first_column + sums.column(c);
-      const float scale = column_scale(matrix, tile, lesser(column, N - 1));
-      const float* const biases = (matrix == 0 ? b_bias : up_bias).row(tile.group);
-      const float bias = BIASED && (N % TILE_N == 0 || column < N) ? biases[column] : 0.0f;
+      const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
+      const float scale = column_scale(matrix, tile, lesser(first + offset, N - 1));
+      const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
+      const float bias = has_bias ? biases[matrix][offset] : 0.0f;
 #pragma unroll
       for (int r = 0; r < Fragment::ROWS; ++r) {
         float& sum = sums.at(matrix, r, c);

@@ -40,19 +40,27 @@ constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;
 
 constexpr bool IS_MXFP4 = B_SCALES == Scales::mxfp4;
 constexpr int TILE_UNITS = TILE_N / mxfp4::UNIT_ROWS;
+// FP8 times MXFP4, whose scales the matrix instruction applies. A stage is then two slices deep.
+constexpr bool IS_SCALED = IS_MXFP4 && is_fp8<In>;
+constexpr int STAGE_SLICES = STAGE_DEPTH / mxfp4::UNIT_DEPTH;
+constexpr int PACKED_SLICES = ceil_div(K, mxfp4::UNIT_DEPTH);
+// Of one matrix in a stage.
+constexpr int WEIGHT_BYTES =
+    IS_MXFP4 ? STAGE_SLICES * TILE_UNITS * sizeof(mxfp4::Unit) : TILE_N * ROW_BYTES;
 
 struct alignas(1024) Stage {
   uint8 a[TILE_M][ROW_BYTES];
-  uint8 b[MATRICES][IS_MXFP4 ? TILE_UNITS * sizeof(mxfp4::Unit) / ROW_BYTES : TILE_N][ROW_BYTES];
+  uint8 b[MATRICES][ceil_div(WEIGHT_BYTES, ROW_BYTES)][ROW_BYTES];
 
   // What `b` holds if it is MXFP4.
-  WS_INLINE const mxfp4::Unit* units(int matrix) const {
-    return reinterpret_cast<const mxfp4::Unit*>(b[matrix]);
+  WS_INLINE const mxfp4::Unit* units(int matrix, int slice = 0) const {
+    return reinterpret_cast<const mxfp4::Unit*>(b[matrix]) + slice * TILE_UNITS;
   }
 };
 
-static_assert(!IS_MXFP4 || (is_same<In, bf16> && TILE_N % 64 == 0),
-              "MXFP4 takes bf16 activations, and tiles of a multiple of 64 channels");
+static_assert(!IS_MXFP4 || is_same<In, bf16> || (IS_SCALED && mxfp4::IS_NATIVE),
+              "MXFP4 takes bf16 activations, and on sm_100a and gfx950 also FP8");
+static_assert(!IS_SCALED || TILE_N % 64 == 0, "FP8 times MXFP4 takes tiles of 64 channels or more");
 static_assert(!is_fp8<In> || is_same<In, NativeFp8>, "this target has the other FP8 format");
 static_assert(is_fp8<In> == (A_SCALES != Scales::none), "FP8 needs A_SCALES; others take none");
 static_assert(is_fp8<In> == (B_SCALES != Scales::none) || IS_MXFP4,

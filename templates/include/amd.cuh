@@ -24,6 +24,11 @@ WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
 WS_INLINE uint32 opaque(uint32 value) { return value; }
 
+template <class T>
+WS_INLINE T* opaque(T* pointer) {
+  return pointer;
+}
+
 // ---- Ordering. The barriers themselves order no memory, so each stands between two fences.
 
 WS_INLINE void sync_warp() {

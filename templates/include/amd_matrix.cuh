@@ -29,6 +29,7 @@ constexpr int END_ROW_MATE = 64;
 using Sums = float[4];
 
 WS_INLINE int row(int) { return lane_index() % 16; }
+WS_INLINE constexpr int column_offset(int c) { return c; }
 WS_INLINE int column(int c) { return lane_index() / 16 * 4 + c; }
 WS_INLINE constexpr int index_of(int, int c) { return c; }
 
@@ -91,6 +92,27 @@ WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) d[i] = sums[i];
 }
+
+#ifdef __gfx950__
+// Of MXFP4, a lane has block lane / 16 of row lane % 16. Its 32 codes are consecutive, while its
+// FP8 terms are two runs of 16 that lie 64 apart, just as `load` gives them.
+struct Block {
+  int words[4];
+  int scale;
+};
+
+WS_INLINE void multiply(Sums& d, const Operand& a, const Block& b) {
+  // Format 4 is e2m1.
+  using Words = Lanes<int, 8>;
+  Words terms = {};
+  __builtin_memcpy(&terms, &a, sizeof(a));
+  const Lanes<float, 4> sums = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+      Words{b.words[0], b.words[1], b.words[2], b.words[3]}, terms,
+      Lanes<float, 4>{d[0], d[1], d[2], d[3]}, 4, 0, 0, b.scale, 0, 127);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] = sums[i];
+}
+#endif
 
 }  // namespace atom
 

@@ -1,5 +1,5 @@
 // MXFP4 weights as the products read them: packed so that a lane finds its operands in one load
-// and decodes them in registers. mxfp4/pack.cu makes this layout, which differs by vendor.
+// and decodes them in registers. mxfp4/pack.cu makes this layout, which differs by target.
 //
 // A matrix is its slices of 64 terms, one after another, each made of units of 16 rows.
 #pragma once
@@ -18,7 +18,16 @@ struct alignas(16) Unit {
   Vector<uint32, LANE_WORDS> lanes[WARP_SIZE];
   // Word r has the scales of rows r and r + 8 in the first block, and then in the second.
   uint32 scales[UNIT_ROWS / 2];
+
+  WS_INLINE uint32 scale(int row, int block) const {
+    return reinterpret_cast<const uint8*>(scales)[row % 8 * 4 + block * 2 + row / 8];
+  }
 };
+
+// clang-format off
+// Whether the target has an instruction for FP8 times MXFP4. It takes the checkpoint's own bytes.
+constexpr bool IS_NATIVE = {{#if (or (eq target "sm_100a") (eq target "gfx950"))}}true{{else}}false{{/if}};
+// clang-format on
 
 // Where a pair lies in its unit. A warp of 32 has the operand of mma.sync and WGMMA, and one of 64
 // that of MFMA.
@@ -37,17 +46,23 @@ constexpr uint32 CODE_BITS = 0x81c081c0;
 WS_INLINE uint32 spread(uint32 code) { return (code & 8) << 12 | (code & 7) << 6; }
 WS_INLINE uint32 turned(uint32 word, int bits) { return word >> bits | word << (32 - bits); }
 
-// Four pairs of spread codes in one word. Three fit as they are. The last goes in the gaps, in an
-// order that one multiplication undoes, as none of its partial products overlap.
-WS_INLINE uint32 interlace(const uint32 (&pairs)[4]) {
-  return pairs[0] | turned(pairs[1], 29) | turned(pairs[2], 26) | (pairs[3] >> 3 & 0x180018) |
-         (pairs[3] >> 8 & 0x10001) | (pairs[3] >> 14 & 0x20002);
+// Four bytes of two codes each, as one word. For decoding they are spread, and three pairs then fit
+// as they are. The last goes in the gaps, in an order that one multiplication undoes, as none of
+// its partial products overlap.
+WS_INLINE uint32 interlace(const uint32 (&bytes)[4]) {
+  if (IS_NATIVE) return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
+  const auto pair = [&](int i) { return spread(bytes[i]) | spread(bytes[i] >> 4) << 16; };
+  return pair(0) | turned(pair(1), 29) | turned(pair(2), 26) | (pair(3) >> 3 & 0x180018) |
+         (pair(3) >> 8 & 0x10001) | (pair(3) >> 14 & 0x20002);
 }
 
 WS_INLINE uint32 spread_pair(uint32 word, int pair) {
-  return CODE_BITS & (pair == 0  ? word
-                      : pair < 3 ? turned(word, 3 * pair)
-                                 : (word & 0x1b001b) * (1 << 3 | 1 << 8 | 1 << 14));
+  if constexpr (IS_NATIVE)
+    return CODE_BITS & (byte_of(word, pair) * 0x1001 & 0xf000f) * (1 << 6 | 1 << 12);
+  else
+    return CODE_BITS & (pair == 0  ? word
+                        : pair < 3 ? turned(word, 3 * pair)
+                                   : (word & 0x1b001b) * (1 << 3 | 1 << 8 | 1 << 14));
 }
 
 // Eight bf16 terms.
@@ -71,12 +86,31 @@ struct Codes {
     Terms terms;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const int byte = 2 * word / LANE_WORDS * 2 + row_of(lane_index(), pair) / 8;
-      const uint32 scale = greater(byte_of(scales, byte) * 0x00800080, TWO_TO_MINUS_127);
+      const uint32 scale = greater(power(scales, word, pair), TWO_TO_MINUS_127);
       terms.pairs[pair] =
           multiply_pairs(multiply_pairs(spread_pair(words.at[word], pair), TWO_TO_126), scale);
     }
     return terms;
+  }
+
+  // Real weights have scales under 2, and 2^126 times such a scale is still a bf16.
+  WS_INLINE bool is_small() const { return (scales & 0x80808080) == 0; }
+
+  // The same with half the multiplications, if is_small.
+  WS_INLINE Terms decode_small(int word) const {
+    Terms terms;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair)
+      terms.pairs[pair] = multiply_pairs(spread_pair(words.at[word], pair),
+                                         power(scales + 126 * 0x01010101u, word, pair));
+    return terms;
+  }
+
+ private:
+  // Two bf16 whose exponent is a pair's own among `exponents`.
+  static WS_INLINE uint32 power(uint32 exponents, int word, int pair) {
+    const int byte = 2 * word / LANE_WORDS * 2 + row_of(lane_index(), pair) / 8;
+    return byte_of(exponents, byte) * 0x00800080;
   }
 };
 

@@ -83,6 +83,13 @@ WS_INLINE uint32 opaque(uint32 value) {
   return same;
 }
 
+template <class T>
+WS_INLINE T* opaque(T* pointer) {
+  T* same;
+  asm("mov.b64 %0, %1;" : "=l"(same) : "l"(pointer));
+  return same;
+}
+
 WS_INLINE void count_one_shared(int* counter) {
   asm volatile("red.relaxed.cta.shared.add.s32 [%0], 1;" ::"r"(shared_address(counter)) : "memory");
 }

@@ -16,7 +16,8 @@ constexpr int END_ROW_MATE = 4;
 using Sums = float[4 * ROWS];
 
 WS_INLINE int row(int r) { return r * 8 + lane_index() / 4; }
-WS_INLINE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+WS_INLINE constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
+WS_INLINE int column(int c) { return lane_index() % 4 * 2 + column_offset(c); }
 WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
 
 // Four matrices of 8 rows by 16 bytes. The instruction wants its registers adjacent: for `a` rows

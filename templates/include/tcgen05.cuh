@@ -62,6 +62,36 @@ WS_INLINE void multiply(uint32 sums, uint64 a, uint64 b, bool accumulate) {
   // clang-format on
 }
 
+// The scales of 128 rows, each a word whose bytes are for four blocks of 32 terms.
+struct alignas(128) ScalePanel {
+  uint32 words[32][4];
+
+  WS_INLINE uint32& of(int row) { return words[row % 32][row / 32]; }
+};
+
+// One thread starts a copy to four columns of each 32 lanes. Its later products wait for it.
+// The descriptor has no swizzle, and 128 bytes between groups of eight rows.
+WS_INLINE void copy_scales(uint32 to, const ScalePanel& panel) {
+  const uint64 from = (shared_address(&panel) & 0x3ffff) / 16 | (128ull / 16) << 32 | 1ull << 46;
+  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(from) : "memory");
+}
+
+// `multiply` for e4m3 times e2m1, with each row's scale from byte `block` of its word.
+// Bits 4-5 and 29-30: that byte, for b and a. Bits 10-12: 5 is e2m1. Bit 23: scales are e8m0.
+WS_INLINE void multiply_scaled(uint32 sums, uint64 a, uint64 b, uint32 a_scales, uint32 b_scales,
+                               uint32 block, bool accumulate) {
+  const uint32 instruction =
+      block << 4 | 5 << 10 | COLUMNS / 8 << 17 | 1 << 23 | ROWS / 16 << 24 | block << 29;
+  // clang-format off
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
+      " tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%0], %1, %2, %3, [%5], [%6], p; }"
+      :: "r"(sums), "l"(a), "l"(b), "r"(instruction), "r"(static_cast<int>(accumulate)),
+         "r"(a_scales), "r"(b_scales)
+      : "memory");
+  // clang-format on
+}
+
 // Arrives at `done` once the products that this thread has started are complete.
 WS_INLINE void commit(Barrier& done) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(

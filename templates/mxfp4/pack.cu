@@ -33,8 +33,7 @@ struct Source {
 
   WS_INLINE uint32 pair(int row, int column) const {
     if (row >= rows || column >= columns || scale(row, column) == NOT_A_NUMBER) return 0;
-    const uint32 byte = codes(matrix, row, column / 2);
-    return spread(byte) | spread(byte >> 4) << 16;
+    return codes(matrix, row, column / 2);
   }
 };
 

@@ -1,6 +1,7 @@
 //! The command, as a user runs it.
 
 mod basics;
+mod bench;
 mod bundles;
 mod faults;
 mod gpu;

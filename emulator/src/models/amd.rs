@@ -64,14 +64,13 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
         }
         "mfma.f32.16x16x32.bf16" if is_cdna4 => Warp(|_, lanes| mfma(lanes, Format::Bf16, 16)),
         "mfma.f32.16x16x32.f16" if is_cdna4 => Warp(|_, lanes| mfma(lanes, Format::Fp16, 16)),
-        "mfma.scale.f32.16x16x128.f8f6f4.v8i32.v8i32" if is_cdna4 => Warp(|_, lanes| {
-            // Scales are the low bytes of operands 7 and 9, as powers of two biased by 127.
-            if lanes.iter().any(|f| f.u32(7) as u8 != 127 || f.u32(9) as u8 != 127 || f.u32(8) != 0)
-            {
-                return Err("scales an MFMA by other than one, which has no model".into());
-            }
-            mfma(lanes, Format::E4m3fn, 32)
-        }),
+        // The optimiser shortens an operand of four-bit codes.
+        "mfma.scale.f32.16x16x128.f8f6f4.v8i32.v8i32"
+        | "mfma.scale.f32.16x16x128.f8f6f4.v4i32.v8i32"
+            if is_cdna4 =>
+        {
+            Warp(|_, lanes| scaled_mfma(lanes))
+        }
         _ => return None,
     })
 }
@@ -130,8 +129,7 @@ fn mfma(lanes: &[Frame], format: Format, bytes: usize) -> Result<Flow> {
     }
     let (per_word, per_lane) = (4 / format.size(), bytes / format.size());
     let depth = 4 * per_lane;
-    let (mut operands, mut d) = ([vec![0.0; 16 * depth], vec![0.0; 16 * depth]], [0.0; 16 * 16]);
-    let sum_at = |lane: usize, i: usize| (lane / 16 * 4 + i) * 16 + lane % 16;
+    let mut operands = [vec![0.0; 16 * depth], vec![0.0; 16 * depth]];
     for (lane, frame) in lanes.iter().enumerate() {
         for (index, values) in operands.iter_mut().enumerate() {
             for word in 0..bytes / 4 {
@@ -141,9 +139,49 @@ fn mfma(lanes: &[Frame], format: Format, bytes: usize) -> Result<Flow> {
                 });
             }
         }
+    }
+    accumulate(lanes, &operands)
+}
+
+/// V_MFMA_SCALE_F32_16X16X128_F8F6F4. Operands 4 and 5 are the formats, 6 and 8 pick a byte of the
+/// scales 7 and 9. Lane l has the scale of block l / 16. Of e2m1 it has that block too, and of e4m3
+/// the (l / 16)-th quarter of each half of the depth.
+fn scaled_mfma(lanes: &[Frame]) -> Result<Flow> {
+    let mut operands = [vec![0.0; 16 * 128], vec![0.0; 16 * 128]];
+    for (index, values) in operands.iter_mut().enumerate() {
+        let (format, byte) = (lanes[0].u32(4 + index), lanes[0].u32(6 + 2 * index));
+        if !matches!(format, 0 | 4) {
+            return Err("gives an MFMA a format that has no model".into());
+        }
+        let scale =
+            |frame: &Frame| matrix::block_scale((frame.u32(7 + 2 * index) >> (8 * byte)) as u8);
+        let scales: Vec<f32> = lanes.iter().map(scale).collect();
+        for (lane, frame) in lanes.iter().enumerate() {
+            let (row, quarter) = (lane % 16, lane / 16);
+            let mut put =
+                |k: usize, value| values[k * 16 + row] = value * scales[k / 32 * 16 + row];
+            for word in 0..if format == 4 { 4 } else { 8 } {
+                let bytes = frame.part(1 + index, word).to_le_bytes();
+                if format == 4 {
+                    matrix::decode_fp4(&bytes, |j, value| put(32 * quarter + 8 * word + j, value));
+                } else {
+                    let first = word / 4 * 64 + 16 * quarter + word % 4 * 4;
+                    Format::E4m3fn.decode(&bytes, |j, value| put(first + j, value));
+                }
+            }
+        }
+    }
+    accumulate(lanes, &operands)
+}
+
+/// The result is operand 3 plus the product of two matrices of [depth, 16].
+fn accumulate(lanes: &[Frame], [a, b]: &[Vec<f32>; 2]) -> Result<Flow> {
+    let mut d = [0.0; 16 * 16];
+    let sum_at = |lane: usize, i: usize| (lane / 16 * 4 + i) * 16 + lane % 16;
+    for (lane, frame) in lanes.iter().enumerate() {
         (0..4).for_each(|i| d[sum_at(lane, i)] = f32::from_bits(frame.part(3, i)));
     }
-    matrix::multiply(&mut d, 16, &operands[0], &operands[1], depth);
+    matrix::multiply(&mut d, 16, a, b, a.len() / 16);
     for (lane, frame) in lanes.iter().enumerate() {
         (0..4).for_each(|i| frame.set_part(0, i, d[sum_at(lane, i)].to_bits()));
     }

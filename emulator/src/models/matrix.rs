@@ -17,6 +17,8 @@ pub enum Format {
     Fp16,
     E4m3fn,
     E4m3fnuz,
+    /// e2m1 as tcgen05 reads it beside FP8: 16 codes in the first half of each 16 bytes.
+    PaddedE2m1,
 }
 
 impl Format {
@@ -46,12 +48,26 @@ impl Format {
                 halves.for_each(|(i, bits)| put(i, f32::from_bits(u32::from(bits) << 16)))
             }
             Self::Fp16 => halves.for_each(|(i, bits)| put(i, f16::from_bits(bits).to_f32_const())),
+            Self::PaddedE2m1 => decode_fp4(&bytes[..8], put),
             _ => {
                 let table = &FP8[usize::from(self == Self::E4m3fnuz)];
                 bytes.iter().enumerate().for_each(|(i, &code)| put(i, table[usize::from(code)]));
             }
         }
     }
+}
+
+/// Gives `put` the index and value of each e2m1 code, the low half of a byte first.
+pub fn decode_fp4(bytes: &[u8], mut put: impl FnMut(usize, f32)) {
+    for (i, code) in bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).enumerate() {
+        let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
+        put(i, if code < 8 { size } else { -size });
+    }
+}
+
+/// The value of an e8m0 scale.
+pub fn block_scale(byte: u8) -> f32 {
+    if byte == 255 { f32::NAN } else { 2f64.powi(i32::from(byte) - 127) as f32 }
 }
 
 /// d += a × b, for `a` as [depth, rows] and `b` as [depth, columns]. `d` has `pitch` between rows.

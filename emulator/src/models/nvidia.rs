@@ -34,6 +34,10 @@ pub fn find(opcode: &str) -> Option<Model> {
 
         // "Data Movement and Conversion Instructions: mov" and "prmt"
         "mov.b32" => Thread(|_, f| give(f, f.u32(1))),
+        "mov.b64" => Thread(|_, f| {
+            f.set_u64(0, f.u64(1));
+            Ok(Flow::Continue)
+        }),
         "prmt.b32" => Thread(permute),
 
         // "Data Movement and Conversion Instructions: cvt". The first source is the upper half.

@@ -17,6 +17,7 @@ use crate::{
 
 const LANES: usize = 128;
 const COLUMNS: usize = 512;
+const NO_MODEL: &str = "gives tcgen05 descriptors that have no model";
 
 pub fn find(opcode: &str) -> Option<Model> {
     use Model::{Thread, Warp};
@@ -31,6 +32,8 @@ pub fn find(opcode: &str) -> Option<Model> {
         "tcgen05.mma.cta_group::1.kind::f8f6f4" => {
             Thread(|machine, f| start(machine, f, &[Format::E4m3fn]))
         }
+        "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale" => Thread(start_scaled),
+        "tcgen05.cp.cta_group::1.32x128b.warpx4" => Thread(start_copy),
         "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64" => Thread(commit),
         "tcgen05.ld.sync.aligned.32x32b.x16.b32" => Warp(load),
         "tcgen05.wait::ld.sync.aligned" => Warp(await_loads),
@@ -42,9 +45,9 @@ pub fn find(opcode: &str) -> Option<Model> {
 pub struct BlockState {
     /// [LANES, allocated columns]; empty if there are none.
     cells: Vec<f32>,
-    open: Vec<Product>,
+    open: Vec<Operation>,
     /// They complete in order.
-    commits: VecDeque<(Vec<Product>, SharedPlace)>,
+    commits: VecDeque<(Vec<Operation>, SharedPlace)>,
 }
 
 impl BlockState {
@@ -73,11 +76,22 @@ impl BlockState {
     }
 }
 
+enum Operation {
+    Product(Product),
+    /// 32 rows of 16 bytes, from an offset in shared memory.
+    Copy {
+        first_column: usize,
+        source: usize,
+    },
+}
+
 struct Product {
     first_column: usize,
     columns: usize,
     descriptors: [u64; 2],
-    format: Format,
+    formats: [Format; 2],
+    /// Each operand's first column of scales, and the byte in them.
+    scales: Option<[(usize, usize); 2]>,
     accumulates: bool,
 }
 
@@ -108,26 +122,45 @@ fn release(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     Ok(Flow::Continue)
 }
 
-/// "Instruction Descriptor" and "Shared Memory Descriptor". `formats` are the kind's, by code.
+fn field(instruction: u32, bit: u32, width: u32) -> usize {
+    (instruction >> bit & ((1 << width) - 1)) as usize
+}
+
+/// "Instruction Descriptor". `formats` are the kind's, by code.
 fn start(machine: &mut Machine<'_>, frame: Frame, formats: &[Format]) -> Result<Flow> {
-    let (instruction, descriptors) = (frame.u32(3) as usize, [frame.u64(1), frame.u64(2)]);
-    let field = |bit: usize, width: usize| instruction >> bit & ((1 << width) - 1);
-    let (code, columns) = (field(7, 3), field(17, 6) * 8);
-    let is_plain =
-        instruction == 1 << 4 | code << 7 | code << 10 | (columns / 8) << 17 | (LANES / 16) << 24;
-    let is_swizzled = descriptors.iter().all(|descriptor| descriptor >> 46 == 1 | 2 << (61 - 46));
-    let is_known = is_plain
-        && is_swizzled
+    let code = field(frame.u32(3), 7, 3);
+    let format = *formats.get(code).ok_or(NO_MODEL)?;
+    start_product(machine, frame, 1 << 4 | code << 7 | code << 10, [format; 2], None)
+}
+
+/// The same for "Block Scaling", of e4m3 by e2m1 with e8m0 scales.
+fn start_scaled(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let [a_byte, b_byte] = [29, 4].map(|bit| field(frame.u32(3), bit, 2));
+    let scales = [(frame.u32(4) as usize, a_byte), (frame.u32(5) as usize, b_byte)];
+    let bits = b_byte << 4 | 5 << 10 | 1 << 23 | a_byte << 29;
+    start_product(machine, frame, bits, [Format::E4m3fn, Format::PaddedE2m1], Some(scales))
+}
+
+/// "Shared Memory Descriptor". `bits` are the instruction's, but for its shape.
+fn start_product(
+    machine: &mut Machine<'_>,
+    frame: Frame,
+    bits: usize,
+    formats: [Format; 2],
+    scales: Option<[(usize, usize); 2]>,
+) -> Result<Flow> {
+    let (columns, descriptors) = (field(frame.u32(3), 17, 6) * 8, [frame.u64(1), frame.u64(2)]);
+    let is_known = frame.u32(3) as usize == bits | (columns / 8) << 17 | (LANES / 16) << 24
+        && descriptors.iter().all(|descriptor| descriptor >> 46 == 1 | 2 << (61 - 46))
         && columns.is_multiple_of(16)
         && (16..=256).contains(&columns)
         && frame.u32(0) >> 16 == 0;
-    let format = *formats
-        .get(code)
-        .filter(|_| is_known)
-        .ok_or("gives tcgen05.mma descriptors that have no model")?;
+    if !is_known {
+        return Err(NO_MODEL.into());
+    }
 
-    let (first_column, accumulates, state) =
-        (frame.u32(0) as usize, frame.u32(4) != 0, state(machine, frame.thread));
+    let accumulates = frame.u32(if scales.is_some() { 6 } else { 4 }) != 0;
+    let (first_column, state) = (frame.u32(0) as usize, state(machine, frame.thread));
     state.check_columns(first_column, columns)?;
     if !accumulates {
         // Whoever has yet to read the old sums gets NaN.
@@ -137,7 +170,19 @@ fn start(machine: &mut Machine<'_>, frame: Frame, formats: &[Format]) -> Result<
             .chunks_mut(pitch)
             .for_each(|lane| lane[first_column..][..columns].fill(f32::NAN));
     }
-    state.open.push(Product { first_column, columns, descriptors, format, accumulates });
+    let product = Product { first_column, columns, descriptors, formats, scales, accumulates };
+    state.open.push(Operation::Product(product));
+    Ok(Flow::Continue)
+}
+
+/// "tcgen05.cp", from rows that follow each other with no swizzle.
+fn start_copy(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let (first_column, descriptor) = (frame.u32(0) as usize, frame.u64(1));
+    if descriptor >> 14 != (128 / 16) << (32 - 14) | 1 << (46 - 14) {
+        return Err(NO_MODEL.into());
+    }
+    let source = (descriptor & 0x3fff) as usize * 16;
+    state(machine, frame.thread).open.push(Operation::Copy { first_column, source });
     Ok(Flow::Continue)
 }
 
@@ -149,22 +194,55 @@ fn commit(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
     Ok(Flow::Continue)
 }
 
-/// "Data Path Layout Organization": with 128 rows, row m lies in lane m.
 fn complete_oldest(machine: &mut Machine<'_>, thread: usize) -> Result<()> {
-    let Some((products, done)) = state(machine, thread).commits.pop_front() else { return Ok(()) };
-    for Product { first_column, columns, descriptors: [a, b], format, accumulates } in products {
-        let a = matrix::shared_operand(machine, done.block, a, format, 0, LANES)?;
-        let b = matrix::shared_operand(machine, done.block, b, format, 0, columns)?;
-        let state = state(machine, thread);
-        state.check_columns(first_column, columns)?;
-        let pitch = state.pitch();
-        let sums = &mut state.cells[first_column..];
-        if !accumulates {
-            sums.chunks_mut(pitch).for_each(|lane| lane[..columns].fill(0.0));
+    let Some((operations, done)) = state(machine, thread).commits.pop_front() else {
+        return Ok(());
+    };
+    for operation in operations {
+        match operation {
+            Operation::Product(product) => multiply(machine, done.block, &product)?,
+            Operation::Copy { first_column, source } => {
+                let place = SharedPlace { offset: source, ..done };
+                let rows = machine.shared(place, 32 * 16)?.as_chunks::<4>().0.to_vec();
+                let state = state(machine, thread);
+                state.check_columns(first_column, 4)?;
+                let pitch = state.pitch();
+                for (i, word) in rows.iter().cycle().take(4 * LANES).enumerate() {
+                    state.cells[i / 4 * pitch + first_column + i % 4] = f32::from_le_bytes(*word);
+                }
+            }
         }
-        matrix::multiply(sums, pitch, &a, &b, DEPTH_BYTES / format.size());
     }
     barrier::update(machine, done, 1, 0)
+}
+
+/// "Data Path Layout Organization": with 128 rows, row m lies in lane m. By "Scale Factor A ID" and
+/// "B ID", the scales of an operand's row r are in lane r % 32 and column r / 32.
+fn multiply(machine: &mut Machine<'_>, block: usize, product: &Product) -> Result<()> {
+    let Product { first_column, columns, descriptors, formats, scales, accumulates } = *product;
+    let mut operand = |index: usize, rows: usize| -> Result<Vec<f32>> {
+        let mut values =
+            matrix::shared_operand(machine, block, descriptors[index], formats[index], 0, rows)?;
+        let Some((column, byte)) = scales.map(|both| both[index]) else { return Ok(values) };
+        let state = &machine.blocks[block].tensor_memory;
+        state.check_columns(column, rows.div_ceil(32))?;
+        for row in 0..rows {
+            let cell = state.cells[row % 32 * state.pitch() + column + row / 32];
+            let scale = matrix::block_scale(cell.to_le_bytes()[byte]);
+            values[row..].iter_mut().step_by(rows).for_each(|value| *value *= scale);
+        }
+        Ok(values)
+    };
+    let (a, b) = (operand(0, LANES)?, operand(1, columns)?);
+    let state = &mut machine.blocks[block].tensor_memory;
+    state.check_columns(first_column, columns)?;
+    let pitch = state.pitch();
+    let sums = &mut state.cells[first_column..];
+    if !accumulates {
+        sums.chunks_mut(pitch).for_each(|lane| lane[..columns].fill(0.0));
+    }
+    matrix::multiply(sums, pitch, &a, &b, DEPTH_BYTES / formats[0].size());
+    Ok(())
 }
 
 /// "Matrix Fragments for Shape 32x32b" and "Access Restrictions".

@@ -14,16 +14,17 @@ use crate::target::MainLoop;
 const CYCLE: f32 = 0.63;
 /// For each 64 rows of the tall operand that a matrix instruction reads again.
 const TALL_READ: f32 = 0.3;
-/// Cycles to decode the MXFP4 of one instruction, and the share of its width that this does not hide.
-const DECODE: f32 = 20.0;
-const DECODE_WIDTH: f32 = 0.35;
+/// A stage of MXFP4, with two warpgroups and with one; then for each 64 rows of weights, whose
+/// decoding the tensor cores wait for, and for each token that they are multiplied by.
+const DECODE_STAGE: f32 = 90.0;
+const DECODE_STAGE_ALONE: f32 = 130.0;
+const DECODE_SLAB: f32 = 63.0;
+const DECODE_TOKEN: f32 = 0.83;
 /// From a stage's last matrix instruction to its result.
 const LATENCY: f32 = 25.0;
 /// Adding one FP8 partial sum: when another warpgroup fills the gap, and when none does.
 const PROMOTE: f32 = 0.14;
 const PROMOTE_ALONE: f32 = 0.5;
-/// The share of its time that a warpgroup with no rows still costs.
-const IDLE: f32 = 0.31;
 /// Reading and applying a block scale of one run of columns, or of one row of a swapped tile.
 const RUN_SCALE: f32 = 3.1;
 const ROW_SCALE: f32 = 0.48;
@@ -53,6 +54,9 @@ const MEMORY: f32 = 0.00033;
 /// Memory is slower by these shares when SMs are idle, and when several tiles read the same weights.
 const STARVED: f32 = 0.31;
 const READ_AGAIN: f32 = 0.18;
+/// Over many groups, blocks that share operands drift apart. This share of all that they load then
+/// comes from memory again.
+const DRIFT: f32 = 0.1;
 /// The share of the work that shows even behind slow memory. It keeps padding from looking free.
 const UNHIDDEN: f32 = 0.03;
 /// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
@@ -70,23 +74,17 @@ struct Spread {
     waves: f32,
     /// The share of the SMs at work in an average round.
     fill: f32,
-    /// The share of the warpgroups whose rows are not all padding.
-    busy: f32,
 }
 
 impl Spread {
     fn of(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> Self {
         let (unit_rows, unit_columns) = tiling.unit();
         let rows = rows_per_group.max(1.0);
-        // Routing gives groups about Poisson sizes; three points have that mean and variance.
-        let deviation = if shape.grouping == Grouping::Ends { (1.5 * rows).sqrt() } else { 0.0 };
-        let padded = |height: usize| {
-            let sizes = [rows - deviation, rows, rows + deviation];
-            sizes.map(|size| (size.max(1.0) / height as f32).ceil()).iter().sum::<f32>() / 3.0
-                * height as f32
-        };
-        let team_rows =
-            if tiling.swapped { tiling.rows } else { tiling.rows / tiling.math_groups() };
+        // Routing gives groups about Poisson sizes; four points have that mean and variance.
+        let deviation = if shape.grouping == Grouping::Ends { rows.sqrt() } else { 0.0 };
+        let sizes = [-1.36, -0.4, 0.4, 1.36].map(|apart| (rows + apart * deviation).max(1.0));
+        let row_units =
+            sizes.map(|size| (size / unit_rows as f32).ceil()).iter().sum::<f32>() / 4.0;
 
         // A cluster lies within one of the chip's uneven groups of SMs, so large ones strand some.
         let usable = match tiling.cluster() {
@@ -95,11 +93,10 @@ impl Spread {
             _ => sms * 4 / 5,
         };
         let groups = shape.groups as f32 * rows_per_group.min(1.0);
-        let row_units = padded(unit_rows) / unit_rows as f32;
         let units = groups * row_units * shape.n.div_ceil(unit_columns) as f32;
         let waves = (units / (usable / tiling.cluster()).max(1) as f32).ceil().max(1.0);
         let fill = (units * tiling.cluster() as f32 / waves / sms as f32).min(1.0);
-        Self { groups, row_units, waves, fill, busy: padded(team_rows) / padded(unit_rows) }
+        Self { groups, row_units, waves, fill }
     }
 }
 
@@ -131,7 +128,14 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let ratio = compute.min(memory) / compute.max(memory);
     let fourth = (ratio * ratio) * (ratio * ratio);
     let both = compute.max(memory) * (1.0 + fourth * fourth).sqrt().sqrt().sqrt();
+    let loaded = spread.waves
+        * sms as f32
+        * spread.fill
+        * (steps(shape).div_ceil(tiling.split) * tiling.stage_bytes(shape)) as f32;
+    let sharing =
+        if shape.grouping == Grouping::Ends { (spread.row_units - 1.0).min(1.0) } else { 0.0 };
     both + UNHIDDEN * compute
+        + DRIFT * sharing * loaded * MEMORY
         + LAUNCH
         + TAIL * sums
         + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
@@ -146,9 +150,12 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     }
     let (sums, width) = (tiling.sums(shape) as f32, tiling.mma_width(shape) as f32);
     let parts = 2.0 * sums / width;
-    // A narrow instruction waits for shared memory or for decoding, not for the arithmetic.
-    let least = if shape.is_mxfp4() { DECODE + DECODE_WIDTH * width } else { (64.0 + width) / 4.0 };
-    let multiply = 4.0 * parts * (width / 2.0).max(least) * CYCLE;
+    if shape.is_mxfp4() {
+        let fixed = if tiling.math_groups() == 1 { DECODE_STAGE_ALONE } else { DECODE_STAGE };
+        return fixed + tiling.math_groups() as f32 * parts * (DECODE_SLAB + DECODE_TOKEN * width);
+    }
+    // A narrow instruction waits for shared memory, not for the arithmetic.
+    let multiply = 4.0 * parts * (width / 2.0).max((64.0 + width) / 4.0) * CYCLE;
     let (shared, alone) = if shape.dtype.is_fp8() {
         let scales = if tiling.swapped {
             ROW_SCALE * tiling.rows as f32
@@ -159,9 +166,7 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     } else {
         (0.0, LATENCY)
     };
-    let tensor_cores = tiling.math_groups() as f32
-        * (spread.busy + IDLE * (1.0 - spread.busy))
-        * (multiply + shared + TALL_READ * 64.0 * parts);
+    let tensor_cores = tiling.math_groups() as f32 * (multiply + shared + TALL_READ * 64.0 * parts);
 
     let missing = if shape.grouping == Grouping::Dense {
         (tiling.rows as f32 - rows_per_group).max(0.0)
@@ -173,7 +178,7 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
         (rows * STAGE_ROW_BYTES) as f32 * if tiling.pair == shared_in { 0.5 } else { 1.0 }
     };
     let contention = L2_A * loaded(tiling.rows, Pair::ShareA)
-        + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB) * shape.weight_ratio();
+        + L2_B * loaded(tiling.columns * shape.matrices(), Pair::ShareB);
     tensor_cores.max(multiply + alone).max(feed).max(if shape.dtype.is_fp8() {
         ISSUE_FP8
     } else {

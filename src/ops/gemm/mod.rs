@@ -34,7 +34,7 @@ pub enum Groups<'a> {
 
 /// `out = a × bᵀ`, with `a` as `[M, K]`, `b` as `[N, K]` and `out` as `[M, N]`.
 ///
-/// `a` and `b` are both bf16, fp16 or FP8, or `a` is bf16 and `b` is [MXFP4](crate::mxfp4). Sums are
+/// `a` and `b` are both bf16, fp16 or FP8, or `b` is [MXFP4](crate::mxfp4). Sums are
 /// kept in fp32. K is a multiple of 8, and rows are contiguous and start at multiples of 16 bytes.
 /// `out` is bf16, fp16, fp32, or FP8 with [scales](Operand). Rows of `out` that belong to no group
 /// are not touched.

@@ -11,8 +11,8 @@ use super::{cost, problem::Shape, tiling::Tiling};
 use crate::jit::Variant;
 
 /// Rows of a group for which the menu is drawn up.
-const ANCHORS: [f32; 11] =
-    [8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
+const ANCHORS: [f32; 12] =
+    [8.0, 16.0, 32.0, 64.0, 128.0, 192.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
 
 /// A tiling joins the menu only if it beats those on it by this much, since each costs a compile.
 const WORTH_A_COMPILE: f32 = 0.98;

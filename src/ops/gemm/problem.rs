@@ -75,14 +75,24 @@ impl Shape {
     }
 
     /// With the main loop that can run it. tcgen05 takes no operand from registers, where MXFP4
-    /// is decoded.
+    /// is decoded for bf16.
     pub fn settled(self) -> Self {
-        let falls_back = self.is_mxfp4() && self.main_loop == MainLoop::Tcgen05;
+        let falls_back =
+            self.is_mxfp4() && !self.is_scaled() && self.main_loop == MainLoop::Tcgen05;
         Self { main_loop: if falls_back { MainLoop::Warp } else { self.main_loop }, ..self }
     }
 
     pub fn is_mxfp4(&self) -> bool {
         self.b_scaling == Scaling::Mxfp4
+    }
+
+    /// FP8 times MXFP4, whose scales the matrix instruction applies.
+    pub fn is_scaled(&self) -> bool {
+        self.is_mxfp4() && self.dtype.is_fp8()
+    }
+
+    pub fn has_instruction(&self) -> bool {
+        !self.is_scaled() || self.target.has_scaled_products(self.main_loop)
     }
 
     /// Whether the result gets a scale for each block, which a tile must then be as wide as.
@@ -92,7 +102,7 @@ impl Shape {
 
     /// Bytes of weights for each byte of activations at the same depth.
     pub fn weight_ratio(&self) -> f32 {
-        if self.is_mxfp4() { 17.0 / 64.0 } else { 1.0 }
+        if self.is_mxfp4() { 17.0 / 32.0 / self.dtype.size() as f32 } else { 1.0 }
     }
 
     /// Matrices of weights that one output needs.
@@ -252,6 +262,11 @@ impl<'a> Gemm<'a> {
             biased: biases[0].is_some(),
             is_batch_invariant: work.is_batch_invariant,
         };
+        require!(
+            shape.has_instruction(),
+            b_name,
+            "is MXFP4 for FP8 activations, which needs gfx950, or sm_100a with its tcgen05 loop; use bf16 ones"
+        );
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows.max(1) as f32));
         let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
         Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants })

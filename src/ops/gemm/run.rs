@@ -38,6 +38,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
             (choice.tiling, Cow::Borrowed(&choice.variant))
         }
     };
+    work.has_scaled_product |= shape.is_scaled();
     if work.is_listing() {
         work.could_choose(plan::menu(shape, *rows_per_group).iter().map(|choice| &choice.variant));
     }

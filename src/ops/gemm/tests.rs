@@ -183,7 +183,13 @@ fn any_shape() -> impl Strategy<Value = Shape> {
                 groups: if grouping == Grouping::Dense { 1 } else { groups },
                 grouping,
                 out: native(out),
-                b_scaling: if packed && dtype == Bf16 { Scaling::Mxfp4 } else { plain.b_scaling },
+                b_scaling: if packed
+                    && (dtype == Bf16 || target.has_scaled_products(target.main_loop()))
+                {
+                    Scaling::Mxfp4
+                } else {
+                    plain.b_scaling
+                },
                 out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
                 gate: bool::then_some(gated, Curve::Silu),
                 is_batch_invariant,
@@ -203,7 +209,7 @@ proptest! {
         prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());
         let menu = plan::menu(&shape, rows + more);
-        prop_assert!(menu.len() <= 11 && menu.iter().any(|choice| choice.variant == chosen.variant));
+        prop_assert!(menu.len() <= 12 && menu.iter().any(|choice| choice.variant == chosen.variant));
     }
 
     #[test]

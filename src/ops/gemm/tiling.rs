@@ -75,7 +75,8 @@ impl Tiling {
     }
 
     pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
-        let per_column = if shape.is_mxfp4() { UNIT_BYTES / UNIT_ROWS } else { STAGE_ROW_BYTES };
+        let packed = 2 / shape.dtype.size() * UNIT_BYTES / UNIT_ROWS;
+        let per_column = if shape.is_mxfp4() { packed } else { STAGE_ROW_BYTES };
         (self.rows * STAGE_ROW_BYTES + self.columns * shape.matrices() * per_column)
             .next_multiple_of(1024)
     }

@@ -12,6 +12,7 @@ impl Tiling {
         let all = [32, 64, 128, 256].map(|columns| Self::plain(128, columns));
         let fits = |tiling: &Self| {
             tiling.wide(shape) <= 256
+                && (!shape.is_scaled() || tiling.wide(shape) >= 128 && tiling.columns >= 64)
                 && tiling.stages(shape) >= 3
                 && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
         };
@@ -32,16 +33,21 @@ impl Tiling {
                 }));
             }
         }
-        if shape.is_mxfp4() {
-            // It has only the swapped form, which must therefore serve many rows too.
+        // MXFP4 has only this form. For routed rows, its finer steps can save a tile in each group.
+        if shape.is_mxfp4() || shape.grouping == Grouping::Ends {
             let many =
                 [80, 112, 144, 160, 176].map(|rows| [128, 256].map(|columns| (rows, columns)));
             let swapped = |(rows, columns)| Self { rows, columns, swapped: true, ..plain };
             all.extend(many.into_iter().flatten().map(swapped));
-            let large = all.iter().filter(|tiling| tiling.rows >= 96 && tiling.split == 1);
-            all.extend(
-                large.map(|&tiling| Self { pair: Pair::ShareA, ..tiling }).collect::<Vec<_>>(),
-            );
+        }
+        // Twice as many tiles without a split, which batch-invariant calls cannot have.
+        if shape.is_mxfp4() && shape.gate.is_some() && shape.is_batch_invariant {
+            all.extend([16, 32, 64, 128].map(|rows| Self {
+                rows,
+                columns: 32,
+                swapped: true,
+                ..plain
+            }));
         }
         let widths: [(usize, &[usize]); 2] = [
             (64, &[16, 32, 48, 64, 96, 112, 128, 192, 256]),
@@ -71,7 +77,7 @@ impl Tiling {
         let stages = self.stages(shape);
         let one_pass = Self { store_passes: 1, ..*self }.stages(shape);
         self.wide(shape) <= 256
-            && self.registers(shape) <= if shape.is_mxfp4() { 208 } else { 200 }
+            && self.registers(shape) <= 200
             && stages >= 3
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
@@ -155,6 +161,8 @@ impl Tiling {
         let staging =
             self.rows / self.finishers() * self.columns / self.store_passes * shape.out.size();
         let row_maxima = match shape.main_loop {
+            // Widened weights come on top.
+            MainLoop::Tcgen05 if shape.is_scaled() => 37 << 10,
             MainLoop::Tcgen05 => 1024 + 128,
             _ if self.swapped => 32 * self.rows + 8,
             _ => 24,

@@ -1,12 +1,17 @@
 //! The tcgen05 main loop has never met hardware. So before a device uses it, small products are
-//! compared with the warp-level loop's, and a device that fails gets that loop instead.
+//! compared with the warp-level loop's, and a device that fails gets that loop instead. FP8 times MXFP4
+//! is compared in the same way with bf16 times MXFP4, and refused if they differ.
 //!
 //! This catches wrong results and kernels that do not compile or load. It cannot recover from a
 //! kernel that hangs or faults.
 
-use super::{problem::Shape, tiling::Tiling};
+use super::{
+    problem::{Scaling, Shape},
+    tiling::Tiling,
+};
 use crate::{
-    DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, jit::Variant, target::MainLoop,
+    DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, error::require, jit::Variant,
+    mxfp4, target::MainLoop, template::builtin,
 };
 
 /// Ragged, and deep enough to wrap the ring of stages and both buffers.
@@ -53,41 +58,118 @@ pub(crate) fn variants() -> impl Iterator<Item = Variant> {
     })
 }
 
-/// The data are small whole numbers, whose sums are exact in any order.
-fn loops_agree(device: &Device) -> Result<bool> {
-    let [m, n, k] = SIZES;
-    let mut stream = Stream::new(device)?;
-    stream.limit_sms(2)?;
-    let mut state = 1u32;
-    // Freeing would wait for the whole device, which another stream's capture does not allow.
-    let mut tensor = |stream: &Stream, dtype, shape: [usize; 2], choices: &[f32]| {
+/// An error that stops the trial is no verdict, so the next call tries again.
+pub(crate) fn require_scaled(device: &Device) -> Result<()> {
+    if device.trusts_scaled().get().is_none() {
+        let mut verdict = Ok(false);
+        device.backend().beside_capture(&mut || verdict = scaled_agrees(device));
+        let verdict = verdict?;
+        device.trusts_scaled().get_or_init(|| verdict);
+    }
+    require!(
+        device.trusts_scaled().get() == Some(&true),
+        "weights",
+        "are MXFP4 for FP8 activations, which gave wrong results in a trial on {device}; use bf16 ones"
+    );
+    Ok(())
+}
+
+pub(crate) fn scaled_variants(target: Target) -> impl Iterator<Item = Variant> {
+    let [_, n, k] = SIZES;
+    let product = move |dtype| {
+        let plain = Shape::plain(target, target.main_loop(), dtype, n, k);
+        TILING.variant(&Shape { b_scaling: Scaling::Mxfp4, ..plain }.settled())
+    };
+    TYPES.map(product).into_iter().chain([Variant::new(&builtin::MXFP4_PACK, Vec::new())])
+}
+
+/// Makes tensors of small numbers, whose sums are exact in any order.
+struct Data {
+    stream: Stream,
+    state: u32,
+}
+
+const SMALL: [f32; 5] = [-2.0, -1.0, 0.0, 1.0, 2.0];
+
+impl Data {
+    fn new(device: &Device) -> Result<Self> {
+        let mut stream = Stream::new(device)?;
+        stream.limit_sms(2)?;
+        Ok(Self { stream, state: 1 })
+    }
+
+    /// It is leaked: freeing would wait for the whole device, which another stream's capture does
+    /// not allow.
+    fn tensor(
+        &mut self,
+        dtype: DType,
+        shape: [usize; 2],
+        choices: &[f32],
+    ) -> Result<&'static Tensor> {
         let mut draw = || {
-            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-            choices[(state >> 16) as usize % choices.len()]
+            self.state = self.state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            choices[(self.state >> 16) as usize % choices.len()]
         };
         let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| draw()).collect();
-        Tensor::from_values(stream, dtype, &shape, &values)
-            .map(|tensor| &*Box::leak(Box::new(tensor)))
-    };
-    for dtype in TYPES {
-        let mut operand = |rows: usize, scale_rows| -> Result<Operand<'_>> {
-            let values = tensor(&stream, dtype, [rows, k], &[-2.0, -1.0, 0.0, 1.0, 2.0])?.view();
-            let scales = dtype
-                .is_fp8()
-                .then(|| tensor(&stream, DType::Fp32, [scale_rows, k.div_ceil(128)], &[1.0, 2.0]));
-            Ok(scales.transpose()?.map_or(values.into(), |scales| Operand::scaled(values, scales)))
-        };
-        let (a, b) = (operand(m, m)?, operand(n, n.div_ceil(128))?);
-        let mut results = Vec::new();
-        for (main_loop, unwritten) in LOOPS.into_iter().zip([0.25, 0.5]) {
-            let out = tensor(&stream, DType::Bf16, [m, n], &[unwritten])?;
-            stream.use_main_loop(main_loop);
-            Gemm::new(a, b, out).tiled(Some(TILING)).run(&stream)?;
-            results.push(out.to_values(&stream)?);
+        Ok(Box::leak(Box::new(Tensor::from_values(&self.stream, dtype, &shape, &values)?)))
+    }
+
+    fn operand(
+        &mut self,
+        dtype: DType,
+        [rows, scale_rows]: [usize; 2],
+        scales: &[f32],
+    ) -> Result<Operand<'static>> {
+        let k = SIZES[2];
+        let values = self.tensor(dtype, [rows, k], &SMALL)?;
+        if !dtype.is_fp8() {
+            return Ok(values.into());
         }
-        if results[0] != results[1] {
+        Ok(Operand::scaled(
+            values,
+            self.tensor(DType::Fp32, [scale_rows, k.div_ceil(128)], scales)?,
+        ))
+    }
+
+    /// What a product leaves unwritten differs from one to the next.
+    fn agree(&mut self, products: [(MainLoop, Operand<'_>, Operand<'_>); 2]) -> Result<bool> {
+        let mut results = Vec::new();
+        for ((main_loop, a, b), unwritten) in products.into_iter().zip([0.125, 0.375]) {
+            let out = self.tensor(DType::Bf16, [SIZES[0], SIZES[1]], &[unwritten])?;
+            self.stream.use_main_loop(main_loop);
+            Gemm::new(a, b, out).tiled(Some(TILING)).run(&self.stream)?;
+            results.push(out.to_values(&self.stream)?);
+        }
+        Ok(results[0] == results[1])
+    }
+}
+
+fn loops_agree(device: &Device) -> Result<bool> {
+    let ([m, n, _], mut data) = (SIZES, Data::new(device)?);
+    for dtype in TYPES {
+        let a = data.operand(dtype, [m, m], &[1.0, 2.0])?;
+        let b = data.operand(dtype, [n, n.div_ceil(128)], &[1.0, 2.0])?;
+        if !data.agree(LOOPS.map(|main_loop| (main_loop, a, b)))? {
             return Ok(false);
         }
     }
     Ok(true)
+}
+
+fn scaled_agrees(device: &Device) -> Result<bool> {
+    let ([m, n, k], mut data) = (SIZES, Data::new(device)?);
+    let main_loop = device.target().main_loop();
+    data.stream.use_main_loop(main_loop);
+    let codes =
+        data.tensor(DType::Uint8, [n, k / 2], &Vec::from_iter((0..=255u8).map(f32::from)))?;
+    let scales = data.tensor(DType::Uint8, [n, k.div_ceil(mxfp4::BLOCK)], &[127.0, 128.0])?;
+    let packed = data.tensor(DType::Uint8, mxfp4::packed_shape(n, k), &[0.0])?;
+    mxfp4::pack(&data.stream, codes, scales, packed)?;
+    let [wide, narrow] = TYPES.map(|dtype| -> Result<_> {
+        // Both get the same activations.
+        data.state = 1;
+        let a = data.operand(dtype, [m, m], &[1.0])?;
+        Ok((main_loop, a, mxfp4::weights_for(dtype, packed.view(), n, k)?))
+    });
+    data.agree([wide?, narrow?])
 }

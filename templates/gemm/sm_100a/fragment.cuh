@@ -1,8 +1,8 @@
 // How a tile's sums are spread over the math threads once they have left tensor memory: a thread
 // has one row, and each of the two warpgroups has half of the columns.
 #pragma once
+#include "gemm/sm_100a/widened.cuh"
 #include "gemm/tile.cuh"
-#include "include/tcgen05.cuh"
 
 constexpr int MATH_GROUPS = 2;
 constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
@@ -12,7 +12,8 @@ static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0,
               "a tile is 128 rows by a multiple of 32");
 static_assert(MATRICES * TILE_N == tcgen05::COLUMNS,
               "MMA_N is the tile's width, gate and up together");
-static_assert(!IS_MXFP4, "this target multiplies bf16 by MXFP4 in gemm_warp");
+static_assert(IS_MXFP4 == IS_SCALED, "this target multiplies bf16 by MXFP4 in gemm_warp");
+static_assert(!IS_SCALED || tcgen05::COLUMNS % 128 == 0, "scales come in panels of 128 columns");
 static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
 
 // See epilogue.cuh and tma/store.cuh for the interface.
@@ -30,6 +31,7 @@ struct Finished {
   WS_INLINE float& at(int matrix, int, int c) { return values[matrix][c]; }
   WS_INLINE int row(int) const { return thread_index() % WARPGROUP_SIZE; }
   WS_INLINE int column(int c) const { return warpgroup * COLUMNS + c; }
+  static WS_INLINE constexpr int column_offset(int c) { return c; }
   WS_INLINE bool speaks_for_rows() const { return warpgroup == 0; }
 
   WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
@@ -48,7 +50,12 @@ constexpr int ROW_MAXIMA = WRITES_SCALES ? MATH_THREADS : 4;
 constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? MATH_WARPS : 0);
 
 // Two buffers in tensor memory: the tensor cores fill one while the math warps drain the other.
+// The widest would leave no room for scales, so FP8 times MXFP4 then has one.
+constexpr int BUFFERS = IS_SCALED && tcgen05::COLUMNS > 128 ? 1 : 2;
+
 struct LoopState {
+  // Free once their buffer is drained.
+  Either<IS_SCALED, Widened, uint8> weights[BUFFERS];
   // Set in a tile's first buffer. Negative rows mean that no tile follows.
   Tile tiles[2];
   // Two arrivals: the tensor cores', and the issuing thread's, which publishes the tile.

@@ -8,8 +8,8 @@
 #include "gemm/tma/store.cuh"
 
 constexpr int ROUND_STEPS = is_fp8<In> ? 1 : STEPS;
-constexpr int MEMORY_COLUMNS = tcgen05::COLUMNS > 128 ? 512 : 256;
-using Buffers = RingOf<2>;
+constexpr int MEMORY_COLUMNS = tcgen05::COLUMNS > 128 || IS_SCALED ? 512 : 256;
+using Buffers = RingOf<BUFFERS>;
 
 // The warp after the loaders issues the products.
 constexpr bool HAS_ISSUING_WARP = true;
@@ -23,37 +23,59 @@ WS_INLINE void prepare_math(Shared& shared) {
 
 WS_INLINE void stay_out_of_exchange() {}
 
+// Starts a stage's product in one buffer, and hands the stage back when it is done.
+template <class Weights>
+WS_INLINE void start_stage(Shared& shared, const Ring& ring, const Weights& weights, int buffer,
+                           bool starts_round) {
+  const Stage& stage = shared.stages[ring.stage];
+  const uint32 sums = tcgen05::address(shared.loop.memory, 0, buffer * tcgen05::COLUMNS);
+  tcgen05::after_sync();
+  if constexpr (is_same<Weights, Widened>) {
+    const int room = BUFFERS * tcgen05::COLUMNS + buffer * Widened::SCALE_COLUMNS;
+    weights.multiply(stage, sums, tcgen05::address(shared.loop.memory, 0, room));
+  } else {
+#pragma unroll
+    for (int depth = 0; depth < ROW_BYTES; depth += tcgen05::DEPTH_BYTES)
+      tcgen05::multiply(sums, tcgen05::operand(&stage.a[0][depth]),
+                        tcgen05::operand(&stage.b[0][0][depth]), !starts_round || depth > 0);
+  }
+  tcgen05::commit(shared.empty[ring.stage]);
+}
+
+WS_INLINE void widen(Widened& weights, const Stage& stage) { weights.fill(stage); }
+WS_INLINE void widen(uint8, const Stage&) {}
+
+// One thread issues. The rest of its warp stays only to widen MXFP4.
 WS_INLINE void issue_products(Shared& shared) {
-  if (!elected()) return;
+  const bool issues = elected();
+  if (!issues && !IS_SCALED) return;
   LoopState& loop = shared.loop;
   Ring ring;
   Buffers buffers;
   for (;;) {
     shared.full[ring.stage].wait(ring.parity);
     loop.drained[buffers.stage].wait(buffers.parity ^ 1);
-    const Tile tile = loop.tiles[buffers.stage] = shared.notes[ring.stage].tile;
+    const Tile tile = shared.notes[ring.stage].tile;
+    if (issues) loop.tiles[buffers.stage] = tile;
     if (tile.rows < 0) break;
 
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step, ring.advance()) {
-      const Stage& stage = shared.stages[ring.stage];
       const bool starts_round = step % ROUND_STEPS == 0;
       if (starts_round) loop.drained[buffers.stage].wait(buffers.parity ^ 1);
       shared.full[ring.stage].wait(ring.parity);
-      tcgen05::after_sync();
-      const uint32 sums = tcgen05::address(loop.memory, 0, buffers.stage * tcgen05::COLUMNS);
-#pragma unroll
-      for (int depth = 0; depth < ROW_BYTES; depth += tcgen05::DEPTH_BYTES)
-        tcgen05::multiply(sums, tcgen05::operand(&stage.a[0][depth]),
-                          tcgen05::operand(&stage.b[0][0][depth]), !starts_round || depth > 0);
-      tcgen05::commit(shared.empty[ring.stage]);
-      if ((step + 1) % ROUND_STEPS == 0) {
+      widen(loop.weights[buffers.stage], shared.stages[ring.stage]);
+      if (issues)
+        start_stage(shared, ring, loop.weights[buffers.stage], buffers.stage, starts_round);
+      if ((step + 1) % ROUND_STEPS != 0) continue;
+      if (issues) {
         tcgen05::commit(loop.filled[buffers.stage]);
         loop.filled[buffers.stage].arrive();
-        buffers.advance();
       }
+      buffers.advance();
     }
   }
+  if (!issues) return;
   loop.filled[buffers.stage].arrive();
   loop.filled[buffers.stage].arrive();
 }

@@ -14,13 +14,17 @@ constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
 // Rows of the tall operand that one warpgroup takes from each matrix.
 constexpr int GROUP_TALL = TALL / MATH_GROUPS;
 
-static_assert(GROUP_TALL % wgmma::ROWS == 0, "the tall side of a tile is 64, 128 or 256");
+// Operands that come from registers can be mixed: each warp then has eight rows of gate and of up.
+constexpr bool SHARES_SLAB = IS_MXFP4 && GATED && TALL == wgmma::ROWS / 2;
+
+static_assert(GROUP_TALL % wgmma::ROWS == 0 || SHARES_SLAB,
+              "the tall side of a tile is 64, 128 or 256");
 
 // A thread's part of a tile of TOKENS rows. See epilogue.cuh for the interface.
 template <int TOKENS>
 struct Fragment {
   // A slab is 64 rows of the tall operand. Gate and up follow each other on the weights' side.
-  static constexpr int SLABS = GROUP_TALL / wgmma::ROWS * (SWAPPED ? MATRICES : 1);
+  static constexpr int SLABS = GROUP_TALL * (SWAPPED ? MATRICES : 1) / wgmma::ROWS;
   static constexpr int WIDE = SWAPPED ? TOKENS : TILE_N * MATRICES;
   static constexpr int SIZE = SLABS * WIDE / 2;
   static constexpr int ROWS = SWAPPED ? TOKENS / 4 : 2 * SLABS;
@@ -63,6 +67,10 @@ struct Fragment {
     return SWAPPED ? r / 2 * 8 + r % 2 : r / 2 * wgmma::ROWS + r % 2 * 8;
   }
 
+  static WS_INLINE constexpr int column_offset(int c) {
+    return SWAPPED ? c / 2 * wgmma::ROWS + c % 2 * 8 : c / 2 * 8 + c % 2;
+  }
+
   WS_INLINE bool speaks_for_rows() const {
     return SWAPPED ? thread_index() < 4 : lane_index() % 4 == 0;
   }
@@ -97,6 +105,7 @@ struct Fragment {
  private:
   WS_INLINE int along_tall(int i) const {
     const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
+    if constexpr (SHARES_SLAB) return warp * 8 + lane_index() / 4;
     return warpgroup * GROUP_TALL + i / 2 * wgmma::ROWS + warp * 16 + i % 2 * 8 + lane_index() / 4;
   }
 

@@ -21,16 +21,6 @@ WS_INLINE void release_stage(Shared& shared, uint32 stage) {
   }
 }
 
-// For a warpgroup whose rows are all padding.
-WS_INLINE void skip_tile(Shared& shared, Ring& ring) {
-  const Steps steps;
-#pragma unroll 1
-  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-    shared.full[ring.stage].wait(ring.parity);
-    release_stage(shared, ring.stage);
-  }
-}
-
 // A warpgroup's sums come in parts of one instruction's size: each slab, piece by piece.
 constexpr int PIECES = Accumulator::WIDE / wgmma::COLUMNS;
 constexpr int PARTS = Accumulator::SLABS * PIECES;

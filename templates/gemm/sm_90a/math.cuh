@@ -15,16 +15,14 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
   Ring ring;
   int exchange_parity = 0;
   for (Tile tile; receive_tile(shared, ring, tile);) {
-    if (Accumulator::team_rows(tile, warpgroup) <= 0) {
-      skip_tile(shared, ring);
-      continue;
-    }
+    // A warpgroup whose rows are all padding multiplies too. Tiles then take equal times, so the
+    // blocks that read the same weights stay in step and find them in the L2 cache.
     epilogue.prepare(tile);
     Accumulator sums{warpgroup};
     multiply_tile(shared, ring, tile, sums);
 
     Finished share = gather_split(shared, sums, tile, exchange_parity);
-    if (tile.rows > 0) {
+    if (Finished::team_rows(tile, warpgroup) > 0) {
       epilogue.apply(share, tile, shared.row_maxima);
       store.write(share, tile, shared.staging);
     }

@@ -27,14 +27,9 @@ struct OperandLoader {
         Stage& stage = shared.stages[own.stage];
         Barrier& full = shared.full[own.stage];
         shared.empty[own.stage].wait(own.parity ^ 1);
-        full.arrive_expecting(sizeof(stage.a) + sizeof(stage.b));
-        const Coordinates weights =
-            IS_MXFP4
-                ? Coordinates{0, tile.first_column / mxfp4::UNIT_ROWS, tile.group * STEPS + step}
-                : Coordinates{step * STAGE_DEPTH, tile.first_column, tile.group};
-        load_rows<PAIR == Pair::share_b>(stage.b[0], b, weights, full);
-        if constexpr (GATED)
-          load_rows<PAIR == Pair::share_b>(stage.b[MATRICES - 1], up, weights, full);
+        full.arrive_expecting(sizeof(stage.a) + MATRICES * WEIGHT_BYTES);
+        load_weights(stage.b[0], b, tile, step, full);
+        if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full);
         load_rows<PAIR == Pair::share_a>(stage.a, a,
                                          {step * STAGE_DEPTH, tile.first_row, tile.batch()}, full);
       }
@@ -53,6 +48,24 @@ struct OperandLoader {
  private:
   static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
+
+  template <int ROWS>
+  static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
+                                     const Tile& tile, int step, Barrier& full) {
+    if constexpr (IS_MXFP4) {
+#pragma unroll
+      for (int i = 0; i < STAGE_SLICES; ++i) {
+        // A slice past the last is another matrix's. Units past the last come as zeros.
+        const int slice = step * STAGE_SLICES + i;
+        const int unit = i == 0 || slice < PACKED_SLICES ? tile.first_column / mxfp4::UNIT_ROWS : N;
+        load_box(rows[i * ROWS / STAGE_SLICES], map, {0, unit, tile.group * PACKED_SLICES + slice},
+                 full);
+      }
+    } else {
+      load_rows<PAIR == Pair::share_b>(rows, map,
+                                       {step * STAGE_DEPTH, tile.first_column, tile.group}, full);
+    }
+  }
 
   // Of a shared operand, each block of the pair loads half for both.
   template <bool SHARED, int ROWS>

@@ -65,17 +65,21 @@ struct Store {
           pairs[i] = bit_cast<uint32>(pair_at(sums, r + i % 2, first + c + i / 2 * 2));
         store_matrices(&staging.at(row, c * 4 + lane_index() / 16 * 8), pairs);
       }
+    } else if constexpr (SWAPPED) {
+#pragma unroll
+      for (int i = 0; i < Sums::ROWS * PER_PASS; i += 2) {
+        const int r = i % Sums::ROWS, c = i / Sums::ROWS;
+        const Vector<Out, 2> pair =
+            narrow<Out>(sums.at(0, r, first + c), sums.at(0, r + 1, first + c));
+        staging.at(sums.row(r), sums.column(c)) = pair.at[0];
+        staging.at(sums.row(r + 1), sums.column(c)) = pair.at[1];
+      }
     } else {
 #pragma unroll
       for (int i = 0; i < Sums::ROWS * PER_PASS; i += 2) {
-        const int r = i / PER_PASS, c = i % PER_PASS, row = sums.row(r) - team_row;
-        const Vector<Out, 2> pair = pair_at(sums, r, first + c);
-        if constexpr (SWAPPED) {
-          staging.at(row, sums.column(c)) = pair.at[0];
-          staging.at(row, sums.column(c + 1)) = pair.at[1];
-        } else {
-          staging.at<Vector<Out, 2>>(row, sums.column(c)) = pair;
-        }
+        const int r = i / PER_PASS, c = i % PER_PASS;
+        staging.at<Vector<Out, 2>>(sums.row(r) - team_row, sums.column(c)) =
+            pair_at(sums, r, first + c);
       }
     }
   }

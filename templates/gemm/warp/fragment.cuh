@@ -30,6 +30,9 @@ struct Fragment {
     return first_row() + r / atom::ROWS * 16 + atom::row(r % atom::ROWS);
   }
   static WS_INLINE int column(int c) { return first_column() + c / 4 * 16 + atom::column(c % 4); }
+  static WS_INLINE constexpr int column_offset(int c) {
+    return c / 4 * 16 + atom::column_offset(c % 4);
+  }
   static WS_INLINE bool speaks_for_rows() { return column(0) == 0; }
 
   // `scratch` holds WARPS_N floats for each row. It is free again when this returns.

@@ -68,19 +68,23 @@ class UnitLoader {
                int64{first_row / mxfp4::UNIT_ROWS} * UNIT_BYTES + own_offset(0)),
         bytes(lesser(ceil_div(count, mxfp4::UNIT_ROWS), TILE_UNITS) * UNIT_BYTES) {}
 
-  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int, int part) {
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
+    constexpr int64 SLICE_BYTES = int64{ceil_div(N, mxfp4::UNIT_ROWS)} * UNIT_BYTES;
 #pragma unroll
-    for (int i = 0; i < ROUNDS; ++i)
-      if (takes_part(i) && i % LOADING_SLICES == part)
-        transfers[i].start(place(rows, i), source + i * THREADS * 16,
-                           own_offset(i) < bytes ? 16 : 0);
-    if (part == LOADING_SLICES - 1) source += int64{ceil_div(N, mxfp4::UNIT_ROWS)} * UNIT_BYTES;
+    for (int i = 0; i < STAGE_SLICES * ROUNDS; ++i) {
+      const int slice = i / ROUNDS, round = i % ROUNDS;
+      const bool exists = slice == 0 || step * STAGE_SLICES + slice < PACKED_SLICES;
+      if (takes_part(round) && i % LOADING_SLICES == part)
+        transfers[i].start(place(rows, i), source + slice * SLICE_BYTES + round * THREADS * 16,
+                           exists && own_offset(round) < bytes ? 16 : 0);
+    }
+    if (part == LOADING_SLICES - 1) source += STAGE_SLICES * SLICE_BYTES;
   }
 
   WS_INLINE void land(uint8 (*rows)[ROW_BYTES]) const {
 #pragma unroll
-    for (int i = 0; i < ROUNDS; ++i)
-      if (takes_part(i)) transfers[i].land(place(rows, i));
+    for (int i = 0; i < STAGE_SLICES * ROUNDS; ++i)
+      if (takes_part(i % ROUNDS)) transfers[i].land(place(rows, i));
   }
 
  private:
@@ -91,13 +95,14 @@ class UnitLoader {
   static WS_INLINE bool takes_part(int round) {
     return own_offset(round) < TILE_UNITS * UNIT_BYTES;
   }
-  static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
-    return reinterpret_cast<uint8*>(rows) + own_offset(round);
+  static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int i) {
+    return reinterpret_cast<uint8*>(rows) + i / ROUNDS * TILE_UNITS * UNIT_BYTES +
+           own_offset(i % ROUNDS);
   }
 
   const uint8* source;
   const int bytes;
-  Transfer transfers[ROUNDS];
+  Transfer transfers[STAGE_SLICES * ROUNDS];
 };
 
 struct Operands {

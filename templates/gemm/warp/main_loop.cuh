@@ -2,6 +2,12 @@
 // multiplies, and the block meets once for each stage.
 #pragma once
 #include "gemm/warp/loader.cuh"
+#ifdef __gfx950__
+#include "gemm/warp/scaled.cuh"
+#else
+struct ScaledSlice;
+static_assert(!IS_SCALED, "only gfx950 multiplies FP8 by MXFP4 in this loop");
+#endif
 
 constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
@@ -89,7 +95,7 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     start_loads(slice);
-    Slice operands;
+    Either<IS_SCALED, ScaledSlice, Slice> operands;
     operands.load(stage, slice);
     operands.multiply(partial);
   }
