@@ -108,3 +108,22 @@ def test_a_batch_invariant_layer_gives_a_token_the_same_bits_in_any_batch(torch,
             graph.replay()
             assert torch.equal(replayed, out)
         assert torch.equal(out[place], alone[0]), batch
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "gfx950"])
+def test_fp8_activations_meet_mxfp4_only_where_an_instruction_does_it(torch, target):
+    if torch.cuda.is_available():
+        pytest.skip("is for the emulator")
+    warpsmith.emulate(target)
+    codes, scales = mxfp4.quantize(torch.randn(24, 360))
+    packed, a = mxfp4.pack(codes, scales).for_fp8(), warpsmith.quantize(torch.randn(9, 360))
+    if target == "sm_90a":
+        with pytest.raises(
+            ValueError, match="^b: is MXFP4 for FP8 activations, which needs gfx950"
+        ):
+            warpsmith.gemm(a, packed)
+        return
+    tokens = a[0].double() * a[1].repeat_interleave(128, -1)[:, :360]
+    got = warpsmith.gemm(a, packed, out_dtype=torch.float32)
+    expected = tokens @ mxfp4.dequantize(codes, scales).double().T
+    torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=1e-3)

@@ -54,7 +54,7 @@ def dequantize(codes: Tensor, scales: Tensor, *, out_dtype: dtype | None = None)
 
 
 def pack(codes: Tensor, scales: Tensor, *, out: Packed | None = None) -> Packed:
-    """The weights that `gemm` and `moe.Mlp` take, for bfloat16 activations. Any strides will do.
+    """The weights that `gemm` and `moe.Mlp` take. Any strides will do.
 
     `pack(codes, scales, out=packed.expert(e))` replaces one expert in place.
     """

@@ -127,8 +127,8 @@ fn a_removed_mbarrier_wait_is_caught() {
         "shared.empty[own.stage].wait(own.parity ^ 1);",
         "",
     );
-    let full = "shared.full[ring.stage].wait(ring.parity);\n      tcgen05::after_sync();";
-    assert_caught(Target::Sm100a, MainLoop::Tcgen05, "gemm/sm_100a/math.cuh", full, "");
+    let full = "shared.full[ring.stage].wait(ring.parity);\n      widen(";
+    assert_caught(Target::Sm100a, MainLoop::Tcgen05, "gemm/sm_100a/math.cuh", full, "widen(");
 }
 
 #[test]

@@ -31,7 +31,8 @@ impl Block {
         let (least, wanted, most) = if target.is_amd() { (1, 2, 2) } else { (2, 3, 4) };
         let half = (target.shared_bytes() - 1024) / 2;
         let results = tiling.rows * tiling.columns * shape.out.size();
-        let per_sm = if !is_large && half >= results.max(wanted * stage) { 2 } else { 1 };
+        let fills_registers = if target.is_amd() { is_large } else { needs_more };
+        let per_sm = if !fills_registers && half >= results.max(wanted * stage) { 2 } else { 1 };
         let room = if per_sm == 2 { half } else { target.shared_bytes() };
         let stages = (room / stage).min(most);
 

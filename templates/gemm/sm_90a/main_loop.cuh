@@ -45,7 +45,7 @@ struct StageOperands {
 
   // Starts one part's product over the whole depth of the stage.
   WS_INLINE void multiply(wgmma::Accumulators& d, int part, bool accumulate) const {
-    constexpr int SLABS_PER_MATRIX = GROUP_TALL / wgmma::ROWS;
+    constexpr int SLABS_PER_MATRIX = ceil_div(GROUP_TALL, wgmma::ROWS);
     const int slab = part / PIECES;
     const int tall_row = slab / SLABS_PER_MATRIX * TILE_N + slab % SLABS_PER_MATRIX * wgmma::ROWS;
     const int wide_row = part % PIECES * wgmma::COLUMNS;
@@ -85,7 +85,7 @@ struct StageScales {
   static constexpr int SHARING = SWAPPED ? 2 : RUN / 4;
 
   float rows[Accumulator::ROWS];
-  float columns[MATRICES][Accumulator::COLUMNS / SHARING];
+  float columns[MATRICES][ceil_div(Accumulator::COLUMNS, SHARING)];
 
   // `first_row` is the place of the thread's first row among the stage's scales.
   WS_INLINE void read(const StageNotes& notes, uint32 first_row, const Accumulator& sums) {

@@ -92,7 +92,9 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   }
 
   Fragment partial = {};
-#pragma unroll
+  // Hopper widens FP8 for mma.sync, and has no registers to do so for several slices at once.
+  constexpr int UNROLLED = WARP_SIZE == 32 ? 1 : SLICES;
+#pragma unroll UNROLLED
   for (int slice = 0; slice < SLICES; ++slice) {
     start_loads(slice);
     Either<IS_SCALED, ScaledSlice, Slice> operands;
