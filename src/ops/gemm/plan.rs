@@ -14,6 +14,9 @@ use crate::jit::Variant;
 const ANCHORS: [f32; 12] =
     [8.0, 16.0, 32.0, 64.0, 128.0, 192.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
 
+/// MXFP4 is bound by arithmetic from few rows on, so a tile that is too tall costs more there.
+const MXFP4_ANCHORS: [f32; 4] = [24.0, 48.0, 80.0, 160.0];
+
 /// A tiling joins the menu only if it beats those on it by this much, since each costs a compile.
 const WORTH_A_COMPILE: f32 = 0.98;
 
@@ -47,7 +50,10 @@ fn draw_up(shape: &Shape) -> Vec<Choice> {
     let all = Tiling::all(shape);
     let mut menu: Vec<Choice> = Vec::new();
     let mut above_rows = f32::NEG_INFINITY;
-    for rows in ANCHORS {
+    let mut anchors = ANCHORS.to_vec();
+    anchors.extend(MXFP4_ANCHORS.into_iter().filter(|_| shape.is_mxfp4()));
+    anchors.sort_by(f32::total_cmp);
+    for rows in anchors {
         let (index, best) = cheapest(shape, all.iter(), rows, shape.target.nominal_sms());
         let (_, present) = cheapest(
             shape,

@@ -209,7 +209,7 @@ proptest! {
         prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());
         let menu = plan::menu(&shape, rows + more);
-        prop_assert!(menu.len() <= 12 && menu.iter().any(|choice| choice.variant == chosen.variant));
+        prop_assert!(menu.len() <= 16 && menu.iter().any(|choice| choice.variant == chosen.variant));
     }
 
     #[test]

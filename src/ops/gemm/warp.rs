@@ -23,7 +23,16 @@ impl Block {
         // FP8 also holds scales, which would make the smaller block spill.
         let needs_more = is_large || (shape.dtype.is_fp8() && held > 8192);
         let threads = if target.is_amd() || needs_more { 256 } else { 128 };
-        let warps_m = if tiling.rows >= 64 { 2 } else { 1 };
+        // With fewer rows a thread holds fewer scales, both of `a` and of the result.
+        let is_crowded =
+            is_large && shape.dtype.is_fp8() && shape.writes_scales() && !target.is_amd();
+        let warps_m = if tiling.rows < 64 {
+            1
+        } else if is_crowded {
+            4
+        } else {
+            2
+        };
         let warps_n = threads / target.warp_size() / warps_m;
 
         // A second block hides the first one's barriers. NVIDIA keeps 1 KiB for each.

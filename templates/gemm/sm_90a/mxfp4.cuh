@@ -14,7 +14,8 @@ struct StageCodes {
 
   // `warp` counts within the warpgroup.
   WS_INLINE StageCodes(const Stage& stage, int warpgroup, int warp) {
-    constexpr int PER_MATRIX = UNITS / MATRICES, SLAB_UNITS = wgmma::ROWS / mxfp4::UNIT_ROWS;
+    constexpr int PER_MATRIX = ceil_div(UNITS, MATRICES),
+                  SLAB_UNITS = wgmma::ROWS / mxfp4::UNIT_ROWS;
     const int own = SHARES_SLAB ? warp / 2 : warpgroup * PER_MATRIX * SLAB_UNITS + warp;
 #pragma unroll
     for (int i = 0; i < UNITS; ++i)
