@@ -47,7 +47,15 @@ pub(crate) fn to_csv(points: &[Point]) -> String {
 /// In the order of `x`.
 pub(crate) fn read_csv(path: &Path) -> Result<Vec<Point>> {
     let text = text::read(path, MAX_CSV_BYTES)?.to_ascii_lowercase();
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_reader(text.as_bytes());
+    // Spreadsheets choose their own separator, and write rows that hold nothing else.
+    let is_blank = |line: &str| line.trim_matches([',', ';', '\t', ' ']).is_empty();
+    let text =
+        Vec::from_iter(text.lines().map(|line| if is_blank(line) { "" } else { line })).join("\n");
+    let separator = text.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(separator)
+        .trim(csv::Trim::All)
+        .from_reader(text.as_bytes());
     let refuse =
         |why: String| Error::file(path, format!("must be a table of x,flops,bytes,time_ns: {why}"));
     let points: Result<Vec<Point>, _> = reader.deserialize().collect();
@@ -118,6 +126,7 @@ mod tests {
             text.replace("time_ns", "Time").replace(',', ", ").replace('\n', "\r\n")
         );
         assert_eq!([read(text.clone()).unwrap(), read(saved).unwrap()], [points; 2]);
+        assert_eq!(read(text.replace(',', ";") + ";;;\n  \n").unwrap(), points);
         assert_refused(read(text.replace("123", "0")), "/", "row 1 has a number");
         assert_refused(read(text.replace("flops", "ops")), "/", "missing field `flops`");
     }
