@@ -266,3 +266,12 @@ fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
         record.lock().unwrap().launches.iter().map(|(kernel, _)| kernel.clone()).collect();
     assert_eq!(kernels, ["gemm", "gemm_warp", "gemm_warp", "gemm_warp"]);
 }
+
+#[test]
+fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
+    for target in [Target::Sm100a, Target::Gfx950] {
+        trial::require_scaled(stream_on(target).device()).unwrap();
+    }
+    let (device, _) = recorder::device(Builder::new(Disk::new(None)).into(), Target::Gfx950);
+    assert_refused(trial::require_scaled(&device), "weights", "gave wrong results in a trial");
+}

@@ -86,7 +86,7 @@ pub(super) struct Arguments {
     /// Time batch-invariant calls.
     #[arg(long)]
     batch_invariant: bool,
-    /// Gets NAME/<x>x-<w>w-TP<tp>-EP<ep>.csv, and the same as .png.
+    /// Gets a table such as dense/fp8x-fp8w-TP1-EP1.csv, and its picture.
     #[arg(long, value_name = "DIR", default_value = "logs")]
     out: PathBuf,
     /// Draw this table too. May be repeated.
