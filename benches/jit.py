@@ -77,7 +77,8 @@ def first_layer_call() -> Figures:
             return pair[0].repeat(*lead, 1, 1), pair[1].repeat(*lead, 1, 1)
 
         shapes = (2048, 7168), (2048, 7168), (7168, 2048)
-        return moe.Mlp(*(repeated(random_fp8(shape, 128, 0.01)) for shape in shapes))
+        gate, up, down = (repeated(random_fp8(shape, 128, 0.01)) for shape in shapes)
+        return moe.Mlp(gate, up, down)
 
     x, gate = (torch.randn(rows, 7168, device="cuda").bfloat16() for rows in (128, 256))
     bias = torch.zeros(256, device="cuda")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class ClampedSilu(NamedTuple):
-    """gpt-oss's activation: `g * sigmoid(alpha * g) * (u + 1)`, with g under `limit` and u within."""
+    """As in gpt-oss: `g * sigmoid(alpha * g) * (u + 1)`, with g under `limit` and u within."""
 
     alpha: float = 1.702
     limit: float = 7.0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
 from ._gemm import Activation
-from ._torch import SCALE_BLOCK, Operand, Packed, Weights, result_type, torch, values_of
+from ._torch import SCALE_BLOCK, Operand, Out, Packed, Weights, result_type, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,11 +80,11 @@ class Mlp(NamedTuple):
         self,
         x: Operand,
         *,
-        out: Operand | None = None,
+        out: Out | None = None,
         workspace: Tensor | None = None,
         batch_invariant: bool = False,
         sms: int | None = None,
-    ) -> Operand:
+    ) -> Out | Tensor:
         """The result of a dense MLP. The arguments are those of a `Layer`."""
         values = values_of("x", x)
         if out is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -32,6 +32,8 @@ class Packed(NamedTuple):
 
 
 Weights: TypeAlias = "Operand | Packed"
+# A call returns its `out`, which is a pair only if the caller made it one.
+Out = TypeVar("Out", bound="Operand")
 
 SCALE_BLOCK = 128
 _ROW_ALIGNMENT = 16

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from . import _native
 from ._checkpoint import Share
 from ._mlp import Mlp
-from ._torch import Operand, new_operand, result_type, torch, values_of
+from ._torch import Operand, Out, new_operand, result_type, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
@@ -141,11 +141,11 @@ class Layer:
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         *,
-        out: Operand | None = None,
+        out: Out | None = None,
         workspace: Tensor | None = None,
         invalid_ids: Tensor | None = None,
         sms: int | None = None,
-    ) -> Operand:
+    ) -> Out | Tensor:
         """The layer's result for `x` of [tokens, hidden].
 
         Args:
