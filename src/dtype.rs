@@ -21,6 +21,9 @@ pub enum DType {
     /// The FP8 of AMD's CDNA3: the same fields with half the values, no negative zero, and 240 as
     /// its largest value. [`to_fnuz`](crate::to_fnuz) converts a checkpoint.
     E4m3fnuz,
+    /// The FP8 of MSCCL++'s collectives: the same fields with a bias of 15, no NaN, and 1.875 as
+    /// its largest value.
+    E4m3b15,
     /// A signed 32-bit integer.
     Int32,
     /// A signed 64-bit integer.
@@ -30,12 +33,13 @@ pub enum DType {
 }
 
 impl DType {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Bf16,
         Self::Fp16,
         Self::Fp32,
         Self::E4m3fn,
         Self::E4m3fnuz,
+        Self::E4m3b15,
         Self::Int32,
         Self::Int64,
         Self::Uint8,
@@ -44,7 +48,7 @@ impl DType {
     /// Bytes of one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::E4m3fn | Self::E4m3fnuz | Self::Uint8 => 1,
+            Self::E4m3fn | Self::E4m3fnuz | Self::E4m3b15 | Self::Uint8 => 1,
             Self::Bf16 | Self::Fp16 => 2,
             Self::Fp32 | Self::Int32 => 4,
             Self::Int64 => 8,
@@ -59,12 +63,14 @@ impl DType {
             Self::Fp32 => "fp32",
             Self::E4m3fn => "e4m3fn",
             Self::E4m3fnuz => "e4m3fnuz",
+            Self::E4m3b15 => "e4m3b15",
             Self::Int32 => "int32",
             Self::Int64 => "int64",
             Self::Uint8 => "uint8",
         }
     }
 
+    /// Whether it is an FP8 that some target multiplies.
     pub(crate) const fn is_fp8(self) -> bool {
         matches!(self, Self::E4m3fn | Self::E4m3fnuz)
     }
@@ -73,11 +79,16 @@ impl DType {
     /// integers saturate.
     pub(crate) fn encode(self, value: f64, bytes: &mut [u8]) {
         match self {
-            Self::Bf16 => bytes.copy_from_slice(&bf16::from_f64(value).to_le_bytes()),
-            Self::Fp16 => bytes.copy_from_slice(&f16::from_f64(value).to_le_bytes()),
+            Self::Bf16 => {
+                bytes.copy_from_slice(&bf16::from_f32(rounded_to_odd(value)).to_le_bytes())
+            }
+            Self::Fp16 => {
+                bytes.copy_from_slice(&f16::from_f32(rounded_to_odd(value)).to_le_bytes())
+            }
             Self::Fp32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
             Self::E4m3fn => bytes[0] = fp8::encode_fn(value),
             Self::E4m3fnuz => bytes[0] = fp8::encode_fnuz(value),
+            Self::E4m3b15 => bytes[0] = encode_b15(value),
             Self::Int32 => bytes.copy_from_slice(&(value as i32).to_le_bytes()),
             Self::Int64 => bytes.copy_from_slice(&(value as i64).to_le_bytes()),
             Self::Uint8 => bytes[0] = value as u8,
@@ -93,11 +104,32 @@ impl DType {
             Self::Fp32 => read::<f32>(bytes).into(),
             Self::E4m3fn => fp8::decode_fn(bytes[0]),
             Self::E4m3fnuz => fp8::decode_fnuz(bytes[0]),
+            Self::E4m3b15 => {
+                fp8::decode_fnuz(bytes[0] & 0x7f) / if bytes[0] < 0x80 { 128.0 } else { -128.0 }
+            }
             Self::Int32 => read::<i32>(bytes).into(),
             Self::Int64 => read::<i64>(bytes) as f64,
             Self::Uint8 => bytes[0].into(),
         }
     }
+}
+
+/// An inexact result has its last bit set, so that a second rounding sees no false tie. The `half`
+/// crate's own conversions from f64 drop the low bits instead.
+fn rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if f64::from(nearest) == value || value.is_nan() {
+        return nearest;
+    }
+    f32::from_bits((nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs())) | 1)
+}
+
+/// As MSCCL++ defines it: through fp16, with ties away from zero. NaN becomes the largest value.
+fn encode_b15(value: f64) -> u8 {
+    let half = f16::from_f32(if value.is_nan() { 2.0 } else { rounded_to_odd(value) });
+    let size = half.to_f64().abs().min(1.875);
+    let step = (size.max(2f64.powi(-14)).log2().floor() - 3.0).exp2();
+    fp8::encode_fnuz((size / step).round() * step * 128.0) | u8::from(half.is_sign_negative()) << 7
 }
 
 impl fmt::Display for DType {
@@ -109,15 +141,18 @@ impl fmt::Display for DType {
 impl FromStr for DType {
     type Err = Error;
 
-    /// Reads a name in any letter case. PyTorch's names are understood too.
+    /// Reads a name in any letter case. PyTorch's and MSCCL++'s names are understood too.
     fn from_str(text: &str) -> Result<Self> {
-        let lower = text.to_ascii_lowercase();
+        let lower = text.trim().to_ascii_lowercase().replace('-', "_");
         let name = match lower.strip_prefix("torch.").unwrap_or(&lower) {
             "bfloat16" => "bf16",
-            "float16" => "fp16",
-            "float32" => "fp32",
-            "fp8" | "e4m3" | "float8_e4m3fn" => "e4m3fn",
-            "float8_e4m3fnuz" => "e4m3fnuz",
+            "float16" | "half" => "fp16",
+            "float32" | "float" => "fp32",
+            "fp8" | "e4m3" | "float8_e4m3fn" | "fp8_e4m3fn" => "e4m3fn",
+            "float8_e4m3fnuz" | "fp8_e4m3fnuz" => "e4m3fnuz",
+            "float8_e4m3b15" | "fp8_e4m3b15" => "e4m3b15",
+            "i32" => "int32",
+            "u8" => "uint8",
             name => name,
         };
         Self::ALL.into_iter().find(|dtype| dtype.name() == name).ok_or_else(|| {
@@ -129,6 +164,34 @@ impl FromStr for DType {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn b15_is_the_top_of_fp16_and_rounds_twice() {
+        for code in 0..=255u8 {
+            let half = f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7);
+            assert_eq!(DType::E4m3b15.decode(&[code]).to_bits(), half.to_f64().to_bits());
+            assert_eq!(encode_b15(half.to_f64()), code);
+        }
+        // Just under a tie, which fp16 makes of it.
+        assert_eq!(encode_b15(1.0625 - 1e-4), 0x79);
+        assert_eq!([f64::NAN, f64::NEG_INFINITY, 3.0].map(encode_b15), [0x7f, 0xff, 0x7f]);
+    }
+
+    #[test]
+    fn a_value_just_off_a_tie_goes_to_the_nearer_side() {
+        for (dtype, step) in [(DType::Bf16, 2f64.powi(-7)), (DType::Fp16, 2f64.powi(-10))] {
+            let rounded = |value: f64| {
+                let mut bytes = [0; 2];
+                dtype.encode(value, &mut bytes);
+                dtype.decode(&bytes)
+            };
+            for nudge in [2f64.powi(-23), 2f64.powi(-50)] {
+                assert_eq!(rounded(1.0 + step / 2.0 + nudge), 1.0 + step);
+                assert_eq!(rounded(-1.0 - 1.5 * step + nudge), -1.0 - step);
+            }
+            assert_eq!([1.0 + step / 2.0, 1e300, 1e-300].map(rounded), [1.0, f64::INFINITY, 0.0]);
+        }
+    }
 
     #[test]
     fn names_are_read_in_any_case() {

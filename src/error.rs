@@ -62,6 +62,17 @@ pub enum Error {
     #[error("{0}")]
     Miss(String),
 
+    /// A rank of a group has died, stalled, failed or disagreed. If that happened in a kernel, or
+    /// the rank did not answer, the group cannot be used again; the device can.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Rank {
+        /// The rank at fault.
+        rank: usize,
+        /// What happened, naming the rank.
+        message: String,
+    },
+
     /// The driver reported a failure.
     #[error("{call} failed: {message}")]
     #[non_exhaustive]
@@ -76,6 +87,11 @@ pub enum Error {
 impl Error {
     pub(crate) fn argument(argument: impl ToString, rule: impl Into<String>) -> Self {
         Self::Argument { argument: argument.to_string(), rule: rule.into() }
+    }
+
+    /// `what` follows "rank N".
+    pub(crate) fn rank(rank: usize, what: impl std::fmt::Display) -> Self {
+        Self::Rank { rank, message: format!("rank {rank} {what}") }
     }
 
     pub(crate) fn file(path: impl Into<PathBuf>, message: impl ToString) -> Self {

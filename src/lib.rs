@@ -12,12 +12,14 @@
 
 mod cache;
 mod compiler;
+mod config;
 mod device;
 mod dtype;
 mod error;
 mod fp8;
 #[cfg(test)]
 mod fp8_tests;
+mod group;
 mod jit;
 mod model;
 mod ops;
@@ -47,10 +49,11 @@ pub(crate) use self::target::Target;
 pub use self::{
     dtype::DType,
     error::{Error, Result},
+    group::{Deadlines, Group},
     jit::{Stats, stats},
     model::{Model, Weights},
     ops::{
-        Operand,
+        Operand, collective,
         gemm::{Activation, Gemm, Groups},
         moe, mxfp4, pack, padded_pitch, quantize, to_fnuz,
     },

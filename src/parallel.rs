@@ -10,6 +10,9 @@ use std::{
     thread,
 };
 
+/// Compilers recurse deeply.
+pub(crate) const STACK_BYTES: usize = 16 << 20;
+
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
@@ -40,9 +43,6 @@ pub(crate) fn map<T: Sync, R: Send + Sync>(
     threads: usize,
     job: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
-    /// Compilers recurse deeply.
-    const STACK_BYTES: usize = 16 << 20;
-
     let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
     let next = AtomicUsize::new(0);
     let work = || {

@@ -70,6 +70,11 @@ impl Target {
         matches!(self, Self::Gfx942 | Self::Gfx950)
     }
 
+    /// Whether it has the instructions for NVLS. The machine may still lack the switch.
+    pub const fn has_multicast(self) -> bool {
+        matches!(self, Self::Sm90a | Self::Sm100a | Self::Sm103)
+    }
+
     /// The stem of the vendor's headers.
     pub const fn vendor(self) -> &'static str {
         if self.is_amd() { "amd" } else { "nvidia" }

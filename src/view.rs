@@ -74,6 +74,11 @@ impl<'a> TensorView<'a> {
         Ok(Self { device, address, dtype, rank, extents, steps, memory: PhantomData })
     }
 
+    /// Where its first element lies on the device.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -15,7 +15,7 @@ use memmap2::MmapOptions;
 
 use crate::{
     Fault, Result,
-    abi::{Launch, Region},
+    abi::{Launch, Region, Team},
     lower::Kernel,
     machine::{Flow, Machine},
     memory::POLLS,
@@ -112,7 +112,7 @@ pub unsafe fn run(
     kernel: &Kernel,
     launch: &Launch,
     arguments: &[Region],
-    regions: &[Region],
+    memory: (&[Region], &[Team]),
 ) -> Result<()> {
     let (threads, cluster) = (launch.threads as usize, launch.cluster as usize);
     let is_whole = threads.is_multiple_of(kernel.architecture.warp_size())
@@ -137,7 +137,7 @@ pub unsafe fn run(
         bytes: (STACK_BYTES - slot % 64 * 576) as u64,
     };
 
-    let mut machine = Machine::new(kernel, launch, arguments, regions, slots, stack)?;
+    let mut machine = Machine::new(kernel, launch, arguments, memory, slots, stack)?;
     let addresses: Vec<u64> = arguments.iter().map(|argument| argument.address).collect();
     let mut scheduler = Scheduler {
         machine: &raw mut machine,
@@ -201,7 +201,9 @@ impl<'a> Scheduler<'a> {
                 self.resume(thread)
                     .map_err(|fault| format!("{} {fault}", self.machine().describe(thread)))?;
             } else if machine.polling.is_empty()
-                || (machine.progress == last_progress.0 && last_progress.1.elapsed() > PATIENCE)
+                || (machine.progress == last_progress.0
+                    && last_progress.1.elapsed() > PATIENCE
+                    && !machine.watches_clock)
             {
                 return deadlock(machine).map_or(Ok(()), Err);
             } else {

@@ -91,8 +91,9 @@ unsafe extern "C" fn warpsmith_emulator_run(
         let (kernel, launch) = (&*kernel.cast::<Kernel>(), &*launch);
         let arguments = slice::from_raw_parts(launch.arguments, launch.argument_count);
         let regions = slice::from_raw_parts(launch.regions, launch.region_count);
+        let teams = slice::from_raw_parts(launch.teams, launch.team_count);
         let run = || {
-            fiber::run(kernel, launch, arguments, regions)
+            fiber::run(kernel, launch, arguments, (regions, teams))
                 .map_err(|fault| format!("kernel {}: {fault}", kernel.name))
         };
         reporting(&mut *message, run).is_some()

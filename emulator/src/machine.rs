@@ -5,7 +5,7 @@ use memmap2::MmapMut;
 
 use crate::{
     Result,
-    abi::{Launch, Region},
+    abi::{Launch, Region, Team},
     lower::Kernel,
     memory::POISON,
     models::{self, Model, amd, barrier, copy, tcgen05, wgmma},
@@ -62,6 +62,7 @@ pub struct Machine<'a> {
     pub kernel: &'a Kernel,
     pub launch: &'a Launch,
     pub regions: &'a [Region],
+    pub teams: &'a [Team],
     /// The arguments, and the tables from which AMD kernels read the grid.
     pub constants: Vec<Region>,
     pub grid_tables: Box<amd::GridTables>,
@@ -75,6 +76,8 @@ pub struct Machine<'a> {
     pub in_flight: Vec<(usize, Landing)>,
     /// Counts writes, to tell waiting from deadlock.
     pub progress: u64,
+    /// A kernel that does is taken to end its waits by itself.
+    pub watches_clock: bool,
     pub rng: Rng,
 }
 
@@ -84,7 +87,7 @@ impl<'a> Machine<'a> {
         kernel: &'a Kernel,
         launch: &'a Launch,
         arguments: &[Region],
-        regions: &'a [Region],
+        (regions, teams): (&'a [Region], &'a [Team]),
         slots: usize,
         stack: impl Fn(usize) -> Region,
     ) -> Result<Self> {
@@ -118,6 +121,7 @@ impl<'a> Machine<'a> {
             kernel,
             launch,
             regions,
+            teams,
             constants: arguments.iter().copied().chain([grid_tables.region()]).collect(),
             grid_tables,
             blocks: (0..slots).map(block).collect::<Result<_>>()?,
@@ -128,6 +132,7 @@ impl<'a> Machine<'a> {
             polling: Vec::new(),
             in_flight: Vec::new(),
             progress: 0,
+            watches_clock: false,
             rng: Rng::with_seed(launch.seed),
         })
     }

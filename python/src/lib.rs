@@ -1,6 +1,7 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
 mod gemm;
+mod group;
 mod model;
 mod moe;
 mod mxfp4;
@@ -21,11 +22,22 @@ create_exception!(
     "A compiler, driver, device or kernel is missing, or has failed."
 );
 
+create_exception!(
+    warpsmith,
+    RankError,
+    Error,
+    "The rank in the attribute `rank` has died, stalled, failed or disagreed."
+);
+
 fn to_python(error: warpsmith::Error) -> PyErr {
     match error {
         warpsmith::Error::Argument { .. } | warpsmith::Error::File { .. } => {
             PyValueError::new_err(error.to_string())
         }
+        warpsmith::Error::Rank { rank, .. } => Python::attach(|py| {
+            let raised = RankError::new_err(error.to_string());
+            raised.value(py).setattr("rank", rank).err().unwrap_or(raised)
+        }),
         _ => Error::new_err(error.to_string()),
     }
 }
@@ -49,8 +61,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        Error,
+        Error, RankError,
         gemm::{gemm, pack, quantize, to_fnuz},
+        group::{Collectives, Group, Memory},
         model::{load, preload},
         moe::{combine, layer, mlp, mlp_workspace_bytes, route, scatter, sort, workspace_bytes},
         mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize},

@@ -210,6 +210,35 @@ pub fn view<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<TensorView<
     with_layout(name, tensor, |layout| layout.view(name))
 }
 
+/// A contiguous tensor of any shape, as a vector. Bytes can be taken as another `dtype` of that size.
+pub fn flat_view<'py>(
+    name: &str,
+    tensor: &Bound<'py, PyAny>,
+    dtype: Option<DType>,
+) -> PyResult<TensorView<'py>> {
+    with_layout(name, tensor, |layout| {
+        let Layout { shape, strides, .. } = layout;
+        let count: i64 = shape.iter().product();
+        let follows = |size: i64, (&extent, &stride): (&i64, &i64)| {
+            (extent == 1 || stride == size).then_some(size * extent)
+        };
+        if count > 0 && shape.iter().zip(strides).rev().try_fold(1, follows).is_none() {
+            let rule =
+                format!("must be contiguous, not of shape {shape:?} with strides {strides:?}");
+            return Err(PyValueError::new_err(format!("{name}: {rule}")));
+        }
+        let dtype = dtype.unwrap_or(layout.dtype);
+        if dtype != layout.dtype && (layout.dtype, dtype.size()) != (DType::Uint8, 1) {
+            let rule = format!(
+                "must be uint8 to stand for a type of one byte, not {} for {dtype}",
+                layout.dtype
+            );
+            return Err(PyValueError::new_err(format!("{name}: {rule}")));
+        }
+        Layout { dtype, shape: &[count], strides: &[1], ..layout }.view(name)
+    })
+}
+
 pub fn optional_view<'py>(
     name: &str,
     tensor: Option<&Bound<'py, PyAny>>,

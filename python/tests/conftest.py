@@ -1,9 +1,14 @@
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import warpsmith
+
+# So that ranks which are streams of one GPU do not queue behind each other.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 @pytest.fixture
@@ -70,5 +75,39 @@ def python():
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def on_ranks(torch):
+    """Runs `body(group)` on ranks that are threads, and returns their results.
+
+    Nothing may wait for the whole GPU while a rank does. So bodies find their memory in the
+    allocator's cache, and run no PyTorch kernel for the first time.
+    """
+
+    def run(count, body):
+        device = torch.empty(0).device
+        groups = warpsmith.Group.of_threads([device] * count)
+        streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in groups]
+        for stream in filter(None, streams):
+            with torch.cuda.stream(stream):
+                [torch.empty(size, dtype=torch.uint8) for size in (1 << 10, 64 << 20)]
+            torch.cuda.synchronize()
+
+        def rank(group, stream):
+            if stream is None:
+                return body(group)
+            with torch.cuda.stream(stream):
+                result = body(group)
+            stream.synchronize()
+            return result
+
+        with ThreadPoolExecutor(count) as pool:
+            results = list(pool.map(rank, groups, streams))
+        for group in groups:
+            group.check()
+        return results
 
     return run

@@ -6,13 +6,18 @@ backward pass.
 """
 
 from . import _native, moe, mxfp4
+from ._collectives import Collectives
 from ._gemm import ClampedSilu, gemm, pack, quantize, to_fnuz
+from ._group import Group
 from ._kernels import Stats, preload, stats
-from ._native import Error, __version__
+from ._native import Error, RankError, __version__
 
 __all__ = [
     "ClampedSilu",
+    "Collectives",
     "Error",
+    "Group",
+    "RankError",
     "Stats",
     "__version__",
     "emulate",

@@ -1,6 +1,7 @@
 //! Benchmarks of Warpsmith alone. Each checks its result before it is timed; benches/ has the
 //! scripts that time peers beside it.
 
+pub(crate) mod collective;
 pub(crate) mod gemm;
 pub(crate) mod jit;
 pub(crate) mod mlp;

@@ -1,5 +1,6 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
+pub(crate) mod collective;
 #[cfg(test)]
 mod faults;
 mod gemm;
@@ -10,6 +11,7 @@ pub(crate) mod mlp;
 mod mxfp4;
 pub(crate) mod placed;
 pub(crate) mod product;
+pub(crate) mod ranks;
 pub(crate) mod reference;
 mod route;
 mod stages;
@@ -76,6 +78,8 @@ pub(crate) struct Case {
     pub name: String,
     /// It needs gigabytes of memory, or the device to itself.
     alone: bool,
+    /// Its ranks wait for each other, so nothing else may hold up their GPU.
+    has_ranks: bool,
     /// Whether it is in the shorter list, which has each pair of features but not each tiling.
     pub in_cover: bool,
     body: Box<Body>,
@@ -83,11 +87,15 @@ pub(crate) struct Case {
 
 impl Case {
     fn new(name: String, body: impl Fn(&mut Stream, &mut Rng) -> Outcome + Sync + 'static) -> Self {
-        Self { name, alone: false, in_cover: true, body: Box::new(body) }
+        Self { name, alone: false, has_ranks: false, in_cover: true, body: Box::new(body) }
     }
 
     fn alone(self) -> Self {
         Self { alone: true, ..self }
+    }
+
+    fn with_ranks(self) -> Self {
+        Self { has_ranks: true, ..self }
     }
 
     /// The data depends on the seed and the name alone, so a failure repeats under any filter.
@@ -109,6 +117,7 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
         route::cases(),
         stages::cases(machine),
         layer::cases(machine),
+        collective::cases(machine),
     ]
     .into_iter()
     .flatten()
@@ -124,7 +133,8 @@ pub(crate) fn run(
     jobs: usize,
     report: impl Fn(&Case, Outcome) + Sync,
 ) {
-    let (alone, together): (Vec<&Case>, Vec<&Case>) = cases.iter().partition(|case| case.alone);
+    let is_alone = |case: &&Case| case.alone || case.has_ranks && !ranks::is_emulated(device);
+    let (alone, together): (Vec<&Case>, Vec<&Case>) = cases.iter().partition(is_alone);
     for (cases, jobs) in [(together, jobs), (alone, 1)] {
         parallel::map(&cases, jobs, |case| report(case, case.run(device, main_loop, seed)));
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{
-    Report, bench_mlp,
+    Report, bench_collective, bench_mlp,
     options::{DeviceOption, from_one_to, platform},
     progress,
 };
@@ -37,6 +37,8 @@ pub(super) enum Benchmark {
     Moe(MoeArguments),
     /// A whole MLP layer over a sweep of batches, with a roofline.
     Mlp(bench_mlp::Arguments),
+    /// All-reduce or all-gather over a sweep of sizes, with a tuner.
+    Collective(bench_collective::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -121,6 +123,7 @@ pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
         Benchmark::Gemm(arguments) => run_gemm(arguments),
         Benchmark::Moe(arguments) => run_moe(arguments),
         Benchmark::Mlp(arguments) => bench_mlp::run(arguments),
+        Benchmark::Collective(arguments) => bench_collective::run(arguments),
     }
 }
 

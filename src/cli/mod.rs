@@ -1,6 +1,7 @@
 //! The `warpsmith` command. Results go to standard output and everything else to standard error.
 
 mod bench;
+mod bench_collective;
 mod bench_mlp;
 mod cache;
 mod check;
@@ -13,6 +14,7 @@ mod prewarm;
 mod serve;
 
 use std::{
+    env,
     io::{self, Write},
     process::ExitCode,
     sync::{Mutex, PoisonError},
@@ -77,6 +79,11 @@ impl Report {
         Self { plain, json, succeeded: true }
     }
 
+    /// For the ranks that leave the talking to rank 0.
+    fn silent() -> Self {
+        Self::new([], ().into())
+    }
+
     fn succeeded_if(self, succeeded: bool) -> Self {
         Self { succeeded, ..self }
     }
@@ -85,11 +92,23 @@ impl Report {
 /// Runs the command line. The status is 0, 1 for failed work, or 2 for a wrong call or bad input.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    // By default streams share eight queues, and a rank could get stuck behind one that waits for it.
+    for name in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
+        if matches!(cli.command, Command::Check(_) | Command::Bench(_))
+            && env::var_os(name).is_none()
+        {
+            // SAFETY: this is the start of the program, and it has no other thread yet.
+            unsafe { env::set_var(name, "32") };
+        }
+    }
     crate::log::to_stderr();
     let (output, status) = match run(&cli) {
         Ok(report) => {
-            let output =
-                if cli.json { format!("{}\n", report.json).into_bytes() } else { report.plain };
+            let output = if cli.json && !report.json.is_null() {
+                format!("{}\n", report.json).into_bytes()
+            } else {
+                report.plain
+            };
             (output, u8::from(!report.succeeded))
         }
         Err(failure) => {
@@ -132,7 +151,7 @@ fn run(cli: &Cli) -> Outcome<Report> {
         #[cfg(feature = "serve")]
         Command::Serve(arguments) => serve::run(arguments, cli.json),
         // Its only failure is a parent that has gone, and so there is nobody to tell.
-        Command::Worker => Ok(Report::new([], ().into()).succeeded_if(worker::work().is_ok())),
+        Command::Worker => Ok(Report::silent().succeeded_if(worker::work().is_ok())),
     }
 }
 

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 
+use super::Report;
 use crate::{
-    Device, Result, Stream, Target,
+    Deadlines, Device, Error, Group, Result, Stream, Target,
+    check::{Outcome, ranks::on_devices},
     compiler::{Output, worker::Pool},
-    device::{cuda, hip},
+    device::{cuda, hip, sharing::MAX_RANKS},
+    group::launcher::Launched,
     jit::{Builder, Platform, settings},
     ops::gemm::trial,
     parallel,
@@ -23,12 +26,17 @@ pub(super) struct DeviceOption {
 
 impl DeviceOption {
     pub fn open(&self) -> Result<Device> {
-        let first = || match (cuda::driver::device_count(), hip::device_count()) {
-            (Ok(1..), _) => DeviceId::Cuda(0),
-            (_, Ok(1..)) => DeviceId::Hip(0),
+        self.open_for(0)
+    }
+
+    /// Unless one is named, ranks take the GPUs in turn.
+    fn open_for(&self, rank: usize) -> Result<Device> {
+        let usual = || match (cuda::driver::device_count(), hip::device_count()) {
+            (Ok(count @ 1..), _) => DeviceId::Cuda(rank as u32 % count),
+            (_, Ok(count @ 1..)) => DeviceId::Hip(rank as u32 % count),
             _ => DeviceId::Emulator(Target::Sm90a),
         };
-        Device::open(self.device.unwrap_or_else(first))
+        Device::open(self.device.unwrap_or_else(usual))
     }
 
     /// The target, where the name of the device says it.
@@ -41,6 +49,39 @@ impl DeviceOption {
         // Set outright, so that a failed trial cannot pass off another loop's times.
         stream.use_main_loop(trial::preferred(stream.device().target()));
         Ok(stream)
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct RanksOption {
+    #[command(flatten)]
+    device: DeviceOption,
+    /// Ranks as threads of this process [default: one, or the processes of torchrun or mpirun].
+    #[arg(long, value_name = "N", value_parser = from_one_to(MAX_RANKS as u64))]
+    ranks: Option<usize>,
+}
+
+impl RanksOption {
+    /// Runs this process's ranks, and gives the first one's report.
+    pub fn run(
+        &self,
+        deadlines: Deadlines,
+        body: impl Fn(&Group, &Stream) -> Outcome<Report> + Sync,
+    ) -> Outcome<Report> {
+        match (Launched::find()?, self.ranks) {
+            (Some(Launched { ranks: 2.., .. }), Some(_)) => {
+                Err(Error::argument("--ranks", "cannot be given under torchrun or mpirun").into())
+            }
+            (Some(launched), None) => {
+                let device = self.device.open_for(launched.rank)?;
+                body(&launched.join(&device, deadlines)?, &Stream::new(&device)?)
+            }
+            (_, ranks) => {
+                let devices = (0..ranks.unwrap_or(1)).map(|rank| self.device.open_for(rank));
+                let devices = devices.collect::<Result<Vec<_>>>()?;
+                Ok(on_devices(&devices, deadlines, body)?.swap_remove(0))
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{ffi::c_void, ptr};
 
+use super::sharing::MAX_RANKS;
 use crate::TensorView;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,33 @@ pub(crate) struct RawView {
     pub strides: [u64; 3],
     /// Bytes from the first element to the end of the last.
     pub span: u64,
+}
+
+/// The kernels' `Symmetric`, and after it what only the emulator reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct RawSymmetric {
+    /// By rank, and then zeros.
+    pub copies: [u64; MAX_RANKS],
+    /// The multicast address, or zero.
+    pub everywhere: u64,
+    pub pitch: u64,
+    pub span: u64,
+}
+
+impl RawSymmetric {
+    pub const KERNEL_BYTES: u64 = std::mem::offset_of!(Self, span) as u64;
+
+    /// The same memory from `offset` on.
+    pub fn after(self, offset: usize) -> Self {
+        let advance = |address| if address == 0 { 0 } else { address + offset as u64 };
+        Self {
+            copies: self.copies.map(advance),
+            everywhere: advance(self.everywhere),
+            span: self.span - offset as u64,
+            ..self
+        }
+    }
 }
 
 /// A tensor that the copy engine moves in boxes.
@@ -62,6 +90,7 @@ pub(crate) enum Argument {
     Int32(i32),
     Fp32(f32),
     View(RawView),
+    Symmetric(RawSymmetric),
     /// `None` for a map that this launch does not use.
     TensorMap(Option<TensorMap>),
 }
@@ -73,6 +102,7 @@ impl Argument {
             Self::Int32(value) => Some(ptr::from_ref(value) as *mut c_void),
             Self::Fp32(value) => Some(ptr::from_ref(value) as *mut c_void),
             Self::View(view) => Some(ptr::from_ref(view) as *mut c_void),
+            Self::Symmetric(all) => Some(ptr::from_ref(all) as *mut c_void),
             Self::TensorMap(_) => None,
         }
     }

@@ -6,12 +6,13 @@ pub(crate) mod hip;
 mod launch;
 #[cfg(test)]
 pub(crate) mod recorder;
+pub(crate) mod sharing;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-pub(crate) use self::launch::{Argument, Grid, TensorMap};
+pub(crate) use self::launch::{Argument, Grid, RawSymmetric, RawView, TensorMap};
 use crate::{Error, Result, Target, compiler::Platform, error::one_of, view::DeviceId};
 
 /// What plans may know about a device.
@@ -34,11 +35,6 @@ pub(crate) struct Function {
     pub shared_bytes: u32,
 }
 
-/// Both vendors' handle for memory that another process may open.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub(crate) struct SharedMemory(pub [u8; 64]);
-
 /// Rows of bytes in device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rows {
@@ -59,7 +55,7 @@ impl Rows {
 /// # Safety of the `unsafe` methods
 /// Handles come from this backend, or from the same device's runtime, and are still alive.
 /// Addresses lie in live allocations that are large enough for what is done to them.
-pub(crate) trait Backend: Send + Sync {
+pub(crate) trait Backend: sharing::Sharing + Send + Sync {
     fn facts(&self) -> &Facts;
 
     fn allocate(&self, bytes: usize) -> Result<u64>;
@@ -70,15 +66,6 @@ pub(crate) trait Backend: Send + Sync {
     /// The same, towards the host.
     unsafe fn download(&self, stream: Handle, rows: Rows, bytes: &mut [u8]) -> Result<()>;
     unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()>;
-
-    /// Names a whole allocation for another process.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
-    unsafe fn export(&self, address: u64) -> Result<SharedMemory>;
-    /// The allocation stays alive in the process that exported it until `close`.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
-    unsafe fn import(&self, memory: SharedMemory) -> Result<u64>;
-    #[cfg_attr(not(test), expect(dead_code, reason = "no op spans processes"))]
-    unsafe fn close(&self, imported: u64) -> Result<()>;
 
     fn create_stream(&self) -> Result<Handle>;
     unsafe fn destroy_stream(&self, stream: Handle);

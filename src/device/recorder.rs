@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory};
+use super::{
+    Argument, Backend, Facts, Function, Grid, Handle, Rows,
+    sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
+};
 use crate::{
     Device, Error, Result, Target,
     compiler::{Output, Platform},
@@ -39,6 +42,35 @@ pub fn device(builder: Arc<Builder>, target: Target) -> (Device, Arc<Mutex<Recor
     (Device::new(Box::new(Recorder { facts, record: record.clone() }), builder), record)
 }
 
+impl Sharing for Recorder {
+    fn link(&self) -> Result<Link> {
+        let has_multicast = self.facts.platform.target.has_multicast();
+        Ok(Link { gpu: None, page_bytes: 4096, has_multicast })
+    }
+
+    fn create_shared(&self, bytes: usize, _: bool) -> Result<(Mapping, Ticket)> {
+        Ok((self.map_shared(&Ticket::default(), bytes)?, Ticket::default()))
+    }
+
+    fn map_shared(&self, _: &Ticket, bytes: usize) -> Result<Mapping> {
+        Ok(Mapping::new(self.allocate(bytes)?, []))
+    }
+
+    fn create_multicast(&self, _: usize, _: usize) -> Result<Ticket> {
+        Ok(Ticket::default())
+    }
+
+    fn join_multicast(&self, ticket: &Ticket, bytes: usize) -> Result<Binder> {
+        let mapping = self.map_shared(ticket, bytes);
+        Ok(Box::new(|_| mapping))
+    }
+
+    fn host_word(&self) -> Result<Mapping> {
+        let mut word = vec![0u64];
+        Ok(Mapping::new(word.as_mut_ptr() as u64, [Release::new(move || drop(word))]))
+    }
+}
+
 impl Backend for Recorder {
     fn facts(&self) -> &Facts {
         &self.facts
@@ -63,18 +95,6 @@ impl Backend for Recorder {
     }
 
     unsafe fn fill(&self, _: Handle, _: Rows, _: u8) -> Result<()> {
-        Ok(())
-    }
-
-    unsafe fn export(&self, _: u64) -> Result<SharedMemory> {
-        Err(Error::Unavailable("the recorder has no memory".into()))
-    }
-
-    unsafe fn import(&self, _: SharedMemory) -> Result<u64> {
-        Err(Error::Unavailable("the recorder has no memory".into()))
-    }
-
-    unsafe fn close(&self, _: u64) -> Result<()> {
         Ok(())
     }
 

@@ -86,20 +86,6 @@ fn hip_passes_the_device_tests_on_a_stand_in_runtime() {
         let hip = stand_in(ordinal).unwrap();
         assert_eq!((hip.facts().platform.target, hip.facts().sms), (target, 304));
         exercise(&hip, load_copy(&hip));
-
-        let address = hip.allocate(8).unwrap();
-        // SAFETY: the allocation outlives its import.
-        unsafe {
-            let imported = hip.import(hip.export(address).unwrap()).unwrap();
-            assert_eq!(imported, address);
-            hip.close(imported).unwrap();
-            assert_refused(
-                hip.close(imported),
-                "hipIpcCloseMemHandle failed",
-                "hipErrorInvalidValue",
-            );
-            hip.free(address);
-        }
     }
     assert_refused(stand_in(2).map(drop), "hip:2", "is gfx110x; the kernels are for");
     assert_refused(stand_in(3).map(drop), "there is no hip:3", "3 GPUs");

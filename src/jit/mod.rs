@@ -9,6 +9,7 @@ pub(crate) mod settings;
 mod stats;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tune;
 mod variant;
 
 pub use self::stats::{Stats, stats};

@@ -1,11 +1,10 @@
 //! What each family of models means by the keys of its config.
 
 use super::{
-    config::Config,
     layer::{Experts, Sizes},
     quantization::Quantization,
 };
-use crate::{Activation, DType, Result, error::one_of, moe::Scoring};
+use crate::{Activation, DType, Result, config::Config, error::one_of, moe::Scoring};
 
 /// How a family routes where its config is silent.
 #[derive(Clone, Copy, PartialEq, Eq)]

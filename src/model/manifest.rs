@@ -4,9 +4,12 @@ use std::path::Path;
 
 use serde_json::Value as Json;
 
-use super::{MAX_RANKS, MAX_TOKENS, Model, config::Config, product::Product};
+use super::{MAX_RANKS, MAX_TOKENS, Model, product::Product};
 use crate::{
     Error, Result, Target,
+    collective::algorithm::{SUMMED_TYPES, variants},
+    config::Config,
+    device::sharing,
     error::one_of,
     jit::Variant,
     ops::{Work, gemm::trial},
@@ -83,14 +86,15 @@ impl List {
             "model",
             "gemm",
             "kernel",
+            "collectives",
         ])?;
         let folder = path.parent().unwrap_or(Path::new("."));
-        let [models, gemms, kernels] = ["model", "gemm", "kernel"].map(|key| top.sections(key));
-        let (models, gemms, kernels) = (models?, gemms?, kernels?);
-        if models.is_empty() && gemms.is_empty() && kernels.is_empty() {
-            return Err(
-                top.refuse_whole("lists nothing: it has no [[model]], [[gemm]] or [[kernel]]")
-            );
+        let (models, gemms) = (top.sections("model")?, top.sections("gemm")?);
+        let (collectives, kernels) = (top.sections("collectives")?, top.sections("kernel")?);
+        if [&models, &gemms, &collectives, &kernels].iter().all(|tables| tables.is_empty()) {
+            return Err(top.refuse_whole(
+                "lists nothing: it has no [[model]], [[gemm]], [[collectives]] or [[kernel]]",
+            ));
         }
 
         for table in &models {
@@ -113,6 +117,9 @@ impl List {
                 self.add_all(table, target, &variants)?;
             }
         }
+        for table in &collectives {
+            self.add_collectives(table, &given.over(table, &top)?.targets())?;
+        }
         for table in &kernels {
             table.only(&["template", "file", "parameters", "target"])?;
             // Its parameters may suit only the targets that it names, so no others replace them.
@@ -123,6 +130,34 @@ impl List {
                 targets.retain(|target| given.targets.contains(target));
             }
             self.add_kernel(table, folder, &targets)?;
+        }
+        Ok(())
+    }
+
+    fn add_collectives(&mut self, table: &Config, targets: &[Target]) -> Result<()> {
+        table.only(&["ranks", "dtype", "accumulation", "nvls", "target"])?;
+        let summed =
+            |name: &Json| name.as_str()?.parse().ok().filter(|it| SUMMED_TYPES.contains(it));
+        let dtypes = table.list(&["dtype"], &one_of(SUMMED_TYPES), summed)?;
+        let dtypes = first_of([&dtypes, &SUMMED_TYPES[..3]]);
+        let accumulation = table
+            .optional(&["accumulation"], "fp32, fp16 or native", |it| it.as_str()?.parse().ok())?;
+        let (sizes, nvls) =
+            (table.counts(&["ranks"], 1..=sharing::MAX_RANKS)?, table.flag("nvls")?);
+        if sizes.is_empty() {
+            return Err(table.refuse("ranks", "is missing"));
+        }
+        let dtypes: Vec<_> = SUMMED_TYPES.into_iter().filter(|it| dtypes.contains(it)).collect();
+        for ranks in (1..=sharing::MAX_RANKS).filter(|ranks| sizes.contains(ranks)) {
+            for &target in targets {
+                let with_multicast = nvls == Some(true) && target.has_multicast() && ranks > 1;
+                let accumulation = accumulation.unwrap_or_default();
+                self.add_all(
+                    table,
+                    target,
+                    &variants(ranks, &dtypes, accumulation, with_multicast),
+                )?;
+            }
         }
         Ok(())
     }

@@ -2,7 +2,6 @@
 //! its weights.
 
 mod checkpoint;
-mod config;
 mod family;
 mod imaginary;
 mod layer;
@@ -18,10 +17,13 @@ mod weights;
 
 use std::path::Path;
 
+use self::layer::Sizes;
 pub use self::weights::Weights;
-use self::{config::Config, layer::Sizes};
 use crate::{
     Device, Error, Result, Target,
+    collective::{Accumulation, algorithm},
+    config::Config,
+    device::sharing,
     error::require,
     jit::Variant,
     ops::{Work, gemm::trial},
@@ -118,8 +120,13 @@ impl Model {
             }
             Ok(())
         };
-        Work::list(target, main_loop, plan).map_err(|error: Error| {
+        let mut variants = Work::list(target, main_loop, plan).map_err(|error: Error| {
             self.config.refuse_whole(format!("describes a layer that cannot run: {error}"))
-        })
+        })?;
+        if (2..=sharing::MAX_RANKS).contains(&self.tp) {
+            let dtypes = [self.layers[0].dtype];
+            variants.extend(algorithm::variants(self.tp, &dtypes, Accumulation::Fp32, false));
+        }
+        Ok(variants)
     }
 }

@@ -2,9 +2,10 @@
 
 use serde_json::Value as Json;
 
-use super::{config::Config, imaginary::Imaginary};
+use super::imaginary::Imaginary;
 use crate::{
     DType, Gemm, Groups, Operand, Result,
+    config::Config,
     error::one_of,
     ops::{
         Work,

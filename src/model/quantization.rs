@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::config::Config;
-use crate::{Result, ops::gemm::problem::Scaling};
+use crate::{Result, config::Config, ops::gemm::problem::Scaling};
 
 pub(super) struct Quantization {
     /// What one scale of the weights covers.

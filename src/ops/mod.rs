@@ -1,11 +1,13 @@
 //! The operations. Each checks its arguments, plans without touching a device, then launches.
 
+pub mod collective;
 pub(crate) mod gemm;
 pub mod moe;
 pub mod mxfp4;
 mod operand;
 pub(crate) mod pack;
 mod rules;
+mod signal;
 mod work;
 
 pub(crate) use self::work::Work;

@@ -35,15 +35,26 @@ pub(crate) struct Work {
 impl Work {
     /// Plans with `plan` and launches the result.
     pub fn run(stream: &Stream, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        Self::run_without_products(stream, |work| {
+            work.main_loop =
+                stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
+            work.is_batch_invariant = stream.is_batch_invariant();
+            plan(work)?;
+            if work.has_scaled_product && stream.main_loop().is_none() {
+                gemm::trial::require_scaled(stream.device())?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The same, without the trials of a first product, during which other ranks would be waiting.
+    pub fn run_without_products(
+        stream: &Stream,
+        plan: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         let facts = stream.device().facts();
         let mut work = Self::new(facts.id, facts.platform.target, stream.sms());
-        work.main_loop =
-            stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
-        work.is_batch_invariant = stream.is_batch_invariant();
         plan(&mut work)?;
-        if work.has_scaled_product && stream.main_loop().is_none() {
-            gemm::trial::require_scaled(stream.device())?;
-        }
         // SAFETY: plans take their memory from views, which were borrowed for this call and checked
         // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
         // that they read from device memory.
@@ -100,7 +111,31 @@ impl Work {
         name: impl Into<Name>,
         view: TensorView<'a>,
     ) -> Result<Checked<'a>> {
-        let name = name.into();
+        let Checked { name, view } = self.check_place(name.into(), view)?;
+        // No kernel indexes a workspace.
+        let fits = (view.dtype(), view.shape().len()) == (DType::Uint8, 1)
+            || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
+        require!(fits, name, "may be at most 2^30 along a dimension, not {:?}", view.shape());
+        Ok(Checked { name, view })
+    }
+
+    /// The same for a contiguous tensor of any size, whose shape does not matter.
+    pub(super) fn check_flat<'a>(
+        &self,
+        name: &'static str,
+        view: TensorView<'a>,
+    ) -> Result<Checked<'a>> {
+        require!(
+            view.is_contiguous(),
+            name,
+            "must be contiguous, not of shape {:?} with strides {:?}",
+            view.shape(),
+            view.strides()
+        );
+        self.check_place(name.into(), view)
+    }
+
+    fn check_place<'a>(&self, name: Name, view: TensorView<'a>) -> Result<Checked<'a>> {
         require!(
             view.device == self.device,
             name,
@@ -115,10 +150,6 @@ impl Work {
             "must have an address that is a multiple of its {size}-byte elements, not {:#x}",
             view.address
         );
-        // No kernel indexes a workspace.
-        let fits = (view.dtype(), view.shape().len()) == (DType::Uint8, 1)
-            || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
-        require!(fits, name, "may be at most 2^30 along a dimension, not {:?}", view.shape());
         Ok(Checked { name, view })
     }
 

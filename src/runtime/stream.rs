@@ -31,6 +31,7 @@ impl Launch {
                     (ArgumentType::Int32, Argument::Int32(_))
                         | (ArgumentType::Fp32, Argument::Fp32(_))
                         | (ArgumentType::View { .. }, Argument::View(_))
+                        | (ArgumentType::Symmetric, Argument::Symmetric(_))
                         | (ArgumentType::TensorMap, Argument::TensorMap(_))
                 )
             })
@@ -94,7 +95,8 @@ impl Stream {
     }
 
     /// Sizes later launches for at most `sms` multiprocessors, to leave the rest to other work.
-    /// A kernel whose blocks work in clusters takes at least one cluster, of up to eight.
+    /// A kernel whose blocks work in clusters takes at least one cluster, of up to eight. Ops of
+    /// several ranks have a limit of their own, on which the ranks agree.
     pub fn limit_sms(&mut self, sms: usize) -> Result<()> {
         require!(sms > 0, "sms", "must be at least 1");
         self.sms = sms.min(self.device.facts().sms);

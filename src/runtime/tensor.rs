@@ -1,5 +1,7 @@
 //! Device memory for programs that have no allocator of their own.
 
+use std::{any::Any, sync::Arc};
+
 use super::{Device, Stream};
 use crate::{DType, Result, TensorView, device::Rows, error::require};
 
@@ -10,6 +12,8 @@ use crate::{DType, Result, TensorView, device::Rows, error::require};
 pub struct Tensor {
     device: Device,
     whole: TensorView<'static>,
+    /// What frees the memory, if it is not the tensor itself.
+    owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Tensor {
@@ -24,7 +28,16 @@ impl Tensor {
         let device = stream.device().clone();
         let mut whole = TensorView::new(device.facts().id, 0, dtype, shape, None)?;
         whole.address = device.backend().allocate(whole.span())?;
-        Ok(Self { device, whole })
+        Ok(Self { device, whole, owner: None })
+    }
+
+    /// `whole` is dense, and lives as long as `owner`.
+    pub(crate) fn owned_by(
+        device: &Device,
+        whole: TensorView<'static>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { device: device.clone(), whole, owner: Some(owner) }
     }
 
     pub(crate) fn fill(&self, stream: &Stream, rows: Rows, byte: u8) -> Result<()> {
@@ -154,7 +167,9 @@ impl<'a> From<&'a Tensor> for TensorView<'a> {
 
 impl Drop for Tensor {
     fn drop(&mut self) {
-        // SAFETY: `unfilled` allocated it, and every view of it borrowed from `self`.
-        unsafe { self.device.backend().free(self.whole.address) }
+        if self.owner.is_none() {
+            // SAFETY: `unfilled` allocated it, and every view of it borrowed from `self`.
+            unsafe { self.device.backend().free(self.whole.address) }
+        }
     }
 }

@@ -11,6 +11,16 @@ macro_rules! embed {
 }
 
 const FILES: &[(&str, &str)] = embed![
+    "collective/all_gather.cu",
+    "collective/allpair.cu",
+    "collective/barrier.cu",
+    "collective/fp8.cuh",
+    "collective/fullmesh.cu",
+    "collective/packet.cu",
+    "collective/packets.cuh",
+    "collective/span.cuh",
+    "collective/sum.cuh",
+    "collective/zero_copy.cu",
     "gemm/activation.cuh",
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
@@ -37,11 +47,14 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/warp/scaled.cuh",
     "include/amd.cuh",
     "include/amd_matrix.cuh",
+    "include/amd_system.cuh",
     "include/keywords.cuh",
     "include/mxfp4.cuh",
     "include/numeric.cuh",
     "include/nvidia.cuh",
     "include/nvidia_matrix.cuh",
+    "include/nvidia_system.cuh",
+    "include/signal.cuh",
     "include/tcgen05.cuh",
     "include/tma.cuh",
     "include/types.cuh",
@@ -73,17 +86,34 @@ fn parse(name: &str) -> Template {
     Template::parse(name, text, None).expect("a built-in template is well formed")
 }
 
-pub(crate) static GEMM: LazyLock<Template> = LazyLock::new(|| parse("gemm/gemm.cu"));
-pub(crate) static GEMM_WARP: LazyLock<Template> = LazyLock::new(|| parse("gemm/gemm_warp.cu"));
-pub(crate) static PACK: LazyLock<Template> = LazyLock::new(|| parse("gemm/pack.cu"));
-pub(crate) static ROUTE: LazyLock<Template> = LazyLock::new(|| parse("moe/route.cu"));
-pub(crate) static SORT: LazyLock<Template> = LazyLock::new(|| parse("moe/sort.cu"));
-pub(crate) static SCATTER: LazyLock<Template> = LazyLock::new(|| parse("moe/scatter.cu"));
-pub(crate) static COMBINE: LazyLock<Template> = LazyLock::new(|| parse("moe/combine.cu"));
-pub(crate) static MXFP4_QUANTIZE: LazyLock<Template> = LazyLock::new(|| parse("mxfp4/quantize.cu"));
-pub(crate) static MXFP4_DEQUANTIZE: LazyLock<Template> =
-    LazyLock::new(|| parse("mxfp4/dequantize.cu"));
-pub(crate) static MXFP4_PACK: LazyLock<Template> = LazyLock::new(|| parse("mxfp4/pack.cu"));
+macro_rules! templates {
+    ($($name:ident = $file:literal;)*) => {
+        $(pub(crate) static $name: LazyLock<Template> = LazyLock::new(|| parse($file));)*
+
+        pub(crate) fn all() -> Vec<&'static Template> {
+            vec![$(&$name),*]
+        }
+    };
+}
+
+templates! {
+    GEMM = "gemm/gemm.cu";
+    GEMM_WARP = "gemm/gemm_warp.cu";
+    PACK = "gemm/pack.cu";
+    ROUTE = "moe/route.cu";
+    SORT = "moe/sort.cu";
+    SCATTER = "moe/scatter.cu";
+    COMBINE = "moe/combine.cu";
+    MXFP4_QUANTIZE = "mxfp4/quantize.cu";
+    MXFP4_DEQUANTIZE = "mxfp4/dequantize.cu";
+    MXFP4_PACK = "mxfp4/pack.cu";
+    ALLPAIR = "collective/allpair.cu";
+    PACKET = "collective/packet.cu";
+    ZERO_COPY = "collective/zero_copy.cu";
+    FULLMESH = "collective/fullmesh.cu";
+    ALL_GATHER = "collective/all_gather.cu";
+    BARRIER = "collective/barrier.cu";
+}
 
 pub(crate) fn named(name: &str) -> Option<&'static Template> {
     all().into_iter().find(|template| template.name() == name)
@@ -91,20 +121,5 @@ pub(crate) fn named(name: &str) -> Option<&'static Template> {
 
 /// For messages.
 pub(crate) fn names() -> String {
-    crate::error::one_of(all().map(Template::name))
-}
-
-pub(crate) fn all() -> [&'static Template; 10] {
-    [
-        &GEMM,
-        &GEMM_WARP,
-        &PACK,
-        &ROUTE,
-        &SORT,
-        &SCATTER,
-        &COMBINE,
-        &MXFP4_QUANTIZE,
-        &MXFP4_DEQUANTIZE,
-        &MXFP4_PACK,
-    ]
+    crate::error::one_of(all().into_iter().map(Template::name))
 }

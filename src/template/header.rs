@@ -35,6 +35,7 @@ pub(crate) enum ArgumentType {
     Int32,
     Fp32,
     TensorMap,
+    Symmetric,
     /// `element` is a dtype or the name of a dtype parameter.
     View {
         element: String,
@@ -52,12 +53,13 @@ impl TryFrom<String> for ArgumentType {
             ("int32", _) => Ok(Self::Int32),
             ("fp32", _) => Ok(Self::Fp32),
             ("TensorMap", _) => Ok(Self::TensorMap),
+            ("Symmetric", _) => Ok(Self::Symmetric),
             (_, Some(["const", element])) => {
                 Ok(Self::View { element: (*element).into(), is_const: true })
             }
             (_, Some([element])) => Ok(Self::View { element: (*element).into(), is_const: false }),
             _ => Err(format!(
-                "an argument is int32, fp32, TensorMap, View<T> or View<const T>, not {text:?}"
+                "an argument is int32, fp32, TensorMap, Symmetric, View<T> or View<const T>, not {text:?}"
             )),
         }
     }

@@ -220,6 +220,7 @@ impl Bound<'_> {
             ArgumentType::Int32 => format!("const int {name}"),
             ArgumentType::Fp32 => format!("const float {name}"),
             ArgumentType::TensorMap => format!("const __grid_constant__ TensorMap {name}"),
+            ArgumentType::Symmetric => format!("const __grid_constant__ Symmetric {name}"),
             ArgumentType::View { element, is_const } => {
                 let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
                 let dtype = dtype.parse::<DType>().map_or("void", DType::name);

@@ -13,6 +13,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #ifdef __HIP__
 #define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#define __grid_constant__
 #else
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 #define __grid_constant__ __attribute__((grid_constant))

@@ -25,6 +25,9 @@ struct e4m3fn {
 struct e4m3fnuz {
   uint8 bits;
 };
+struct e4m3b15 {
+  uint8 bits;
+};
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -70,6 +73,17 @@ struct View {
   // For views whose last stride the host has checked to be 1.
   WS_INLINE T* row(int64 i, int64 j) const { return data + i * stride[0] + j * stride[1]; }
   WS_INLINE T* row(int64 j) const { return row(0, j); }
+};
+
+constexpr int MAX_RANKS = 16;
+
+// An argument that names the same place in every rank's copy of a symmetric buffer.
+struct Symmetric {
+  uint8* at[MAX_RANKS];
+  // Null where there is no multicast.
+  uint8* everywhere;
+  // Bytes between its rows, if it has any.
+  int64 pitch;
 };
 
 template <class To, class From>

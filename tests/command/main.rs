@@ -3,6 +3,7 @@
 mod basics;
 mod bench;
 mod bundles;
+mod collective;
 mod faults;
 mod gpu;
 mod prewarm;

@@ -4,6 +4,7 @@
 #include <hip/hip_runtime_api.h>
 
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -89,6 +90,25 @@ hipError_t hipMalloc(void** memory, size_t bytes) {
 hipError_t hipFree(void* memory) {
   free(memory);
   return hipSuccess;
+}
+
+hipError_t hipExtMallocWithFlags(void** memory, size_t bytes, unsigned flags) {
+  return give(memory, memset(malloc(bytes), flags == hipDeviceMallocUncached, bytes));
+}
+
+hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) { return hipMalloc(memory, bytes); }
+hipError_t hipHostFree(void* memory) { return hipFree(memory); }
+hipError_t hipDeviceSynchronize() { return hipSuccess; }
+hipError_t hipGetLastError() { return hipSuccess; }
+
+hipError_t hipDeviceGetPCIBusId(char* bus, int size, int device) {
+  return verdict(snprintf(bus, size, "0000:0%d:00.0", device) > 0);
+}
+
+hipError_t hipDeviceEnablePeerAccess(int peer, unsigned) {
+  static thread_local std::set<int> enabled;
+  if (peer == current_device) return hipErrorInvalidDevice;
+  return enabled.insert(peer).second ? hipSuccess : hipErrorPeerAccessAlreadyEnabled;
 }
 
 hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,

@@ -23,6 +23,9 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
         "dispatch.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.dispatch)),
         "implicitarg.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.hidden_arguments)),
 
+        // "Scalar Memory Operations": S_MEMREALTIME counts at 100 MHz.
+        "s.memrealtime" => Thread(|machine, f| super::system::tell_time(machine, f, 10)),
+
         // CDNA ISA, "Program Flow Control": S_BARRIER counts the waves that have not ended.
         "s.barrier" => Warp(|machine, lanes| barrier::meet(machine, lanes[0], 0, 0, true)),
         // A wave moves in lockstep; here its lanes catch up with each other.

@@ -6,6 +6,7 @@ pub mod barrier;
 pub mod copy;
 mod matrix;
 mod nvidia;
+mod system;
 pub mod tcgen05;
 pub mod wgmma;
 
@@ -57,8 +58,9 @@ pub fn find(opcode: &str, architecture: Architecture) -> Option<Model> {
     if opcode == "llvm.trap" {
         return Some(Model::Thread(|_, _| Err("traps".into())));
     }
-    let common =
-        || nvidia::find(opcode).or_else(|| barrier::find(opcode)).or_else(|| copy::find(opcode));
+    let common = || {
+        [nvidia::find, barrier::find, copy::find, system::find].iter().find_map(|find| find(opcode))
+    };
     match architecture {
         Architecture::Hopper => common().or_else(|| wgmma::find(opcode)),
         Architecture::Blackwell => common().or_else(|| tcgen05::find(opcode)),

@@ -21,6 +21,7 @@ pub fn find(opcode: &str) -> Option<Model> {
         "mov.u32 %ctaid.x" => {
             Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
         }
+        "mov.u32 %ntid.x" => Thread(|machine, f| give(f, machine.launch.threads)),
         "mov.u32 %nctaid.x" => Thread(|machine, f| give(f, machine.launch.blocks)),
 
         // "Floating-Point Instructions" and "Integer Arithmetic Instructions"

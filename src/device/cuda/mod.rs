@@ -2,6 +2,7 @@
 
 pub(crate) mod driver;
 mod launch;
+mod sharing;
 
 use std::{
     ffi::{CStr, CString},
@@ -10,12 +11,12 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUfunction_attribute, CUipcMem_flags,
-    CUipcMemHandle, CUmemorytype, CUstream_flags, CUstreamCaptureMode,
+    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUfunction_attribute, CUmemorytype,
+    CUstream_flags, CUstreamCaptureMode,
 };
 
 use self::driver::call;
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
 use crate::{
     Error, Result, Target,
     compiler::{Output, Platform},
@@ -25,7 +26,31 @@ use crate::{
 /// One GPU's primary context, the one that the CUDA runtime and PyTorch use too.
 pub(crate) struct Cuda {
     facts: Facts,
-    context: Handle,
+    context: Context,
+}
+
+#[derive(Clone, Copy)]
+struct Context {
+    handle: Handle,
+    device: i32,
+}
+
+impl Context {
+    /// Runs `work` with this device current, and leaves the thread's device as it was.
+    fn current<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut before = ptr::null_mut();
+        // SAFETY: the context is retained for good, and each push is matched by a pop.
+        unsafe {
+            call!(cuCtxGetCurrent(&mut before))?;
+            if before as usize == self.handle.0 {
+                return work();
+            }
+            call!(cuCtxPushCurrent_v2(self.handle.0 as _))?;
+            let result = work();
+            call!(cuCtxPopCurrent_v2(&mut before))?;
+            result
+        }
+    }
 }
 
 /// Describes a GPU without making a context on it.
@@ -67,23 +92,7 @@ impl Cuda {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        Ok(Self { facts, context: Handle(context as usize) })
-    }
-
-    /// Runs `work` with this device current, and leaves the thread's device as it was.
-    fn current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut before = ptr::null_mut();
-        // SAFETY: the context is retained for good, and each push is matched by a pop.
-        unsafe {
-            call!(cuCtxGetCurrent(&mut before))?;
-            if before as usize == self.context.0 {
-                return work();
-            }
-            call!(cuCtxPushCurrent_v2(self.context.0 as _))?;
-            let result = work();
-            call!(cuCtxPopCurrent_v2(&mut before))?;
-            result
-        }
+        Ok(Self { facts, context: Context { handle: Handle(context as usize), device } })
     }
 
     /// Copies between `rows` and the same rows without gaps at `host`, and waits.
@@ -123,7 +132,7 @@ impl Cuda {
         let stream = stream.0 as _;
         // SAFETY: the caller vouches for both sides, and the copy ends before this returns. Under
         // capture it would be recorded instead and touch `host` later, so that is refused.
-        self.current(|| unsafe {
+        self.context.current(|| unsafe {
             let mut capture =
                 cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
             call!(cuStreamIsCapturing(stream, &mut capture))?;
@@ -155,13 +164,13 @@ impl Backend for Cuda {
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         // SAFETY: `address` outlives the call.
-        self.current(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) })?;
+        self.context.current(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) })?;
         Ok(address)
     }
 
     unsafe fn free(&self, address: u64) {
         // SAFETY: by the trait's contract. A failure means that the context is lost already.
-        let _ = self.current(|| unsafe { call!(cuMemFree_v2(address)) });
+        let _ = self.context.current(|| unsafe { call!(cuMemFree_v2(address)) });
     }
 
     unsafe fn upload(&self, stream: Handle, rows: Rows, bytes: &[u8]) -> Result<()> {
@@ -177,7 +186,7 @@ impl Backend for Cuda {
     unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()> {
         let Rows { address, width, pitch, count } = rows;
         // SAFETY: by the trait's contract.
-        self.current(|| unsafe {
+        self.context.current(|| unsafe {
             match count {
                 1 => call!(cuMemsetD8Async(address, byte, width, stream.0 as _)),
                 _ => call!(cuMemsetD2D8Async(address, pitch, byte, width, count, stream.0 as _)),
@@ -185,42 +194,22 @@ impl Backend for Cuda {
         })
     }
 
-    unsafe fn export(&self, address: u64) -> Result<SharedMemory> {
-        let mut handle = CUipcMemHandle { reserved: [0; 64] };
-        // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) })?;
-        Ok(SharedMemory(bytemuck::cast(handle.reserved)))
-    }
-
-    unsafe fn import(&self, memory: SharedMemory) -> Result<u64> {
-        let (mut address, handle) = (0, CUipcMemHandle { reserved: bytemuck::cast(memory.0) });
-        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
-        Ok(address)
-    }
-
-    unsafe fn close(&self, imported: u64) -> Result<()> {
-        // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuIpcCloseMemHandle(imported)) })
-    }
-
     fn create_stream(&self) -> Result<Handle> {
         let mut stream = ptr::null_mut();
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: `stream` outlives the call.
-        self.current(|| unsafe { call!(cuStreamCreate(&mut stream, flags)) })?;
+        self.context.current(|| unsafe { call!(cuStreamCreate(&mut stream, flags)) })?;
         Ok(Handle(stream as usize))
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) {
         // SAFETY: by the trait's contract. Work already on the stream still runs.
-        let _ = self.current(|| unsafe { call!(cuStreamDestroy_v2(stream.0 as _)) });
+        let _ = self.context.current(|| unsafe { call!(cuStreamDestroy_v2(stream.0 as _)) });
     }
 
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
         // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuStreamSynchronize(stream.0 as _)) })
+        self.context.current(|| unsafe { call!(cuStreamSynchronize(stream.0 as _)) })
     }
 
     unsafe fn time(
@@ -232,7 +221,7 @@ impl Backend for Cuda {
         let mut milliseconds = 0.0;
         // SAFETY: the stream is valid by the trait's contract; the events are made and destroyed
         // here, and destroying a null one only returns an error.
-        self.current(|| unsafe {
+        self.context.current(|| unsafe {
             let mut measure = || {
                 call!(cuEventCreate(&mut start, 0))?;
                 call!(cuEventCreate(&mut end, 0))?;
@@ -257,7 +246,7 @@ impl Backend for Cuda {
         let mut loaded = Ok(());
         self.beside_capture(&mut || {
             // SAFETY: the image is whole by the trait's contract, and the name ends in NUL.
-            loaded = self.current(|| unsafe {
+            loaded = self.context.current(|| unsafe {
                 call!(cuModuleLoadData(&mut module, binary.as_ptr().cast()))?;
                 call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
                     .and_then(|()| call!(cuFuncSetAttribute(function, limit, shared_bytes as i32)))
@@ -276,7 +265,7 @@ impl Backend for Cuda {
         arguments: &[Argument],
     ) -> Result<()> {
         // SAFETY: by the trait's contract, and the context is current.
-        self.current(|| unsafe {
+        self.context.current(|| unsafe {
             launch::launch(
                 stream,
                 function,
@@ -289,9 +278,11 @@ impl Backend for Cuda {
 
     fn beside_capture(&self, work: &mut dyn FnMut()) {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: `mode` outlives the call. If it fails, `work` reports what the capture forbids.
-        let mut exchange =
-            || self.current(|| unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) });
+        // If this fails, `work` reports what the capture forbids.
+        let mut exchange = || {
+            // SAFETY: `mode` outlives the call.
+            self.context.current(|| unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) })
+        };
         let relaxed = exchange();
         work();
         let _ = relaxed.and_then(|()| exchange());
@@ -300,13 +291,13 @@ impl Backend for Cuda {
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuStreamBeginCapture_v2(stream.0 as _, mode)) })
+        self.context.current(|| unsafe { call!(cuStreamBeginCapture_v2(stream.0 as _, mode)) })
     }
 
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle> {
         let (mut recorded, mut graph) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: by the trait's contract. The executable graph does not need the recorded one.
-        self.current(|| unsafe {
+        self.context.current(|| unsafe {
             call!(cuStreamEndCapture(stream.0 as _, &mut recorded))?;
             let made = call!(cuGraphInstantiateWithFlags(&mut graph, recorded, 0));
             call!(cuGraphDestroy(recorded)).and(made)
@@ -316,11 +307,11 @@ impl Backend for Cuda {
 
     unsafe fn replay(&self, graph: Handle, stream: Handle) -> Result<()> {
         // SAFETY: by the trait's contract.
-        self.current(|| unsafe { call!(cuGraphLaunch(graph.0 as _, stream.0 as _)) })
+        self.context.current(|| unsafe { call!(cuGraphLaunch(graph.0 as _, stream.0 as _)) })
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) {
         // SAFETY: by the trait's contract. A replay in flight still finishes.
-        let _ = self.current(|| unsafe { call!(cuGraphExecDestroy(graph.0 as _)) });
+        let _ = self.context.current(|| unsafe { call!(cuGraphExecDestroy(graph.0 as _)) });
     }
 }

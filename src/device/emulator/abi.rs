@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 /// Changes whenever anything here does.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];
@@ -14,6 +14,14 @@ pub type Message = [c_char; 1024];
 pub struct Region {
     pub address: u64,
     pub bytes: u64,
+}
+
+/// Multicast addresses, and where the ranks' copies start. A zero ends the copies.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Team {
+    pub addresses: Region,
+    pub copies: [u64; 16],
 }
 
 /// What a kernel's opaque `TensorMap` holds on the emulator. All zero if the launch has none.
@@ -47,6 +55,8 @@ pub struct Launch {
     pub argument_count: usize,
     pub regions: *const Region,
     pub region_count: usize,
+    pub teams: *const Team,
+    pub team_count: usize,
 }
 
 /// Compiles a kernel's bitcode for the host. Gives null and a message if it cannot. The strings

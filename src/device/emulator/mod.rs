@@ -2,6 +2,7 @@
 //! call returns. The kernels themselves run in a library of their own, which alone links LLVM.
 
 mod abi;
+mod sharing;
 
 use std::{
     collections::HashMap,
@@ -19,7 +20,7 @@ use libloading::Library;
 use memmap2::{MmapMut, MmapOptions};
 
 use self::abi::Region;
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory, TensorMap};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, RawSymmetric, Rows, TensorMap};
 use crate::{
     Error, Result, Target,
     compiler::{Output, Platform, locate},
@@ -161,22 +162,30 @@ impl Emulator {
         let place =
             |(argument, map): (&Argument, &abi::TensorMap)| match (argument, argument.pointer()) {
                 (Argument::View(_), Some(view)) => Region { address: view as u64, bytes: 32 },
+                (Argument::Symmetric(_), Some(all)) => {
+                    Region { address: all as u64, bytes: RawSymmetric::KERNEL_BYTES }
+                }
                 (_, Some(number)) => Region { address: number as u64, bytes: 4 },
                 (_, None) => {
                     Region { address: ptr::from_ref(map) as u64, bytes: size_of_val(map) as u64 }
                 }
             };
         let places: Vec<Region> = arguments.iter().zip(&maps).map(place).collect();
-        let regions: Vec<Region> = arguments
-            .iter()
-            .filter_map(|argument| {
-                if let Argument::View(view) = argument {
-                    Some(Region { address: view.address, bytes: view.span })
-                } else {
-                    None
+        let (mut regions, mut teams) = (Vec::new(), Vec::new());
+        for argument in arguments {
+            match *argument {
+                Argument::View(view) => {
+                    regions.push(Region { address: view.address, bytes: view.span })
                 }
-            })
-            .collect();
+                Argument::Symmetric(RawSymmetric { copies, everywhere, span: bytes, .. }) => {
+                    let present = copies.into_iter().filter(|&address| address != 0);
+                    regions.extend(present.map(|address| Region { address, bytes }));
+                    let addresses = Region { address: everywhere, bytes };
+                    teams.extend((everywhere != 0).then_some(abi::Team { addresses, copies }));
+                }
+                _ => {}
+            }
+        }
         let launch = abi::Launch {
             blocks: grid.blocks as u32,
             threads: grid.threads as u32,
@@ -188,6 +197,8 @@ impl Emulator {
             argument_count: places.len(),
             regions: regions.as_ptr(),
             region_count: regions.len(),
+            teams: teams.as_ptr(),
+            team_count: teams.len(),
         };
         let mut message = [0; 1024];
         // SAFETY: all that `launch` points to outlives the call, and the caller vouches for the rest.
@@ -268,18 +279,6 @@ impl Backend for Emulator {
     unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()> {
         // SAFETY: by the trait's contract.
         unsafe { self.submit(stream, &Task::Fill(rows, byte)) }
-    }
-
-    unsafe fn export(&self, _: u64) -> Result<SharedMemory> {
-        Err(Error::Unavailable("the emulator's memory cannot leave its process".into()))
-    }
-
-    unsafe fn import(&self, _: SharedMemory) -> Result<u64> {
-        Err(Error::Unavailable("the emulator's memory cannot leave its process".into()))
-    }
-
-    unsafe fn close(&self, _: u64) -> Result<()> {
-        Ok(())
     }
 
     fn create_stream(&self) -> Result<Handle> {

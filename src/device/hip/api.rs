@@ -11,7 +11,7 @@ use std::{
 
 use libloading::Library;
 
-use crate::{Error, Result, compiler::locate, device::SharedMemory};
+use crate::{Error, Result, compiler::locate};
 
 /// Types that are only ever passed through, named as the header names them.
 macro_rules! opaque {
@@ -61,8 +61,13 @@ macro_rules! constants {
 #[repr(transparent)]
 pub struct Flags(pub c_uint);
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
 constants! {
     SUCCESS: Status = 0 as hipSuccess;
+    PEER_ALREADY_ENABLED: Status = 704 as hipErrorPeerAccessAlreadyEnabled;
     MAJOR: Attribute = 23 as hipDeviceAttributeComputeCapabilityMajor;
     MINOR: Attribute = 61 as hipDeviceAttributeComputeCapabilityMinor;
     MULTIPROCESSORS: Attribute = 63 as hipDeviceAttributeMultiprocessorCount;
@@ -73,6 +78,11 @@ constants! {
     NOT_CAPTURING: CaptureStatus = 0 as hipStreamCaptureStatusNone;
     NON_BLOCKING: Flags = 1 as hipStreamNonBlocking;
     LAZY_PEER_ACCESS: Flags = 1 as hipIpcMemLazyEnablePeerAccess;
+    CACHED: Flags = 0 as hipDeviceMallocDefault;
+    UNCACHED: Flags = 3 as hipDeviceMallocUncached;
+    PORTABLE: Flags = 1 as hipHostMallocPortable;
+    MAPPED: Flags = 2 as hipHostMallocMapped;
+    COHERENT: Flags = 0x4000_0000 as hipHostMallocCoherent;
 }
 
 macro_rules! functions {
@@ -95,7 +105,7 @@ macro_rules! functions {
         #[cfg(test)]
         pub fn signatures() -> Vec<(&'static str, String)> {
             use super::tests::CType;
-            vec![$((stringify!($name), format!("{} (*)({})", <$result>::name(), [$(<$argument>::name()),*].join(", ")))),*]
+            vec![$((stringify!($name), format!("{} (*)({})", <$result>::name(), <[String]>::join(&[$(<$argument>::name()),*], ", ")))),*]
         }
     };
 }
@@ -108,14 +118,21 @@ functions! {
     hipSetDevice(c_int) -> Status;
     hipDeviceGetName(*mut c_char, c_int, c_int) -> Status;
     hipDeviceGetAttribute(*mut c_int, Attribute, c_int) -> Status;
+    hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> Status;
+    hipDeviceEnablePeerAccess(c_int, Flags) -> Status;
+    hipDeviceSynchronize() -> Status;
+    hipGetLastError() -> Status;
     hipMalloc(*mut *mut c_void, usize) -> Status;
+    hipExtMallocWithFlags(*mut *mut c_void, usize, Flags) -> Status;
     hipFree(*mut c_void) -> Status;
+    hipHostMalloc(*mut *mut c_void, usize, Flags) -> Status;
+    hipHostFree(*mut c_void) -> Status;
     hipMemcpyAsync(*mut c_void, *const c_void, usize, CopyKind, Stream) -> Status;
     hipMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, CopyKind, Stream) -> Status;
     hipMemsetAsync(*mut c_void, c_int, usize, Stream) -> Status;
     hipMemset2DAsync(*mut c_void, usize, c_int, usize, usize, Stream) -> Status;
-    hipIpcGetMemHandle(*mut SharedMemory, *mut c_void) -> Status;
-    hipIpcOpenMemHandle(*mut *mut c_void, SharedMemory, Flags) -> Status;
+    hipIpcGetMemHandle(*mut IpcHandle, *mut c_void) -> Status;
+    hipIpcOpenMemHandle(*mut *mut c_void, IpcHandle, Flags) -> Status;
     hipIpcCloseMemHandle(*mut c_void) -> Status;
     hipStreamCreateWithFlags(*mut Stream, Flags) -> Status;
     hipStreamDestroy(Stream) -> Status;

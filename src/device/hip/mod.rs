@@ -1,6 +1,7 @@
 //! AMD devices, through the HIP runtime.
 
 mod api;
+mod sharing;
 #[cfg(test)]
 pub(super) mod tests;
 
@@ -11,7 +12,7 @@ use std::{
 };
 
 use self::api::{Api, call};
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows, SharedMemory};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
 use crate::{
     Error, Result,
     compiler::{Output, Platform},
@@ -19,6 +20,7 @@ use crate::{
     view::DeviceId,
 };
 
+#[derive(Clone)]
 pub(crate) struct Hip {
     api: &'static Api,
     facts: Facts,
@@ -171,27 +173,6 @@ impl Backend for Hip {
                 ),
             }
         })
-    }
-
-    unsafe fn export(&self, address: u64) -> Result<SharedMemory> {
-        let mut memory = SharedMemory([0; 64]);
-        // SAFETY: by the trait's contract.
-        self.current(|api| unsafe { call!(api, hipIpcGetMemHandle(&mut memory, address as _)) })?;
-        Ok(memory)
-    }
-
-    unsafe fn import(&self, memory: SharedMemory) -> Result<u64> {
-        let mut address = ptr::null_mut();
-        // SAFETY: by the trait's contract.
-        self.current(|api| unsafe {
-            call!(api, hipIpcOpenMemHandle(&mut address, memory, api::LAZY_PEER_ACCESS))
-        })?;
-        Ok(address as u64)
-    }
-
-    unsafe fn close(&self, imported: u64) -> Result<()> {
-        // SAFETY: by the trait's contract.
-        self.current(|api| unsafe { call!(api, hipIpcCloseMemHandle(imported as _)) })
     }
 
     fn create_stream(&self) -> Result<Handle> {

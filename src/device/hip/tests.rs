@@ -10,7 +10,7 @@ use super::{
     Hip,
     api::{self, Api},
 };
-use crate::{Result, device::SharedMemory};
+use crate::{Result, device::sharing::Sharing};
 
 /// A type's name in C.
 pub trait CType {
@@ -36,7 +36,7 @@ c_types!(
     usize = "size_t",
     f32 = "float"
 );
-c_types!(api::Flags = "unsigned", SharedMemory = "hipIpcMemHandle_t");
+c_types!(api::Flags = "unsigned", api::IpcHandle = "hipIpcMemHandle_t");
 
 impl<T: CType> CType for *mut T {
     fn name() -> String {
@@ -85,7 +85,8 @@ fn signatures_constants_and_sizes_are_those_of_rocms_headers() {
     for (name, value) in api::CONSTANTS {
         source += &format!("static_assert({name} == {value});\n");
     }
-    for (name, size) in api::SIZES.iter().chain(&[("hipIpcMemHandle_t", size_of::<SharedMemory>())])
+    for (name, size) in
+        api::SIZES.iter().chain(&[("hipIpcMemHandle_t", size_of::<api::IpcHandle>())])
     {
         source += &format!("static_assert(sizeof({name}) == {size});\n");
     }
@@ -97,4 +98,26 @@ fn signatures_constants_and_sizes_are_those_of_rocms_headers() {
 #[test]
 fn the_real_runtime_has_every_function() {
     Api::installed().unwrap();
+}
+
+#[test]
+fn ranks_share_memory_within_a_process_and_between_processes() {
+    let (first, second) = (stand_in(0).unwrap(), stand_in(1).unwrap());
+    assert_ne!(first.link().unwrap().gpu, second.link().unwrap().gpu);
+    // The stand-in fills uncached memory with ones.
+    for is_polled in [false, true] {
+        let (own, mut ticket) = first.create_shared(64, is_polled).unwrap();
+        // SAFETY: the stand-in's memory is the host's.
+        assert_eq!(unsafe { *(own.address as *const u8) }, u8::from(is_polled));
+        assert_eq!(second.map_shared(&ticket, 64).unwrap().address, own.address);
+
+        // As from another process. The stand-in refuses a handle that is open already.
+        ticket.bytes[64] ^= 1;
+        let opened = second.map_shared(&ticket, 64).unwrap();
+        assert_eq!(opened.address, own.address);
+        assert!(second.map_shared(&ticket, 64).is_err());
+        drop(opened);
+        second.map_shared(&ticket, 64).unwrap();
+    }
+    assert_ne!(first.host_word().unwrap().address, 0);
 }

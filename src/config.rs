@@ -1,4 +1,4 @@
-//! Looks values up in a `config.json` or a manifest, with errors that name the file and the key.
+//! Looks values up in a JSON or TOML file, with errors that name the file and the key.
 
 use std::{
     ops::RangeInclusive,
@@ -15,7 +15,7 @@ const MAX_COUNT: usize = 1 << 30;
 /// One object of the file. Null counts as absent. Where a method takes several keys, they are
 /// spellings of one, and the first that is present counts.
 #[derive(Clone, Debug)]
-pub(super) struct Config {
+pub(crate) struct Config {
     path: PathBuf,
     /// The keys that lead here, each followed by a dot.
     prefix: String,

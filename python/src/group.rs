@@ -1,0 +1,164 @@
+//! Groups, their symmetric memory, and their collectives.
+
+use std::{path::PathBuf, time::Duration};
+
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
+use warpsmith::{DType, Deadlines, Stream, Tensor, TensorView, collective};
+
+use crate::{
+    Object, launch,
+    tensor::{flat_view, stream},
+    to_python,
+};
+
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Group(pub warpsmith::Group);
+
+/// This rank's copy of some symmetric bytes.
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Memory(Tensor);
+
+#[pymethods]
+impl Memory {
+    #[getter]
+    fn address(&self) -> u64 {
+        self.0.view().address()
+    }
+}
+
+/// `seconds` are for a call and for set-up.
+fn deadlines(seconds: [f64; 2]) -> PyResult<Deadlines> {
+    let [call, set_up] = seconds.map(|seconds| {
+        Duration::try_from_secs_f64(seconds).map_err(|_| {
+            PyValueError::new_err(format!("deadline: must be a number of seconds, not {seconds}"))
+        })
+    });
+    Ok(Deadlines::default().call(call?).set_up(set_up?))
+}
+
+#[pymethods]
+impl Group {
+    /// On the device of the tensor `like`.
+    #[new]
+    fn new(like: Object<'_>, seconds: [f64; 2], all_gather: Py<PyAny>) -> PyResult<Self> {
+        let (device, deadlines) =
+            (stream("device", &like, None)?.device().clone(), deadlines(seconds)?);
+        let mut raised = None;
+        let all_gather = |own: &[u8]| {
+            Python::attach(|py| all_gather.call1(py, (PyBytes::new(py, own),))?.extract(py))
+                .map_err(|error| {
+                    raised = Some(error);
+                    warpsmith::Error::Unavailable(String::new())
+                })
+        };
+        let group = like.py().detach(|| warpsmith::Group::new(&device, deadlines, all_gather));
+        group.map(Self).map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+    }
+
+    #[staticmethod]
+    fn of_threads(likes: Vec<Object<'_>>, seconds: [f64; 2]) -> PyResult<Vec<Self>> {
+        let device = |like| Ok(stream("devices", like, None)?.device().clone());
+        let devices = likes.iter().map(device).collect::<PyResult<Vec<_>>>()?;
+        let groups = warpsmith::Group::of_threads(&devices, deadlines(seconds)?);
+        Ok(groups.map_err(to_python)?.into_iter().map(Self).collect())
+    }
+
+    fn rank_and_size(&self) -> (usize, usize) {
+        (self.0.rank(), self.0.size())
+    }
+
+    fn check(&self) -> PyResult<()> {
+        self.0.check().map_err(to_python)
+    }
+
+    fn zeros(&self, like: Object<'_>, bytes: usize) -> PyResult<Memory> {
+        let stream = stream("device", &like, None)?;
+        like.py()
+            .detach(|| self.0.zeros(&stream, DType::Uint8, &[bytes]))
+            .map(Memory)
+            .map_err(to_python)
+    }
+}
+
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Collectives(collective::Collectives);
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    dtypes: Vec<String>,
+    accumulation: String,
+    scratch_bytes: usize,
+    table: Option<PathBuf>,
+    algorithm: Option<String>,
+    sms: Option<usize>,
+}
+
+impl Settings {
+    fn options(self) -> warpsmith::Result<collective::Options> {
+        let dtypes = self.dtypes.iter().map(|name| name.parse()).collect::<Result<Vec<_>, _>>()?;
+        let mut options = collective::Options::new(&dtypes)
+            .accumulation(self.accumulation.parse()?)
+            .scratch_bytes(self.scratch_bytes);
+        if let Some(table) = self.table {
+            options = options.table(table);
+        }
+        if let Some(algorithm) = self.algorithm {
+            options = options.algorithm(algorithm.parse()?);
+        }
+        Ok(self.sms.into_iter().fold(options, collective::Options::sms))
+    }
+}
+
+/// `dtype` says what the bytes of uint8 tensors stand for.
+fn call<'py>(
+    [input, out]: [&Object<'py>; 2],
+    dtype: Option<&str>,
+    op: impl FnOnce(&Stream, TensorView<'py>, TensorView<'py>) -> warpsmith::Result<()> + Send,
+) -> PyResult<()> {
+    let dtype = dtype.map(str::parse).transpose().map_err(to_python)?;
+    let (from, to) = (flat_view("input", input, dtype)?, flat_view("out", out, dtype)?);
+    let stream = stream("input", input, None)?;
+    launch(input.py(), || op(&stream, from, to))
+}
+
+#[pymethods]
+impl Collectives {
+    #[new]
+    fn new(group: &Group, like: Object<'_>, settings: Settings) -> PyResult<Self> {
+        let stream = stream("device", &like, None)?;
+        let make = || collective::Collectives::new(&group.0, &stream, &settings.options()?);
+        like.py().detach(make).map(Self).map_err(to_python)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.0.scratch_bytes()
+    }
+
+    fn all_reduce<'py>(
+        &self,
+        input: Object<'py>,
+        out: Object<'py>,
+        dtype: Option<&str>,
+    ) -> PyResult<()> {
+        call([&input, &out], dtype, |stream, input, out| self.0.all_reduce(stream, input, out))
+    }
+
+    fn reduce_scatter<'py>(
+        &self,
+        input: Object<'py>,
+        out: Object<'py>,
+        dtype: Option<&str>,
+    ) -> PyResult<()> {
+        call([&input, &out], dtype, |stream, input, out| self.0.reduce_scatter(stream, input, out))
+    }
+
+    fn all_gather<'py>(&self, input: Object<'py>, out: Object<'py>) -> PyResult<()> {
+        call([&input, &out], None, |stream, input, out| self.0.all_gather(stream, input, out))
+    }
+
+    fn barrier(&self, like: Object<'_>) -> PyResult<()> {
+        let stream = stream("device", &like, None)?;
+        launch(like.py(), || self.0.barrier(&stream))
+    }
+}

@@ -1,0 +1,107 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import warpsmith
+
+SMALL = {"scratch_bytes": 2 << 20}
+PROGRAM = str(Path(__file__).with_name("ranks.py"))
+
+
+def test_sums_and_gathers_of_any_shape_match_torch(torch, on_ranks):
+    terms = torch.randn(3, 6, 2, 3, 5, 7).bfloat16()
+    expected = sum(terms.float()).bfloat16()
+
+    def rank(group):
+        collectives = warpsmith.Collectives(group, torch.bfloat16, **SMALL)
+        x = terms[group.rank]
+        symmetric = group.zeros(x.shape, dtype=x.dtype)
+        return [
+            collectives.all_reduce(x, out=symmetric),
+            collectives.reduce_scatter(x),
+            collectives.all_gather(x),
+            collectives.all_gather(flags[group.rank]),
+        ]
+
+    flags = [torch.tensor(rank == 1) for rank in range(3)]
+    for index, (summed, part, gathered, bools) in enumerate(on_ranks(3, rank)):
+        assert torch.equal(summed, expected)
+        assert torch.equal(part, expected[2 * index : 2 * index + 2])
+        assert torch.equal(gathered, terms.flatten(0, 1))
+        assert bools.tolist() == [False, True, False]
+
+
+def test_fp8_matches_torch_and_b15_travels_as_bytes(torch, on_ranks):
+    terms = torch.randn(2, 999).to(torch.float8_e4m3fn)
+    halves = [torch.full((4,), 0x70, dtype=torch.uint8) for _ in range(2)]
+
+    def rank(group):
+        collectives = warpsmith.Collectives(group, [terms.dtype, "e4m3b15"], **SMALL)
+        own = terms[group.rank]
+        return (
+            collectives.all_reduce(own, out=torch.empty_like(own)),
+            collectives.all_reduce(halves[group.rank], dtype="e4m3b15"),
+        )
+
+    for summed, one in on_ranks(2, rank):
+        assert torch.equal(summed.float(), terms.float().sum(0).to(terms.dtype).float())
+        assert one.tolist() == [0x78] * 4
+
+
+def test_bad_arguments_are_refused_by_name(torch):
+    (group,) = warpsmith.Group.of_threads([torch.empty(0).device])
+    collectives = warpsmith.Collectives(group, torch.bfloat16, **SMALL)
+    x = torch.ones(4, 4, dtype=torch.bfloat16)
+    for call, start in [
+        (lambda: collectives.all_reduce(x.T), "input: must be contiguous"),
+        (lambda: collectives.all_reduce(x.float()), "input: is fp32"),
+        (lambda: collectives.all_reduce(x, dtype="e4m3b15"), "input: must be uint8"),
+        (lambda: collectives.all_gather(x, out=x[:2]), "out: must have 16 elements"),
+        (lambda: collectives.all_gather(x, out=x.half()), "out: must be torch.bfloat16"),
+        (lambda: collectives.reduce_scatter([1]), "input: must be a torch tensor"),
+        (lambda: warpsmith.Collectives(group, algorithm="ring"), "algorithm: must be"),
+        (lambda: warpsmith.Collectives(group, scratch_bytes=1), "scratch_bytes: must be"),
+        (lambda: warpsmith.Group.of_threads([x.device], deadline=-1), "deadline: must be"),
+        (lambda: warpsmith.Group("world", device=x.device), "ranks: must be"),
+        (lambda: group.zeros([-1], dtype=x.dtype), "shape: must be"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=f"^{start}"):
+            call()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_a_launchers_processes_form_groups_with_expandable_segments(torch, launcher):
+    if launcher == "mpirun":
+        pytest.importorskip("mpi4py")
+        if not shutil.which("mpirun"):
+            pytest.skip("needs mpirun")
+        start = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3", sys.executable]
+    else:
+        start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+        start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = os.environ | {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    done = subprocess.run(
+        [*start, PROGRAM, launcher], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    expected = (0, 3) if launcher == "mpirun" else (2, 2)
+    assert (done.stdout.count("rank 2 is gone"), done.stdout.count("done")) == expected
+
+
+def test_a_graph_sums_fresh_data(torch, gpu):
+    (group,) = warpsmith.Group.of_threads(["cuda"])
+    collectives = warpsmith.Collectives(group, torch.bfloat16, **SMALL)
+    x, out = torch.zeros(2, 1 << 21, dtype=torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        collectives.all_reduce(x, out=out)
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, x)

@@ -1,0 +1,116 @@
+"""All-reduce, all-gather, reduce-scatter and a barrier."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from . import _native
+from ._group import Group
+from ._torch import require_counts, torch, values_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+
+class Collectives:
+    """One rank's collectives. Making them loads every kernel, so no later call compiles.
+
+    All ranks make the same calls in the same order, and one rank's calls must not overlap on the
+    device: for two streams at once, make two of these. Tensors are contiguous. Those of
+    `Group.zeros` are faster when large, and must then be the same part of the same tensor on every
+    rank. Every rank gets the same bits.
+
+    Args:
+        dtypes: What will be summed: bfloat16, float16, float32, int32, uint8, float8_e4m3fn,
+            float8_e4m3fnuz or "e4m3b15".
+        accumulation: What a running sum of floats is rounded to.
+        scratch_bytes: The most device memory to take. Messages may be larger.
+        table: A tuning table in MSCCL++'s format, such as `warpsmith bench collective` writes.
+        algorithm: One for every all-reduce, such as "packet".
+        sms: The most multiprocessors to use.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        dtypes: Sequence[dtype | str] = ("bfloat16", "float16", "float32"),
+        *,
+        accumulation: Literal["float32", "float16", "native"] = "float32",
+        scratch_bytes: int = 128 << 20,
+        table: str | os.PathLike[str] | None = None,
+        algorithm: str | None = None,
+        sms: int | None = None,
+    ) -> None:
+        if not isinstance(group, Group):
+            raise TypeError(f"group: must be a warpsmith.Group, not {type(group).__name__}")
+        require_counts(1, scratch_bytes=scratch_bytes, sms=1 if sms is None else sms)
+        listed = [dtypes] if isinstance(dtypes, (str, torch().dtype)) else dtypes
+        settings = {
+            "dtypes": [str(element) for element in listed],
+            "accumulation": str(accumulation),
+            "scratch_bytes": scratch_bytes,
+            "table": table,
+            "algorithm": algorithm,
+            "sms": sms,
+        }
+        self._group = group
+        self._native = _native.Collectives(group._native, group._like, settings)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The device memory that this rank's collectives hold."""
+        return self._native.scratch_bytes()
+
+    def all_reduce(
+        self, input: Tensor, *, out: Tensor | None = None, dtype: str | None = None
+    ) -> Tensor:
+        """The sum of all ranks' `input`, in its place unless `out` is given.
+
+        `dtype` says what the bytes of uint8 tensors stand for, such as "e4m3b15".
+        """
+        out = input if out is None else out
+        self._native.all_reduce(input, out, dtype)
+        return out
+
+    def all_gather(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """All ranks' `input`, of any type, joined along the first dimension.
+
+        `input` may be its own part of `out`.
+        """
+        if out is None:
+            first, *rest = values_of("input", input).shape or (1,)
+            out = input.new_empty((first * self._group.size, *rest))
+        if values_of("out", out).dtype != values_of("input", input).dtype:
+            raise ValueError(f"out: must be {input.dtype}, not {out.dtype}")
+        self._native.all_gather(_as_known("input", input), _as_known("out", out))
+        return out
+
+    def reduce_scatter(
+        self, input: Tensor, *, out: Tensor | None = None, dtype: str | None = None
+    ) -> Tensor:
+        """This rank's part, along the first dimension, of the sum of all ranks' `input`.
+
+        `out` may be that part of `input`.
+        """
+        if out is None:
+            size, (first, *rest) = self._group.size, values_of("input", input).shape or (1,)
+            if first % size:
+                raise ValueError(f"input: must have a multiple of {size} rows, not {first}")
+            out = input.new_empty((first // size, *rest))
+        self._native.reduce_scatter(input, out, dtype)
+        return out
+
+    def barrier(self) -> None:
+        """Later work on the stream waits until every rank has come here. The host does not wait."""
+        self._native.barrier(self._group._like)
+
+
+def _as_known(name: str, tensor: Tensor) -> Tensor:
+    """The tensor, or its bytes if its type is not one of the usual."""
+    if tensor.dtype in (torch().bfloat16, torch().float16, torch().float32):
+        return tensor
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name}: must be contiguous, not of strides {tensor.stride()}")
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch().uint8)

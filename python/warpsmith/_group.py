@@ -1,0 +1,127 @@
+"""Ranks that work together, and the memory that they share."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from . import _native
+from ._torch import require_counts
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "torch.device | str | int"
+
+
+class Group:
+    """One rank's part in a group of 1 to 16 on one machine. Ranks may share a GPU.
+
+    Whatever is made from a group, all its ranks make together and in the same order.
+
+    Args:
+        ranks: A torch.distributed process group, or an mpi4py communicator. It is used for one
+            all-gather. Default: torch.distributed's default group.
+        deadline: Seconds that a kernel waits for another rank, after which `check` raises.
+        setup_deadline: Seconds that the host waits, during which others may be compiling.
+
+    Attributes:
+        rank: This rank's number, from zero.
+        size: The number of ranks.
+        device: This rank's device.
+    """
+
+    def __init__(
+        self,
+        ranks: Any = None,
+        *,
+        device: Device = "cuda",
+        deadline: float = 30.0,
+        setup_deadline: float = 600.0,
+    ) -> None:
+        like = _empty(device)
+        self._adopt(_native.Group(like, (deadline, setup_deadline), _all_gather(ranks)), like)
+
+    @classmethod
+    def of_threads(
+        cls, devices: Sequence[Device], *, deadline: float = 30.0, setup_deadline: float = 600.0
+    ) -> list[Group]:
+        """A rank for each of `devices`, which may repeat. Give each a thread and a stream."""
+        likes = [_empty(device) for device in devices]
+        natives = _native.Group.of_threads(likes, (deadline, setup_deadline))
+        groups = [cls.__new__(cls) for _ in likes]
+        for group, native, like in zip(groups, natives, likes, strict=True):
+            group._adopt(native, like)
+        return groups
+
+    def _adopt(self, native: _native.Group, like: torch.Tensor) -> None:
+        self._native, self._like = native, like
+        self.rank, self.size = native.rank_and_size()
+        self.device = like.device
+
+    def check(self) -> None:
+        """Raises the RankError that made a kernel give up, if one has.
+
+        It does not wait for the device, so call it after waiting for results and before trusting
+        them. Every op starts with it, but the replay of a graph does not.
+        """
+        self._native.check()
+
+    def zeros(self, shape: int | Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
+        """A symmetric tensor, whose copies on the other ranks ops can reach directly.
+
+        It takes whole pages, of 2 MiB on NVIDIA GPUs, and freeing it waits for the device. So make
+        a few large ones at the start, and use parts of them.
+        """
+        import torch
+
+        extents = [shape] if isinstance(shape, int) else list(shape)
+        for extent in extents:
+            require_counts(0, shape=extent)
+        size = math.prod(extents) * dtype.itemsize
+        lent = max(size, 16)
+        memory = self._native.zeros(self._like, min(lent, 1 << 62))
+        if self.device.type == "cpu":
+            array: Any = (ctypes.c_uint8 * lent).from_address(memory.address)
+            array.owner = memory
+            whole = torch.frombuffer(array, dtype=torch.uint8)
+        else:
+            whole = torch.as_tensor(_Lender(memory, lent), device=self.device)
+        return whole[:size].view(dtype).view(extents)
+
+    def __repr__(self) -> str:
+        return f"Group(rank {self.rank} of {self.size} on {self.device})"
+
+
+class _Lender:
+    """PyTorch keeps this, and so the memory, for as long as any tensor lies in it."""
+
+    def __init__(self, memory: _native.Memory, size: int) -> None:
+        self.memory = memory
+        data = (memory.address, False)
+        self.__cuda_array_interface__ = dict(shape=(size,), typestr="|u1", data=data, version=2)
+
+
+def _empty(device: Device) -> torch.Tensor:
+    import torch
+
+    return torch.empty(0, device=device, dtype=torch.uint8)
+
+
+def _all_gather(ranks: Any) -> Callable[[bytes], list[bytes]]:
+    if hasattr(ranks, "Get_rank"):
+        return lambda own: list(ranks.allgather(own))
+    import torch.distributed as dist
+
+    if ranks is not None and not isinstance(ranks, dist.ProcessGroup):
+        kind = type(ranks).__name__
+        raise TypeError(f"ranks: must be a process group or an mpi4py communicator, not {kind}")
+
+    def all_gather(own: bytes) -> list[bytes]:
+        gathered = [b""] * dist.get_world_size(ranks)
+        dist.all_gather_object(gathered, own, ranks)
+        return gathered
+
+    return all_gather

@@ -1,0 +1,177 @@
+//! Memory for several ranks, through the driver's virtual memory management. It travels as file
+//! descriptors, and lives until its last mapping is gone, so a dead rank's can still be written.
+
+use std::{
+    ffi::{c_int, c_void},
+    mem,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+    ptr,
+};
+
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUdevice_attribute as Attribute,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemLocationType, CUmulticastObjectProp, CUuuid,
+};
+
+use super::{Context, Cuda, driver::call};
+use crate::{
+    Result,
+    device::sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
+};
+
+const AS_DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// Physical memory, or a multicast object.
+struct Object {
+    context: Context,
+    handle: u64,
+}
+
+impl Object {
+    /// `make` is a driver call that writes a handle.
+    fn new(context: Context, make: impl FnOnce(&mut u64) -> Result<()>) -> Result<Self> {
+        let mut handle = 0;
+        context.current(|| make(&mut handle))?;
+        Ok(Self { context, handle })
+    }
+
+    fn import(context: Context, ticket: &Ticket) -> Result<Self> {
+        let descriptor = ticket.descriptor()?.as_raw_fd() as usize as *mut c_void;
+        // SAFETY: the descriptor is open, and the driver checks what it stands for.
+        Self::new(context, |handle| unsafe {
+            call!(cuMemImportFromShareableHandle(handle, descriptor, AS_DESCRIPTOR))
+        })
+    }
+
+    fn export(&self) -> Result<Ticket> {
+        let mut descriptor: c_int = -1;
+        // SAFETY: for this kind of handle the driver writes an int, which is a new descriptor.
+        self.context.current(|| unsafe {
+            let place = (&raw mut descriptor).cast();
+            call!(cuMemExportToShareableHandle(place, self.handle, AS_DESCRIPTOR, 0))?;
+            Ok(OwnedFd::from_raw_fd(descriptor).into())
+        })
+    }
+
+    /// `then` runs after the unmapping.
+    fn map(self, bytes: usize, then: Option<Release>) -> Result<Mapping> {
+        let (context, mut address) = (self.context, 0);
+        let access = CUmemAccessDesc {
+            location: location(context),
+            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the range is reserved and mapped here, and given back only once the device has
+        // nothing left to run. Unmapping a range that was never mapped only returns an error.
+        context.current(|| unsafe {
+            call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0))?;
+            let unmap = Release::new(move || {
+                let _ = context.current(|| {
+                    let _ = (call!(cuCtxSynchronize()), call!(cuMemUnmap(address, bytes)));
+                    call!(cuMemAddressFree(address, bytes))
+                });
+            });
+            call!(cuMemMap(address, bytes, 0, self.handle, 0))?;
+            call!(cuMemSetAccess(address, bytes, &access, 1))?;
+            let releases = [Some(unmap), then, Some(Release::new(move || drop(self)))];
+            Ok(Mapping::new(address, Vec::from_iter(releases.into_iter().flatten())))
+        })
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: nothing else holds the handle.
+        let _ = self.context.current(|| unsafe { call!(cuMemRelease(self.handle)) });
+    }
+}
+
+fn location(context: Context) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: context.device }
+}
+
+fn properties(context: Context) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: AS_DESCRIPTOR,
+        location: location(context),
+        // SAFETY: the rest are numbers and a pointer, for which zero means none.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+impl Sharing for Cuda {
+    fn link(&self) -> Result<Link> {
+        let (device, properties) = (self.context.device, properties(self.context));
+        let (mut uuid, mut page_bytes, mut multicast) = (CUuuid { bytes: [0; 16] }, 0, 0);
+        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: all that is written outlives the calls.
+        self.context.current(|| unsafe {
+            call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+            call!(cuMemGetAllocationGranularity(&mut page_bytes, &properties, least))?;
+            let attribute = Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED;
+            call!(cuDeviceGetAttribute(&mut multicast, attribute, device))
+        })?;
+        Ok(Link {
+            gpu: Some(format!("{:?}", uuid.bytes)),
+            page_bytes,
+            has_multicast: multicast != 0 && self.facts.platform.target.has_multicast(),
+        })
+    }
+
+    fn create_shared(&self, bytes: usize, _: bool) -> Result<(Mapping, Ticket)> {
+        let properties = properties(self.context);
+        // SAFETY: the handle and the properties outlive the call.
+        let memory = Object::new(self.context, |handle| unsafe {
+            call!(cuMemCreate(handle, bytes, &properties, 0))
+        })?;
+        let ticket = memory.export()?;
+        Ok((memory.map(bytes, None)?, ticket))
+    }
+
+    fn map_shared(&self, ticket: &Ticket, bytes: usize) -> Result<Mapping> {
+        Object::import(self.context, ticket)?.map(bytes, None)
+    }
+
+    fn create_multicast(&self, ranks: usize, bytes: usize) -> Result<Ticket> {
+        let properties = CUmulticastObjectProp {
+            numDevices: ranks as u32,
+            size: bytes,
+            handleTypes: AS_DESCRIPTOR.0.into(),
+            flags: 0,
+        };
+        // SAFETY: the handle and the properties outlive the call.
+        let create = |handle: &mut u64| unsafe { call!(cuMulticastCreate(handle, &properties)) };
+        Object::new(self.context, create)?.export()
+    }
+
+    fn join_multicast(&self, ticket: &Ticket, bytes: usize) -> Result<Binder> {
+        let (context, team) = (self.context, Object::import(self.context, ticket)?);
+        let (handle, device) = (team.handle, context.device);
+        // SAFETY: the handle lives in `team` until after the unbinding, and the driver checks that
+        // the address is that of memory which can be bound.
+        unsafe {
+            context.current(|| call!(cuMulticastAddDevice(handle, device)))?;
+            Ok(Box::new(move |own| {
+                context.current(|| call!(cuMulticastBindAddr(handle, 0, own, bytes, 0)))?;
+                let unbind =
+                    move || context.current(|| call!(cuMulticastUnbind(handle, device, 0, bytes)));
+                team.map(bytes, Some(Release::new(move || drop(unbind()))))
+            }))
+        }
+    }
+
+    fn host_word(&self) -> Result<Mapping> {
+        let (context, mut word) = (self.context, ptr::null_mut());
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: `word` outlives the call.
+        context.current(|| unsafe { call!(cuMemHostAlloc(&mut word, 8, flags)) })?;
+        let address = word as u64;
+        // SAFETY: it was allocated above, and is freed once the device has nothing left to run.
+        let free =
+            move || unsafe { call!(cuCtxSynchronize()).and(call!(cuMemFreeHost(address as _))) };
+        Ok(Mapping::new(address, [Release::new(move || drop(context.current(free)))]))
+    }
+}

@@ -1,0 +1,109 @@
+//! Memory for several ranks, through HIP's IPC handles.
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr,
+    sync::LazyLock,
+};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{
+    Hip,
+    api::{self, Api, IpcHandle, call},
+};
+use crate::{
+    Error, Result,
+    device::sharing::{Link, Mapping, Release, Sharing, Ticket},
+};
+
+/// The runtime gives smaller allocations a part of a larger one, which cannot be shared alone.
+const PAGE_BYTES: usize = 2 << 20;
+
+/// Process numbers repeat between containers.
+static PROCESS: LazyLock<u64> =
+    LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
+
+/// A ticket's bytes. The process that made a handle cannot open it, and uses the address.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Shared {
+    handle: [u8; 64],
+    process: u64,
+    address: u64,
+    ordinal: i64,
+}
+
+impl Hip {
+    /// `release` is given the address once the device has nothing left to run.
+    fn mapping(
+        &self,
+        address: *mut c_void,
+        release: fn(&Api, *mut c_void) -> Result<()>,
+    ) -> Mapping {
+        let (hip, address) = (self.clone(), address as u64);
+        let release = move |api: &Api| {
+            // SAFETY: the call has no preconditions.
+            unsafe { call!(api, hipDeviceSynchronize()) }.and(release(api, address as _))
+        };
+        Mapping::new(address, [Release::new(move || drop(hip.current(release)))])
+    }
+}
+
+impl Sharing for Hip {
+    fn link(&self) -> Result<Link> {
+        let mut bus = [0u8; 64];
+        // SAFETY: the buffer is one longer than the runtime is told.
+        unsafe {
+            call!(self.api, hipDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 63, self.ordinal))?
+        };
+        let bus = CStr::from_bytes_until_nul(&bus).unwrap_or_default().to_string_lossy();
+        Ok(Link { gpu: Some(bus.into()), page_bytes: PAGE_BYTES, has_multicast: false })
+    }
+
+    fn create_shared(&self, bytes: usize, is_polled: bool) -> Result<(Mapping, Ticket)> {
+        let (mut address, mut handle) = (ptr::null_mut(), IpcHandle([0; 64]));
+        let flags = if is_polled { api::UNCACHED } else { api::CACHED };
+        // SAFETY: what is written outlives the calls, and the mapping alone frees the memory.
+        let mapping = self.current(|api| unsafe {
+            call!(api, hipExtMallocWithFlags(&mut address, bytes, flags))?;
+            let mapping = self.mapping(address, |api, address| call!(api, hipFree(address)));
+            call!(api, hipIpcGetMemHandle(&mut handle, address)).map(|()| mapping)
+        })?;
+        let (process, address, ordinal) = (*PROCESS, mapping.address, self.ordinal.into());
+        let shared = Shared { handle: handle.0, process, address, ordinal };
+        Ok((mapping, Ticket { bytes: bytemuck::bytes_of(&shared).into(), descriptor: None }))
+    }
+
+    fn map_shared(&self, ticket: &Ticket, _: usize) -> Result<Mapping> {
+        let shared: Shared = bytemuck::try_pod_read_unaligned(&ticket.bytes)
+            .map_err(|_| Error::Unavailable("another rank's memory is not HIP's".into()))?;
+        let mut address = ptr::null_mut();
+        // SAFETY: the runtime checks the ordinal and the handle, and the mapping alone closes it.
+        self.current(|api| unsafe {
+            if shared.process != *PROCESS {
+                let handle = IpcHandle(shared.handle);
+                call!(api, hipIpcOpenMemHandle(&mut address, handle, api::LAZY_PEER_ACCESS))?;
+                return Ok(self.mapping(address, |api, it| call!(api, hipIpcCloseMemHandle(it))));
+            }
+            if shared.ordinal != i64::from(self.ordinal) {
+                match (api.hipDeviceEnablePeerAccess)(shared.ordinal as i32, api::Flags(0)) {
+                    // The runtime would report it again to whoever asks next.
+                    api::PEER_ALREADY_ENABLED => drop((api.hipGetLastError)()),
+                    status => api.check("hipDeviceEnablePeerAccess", status)?,
+                }
+            }
+            Ok(self.mapping(shared.address as _, |_, _| Ok(())))
+        })
+    }
+
+    fn host_word(&self) -> Result<Mapping> {
+        let mut word = ptr::null_mut();
+        let flags = api::Flags(api::PORTABLE.0 | api::MAPPED.0 | api::COHERENT.0);
+        // SAFETY: `word` outlives the call, and the mapping alone frees it.
+        self.current(|api| unsafe {
+            call!(api, hipHostMalloc(&mut word, 8, flags))?;
+            Ok(self.mapping(word, |api, word| call!(api, hipHostFree(word))))
+        })
+    }
+}

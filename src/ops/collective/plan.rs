@@ -1,0 +1,286 @@
+//! From a call to launches. A message that the scratch cannot hold takes several.
+
+use std::borrow::Cow;
+
+use super::{Accumulation, Algorithm, algorithm::plain_variant};
+use crate::{
+    DType, Result,
+    device::{Argument, Grid, RawSymmetric, RawView},
+    error::require,
+    group::Located,
+    jit::Variant,
+    ops::{
+        Work,
+        signal::{MAX_THREADS, SIGNAL_BYTES, Seat},
+    },
+    template::builtin,
+};
+
+pub(crate) const MIN_SCRATCH_BYTES: usize = 128 << 10;
+/// Kernels count a launch's bytes in 32 bits.
+const MAX_LAUNCH_BYTES: usize = 1 << 30;
+/// What a thread moves at once.
+const PIECE: usize = 16;
+const PACKET: usize = 16;
+/// The data in a packet.
+const PAYLOAD: usize = 8;
+
+/// The blocks and threads of a launch. What is not given follows from the message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub blocks: Option<usize>,
+    pub threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Choice {
+    pub algorithm: Algorithm,
+    pub geometry: Geometry,
+}
+
+impl From<Algorithm> for Choice {
+    fn from(algorithm: Algorithm) -> Self {
+        Self { algorithm, geometry: Geometry::default() }
+    }
+}
+
+/// A caller's contiguous tensor.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Buffer {
+    pub address: u64,
+    pub bytes: usize,
+    /// Only if it starts at a whole piece.
+    pub symmetric: Option<Located>,
+}
+
+impl Buffer {
+    fn part(&self, start: usize, bytes: usize) -> Argument {
+        self.rows(start, bytes, 1, 0)
+    }
+
+    fn rows(&self, start: usize, bytes: usize, rows: usize, pitch: usize) -> Argument {
+        Argument::View(RawView {
+            address: self.address + start as u64,
+            strides: [0, pitch as u64, 1],
+            span: ((rows - 1) * pitch + bytes).min(self.bytes - start) as u64,
+        })
+    }
+}
+
+fn name_of(located: Option<Located>) -> [u64; 2] {
+    located.map_or([0; 2], |it| it.name)
+}
+
+const NO_VIEW: Argument = Argument::View(RawView { address: 0, strides: [0; 3], span: 0 });
+
+/// The starts and lengths of the parts of `bytes`, each but the last in whole pieces.
+fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
+    let most = most.min(MAX_LAUNCH_BYTES) / PIECE * PIECE;
+    // Equal parts, so that the last is no sliver.
+    let size = bytes.div_ceil(bytes.div_ceil(most).max(1)).max(1).next_multiple_of(PIECE);
+    (0..bytes).step_by(size).map(move |start| (start, size.min(bytes - start)))
+}
+
+/// The scratch holds the signals, then packets, then the staging area. Packets have a place of
+/// their own, since other data could pass for their flags. A kernel writes to staging only once
+/// all ranks have entered it, as until then one may still be reading there.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Planner {
+    pub seat: Seat,
+    pub accumulation: Accumulation,
+}
+
+impl Planner {
+    pub fn packet_bytes(scratch_bytes: usize) -> usize {
+        (scratch_bytes / 4).min(256 << 20) / 1024 * 1024
+    }
+
+    fn staging(&self) -> RawSymmetric {
+        self.seat.scratch.after(SIGNAL_BYTES + self.seat.flagged_bytes)
+    }
+
+    /// One hop sends `ranks - 1` times the message and two send it twice. Packets double the bytes
+    /// and save the meetings.
+    pub fn usual(&self, bytes: usize, is_symmetric: bool) -> Algorithm {
+        if bytes * (self.seat.ranks - 1).max(1) <= 256 << 10 {
+            Algorithm::AllpairPacket
+        } else if bytes <= 512 << 10 {
+            Algorithm::Packet
+        } else if is_symmetric {
+            Algorithm::RsagZeroCopy
+        } else {
+            Algorithm::Fullmesh
+        }
+    }
+
+    /// For `items` that threads take one at a time.
+    pub fn grid(&self, geometry: Geometry, items: usize) -> Result<Grid> {
+        /// These fill the links between GPUs.
+        const ENOUGH_BLOCKS: usize = 64;
+        let (sms, warp) = (self.seat.sms.min(ENOUGH_BLOCKS), self.seat.target.warp_size());
+        let usual = items.div_ceil(geometry.blocks.unwrap_or(sms).max(1)).next_multiple_of(128);
+        let threads = geometry.threads.unwrap_or(usual.clamp(128, MAX_THREADS));
+        require!(
+            threads.is_multiple_of(warp) && (warp..=MAX_THREADS).contains(&threads),
+            "nthreads",
+            "must be a multiple of {warp} up to {MAX_THREADS}, not {threads}"
+        );
+        let blocks = geometry.blocks.unwrap_or(items.div_ceil(threads).clamp(1, sms));
+        let resident = self.seat.resident_blocks(threads);
+        require!(
+            (1..=resident).contains(&blocks),
+            "nblocks",
+            "must be 1 to {resident}, the blocks of {threads} threads that can wait at once, not {blocks}"
+        );
+        Ok(Grid { blocks, threads, cluster: 1 })
+    }
+
+    fn launch<const N: usize>(
+        &self,
+        work: &mut Work,
+        variant: &Variant,
+        grid: Grid,
+        terms: &[u64],
+        own: [Argument; N],
+    ) {
+        let shape = [grid.blocks as u64, grid.threads as u64];
+        let mut arguments = self.seat.arguments(terms.iter().copied().chain(shape));
+        arguments.extend(own);
+        work.launch(Cow::Owned(variant.clone()), grid, arguments);
+    }
+
+    pub fn barrier(&self, work: &mut Work) {
+        let grid = Grid { blocks: 1, threads: self.seat.target.warp_size(), cluster: 1 };
+        self.launch(work, &plain_variant(&builtin::BARRIER, self.seat.ranks), grid, &[], []);
+    }
+
+    pub fn all_reduce(
+        &self,
+        work: &mut Work,
+        Choice { algorithm, geometry }: Choice,
+        dtype: DType,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let ranks = self.seat.ranks;
+        let variant = algorithm.variant(ranks, dtype, self.accumulation);
+        let terms = [algorithm as u64, dtype as u64, input.bytes as u64];
+        // Calls use the two halves of the area in turn.
+        let packets = self.seat.flagged_bytes / PACKET / 2;
+        let most = match algorithm {
+            Algorithm::AllpairPacket | Algorithm::NvlsPacket => packets / ranks * PAYLOAD,
+            Algorithm::Packet => packets / (2 * ranks) * ranks * PAYLOAD,
+            Algorithm::Fullmesh => MAX_LAUNCH_BYTES,
+            Algorithm::RsagZeroCopy | Algorithm::NvlsZeroCopy => {
+                let needs_multicast = algorithm.needs_multicast();
+                return self.zero_copy(
+                    work,
+                    &variant,
+                    geometry,
+                    terms,
+                    needs_multicast,
+                    [input, out],
+                );
+            }
+        };
+        for (start, bytes) in parts(input.bytes, most) {
+            if algorithm == Algorithm::Fullmesh {
+                let slice = bytes.div_ceil(ranks).next_multiple_of(PIECE);
+                let (grid, chunk) = self.rounds(geometry, slice, 2 * ranks)?;
+                let (from, to) = (input.rows(start, slice, ranks, slice), out.part(start, bytes));
+                let staging = Argument::Symmetric(self.staging());
+                let own = [from, to, bytes.into(), true.into(), staging, chunk.into()];
+                self.launch(work, &variant, grid, &terms, own);
+            } else {
+                let grid = self.grid(geometry, bytes.div_ceil(PAYLOAD))?;
+                let own = [input.part(start, bytes), out.part(start, bytes), bytes.into()];
+                self.launch(work, &variant, grid, &terms, own);
+            }
+        }
+        Ok(())
+    }
+
+    fn zero_copy(
+        &self,
+        work: &mut Work,
+        variant: &Variant,
+        geometry: Geometry,
+        terms: [u64; 3],
+        needs_multicast: bool,
+        buffers: [Buffer; 2],
+    ) -> Result<()> {
+        let direct =
+            buffers.map(|it| it.symmetric.filter(|it| !needs_multicast || it.raw.everywhere != 0));
+        let terms = [&terms[..], &name_of(direct[0]), &name_of(direct[1])].concat();
+        let staging = self.staging();
+        let most = if let [Some(_), Some(_)] = direct { usize::MAX } else { staging.span as usize };
+        for (start, bytes) in parts(buffers[0].bytes, most) {
+            let grid = self.grid(geometry, bytes.div_ceil(PIECE * self.seat.ranks))?;
+            let span = bytes.next_multiple_of(PIECE) as u64;
+            let [(input, terms_at), (out, sums_at)] = [0, 1].map(|side| {
+                let (view, raw) = match direct[side] {
+                    Some(located) => (NO_VIEW, located.raw.after(start)),
+                    None => (buffers[side].part(start, bytes), staging),
+                };
+                (view, Argument::Symmetric(RawSymmetric { span, ..raw }))
+            });
+            self.launch(work, variant, grid, &terms, [input, out, bytes.into(), terms_at, sums_at]);
+        }
+        Ok(())
+    }
+
+    /// For blocks that pass `bytes` through `boxes` of staging each: the grid, and a box's pieces.
+    fn rounds(&self, geometry: Geometry, bytes: usize, boxes: usize) -> Result<(Grid, usize)> {
+        /// Enough to outlast the meetings of a round.
+        const MAX_CHUNK: usize = 4096;
+        let pieces = bytes.div_ceil(PIECE);
+        let grid = self.grid(geometry, pieces)?;
+        let room = self.staging().span as usize / (grid.blocks * boxes * PIECE);
+        let rounds = pieces.div_ceil(grid.blocks * room.min(MAX_CHUNK));
+        Ok((grid, pieces.div_ceil(grid.blocks * rounds)))
+    }
+
+    pub fn reduce_scatter(
+        &self,
+        work: &mut Work,
+        dtype: DType,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let ranks = self.seat.ranks;
+        let variant = Algorithm::Fullmesh.variant(ranks, dtype, self.accumulation);
+        for (start, bytes) in parts(out.bytes, MAX_LAUNCH_BYTES) {
+            let (grid, chunk) = self.rounds(Geometry::default(), bytes, 2 * ranks)?;
+            let (from, to) = (input.rows(start, bytes, ranks, out.bytes), out.part(start, bytes));
+            let staging = Argument::Symmetric(self.staging());
+            let own = [from, to, bytes.into(), false.into(), staging, chunk.into()];
+            self.launch(work, &variant, grid, &[dtype as u64, out.bytes as u64], own);
+        }
+        Ok(())
+    }
+
+    pub fn all_gather(
+        &self,
+        work: &mut Work,
+        geometry: Geometry,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let ranks = self.seat.ranks;
+        let variant = plain_variant(&builtin::ALL_GATHER, ranks);
+        let [region, offset] = name_of(out.symmetric);
+        let terms = [u64::MAX, input.bytes as u64, region, offset];
+        for (start, bytes) in parts(input.bytes, MAX_LAUNCH_BYTES) {
+            let (to, gathered) = match out.symmetric {
+                Some(located) => {
+                    let (pitch, span) =
+                        (input.bytes as u64, ((ranks - 1) * input.bytes + bytes) as u64);
+                    (NO_VIEW, RawSymmetric { pitch, span, ..located.raw.after(start) })
+                }
+                None => (out.rows(start, bytes, ranks, input.bytes), self.staging()),
+            };
+            let (grid, chunk) = self.rounds(geometry, bytes, 2)?;
+            let gathered = Argument::Symmetric(gathered);
+            let own = [input.part(start, bytes), to, bytes.into(), gathered, chunk.into()];
+            self.launch(work, &variant, grid, &terms, own);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "allpair"
+about = "all-reduce in one hop: each rank sends all its packets to every other"
+
+[parameters]
+RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "int32", "uint8", "e4m3fn", "e4m3fnuz", "e4m3b15"], default = "bf16", about = "type of the elements" }
+ACCUMULATOR = { type = "dtype", default = "fp32", about = "what a running sum of floats is rounded to" }
+MULTICAST = { type = "bool", default = false, about = "one store reaches all ranks" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+input = "View<const uint8>"
+out = "View<uint8>"
+bytes = "int32"
+*/
+#include "collective/packets.cuh"
+
+constexpr int RANKS = {{RANKS}};
+using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 2>;
+// clang-format on
+
+WS_INLINE void send(const Symmetric& scratch, const Packets<RANKS>& packets, int slot,
+                    const Payload& payload) {
+  // clang-format off
+{{#if MULTICAST}}
+  Packet* everywhere = reinterpret_cast<Packet*>(scratch.everywhere + SIGNAL_BYTES) + packets.place(slot);
+  store_everywhere(&everywhere->at[0], packets.wrap(payload).at[0]);
+  store_everywhere(&everywhere->at[1], packets.wrap(payload).at[1]);
+{{else}}
+  packets.send_to_others(slot, payload);
+{{/if}}
+  // clang-format on
+}
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(1024) allpair({{arguments}}) {
+  // clang-format on
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  call.announce();
+  const Packets<RANKS> packets(call);
+  const Span<2> from(input.data, bytes), to(out.data, bytes);
+  const int count = from.pieces();
+
+  for_each_index(
+      count, [&](int index) { send(scratch, packets, rank * count + index, from.read(index)); });
+  call.await_announcements();
+  for_each_index(count, [&](int index) {
+    Payload payload = from.read(index);
+    if (packets.receive_sum<Sum>(index, count, payload)) to.write(index, payload);
+  });
+  call.finish();
+}

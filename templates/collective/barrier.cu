@@ -1,0 +1,30 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "barrier"
+about = "waits until every rank has come"
+
+[parameters]
+RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+*/
+#include "include/signal.cuh"
+
+constexpr int RANKS = {{RANKS}};
+// clang-format on
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(1024) barrier({{arguments}}) {
+  // clang-format on
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  if (!call.enter()) return;
+  call.finish();
+}

@@ -1,0 +1,84 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "fullmesh"
+about = "reduce-scatter or all-reduce through the scratch, with no reads of another rank's memory"
+
+[parameters]
+RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "int32", "uint8", "e4m3fn", "e4m3fnuz", "e4m3b15"], default = "bf16", about = "type of the elements" }
+ACCUMULATOR = { type = "dtype", default = "fp32", about = "what a running sum of floats is rounded to" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+input = "View<const uint8>"
+out = "View<uint8>"
+bytes = "int32"
+gathers = "int32"
+staging = "Symmetric"
+chunk = "int32"
+*/
+#include "collective/span.cuh"
+#include "collective/sum.cuh"
+
+constexpr int RANKS = {{RANKS}};
+using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
+// clang-format on
+
+using Piece = Sum::Piece;
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(1024) fullmesh({{arguments}}) {
+  // clang-format on
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  // The slices of an all-reduce share its `bytes`; those of a reduce-scatter have that many each.
+  const int64 pitch = input.stride[1];
+  const auto slice = [&](const uint8* start, int owner) {
+    const int size = gathers ? clamp(bytes - owner * pitch, 0, pitch) : bytes;
+    return Span<4>(start + owner * pitch, size);
+  };
+  // For each sender, a block has a box of `chunk` pieces for terms and another for sums.
+  enum Box { TERMS, SUMS };
+  const auto box = [&](int holder, Box kind, int sender) {
+    return reinterpret_cast<Piece*>(staging.at[holder]) +
+           ((block_index() * 2 + kind) * RANKS + sender) * chunk;
+  };
+  if (!call.enter()) return;
+
+  const int count = slice(input.data, 0).pieces();
+  for (int first = block_index() * chunk; first < count; first += block_count() * chunk) {
+    const int size = lesser(chunk, count - first);
+    for (int i = thread_index(); i < size; i += thread_count())
+      move_for_each_rank<RANKS>(
+          rank, [&](int owner) { return slice(input.data, owner).read(first + i); },
+          [&](int owner, const Piece& piece) { box(owner, TERMS, rank)[i] = piece; });
+    if (!call.meet()) return;
+
+    for (int i = thread_index(); i < size; i += thread_count()) {
+      const Piece sum =
+          sum_over_ranks<Sum, RANKS>([&](int peer) { return box(rank, TERMS, peer)[i]; });
+      if (gathers) {
+#pragma unroll
+        for (int steps = 0; steps < RANKS; ++steps)
+          box(peer_after<RANKS>(rank, steps), SUMS, rank)[i] = sum;
+      } else {
+        Span<4>(out.data, bytes).write(first + i, sum);
+      }
+    }
+    // This meeting also frees the boxes of terms for the next round.
+    const bool is_last = first + block_count() * chunk >= count;
+    if ((gathers || !is_last) && !call.meet()) return;
+
+    for (int i = thread_index(); gathers && i < size; i += thread_count())
+      move_for_each_rank<RANKS>(
+          rank, [&](int owner) { return box(rank, SUMS, owner)[i]; },
+          [&](int owner, const Piece& piece) { slice(out.data, owner).write(first + i, piece); });
+  }
+  call.finish();
+}

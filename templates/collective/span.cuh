@@ -1,0 +1,84 @@
+// A caller's tensor as pieces of a few words, whatever its alignment and length, and the walk of a
+// grid over them.
+#pragma once
+#include "include/signal.cuh"
+
+template <int WORDS>
+struct Span {
+  using Piece = Vector<uint32, WORDS>;
+  static constexpr int PIECE_BYTES = sizeof(Piece);
+
+  WS_INLINE Span(const void* data, int bytes)
+      : data(static_cast<uint8*>(const_cast<void*>(data))), bytes(bytes) {}
+
+  WS_INLINE int pieces() const { return ceil_div(bytes, PIECE_BYTES); }
+
+  // Bytes past the end are zero.
+  WS_INLINE Piece read(int index) const {
+    if (is_whole(index)) return reinterpret_cast<const Piece*>(data)[index];
+    Piece piece = {};
+#pragma unroll 1
+    for (int at = end_of(index) - 1; at >= index * PIECE_BYTES; --at) {
+#pragma unroll
+      for (int i = WORDS - 1; i > 0; --i) piece.at[i] = piece.at[i] << 8 | piece.at[i - 1] >> 24;
+      piece.at[0] = piece.at[0] << 8 | data[at];
+    }
+    return piece;
+  }
+
+  // Bytes past the end are dropped.
+  WS_INLINE void write(int index, Piece piece) const {
+    if (is_whole(index)) {
+      reinterpret_cast<Piece*>(data)[index] = piece;
+      return;
+    }
+#pragma unroll 1
+    for (int at = index * PIECE_BYTES; at < end_of(index); ++at) {
+      data[at] = piece.at[0];
+#pragma unroll
+      for (int i = 0; i < WORDS - 1; ++i) piece.at[i] = piece.at[i] >> 8 | piece.at[i + 1] << 24;
+      piece.at[WORDS - 1] >>= 8;
+    }
+  }
+
+  WS_INLINE bool is_whole(int index) const {
+    return index < bytes / PIECE_BYTES && reinterpret_cast<uint64>(data) % PIECE_BYTES == 0;
+  }
+
+ private:
+  WS_INLINE int end_of(int index) const { return lesser((index + 1) * PIECE_BYTES, bytes); }
+
+  uint8* const data;
+  const int bytes;
+};
+
+// A thread gets the same indices on every rank, so a meeting of blocks covers their data.
+template <class Visit>
+WS_INLINE void for_each_index(int count, Visit visit) {
+#pragma unroll 1
+  for (int index = block_index() * thread_count() + thread_index(); index < count;
+       index += block_count() * thread_count())
+    visit(index);
+}
+
+// Ranks start at different peers, so that they do not all use the same link at once.
+template <int RANKS>
+WS_INLINE int peer_after(int rank, int steps) {
+  return rank + steps < RANKS ? rank + steps : rank + steps - RANKS;
+}
+
+// Does `write(peer, read(peer))` for every rank, with several reads in flight.
+template <int RANKS, class Read, class Write>
+WS_INLINE void move_for_each_rank(int rank, Read read, Write write) {
+  constexpr int AT_ONCE = lesser(RANKS, 4);
+#pragma unroll 1
+  for (int first = 0; first < RANKS; first += AT_ONCE) {
+    Span<4>::Piece pieces[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+      if (first + i < RANKS) pieces[i] = read(peer_after<RANKS>(rank, first + i));
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+      if (first + i < RANKS) write(peer_after<RANKS>(rank, first + i), pieces[i]);
+  }
+}

@@ -1,0 +1,85 @@
+// Adds the ranks' pieces. They are always added from rank 0 up, so every rank and every algorithm
+// gets the same bits.
+#pragma once
+#include "collective/fp8.cuh"
+
+// Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
+constexpr int BATCH = 8;
+
+// The running sum is rounded to an Accumulator after each addition.
+template <class T, class Accumulator, int WORDS>
+class FloatSum {
+ public:
+  using Piece = Vector<uint32, WORDS>;
+
+  // Only a negative zero changes nothing that it is added to.
+  WS_INLINE FloatSum() {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) sums[i] = -0.0f;
+  }
+
+  WS_INLINE void add(const Piece& piece) {
+    const auto terms = bit_cast<Vector<T, COUNT>>(piece);
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+      const Vector<Accumulator, 2> rounded = narrow_to_any<Accumulator>(
+          sums[i] + widen(terms.at[i]), sums[i + 1] + widen(terms.at[i + 1]));
+      sums[i] = widen(rounded.at[0]);
+      sums[i + 1] = widen(rounded.at[1]);
+    }
+  }
+
+  WS_INLINE Piece result() const {
+    Vector<Vector<T, 2>, COUNT / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) pairs.at[i / 2] = narrow_to_any<T>(sums[i], sums[i + 1]);
+    return bit_cast<Piece>(pairs);
+  }
+
+ private:
+  static constexpr int COUNT = sizeof(Piece) / sizeof(T);
+  float sums[COUNT];
+};
+
+// Each element wraps.
+template <class T, int WORDS>
+class IntegerSum {
+ public:
+  using Piece = Vector<uint32, WORDS>;
+
+  WS_INLINE void add(const Piece& piece) {
+    // The top bits of bytes are added apart, so that nothing carries into the next byte.
+    constexpr uint32 TOPS = sizeof(T) == 1 ? 0x80808080 : 0;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      const uint32 a = sums.at[i], b = piece.at[i];
+      sums.at[i] = ((a & ~TOPS) + (b & ~TOPS)) ^ ((a ^ b) & TOPS);
+    }
+  }
+
+  WS_INLINE Piece result() const { return sums; }
+
+ private:
+  Piece sums = {};
+};
+
+template <class T, class Accumulator, int WORDS>
+using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS>,
+                     FloatSum<T, Accumulator, WORDS>>;
+
+// `piece_of(rank)` loads that rank's piece.
+template <class Sum, int RANKS, class Load>
+WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
+  Sum sum;
+#pragma unroll 1
+  for (int first = 0; first < RANKS; first += BATCH) {
+    typename Sum::Piece pieces[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (first + i < RANKS) pieces[i] = piece_of(first + i);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (first + i < RANKS) sum.add(pieces[i]);
+  }
+  return sum.result();
+}

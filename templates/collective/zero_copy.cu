@@ -1,0 +1,97 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "zero_copy"
+about = "all-reduce in which each rank reads one slice of every input, and writes its sum to every result"
+
+[parameters]
+RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "int32", "uint8", "e4m3fn", "e4m3fnuz", "e4m3b15"], default = "bf16", about = "type of the elements" }
+ACCUMULATOR = { type = "dtype", default = "fp32", about = "what a running sum of floats is rounded to" }
+MULTICAST = { type = "bool", default = false, about = "the switch adds and delivers" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+input = "View<const uint8>"
+out = "View<uint8>"
+bytes = "int32"
+terms = "Symmetric"
+sums = "Symmetric"
+*/
+#include "collective/span.cuh"
+#include "collective/sum.cuh"
+
+constexpr int RANKS = {{RANKS}};
+using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
+// clang-format on
+
+using Piece = Sum::Piece;
+
+WS_INLINE Piece* pieces(uint8* bytes) { return reinterpret_cast<Piece*>(bytes); }
+
+// clang-format off
+{{#if MULTICAST}}
+WS_INLINE void fence_multicast() { fence_aliases(); }
+
+WS_INLINE Piece sum_of(const Symmetric& terms, int index) {
+  return load_sum<{{DTYPE}}>(pieces(terms.everywhere) + index);
+}
+
+WS_INLINE void deliver(const Symmetric& sums, int, int index, const Piece& sum) {
+  store_everywhere(pieces(sums.everywhere) + index, sum);
+}
+{{else}}
+WS_INLINE void fence_multicast() {}
+
+WS_INLINE Piece sum_of(const Symmetric& terms, int index) {
+  return sum_over_ranks<Sum, RANKS>([&](int peer) { return pieces(terms.at[peer])[index]; });
+}
+
+WS_INLINE void deliver(const Symmetric& sums, int rank, int index, const Piece& sum) {
+#pragma unroll
+  for (int steps = 0; steps < RANKS; ++steps) pieces(sums.at[peer_after<RANKS>(rank, steps)])[index] = sum;
+}
+{{/if}}
+// clang-format on
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(1024) zero_copy({{arguments}}) {
+  // clang-format on
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  const int count = ceil_div(bytes, sizeof(Piece)), slice = ceil_div(count, RANKS);
+  // A tensor that is not symmetric is given as `input` or `out`, and passes through the scratch.
+  const auto copy = [&](const Span<4>& from, const Span<4>& to) {
+    for_each_index(slice, [&](int offset) {
+#pragma unroll 1
+      for (int index = offset; index < count; index += slice) to.write(index, from.read(index));
+    });
+  };
+
+  fence_multicast();
+  if (!call.enter()) return;
+  if (input.data) {
+    copy({input.data, bytes}, {terms.at[rank], bytes});
+    fence_multicast();
+    if (!call.meet()) return;
+  }
+  fence_multicast();
+  for_each_index(lesser(slice, count - rank * slice), [&](int offset) {
+    // A last piece is read whole, as symmetric memory ends at a whole page.
+    const int index = rank * slice + offset;
+    const Piece sum = sum_of(terms, index);
+    if (index < bytes / sizeof(Piece)) return deliver(sums, rank, index, sum);
+#pragma unroll 1
+    for (int peer = 0; peer < RANKS; ++peer) Span<4>(sums.at[peer], bytes).write(index, sum);
+  });
+  fence_multicast();
+  if (!call.meet()) return;
+  fence_multicast();
+  if (out.data) copy({sums.at[rank], bytes}, {out.data, bytes});
+  call.finish();
+}
