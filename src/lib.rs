@@ -53,7 +53,7 @@ pub use self::{
     jit::{Stats, stats},
     model::{Model, Weights},
     ops::{
-        Operand, collective,
+        Operand, collective, engram, ep,
         gemm::{Activation, Gemm, Groups},
         moe, mxfp4, pack, padded_pitch, quantize, to_fnuz,
     },

@@ -23,7 +23,11 @@ pub(crate) fn cores() -> usize {
 pub(crate) fn compilers() -> usize {
     /// Several times what a built-in kernel takes.
     const BYTES_EACH: usize = 512 << 20;
+    (available_bytes() / BYTES_EACH).clamp(1, cores())
+}
 
+/// Of host memory, as far as the machine and its container say.
+pub(crate) fn available_bytes() -> usize {
     let number_in = |path, label| {
         let text = fs::read_to_string(path).ok()?;
         text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok()
@@ -33,7 +37,7 @@ pub(crate) fn compilers() -> usize {
         number_in("/sys/fs/cgroup/memory.max", ""),
         number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes", ""),
     ];
-    limits.into_iter().flatten().map(|bytes| bytes / BYTES_EACH).fold(cores(), usize::min).max(1)
+    limits.into_iter().flatten().min().unwrap_or(usize::MAX)
 }
 
 /// `job` of each item, in order. The caller's thread works too, so this finishes even where no

@@ -1,5 +1,7 @@
 //! An MLP's random weights, on the host and on the device.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 use super::{
@@ -8,7 +10,7 @@ use super::{
     reference::Expected,
 };
 use crate::{
-    Activation, DType, Gemm, Groups, Result, Stream, TensorView,
+    Activation, DType, Error, Gemm, Groups, Operand, Result, Stream, TensorView,
     moe::Mlp,
     ops::{SCALE_BLOCK, gemm::problem::Scaling},
 };
@@ -91,6 +93,20 @@ impl Weights {
         }
         let scale = self.static_scale.view();
         if self.format.is_static { mlp.static_scales(scale, scale) } else { mlp }
+    }
+
+    /// Some `channels` of some `experts`, without biases. Block scales must not be cut.
+    pub fn shard<'a>(&'a self, experts: Range<usize>, channels: Range<usize>) -> Result<Mlp<'a>> {
+        let [gate, up, down] = [(0, 1), (1, 1), (2, 2)].map(|(index, axis)| {
+            let whole = self.placed[index].operand();
+            let cut = |view: TensorView<'a>, unit: usize| {
+                view.slice(0, experts.clone())?
+                    .slice(axis, channels.start / unit..channels.end / unit)
+            };
+            let scales = whole.scales.map(|scales| cut(scales, SCALE_BLOCK)).transpose()?;
+            Ok::<_, Error>(Operand { scales, ..cut(whole.values, 1)?.into() })
+        });
+        Ok(Mlp::new(gate?, up?, down?).activation(self.format.activation))
     }
 
     /// The two products as separate calls.

@@ -1,6 +1,8 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
 pub(crate) mod collective;
+mod engram;
+mod ep;
 #[cfg(test)]
 mod faults;
 mod gemm;
@@ -118,6 +120,8 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
         stages::cases(machine),
         layer::cases(machine),
         collective::cases(machine),
+        ep::cases(machine),
+        engram::cases(),
     ]
     .into_iter()
     .flatten()

@@ -20,17 +20,17 @@ pub(crate) fn on_ranks<T: Send>(
     deadlines: Deadlines,
     body: impl Fn(&Group, &Stream) -> Outcome<T> + Sync,
 ) -> Outcome<Vec<T>> {
-    on_devices(&vec![device.clone(); ranks], deadlines, body)
+    on_devices(&vec![device.clone(); ranks], deadlines, |group, stream| body(group, stream))
 }
 
 /// Each rank's result. Of several failures it gives one that is not the echo of another.
 pub(crate) fn on_devices<T: Send>(
     devices: &[Device],
     deadlines: Deadlines,
-    body: impl Fn(&Group, &Stream) -> Outcome<T> + Sync,
+    body: impl Fn(&Group, &mut Stream) -> Outcome<T> + Sync,
 ) -> Outcome<Vec<T>> {
     let groups = Group::of_threads(devices, deadlines)?;
-    let streams = devices.iter().map(Stream::new).collect::<Result<Vec<_>, _>>()?;
+    let mut streams = devices.iter().map(Stream::new).collect::<Result<Vec<_>, _>>()?;
     let mut outcomes: Vec<Outcome<T>> = thread::scope(|scope| {
         let body = &body;
         let start = |(group, stream): (Group, _)| {
@@ -38,7 +38,7 @@ pub(crate) fn on_devices<T: Send>(
                 .stack_size(crate::parallel::STACK_BYTES)
                 .spawn_scoped(scope, move || body(&group, stream))
         };
-        let threads: Vec<_> = groups.into_iter().zip(&streams).map(start).collect();
+        let threads: Vec<_> = groups.into_iter().zip(&mut streams).map(start).collect();
         let end = |thread: std::io::Result<thread::ScopedJoinHandle<'_, Outcome<T>>>| match thread {
             Ok(thread) => thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
             Err(error) => {

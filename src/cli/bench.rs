@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{
-    Report, bench_collective, bench_mlp,
+    Report, bench_collective, bench_ep, bench_mlp,
     options::{DeviceOption, from_one_to, platform},
     progress,
 };
@@ -37,6 +37,10 @@ pub(super) enum Benchmark {
     Moe(MoeArguments),
     /// A whole MLP layer over a sweep of batches, with a roofline.
     Mlp(bench_mlp::Arguments),
+    /// Dispatch and combine, with the bytes that cross between ranks.
+    Ep(bench_ep::EpArguments),
+    /// Fetches from a table that is sharded over the ranks.
+    Engram(bench_ep::EngramArguments),
     /// All-reduce or all-gather over a sweep of sizes, with a tuner.
     Collective(bench_collective::Arguments),
 }
@@ -123,6 +127,8 @@ pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
         Benchmark::Gemm(arguments) => run_gemm(arguments),
         Benchmark::Moe(arguments) => run_moe(arguments),
         Benchmark::Mlp(arguments) => bench_mlp::run(arguments),
+        Benchmark::Ep(arguments) => bench_ep::run_ep(arguments),
+        Benchmark::Engram(arguments) => bench_ep::run_engram(arguments),
         Benchmark::Collective(arguments) => bench_collective::run(arguments),
     }
 }

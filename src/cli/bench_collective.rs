@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     Report, note,
-    options::{RanksOption, from_one_to},
+    options::{RanksOption, describe, from_one_to},
     progress,
 };
 use crate::{
@@ -288,11 +288,10 @@ impl Sweep<'_> {
 
         let device = self.group.device().to_string();
         let shares = self.group.sharers() > 1;
-        let caveat =
-            if shares { "; they share a GPU, so no link between GPUs is measured" } else { "" };
         let heading = format!(
-            "{collective} of {dtype} on {ranks} ranks of {device}, {} of scratch each{caveat}",
-            human_size(scratch_bytes)
+            "{collective} of {dtype} with {} of scratch, on {}",
+            human_size(scratch_bytes),
+            describe(self.group)
         );
         let json = json!({
             "device": device, "ranks": ranks, "shares_gpu": shares, "collective": collective,

@@ -10,11 +10,11 @@ use serde_json::json;
 use super::{
     Report,
     bench::{MAX_SIZE, depth},
-    options::{DeviceOption, from_one_to},
+    options::{RanksOption, describe, from_one_to},
     progress,
 };
 use crate::{
-    DType, Error, Result,
+    DType, Deadlines, Error, Group, Result, Stream,
     bench::{
         mlp::{Bench, Size, require_memory},
         roofline::{self, Point, Roofs},
@@ -49,17 +49,17 @@ fn word(value: &impl clap::ValueEnum) -> String {
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
-    device: DeviceOption,
+    ranks: RanksOption,
     /// The layer and the sweep.
     #[arg(long, value_enum, default_value = "gpt-oss-x2")]
     name: Name,
     /// MXFP4 weights in place of FP8. The activations are bf16, or FP8 on sm_100a and gfx950.
     #[arg(long)]
     quantized: bool,
-    /// Time one of this many shards of each expert.
+    /// Shards of each expert. A single rank times one of them.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(1024))]
     tp: usize,
-    /// Time one of this many shards of the experts.
+    /// Shards of the experts. A single rank times one of them.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(1024))]
     ep: usize,
     /// Channels of a token.
@@ -103,11 +103,12 @@ impl Arguments {
         [self.x_dtype.unwrap_or(if weights == Type::Mx4 { for_mx4 } else { weights }), weights]
     }
 
-    fn size(&self, machine: Machine) -> Result<Size> {
+    fn size(&self, machine: Machine, ranks: usize) -> Result<Size> {
         let (side, experts, top_k) =
             if self.name == Name::Dense { (8192, 1, 1) } else { (5760, 128, 4) };
         let (dim2, experts) = (self.dim2.unwrap_or(side), self.experts.unwrap_or(experts));
         let (top_k, tp, ep) = (self.top_k.unwrap_or(experts.min(top_k)), self.tp, self.ep);
+        require!(ranks == 1 || ranks == tp * ep, "--tp", "times --ep must be the {ranks} ranks");
         require!(top_k <= experts, "--top-k", "must be at most the {experts} experts");
         require!(experts.is_multiple_of(ep), "--ep", "must divide the {experts} experts");
         require!(
@@ -130,7 +131,7 @@ impl Arguments {
             }
         };
         let (hidden, is_mxfp4) = (self.dim1.unwrap_or(side), self.types(machine)[1] == Type::Mx4);
-        Ok(Size { dtype, is_mxfp4, hidden, intermediate: dim2 / tp / 2, experts, top_k, ep })
+        Ok(Size { dtype, is_mxfp4, hidden, intermediate: dim2 / tp / 2, experts, top_k, ep, ranks })
     }
 
     fn batches(&self) -> Vec<usize> {
@@ -147,25 +148,32 @@ impl Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
+    arguments.ranks.run(Deadlines::default(), |group, stream| run_rank(arguments, group, stream))
+}
+
+fn run_rank(arguments: &Arguments, group: &Group, stream: &mut Stream) -> Outcome<Report> {
     let label = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     let overlays =
         arguments.overlay.iter().map(|path| Ok((label(path), roofline::read_csv(path)?)));
     let overlays: Vec<(String, Vec<Point>)> = overlays.collect::<Result<_>>()?;
-    let mut stream = arguments.device.stream()?;
     stream.set_batch_invariant(arguments.batch_invariant);
-    let machine = Machine::of(&stream);
-    let (size, batches) = (arguments.size(machine)?, arguments.batches());
+    let machine = Machine::of(stream);
+    let (size, batches) = (arguments.size(machine, group.size())?, arguments.batches());
     let largest = batches.last().map_or(0.0, |&batch| size.device_bytes(batch));
-    require_memory(&stream, largest.max(Roofs::sizes(&stream).0 as f64))?;
+    require_memory(stream, largest.max(Roofs::sizes(stream).0 as f64))?;
 
     let ([x, w], name) = (arguments.types(machine).map(|it| word(&it)), word(&arguments.name));
     let (folder, stem) =
         (arguments.out.join(&name), format!("{x}x-{w}w-TP{}-EP{}", arguments.tp, arguments.ep));
     fs::create_dir_all(&folder).map_err(|error| Error::file(&folder, error))?;
-    let roofs = Roofs::measure(&stream, size.dtype)?;
-    let (mut bench, bar) = (Bench::new(&stream, size)?, progress(batches.len()));
-    let points = batches.iter().map(|&batch| bench.run(batch).inspect(|_| bar.step()));
+    let roofs = (group.rank() == 0).then(|| Roofs::measure(stream, size.dtype)).transpose()?;
+    group.together("measuring the roofs", Ok(()))?;
+    let (mut bench, bar) =
+        (Bench::new(group, stream, size)?, roofs.map(|_| progress(batches.len())));
+    let step = |_: &Point| bar.iter().for_each(|bar| bar.step());
+    let points = batches.iter().map(|&batch| bench.run(batch).inspect(step));
     let points: Vec<Point> = points.collect::<Outcome<_>>()?;
+    let Some((roofs, bar)) = roofs.zip(bar) else { return Ok(Report::silent()) };
     bar.finish();
 
     let csv = folder.join(format!("{stem}.csv"));
@@ -181,7 +189,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     };
     let [csv, png] = [Some(csv), png].map(|path| path.map(|path| path.display().to_string()));
     let mut lines =
-        vec![format!("on {}", stream.device()), " batch         us  TFLOP/s   TB/s".into()];
+        vec![format!("on {}", describe(group)), " batch         us  TFLOP/s   TB/s".into()];
     lines.extend(points.iter().map(row));
     lines.push(format!(
         "roofs: {:.0} TFLOP/s, {:.2} TB/s",

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_collective;
+mod bench_ep;
 mod bench_mlp;
 mod cache;
 mod check;

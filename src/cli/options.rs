@@ -62,19 +62,28 @@ pub(super) struct RanksOption {
 }
 
 impl RanksOption {
-    /// Runs this process's ranks, and gives the first one's report.
+    /// Runs this process's ranks. Only rank 0 reports.
     pub fn run(
         &self,
         deadlines: Deadlines,
-        body: impl Fn(&Group, &Stream) -> Outcome<Report> + Sync,
+        body: impl Fn(&Group, &mut Stream) -> Outcome<Report> + Sync,
     ) -> Outcome<Report> {
+        let body = |group: &Group, stream: &mut Stream| {
+            stream.use_main_loop(trial::preferred(stream.device().target()));
+            let report = body(group, stream)?;
+            Ok(if group.rank() == 0 {
+                report
+            } else {
+                Report::silent().succeeded_if(report.succeeded)
+            })
+        };
         match (Launched::find()?, self.ranks) {
             (Some(Launched { ranks: 2.., .. }), Some(_)) => {
                 Err(Error::argument("--ranks", "cannot be given under torchrun or mpirun").into())
             }
             (Some(launched), None) => {
                 let device = self.device.open_for(launched.rank)?;
-                body(&launched.join(&device, deadlines)?, &Stream::new(&device)?)
+                body(&launched.join(&device, deadlines)?, &mut Stream::new(&device)?)
             }
             (_, ranks) => {
                 let devices = (0..ranks.unwrap_or(1)).map(|rank| self.device.open_for(rank));
@@ -82,6 +91,18 @@ impl RanksOption {
                 Ok(on_devices(&devices, deadlines, body)?.swap_remove(0))
             }
         }
+    }
+}
+
+/// For the head of a report.
+pub(super) fn describe(group: &Group) -> String {
+    match (group.size(), group.sharers()) {
+        (1, _) => group.device().to_string(),
+        (ranks, 1) => format!("{ranks} ranks, the first on {}", group.device()),
+        (ranks, _) => format!(
+            "{ranks} ranks that share {}, so no link between GPUs is measured",
+            group.device()
+        ),
     }
 }
 

@@ -96,6 +96,12 @@ pub(crate) enum Argument {
 }
 
 impl Argument {
+    /// A view for a kernel that takes its elements as units of `bytes`, which divides their size.
+    pub fn units_of(view: TensorView<'_>, bytes: usize) -> Self {
+        let strides = view.steps().map(|step| (step * view.dtype().size() / bytes) as u64);
+        Self::View(RawView { address: view.address, strides, span: view.span() as u64 })
+    }
+
     /// Where a driver reads it from. A tensor map has to be encoded first.
     pub fn pointer(&self) -> Option<*mut c_void> {
         match self {

@@ -70,6 +70,8 @@ pub(crate) trait Backend: sharing::Sharing + Send + Sync {
     fn create_stream(&self) -> Result<Handle>;
     unsafe fn destroy_stream(&self, stream: Handle);
     unsafe fn synchronize(&self, stream: Handle) -> Result<()>;
+    /// Later work on `stream` waits for what is on `earlier` now.
+    unsafe fn follow(&self, stream: Handle, earlier: Handle) -> Result<()>;
     /// The device's time for what `work` puts on the stream.
     unsafe fn time(&self, stream: Handle, work: &mut dyn FnMut() -> Result<()>)
     -> Result<Duration>;

@@ -108,6 +108,10 @@ impl Backend for Recorder {
         Ok(())
     }
 
+    unsafe fn follow(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn time(&self, _: Handle, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         work().map(|()| Duration::ZERO)
     }

@@ -1,6 +1,9 @@
 //! Memory that several ranks map, whether they are threads or processes.
 
-use std::os::fd::OwnedFd;
+use std::{io, os::fd::OwnedFd};
+
+use memmap2::{MmapMut, MmapOptions};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use crate::{Error, Result};
 
@@ -14,7 +17,23 @@ pub(crate) struct Ticket {
     pub descriptor: Option<OwnedFd>,
 }
 
+pub(super) fn host_failure(error: impl Into<io::Error>) -> Error {
+    Error::Device { call: "mmap", message: error.into().to_string() }
+}
+
 impl Ticket {
+    /// For zeros in host memory: a file that has no name.
+    pub fn on_host(bytes: usize) -> Result<Self> {
+        let file = memfd_create("warpsmith", MemfdFlags::CLOEXEC).map_err(host_failure)?;
+        ftruncate(&file, bytes as u64).map_err(host_failure)?;
+        Ok(file.into())
+    }
+
+    pub fn map_on_host(&self, bytes: usize) -> Result<MmapMut> {
+        // SAFETY: the memory is only ever reached by its address, as a device's is.
+        unsafe { MmapOptions::new().len(bytes).map_mut(self.descriptor()?) }.map_err(host_failure)
+    }
+
     pub(super) fn descriptor(&self) -> Result<&OwnedFd> {
         self.descriptor.as_ref().ok_or_else(|| {
             Error::Unavailable(
@@ -85,6 +104,11 @@ pub(crate) trait Sharing {
     }
     fn join_multicast(&self, _ticket: &Ticket, _bytes: usize) -> Result<Binder> {
         Err(no_multicast())
+    }
+
+    /// Lets kernels reach host memory that ranks share.
+    fn register(&self, mut memory: MmapMut) -> Result<Mapping> {
+        Ok(Mapping::new(memory.as_mut_ptr() as u64, [Release::new(move || drop(memory))]))
     }
 
     /// Eight aligned bytes of host memory, which have the same address on the device.

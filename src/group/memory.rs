@@ -10,6 +10,7 @@ use crate::{
         sharing::{Mapping, Ticket},
     },
     error::require,
+    parallel,
 };
 
 pub(crate) struct Region {
@@ -103,8 +104,7 @@ impl Group {
         let mappings: Result<Vec<Mapping>> = tickets.iter().enumerate().map(map).collect();
         let mut mappings = self.together("mapping memory", mappings)?;
 
-        let mut raw = RawSymmetric { span: bytes as u64, ..RawSymmetric::default() };
-        raw.copies.iter_mut().zip(&mappings).for_each(|(copy, mapping)| *copy = mapping.address);
+        let mut raw = addresses(&mappings, bytes);
         if wants_multicast {
             match self.bind_multicast(raw.copies[rank], bytes) {
                 Ok(mapping) => {
@@ -119,6 +119,29 @@ impl Group {
         let region = Arc::new(Region { raw, rank, _mappings: mappings });
         self.together("clearing memory", region.fill(stream, 0..bytes, 0))?;
         Ok(region)
+    }
+
+    /// The same in host memory.
+    pub(crate) fn allocate_on_host(&self, bytes: usize) -> Result<Arc<Region>> {
+        let (backend, bytes) = (self.device().backend(), bytes.next_multiple_of(self.page_bytes()));
+        // Such a file takes its pages only when they are pinned, and the kernel then kills at random.
+        let (all, free) = (bytes.saturating_mul(self.size()), parallel::available_bytes());
+        let ticket = || {
+            require!(
+                all <= free,
+                "rows",
+                "need {all} bytes of host memory, but {free} are available"
+            );
+            Ticket::on_host(bytes)
+        };
+        let tickets = self.share_tickets("allocating", ticket())?;
+        let mappings = tickets.iter().map(|ticket| backend.register(ticket.map_on_host(bytes)?));
+        let mappings: Vec<Mapping> = self.together("mapping memory", mappings.collect())?;
+        Ok(Arc::new(Region {
+            raw: addresses(&mappings, bytes),
+            rank: self.rank(),
+            _mappings: mappings,
+        }))
     }
 
     fn bind_multicast(&self, own: u64, bytes: usize) -> Result<Mapping> {
@@ -136,4 +159,9 @@ impl Group {
         let all = self.share_with_descriptor(step, own.map(|it| (it.bytes, it.descriptor)))?;
         Ok(all.into_iter().map(|(bytes, descriptor)| Ticket { bytes, descriptor }).collect())
     }
+}
+
+fn addresses(mappings: &[Mapping], bytes: usize) -> RawSymmetric {
+    let copies = std::array::from_fn(|rank| mappings.get(rank).map_or(0, |it| it.address));
+    RawSymmetric { copies, span: bytes as u64, ..RawSymmetric::default() }
 }

@@ -207,7 +207,9 @@ impl Group {
         let what = match cause {
             0 => return Ok(()),
             1 => format!("kept rank {reporter} waiting past its deadline, and is dead or stalled"),
-            _ => format!("made another call than rank {reporter}, or gave it other tensors"),
+            2 => format!("made another call than rank {reporter}, or gave it other tensors"),
+            3 => "brought more tokens than max_tokens".into(),
+            _ => "was sent more rows than its capacity".into(),
         };
         Err(Error::rank(culprit.into(), what))
     }

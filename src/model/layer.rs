@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::imaginary::Imaginary;
 use crate::{
     Activation, DType, Gemm, Result, TensorView,
+    ep::{Options, plan::Planner},
     moe::{Layer, Mlp, Router, Routing, Scoring},
     mxfp4,
     ops::{SCALE_BLOCK, Work, gemm::problem::Scaling, pack},
@@ -171,11 +172,35 @@ impl Sizes {
         }
     }
 
-    /// One call of the layer.
-    pub fn plan(&self, work: &mut Work, tokens: usize, call: Call) -> Result<()> {
-        let Self { hidden, experts, top_k, dtype, .. } = *self;
-        let (memory, fp8) = (Imaginary::default(), work.target.fp8());
-        let mlp = |lead: &[usize], part: Experts| -> Result<Mlp<'_>> {
+    /// The calls over an exchange, where each rank has the shared experts whole.
+    pub fn plan_exchange(
+        &self,
+        work: &mut Work,
+        [ep, tp]: [usize; 2],
+        tokens: usize,
+    ) -> Result<()> {
+        // More tokens or rows choose no other kernels.
+        let options = Options::new(self.experts, self.top_k, self.hidden, tokens.min(1 << 17));
+        let options = options.dtype(self.dtype).tp(tp);
+        let options = options.capacity(options.contiguous_rows(ep * tp).min(1 << 22));
+        // Sizes that no exchange takes need none of its kernels.
+        let Ok(planner) = Planner::imaginary(work.target, ep * tp, options) else { return Ok(()) };
+        for shard in self.shards(ep, tp).unwrap_or_default() {
+            for is_static in [false, self.routed.scaling == Scaling::Tensor] {
+                let layer = Self { shared: self.shared, ..shard }.layer(
+                    &Imaginary::default(),
+                    work.target.fp8(),
+                    is_static,
+                )?;
+                layer.plan_every_call(work, &planner, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn layer(&self, memory: &Imaginary, fp8: DType, is_static: bool) -> Result<Layer<'static>> {
+        let Self { hidden, experts, dtype, .. } = *self;
+        let mlp = |lead: &[usize], part: Experts| -> Result<Mlp<'static>> {
             let (dtype, inner) = (if part.is_fp8() { fp8 } else { dtype }, part.intermediate);
             let [gate, up, down] = [[inner, hidden], [inner, hidden], [hidden, inner]]
                 .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.scaling));
@@ -184,15 +209,21 @@ impl Sizes {
                 let bias = |channels| memory.tensor(DType::Fp32, &[lead, &[channels]].concat());
                 mlp = mlp.biases(bias(inner)?, bias(inner)?, bias(hidden)?);
             }
-            if part.is_fp8() && matches!(call, Call::WithStaticScales) {
+            if part.is_fp8() && is_static {
                 let scale = memory.tensor(DType::Fp32, &[1])?;
                 mlp = mlp.static_scales(scale, scale);
             }
             Ok(mlp)
         };
         let shared = self.shared.map(|shared| mlp(&[], shared)).transpose()?;
-        let layer = Layer::new(mlp(&[experts], self.routed)?, shared)?;
+        Layer::new(mlp(&[experts], self.routed)?, shared)
+    }
 
+    /// One call of the layer.
+    pub fn plan(&self, work: &mut Work, tokens: usize, call: Call) -> Result<()> {
+        let Self { hidden, experts, top_k, dtype, .. } = *self;
+        let (memory, fp8) = (Imaginary::default(), work.target.fp8());
+        let layer = self.layer(&memory, fp8, matches!(call, Call::WithStaticScales))?;
         let slots = |dtype| memory.tensor(dtype, &[tokens, top_k]);
         let (routing, is_quantized) = match call {
             Call::Gated => {

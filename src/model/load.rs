@@ -156,6 +156,7 @@ struct Reader<'c> {
     experts: Range<usize>,
     /// This rank's index among those that share an expert, and their number.
     tp: (usize, usize),
+    has_own_tokens: bool,
     parts: Vec<Part<'c>>,
 }
 
@@ -242,16 +243,18 @@ impl<'c> Reader<'c> {
         }
         let stems: Vec<_> =
             self.experts.clone().map(|expert| format!("experts.{expert}")).collect();
-        self.mlp("experts", routed, &stems, &[stems.len()])?;
-        // The ranks' results are summed, so the shared experts go with the first routed ones.
-        match shared.filter(|_| self.experts.start == 0) {
-            Some(shared) => self.mlp("shared", shared, &["shared_experts".into()], &[]),
-            None => Ok(()),
-        }
+        self.mlp("experts", (routed, self.share(routed)?), &stems, &[stems.len()])?;
+        // Where the ranks' results are summed, the shared experts go with the first routed ones.
+        let Some(shared) = shared.filter(|_| self.has_own_tokens || self.experts.start == 0) else {
+            return Ok(());
+        };
+        let whole = Axis::whole(0..shared.intermediate).share;
+        let share = if self.has_own_tokens { whole } else { self.share(shared)? };
+        self.mlp("shared", (shared, share), &["shared_experts".into()], &[])
     }
 
-    fn mlp(&mut self, name: &str, part: Experts, stems: &[String], lead: &[usize]) -> Result<()> {
-        let (share, hidden) = (self.share(part)?, Axis::whole(0..self.sizes.hidden).share);
+    fn mlp(&mut self, name: &str, (part, share): (Experts, Share), stems: &[String], lead: &[usize]) -> Result<()> {
+        let hidden = Axis::whole(0..self.sizes.hidden).share;
         let (stored, dtype) = match part.is_fp8() {
             true => (E4m3fn, self.fp8),
             false => (self.sizes.dtype, self.sizes.dtype),
@@ -331,6 +334,7 @@ impl Model {
             fp8: stream.device().fp8(),
             experts: first_expert..first_expert + count,
             tp: (rank % self.tp, self.tp),
+            has_own_tokens: self.has_own_tokens,
             parts: Vec::new(),
         };
         if sizes.has_biases { reader.interleaved() } else { reader.separate() }?;

@@ -51,6 +51,7 @@ pub struct Model {
     ep: usize,
     tp: usize,
     is_batch_invariant: bool,
+    has_own_tokens: bool,
 }
 
 impl Model {
@@ -61,7 +62,14 @@ impl Model {
     }
 
     fn read(config: Config) -> Result<Self> {
-        Ok(Self { layers: family::read(&config)?, config, ep: 1, tp: 1, is_batch_invariant: false })
+        Ok(Self {
+            layers: family::read(&config)?,
+            config,
+            ep: 1,
+            tp: 1,
+            is_batch_invariant: false,
+            has_own_tokens: false,
+        })
     }
 
     /// What one rank holds, when `ep` ranks share out the experts and `tp` ranks each one's
@@ -84,6 +92,13 @@ impl Model {
     #[must_use]
     pub fn batch_invariant(self, is_on: bool) -> Self {
         Self { is_batch_invariant: is_on, ..self }
+    }
+
+    /// Whether each rank brings its own tokens to [`run_over`](crate::moe::Layer::run_over), and so
+    /// loads the shared experts whole. Otherwise the ranks' results for the same tokens add up.
+    #[must_use]
+    pub fn own_tokens(self, is_on: bool) -> Self {
+        Self { has_own_tokens: is_on, ..self }
     }
 
     /// Loads every kernel that the layers can need for calls of up to `max_tokens`, so that none is
@@ -115,6 +130,9 @@ impl Model {
             work.is_batch_invariant = self.is_batch_invariant;
             for layer in &self.layers {
                 layer.plan_routing(work, max_tokens)?;
+                if self.ep * self.tp > 1 {
+                    layer.plan_exchange(work, [self.ep, self.tp], max_tokens)?;
+                }
                 let shards = layer.shards(self.ep, self.tp).unwrap_or_default();
                 shards.iter().try_for_each(|shard| shard.plan_every_form(work, received))?;
             }

@@ -1,6 +1,8 @@
 //! The operations. Each checks its arguments, plans without touching a device, then launches.
 
 pub mod collective;
+pub mod engram;
+pub mod ep;
 pub(crate) mod gemm;
 pub mod moe;
 pub mod mxfp4;

@@ -97,6 +97,26 @@ impl Checked<'_> {
         Ok(self)
     }
 
+    pub fn of_one_element(self) -> Result<Self> {
+        let shape = self.shape();
+        require!(
+            self.extents() == [1; 3],
+            self.name,
+            "must have one element, not the shape {shape:?}"
+        );
+        Ok(self)
+    }
+
+    pub fn starting_at_multiple_of(self, bytes: usize) -> Result<Self> {
+        require!(
+            self.is_empty() || self.address.is_multiple_of(bytes as u64),
+            self.name,
+            "must start at a multiple of {bytes} bytes, not at {:#x}",
+            self.address
+        );
+        Ok(self)
+    }
+
     pub fn with_columns_in_eights(self) -> Result<Self> {
         let columns = self.extents()[2];
         require!(

@@ -30,6 +30,8 @@ pub(crate) struct Work {
     pub steps: Vec<Step>,
     /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
     others: Vec<Variant>,
+    /// Real weights may then be planned with imaginary tokens.
+    is_listing: bool,
 }
 
 impl Work {
@@ -67,7 +69,8 @@ impl Work {
         main_loop: MainLoop,
         plan: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<Vec<Variant>> {
-        let mut work = Self { main_loop, ..Self::new(DeviceId::Imaginary, target, 1) };
+        let mut work =
+            Self { main_loop, is_listing: true, ..Self::new(DeviceId::Imaginary, target, 1) };
         plan(&mut work)?;
         if work.main_loop == MainLoop::Tcgen05 {
             work.others.extend(gemm::trial::variants());
@@ -92,6 +95,7 @@ impl Work {
             has_scaled_product: false,
             steps: Vec::new(),
             others: Vec::new(),
+            is_listing: false,
         }
     }
 
@@ -137,7 +141,7 @@ impl Work {
 
     fn check_place<'a>(&self, name: Name, view: TensorView<'a>) -> Result<Checked<'a>> {
         require!(
-            view.device == self.device,
+            view.device == self.device || self.is_listing,
             name,
             "must be on {}, as the stream is, not on {}",
             self.device,

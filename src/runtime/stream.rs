@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// One kernel to run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Launch {
     pub variant: Cow<'static, Variant>,
     pub grid: Grid,
@@ -138,6 +138,14 @@ impl Stream {
             tensors: PhantomData,
         });
         recorded.and(graph)
+    }
+
+    /// Later work on this stream waits for what is on `earlier` now.
+    pub(crate) fn follow(&self, earlier: &Self) -> Result<()> {
+        let (ours, theirs) = (earlier.device.facts().id, self.device.facts().id);
+        require!(ours == theirs, "stream", "must be on {ours}, not on {theirs}");
+        // SAFETY: both handles are alive, and of this device.
+        unsafe { self.device.backend().follow(self.handle, earlier.handle) }
     }
 
     pub(crate) fn handle(&self) -> Handle {

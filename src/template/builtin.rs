@@ -21,6 +21,12 @@ const FILES: &[(&str, &str)] = embed![
     "collective/span.cuh",
     "collective/sum.cuh",
     "collective/zero_copy.cu",
+    "engram/fetch.cu",
+    "ep/combine.cu",
+    "ep/dispatch.cu",
+    "ep/exchange.cuh",
+    "ep/receive.cuh",
+    "ep/send.cuh",
     "gemm/activation.cuh",
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
@@ -113,6 +119,9 @@ templates! {
     FULLMESH = "collective/fullmesh.cu";
     ALL_GATHER = "collective/all_gather.cu";
     BARRIER = "collective/barrier.cu";
+    EP_DISPATCH = "ep/dispatch.cu";
+    EP_COMBINE = "ep/combine.cu";
+    ENGRAM_FETCH = "engram/fetch.cu";
 }
 
 pub(crate) fn named(name: &str) -> Option<&'static Template> {

@@ -46,3 +46,23 @@ WS_INLINE int running_sum(int value) {
   }
   return value;
 }
+
+// Turns COUNT counts into where each starts, and adds their sum. Called by one warp.
+template <int COUNT>
+WS_INLINE void counts_to_starts(int* counts) {
+  int before = 0;
+#pragma unroll 4
+  for (int first = 0; first < COUNT; first += WARP_SIZE) {
+    const int index = first + lane_index();
+    const int count = index < COUNT ? counts[index] : 0;
+    const int through = running_sum(count);
+    if (index < COUNT) counts[index] = before + through - count;
+    before += from_lane(through, WARP_SIZE - 1);
+  }
+  if (lane_index() == 0) counts[COUNT] = before;
+}
+
+// An index that is an int32, or the low half of an int64. One that needs more bits gives -2.
+WS_INLINE int read_index(const int32* index, bool is_wide) {
+  return !is_wide || index[1] == index[0] >> 31 ? index[0] : -2;
+}

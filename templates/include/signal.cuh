@@ -17,6 +17,8 @@ struct Signals {
   alignas(128) uint64 failure;
   // By parity and rank: the epoch that the rank has entered, above its call's signature.
   alignas(128) uint64 entered[2][MAX_RANKS];
+  // The last meeting of whole grids, above the ranks that block 0 has decided to do without.
+  alignas(128) uint64 absent;
   // By block: calls and meetings so far. No other rank touches them.
   Vector<uint64, 2> counts[MAX_BLOCKS];
   // By block and rank: meetings that the rank's block has come to.
@@ -27,6 +29,8 @@ static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the host reserves this much");
 
 // Just short of wrapping, so that every group wraps in its first calls and not only after hours.
 constexpr uint32 FIRST_EPOCH = -8u;
+
+enum Cause { LATE = 1, OTHER_CALL = 2, TOO_MANY_TOKENS = 3, TOO_MANY_ROWS = 4 };
 
 // One launch's dealings with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
@@ -92,9 +96,68 @@ class Call {
     return is_block_sound();
   }
 
-  // Repeats `poll` while it gives the rank that it is waiting for, and not -1.
+  // A bit for each other rank whose entry is not zero. There may be no `masked`.
+  WS_INLINE uint32 ranks_in(View<int32> masked) const {
+    const int peer = lane_index();
+    return lanes_where(masked.data && peer < RANKS && peer != rank && masked(peer) != 0);
+  }
+
+  // The first half of a barrier of all blocks on all ranks but the `absent`. The second half may
+  // be in a later launch, which then counts as the same call.
+  WS_INLINE void arrive(uint32 absent) const {
+    const int peer = thread_index();
+    sync_block();
+    if (peer >= RANKS || absent >> peer & 1 || !is_sound) return;
+    if (block_index() == 0) store_relaxed(entered(peer, rank), entry());
+    store_release(&signals(peer).met[block_index()][rank], counts.at[1] + 1);
+  }
+
+  // The second half. With `masked`, a rank that is late joins it and `absent`, and the call goes
+  // on. `waited` gains nanoseconds by rank.
+  WS_INLINE bool await_arrivals(uint32& absent, View<int32> masked, View<int64> waited) {
+    // By rank, and then whether the group has failed.
+    __shared__ bool is_missing[RANKS + 1];
+    const uint64 meeting = ++counts.at[1];
+    const int thread = thread_index();
+    if (thread <= RANKS) is_missing[thread] = absent >> thread & 1;
+    sync_block();
+    // Blocks could disagree on who is late, so one decides for all.
+    const bool is_told = masked.data && block_index() != 0;
+    for (int peer = thread / WARP_SIZE; peer < RANKS; peer += thread_count() / WARP_SIZE) {
+      if (is_told || absent >> peer & 1) continue;
+      const bool is_timed = waited.data && block_index() == 0;
+      const uint64 started = is_timed ? nanoseconds() : 0;
+      if (!await_grid(peer, meeting, masked.data && peer != rank))
+        is_missing[is_sound ? peer : RANKS] = true;
+      sync_warp();
+      if (is_timed && lane_index() == 0) waited(peer) += nanoseconds() - started;
+    }
+    uint64* decision = &signals(rank).absent;
+    if (is_told && thread <= RANKS) {
+      while (!wait([&] { return load_relaxed(decision) >> (RANKS + 1) == meeting ? -1 : rank; },
+                   true) &&
+             is_sound) {
+      }
+      is_missing[thread] = !is_sound || load_acquire(decision) >> thread & 1;
+    }
+    sync_block();
+    absent = lanes_where(lane_index() <= RANKS && is_missing[lane_index()]);
+    if (masked.data && !is_told && thread < RANKS && absent >> thread & 1) masked(thread) = 1;
+    if (masked.data && !is_told && thread == 0)
+      store_release(decision, meeting << (RANKS + 1) | absent);
+    return absent >> RANKS == 0;
+  }
+
+  // Fails the group for what is no fault of timing.
+  WS_INLINE void refuse(Cause cause, int culprit) const {
+    fail(cause, culprit);
+    store_relaxed(status, load_relaxed(&signals(rank).failure));
+  }
+
+  // Repeats `poll` while it gives the rank that it is waiting for, and not -1. A lenient wait
+  // ends at the deadline without failing the group.
   template <class Poll>
-  WS_INLINE bool wait(Poll poll) {
+  WS_INLINE bool wait(Poll poll, bool is_lenient = false) {
     constexpr uint32 POLLS_BETWEEN_LOOKS = 64;
     uint64 started = 0;
     for (uint32 polls = 1; is_sound; ++polls) {
@@ -103,7 +166,10 @@ class Call {
       if (polls % POLLS_BETWEEN_LOOKS != 0) continue;
       const uint64 now = nanoseconds();
       if (started == 0) started = now;
-      if (now - started > deadline_ms * 1000000ull) fail(LATE, first_absent_or(awaited));
+      if (now - started > deadline_ms * 1000000ull) {
+        if (is_lenient) return false;
+        fail(LATE, first_absent_or(awaited));
+      }
       is_sound = load_relaxed(&signals(rank).failure) == 0;
     }
     store_relaxed(status, load_relaxed(&signals(rank).failure));
@@ -122,8 +188,6 @@ class Call {
   }
 
  private:
-  enum Cause { LATE = 1, OTHER_CALL = 2 };
-
   WS_INLINE Signals& signals(int peer) const {
     return *reinterpret_cast<Signals*>(scratch.at[peer]);
   }
@@ -135,13 +199,26 @@ class Call {
     return (block_count() - block_index()) * thread_count() - 1 - thread_index();
   }
 
+  WS_INLINE int poll_entry(int peer) const {
+    const uint64 seen = load_relaxed(entered(rank, peer));
+    if (seen == entry()) return -1;
+    if (seen >> 32 == epoch()) fail(OTHER_CALL, peer);
+    return peer;
+  }
+
   WS_INLINE bool await_entry(int peer) {
-    return wait([&] {
-      const uint64 seen = load_relaxed(entered(rank, peer));
-      if (seen == entry()) return -1;
-      if (seen >> 32 == epoch()) fail(OTHER_CALL, peer);
-      return peer;
-    });
+    return wait([&] { return poll_entry(peer); });
+  }
+
+  // The lanes of a warp share out the peer's blocks.
+  WS_INLINE bool await_grid(int peer, uint64 meeting, bool is_lenient) {
+#pragma unroll 1
+    for (int block = lane_index(); block < block_count(); block += WARP_SIZE) {
+      const uint64* met = &signals(rank).met[block][peer];
+      if (!wait([&] { return load_relaxed(met) >= meeting ? -1 : peer; }, is_lenient)) return false;
+      load_acquire(met);
+    }
+    return lane_index() != 0 || wait([&] { return poll_entry(peer); }, is_lenient);
   }
 
   // The awaited rank may itself be waiting for one that never came.

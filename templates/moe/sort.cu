@@ -48,20 +48,6 @@ WS_INLINE LaneMask lanes_alike(int value) {
   return alike;
 }
 
-// Turns counts into where each expert starts. Called by one warp.
-WS_INLINE void counts_to_starts(int* counts) {
-  int before = 0;
-#pragma unroll 4
-  for (int first = 0; first < EXPERTS; first += WARP_SIZE) {
-    const int expert = first + lane_index();
-    const int count = expert < EXPERTS ? counts[expert] : 0;
-    const int through = running_sum(count);
-    if (expert < EXPERTS) counts[expert] = before + through - count;
-    before += from_lane(through, WARP_SIZE - 1);
-  }
-  if (lane_index() == 0) counts[EXPERTS] = before;
-}
-
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   // clang-format on
@@ -105,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
     starts[expert] = total;
   }
   sync_block();
-  if (warp == 0) counts_to_starts(starts);
+  if (warp == 0) counts_to_starts<EXPERTS>(starts);
   sync_block();
   if (block_index() == 0)
     for (int expert = thread; expert < EXPERTS; expert += THREADS)

@@ -98,6 +98,12 @@ hipError_t hipExtMallocWithFlags(void** memory, size_t bytes, unsigned flags) {
 
 hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) { return hipMalloc(memory, bytes); }
 hipError_t hipHostFree(void* memory) { return hipFree(memory); }
+hipError_t hipHostRegister(void*, size_t bytes, unsigned) { return verdict(bytes > 0); }
+hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) {
+  return give(device, host);
+}
+hipError_t hipHostUnregister(void*) { return hipSuccess; }
+hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return hipSuccess; }
 hipError_t hipDeviceSynchronize() { return hipSuccess; }
 hipError_t hipGetLastError() { return hipSuccess; }
 

@@ -14,7 +14,7 @@ use crate::{
     error::require,
 };
 
-const MAX_ARGUMENTS: usize = 32;
+const MAX_ARGUMENTS: usize = 48;
 const MAX_TENSOR_MAPS: usize = 6;
 
 /// # Safety

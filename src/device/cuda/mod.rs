@@ -11,8 +11,8 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUfunction_attribute, CUmemorytype,
-    CUstream_flags, CUstreamCaptureMode,
+    CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUevent_flags, CUfunction_attribute,
+    CUmemorytype, CUstream_flags, CUstreamCaptureMode,
 };
 
 use self::driver::call;
@@ -210,6 +210,17 @@ impl Backend for Cuda {
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
         // SAFETY: by the trait's contract.
         self.context.current(|| unsafe { call!(cuStreamSynchronize(stream.0 as _)) })
+    }
+
+    unsafe fn follow(&self, stream: Handle, earlier: Handle) -> Result<()> {
+        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: by the trait's contract. A wait outlasts the destruction of its event.
+        self.context.current(|| unsafe {
+            call!(cuEventCreate(&mut event, flags))?;
+            let waited = call!(cuEventRecord(event, earlier.0 as _))
+                .and_then(|()| call!(cuStreamWaitEvent(stream.0 as _, event, 0)));
+            waited.and(call!(cuEventDestroy_v2(event)))
+        })
     }
 
     unsafe fn time(

@@ -9,11 +9,12 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUdevice_attribute as Attribute,
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
-    CUmemLocationType, CUmulticastObjectProp, CUuuid,
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
+    CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmulticastObjectProp, CUuuid,
 };
+use memmap2::MmapMut;
 
 use super::{Context, Cuda, driver::call};
 use crate::{
@@ -161,6 +162,22 @@ impl Sharing for Cuda {
                 team.map(bytes, Some(Release::new(move || drop(unbind()))))
             }))
         }
+    }
+
+    fn register(&self, mut memory: MmapMut) -> Result<Mapping> {
+        let (context, host, mut address) = (self.context, memory.as_mut_ptr().cast(), 0);
+        // SAFETY: the memory stays mapped until it is unregistered, which waits for the device.
+        context.current(|| unsafe {
+            call!(cuMemHostRegister_v2(host, memory.len(), CU_MEMHOSTREGISTER_DEVICEMAP))?;
+            let release = Release::new(move || {
+                let host = memory.as_mut_ptr().cast();
+                let _ = context
+                    .current(|| call!(cuCtxSynchronize()).and(call!(cuMemHostUnregister(host))));
+                drop(memory);
+            });
+            call!(cuMemHostGetDevicePointer_v2(&mut address, host, 0))?;
+            Ok(Mapping::new(address, [release]))
+        })
     }
 
     fn host_word(&self) -> Result<Mapping> {

@@ -291,6 +291,10 @@ impl Backend for Emulator {
         Ok(())
     }
 
+    unsafe fn follow(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn time(&self, _: Handle, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         let started = Instant::now();
         work().map(|()| started.elapsed())

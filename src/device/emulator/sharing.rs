@@ -1,24 +1,12 @@
 //! Memory for several emulated ranks: a file in memory, which other processes can map too.
 
-use std::io;
-
 use memmap2::{MmapMut, MmapOptions};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use super::Emulator;
 use crate::{
-    Error, Result,
-    device::sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
+    Result,
+    device::sharing::{Binder, Link, Mapping, Sharing, Ticket, host_failure},
 };
-
-fn failure(error: impl Into<io::Error>) -> Error {
-    Error::Device { call: "mmap", message: error.into().to_string() }
-}
-
-fn mapping(memory: io::Result<MmapMut>) -> Result<Mapping> {
-    let mut memory = memory.map_err(failure)?;
-    Ok(Mapping::new(memory.as_mut_ptr() as u64, [Release::new(move || drop(memory))]))
-}
 
 impl Sharing for Emulator {
     fn link(&self) -> Result<Link> {
@@ -28,15 +16,12 @@ impl Sharing for Emulator {
     }
 
     fn create_shared(&self, bytes: usize, _: bool) -> Result<(Mapping, Ticket)> {
-        let file = memfd_create("warpsmith", MemfdFlags::CLOEXEC).map_err(failure)?;
-        ftruncate(&file, bytes as u64).map_err(failure)?;
-        let ticket = file.into();
+        let ticket = Ticket::on_host(bytes)?;
         Ok((self.map_shared(&ticket, bytes)?, ticket))
     }
 
     fn map_shared(&self, ticket: &Ticket, bytes: usize) -> Result<Mapping> {
-        // SAFETY: the memory is only ever reached by its address, as a device's is.
-        mapping(unsafe { MmapOptions::new().len(bytes).map_mut(ticket.descriptor()?) })
+        self.register(ticket.map_on_host(bytes)?)
     }
 
     fn create_multicast(&self, _: usize, _: usize) -> Result<Ticket> {
@@ -45,10 +30,12 @@ impl Sharing for Emulator {
 
     /// Only the addresses are used: a launch tells the emulator which copies they stand for.
     fn join_multicast(&self, _: &Ticket, bytes: usize) -> Result<Binder> {
-        Ok(Box::new(move |_| mapping(MmapOptions::new().len(bytes).no_reserve_swap().map_anon())))
+        let addresses = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+        let mapping = self.register(addresses.map_err(host_failure)?);
+        Ok(Box::new(|_| mapping))
     }
 
     fn host_word(&self) -> Result<Mapping> {
-        mapping(MmapMut::map_anon(8))
+        self.register(MmapMut::map_anon(8).map_err(host_failure)?)
     }
 }

@@ -82,6 +82,7 @@ constants! {
     UNCACHED: Flags = 3 as hipDeviceMallocUncached;
     PORTABLE: Flags = 1 as hipHostMallocPortable;
     MAPPED: Flags = 2 as hipHostMallocMapped;
+    REGISTER_MAPPED: Flags = 2 as hipHostRegisterMapped;
     COHERENT: Flags = 0x4000_0000 as hipHostMallocCoherent;
 }
 
@@ -127,6 +128,9 @@ functions! {
     hipFree(*mut c_void) -> Status;
     hipHostMalloc(*mut *mut c_void, usize, Flags) -> Status;
     hipHostFree(*mut c_void) -> Status;
+    hipHostRegister(*mut c_void, usize, Flags) -> Status;
+    hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, Flags) -> Status;
+    hipHostUnregister(*mut c_void) -> Status;
     hipMemcpyAsync(*mut c_void, *const c_void, usize, CopyKind, Stream) -> Status;
     hipMemcpy2DAsync(*mut c_void, usize, *const c_void, usize, usize, usize, CopyKind, Stream) -> Status;
     hipMemsetAsync(*mut c_void, c_int, usize, Stream) -> Status;
@@ -137,6 +141,7 @@ functions! {
     hipStreamCreateWithFlags(*mut Stream, Flags) -> Status;
     hipStreamDestroy(Stream) -> Status;
     hipStreamSynchronize(Stream) -> Status;
+    hipStreamWaitEvent(Stream, Event, Flags) -> Status;
     hipEventCreate(*mut Event) -> Status;
     hipEventRecord(Event, Stream) -> Status;
     hipEventSynchronize(Event) -> Status;

@@ -194,6 +194,18 @@ impl Backend for Hip {
         self.current(|api| unsafe { call!(api, hipStreamSynchronize(api::Stream(stream.0))) })
     }
 
+    unsafe fn follow(&self, stream: Handle, earlier: Handle) -> Result<()> {
+        let mut event = api::Event(0);
+        // SAFETY: by the trait's contract. A wait outlasts the destruction of its event.
+        self.current(|api| unsafe {
+            call!(api, hipEventCreate(&mut event))?;
+            let waited = call!(api, hipEventRecord(event, api::Stream(earlier.0))).and_then(|()| {
+                call!(api, hipStreamWaitEvent(api::Stream(stream.0), event, api::Flags(0)))
+            });
+            waited.and(call!(api, hipEventDestroy(event)))
+        })
+    }
+
     unsafe fn time(
         &self,
         stream: Handle,

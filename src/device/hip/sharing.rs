@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
+use memmap2::MmapMut;
 
 use super::{
     Hip,
@@ -94,6 +95,17 @@ impl Sharing for Hip {
                 }
             }
             Ok(self.mapping(shared.address as _, |_, _| Ok(())))
+        })
+    }
+
+    fn register(&self, mut memory: MmapMut) -> Result<Mapping> {
+        let (host, mut address) = (memory.as_mut_ptr().cast(), ptr::null_mut());
+        // SAFETY: the memory stays mapped until it is unregistered, which waits for the device.
+        self.current(|api| unsafe {
+            call!(api, hipHostRegister(host, memory.len(), api::REGISTER_MAPPED))?;
+            let registered = self.mapping(host, |api, host| call!(api, hipHostUnregister(host)));
+            call!(api, hipHostGetDevicePointer(&mut address, host, api::Flags(0)))?;
+            Ok(Mapping::new(address as u64, [Release::new(move || drop((registered, memory)))]))
         })
     }
 

@@ -1,77 +1,37 @@
 //! The stages as one call.
 
 use super::{
-    Router, check_experts, check_slots, combine,
+    Routing, check_experts, check_slots, combine,
     mlp::{Mlp, Names, Path, check_tokens},
-    scatter, slots_of, sort,
+    routing::Chosen,
+    scatter, sort,
     workspace::Cutter,
 };
 use crate::{
-    DType, Gemm, Operand, Result, Stream, TensorView, error::require, ops::Work, view::DeviceId,
+    DType, Operand, Result, Stream, TensorView,
+    error::require,
+    ops::{Work, rules::Checked},
+    view::DeviceId,
 };
 
-const EXPERT_NAMES: Names = ["experts.gate", "experts.up", "experts.down"];
-const SHARED_NAMES: Names = ["shared.gate", "shared.up", "shared.down"];
-
-/// Where a call's experts come from.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Routing<'a> {
-    source: Source<'a>,
-    is_weighted: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Source<'a> {
-    Gate { weight: TensorView<'a>, bias: Option<TensorView<'a>>, router: Router<'a> },
-    Given { ids: TensorView<'a>, weights: TensorView<'a>, invalid_ids: Option<TensorView<'a>> },
-}
-
-impl<'a> Routing<'a> {
-    /// From the fp32 logits `x × weightᵀ + bias`. `weight` is `[experts, hidden]`, of the type of
-    /// `x`, and `bias` is fp32 `[experts]`.
-    pub fn gate(
-        weight: impl Into<TensorView<'a>>,
-        bias: Option<TensorView<'a>>,
-        router: Router<'a>,
-    ) -> Self {
-        Self { source: Source::Gate { weight: weight.into(), bias, router }, is_weighted: true }
-    }
-
-    /// From the caller's `ids` and `weights`, both `[tokens, top_k]`. [`sort`](super::sort()) says
-    /// what becomes of ids that name no expert, and how `invalid_ids` counts them.
-    pub fn given(
-        ids: impl Into<TensorView<'a>>,
-        weights: impl Into<TensorView<'a>>,
-        invalid_ids: Option<TensorView<'a>>,
-    ) -> Self {
-        let source = Source::Given { ids: ids.into(), weights: weights.into(), invalid_ids };
-        Self { source, is_weighted: true }
-    }
-
-    /// The chosen experts' results are added as they are, without their weights.
-    pub fn unweighted(self) -> Self {
-        Self { is_weighted: false, ..self }
-    }
-}
+pub(super) const EXPERT_NAMES: Names = ["experts.gate", "experts.up", "experts.down"];
+pub(super) const SHARED_NAMES: Names = ["shared.gate", "shared.up", "shared.down"];
 
 /// Routed experts, and optionally shared ones. It borrows the weights and holds no other state, so
 /// it can serve several streams at once, and weights can be overwritten between calls or replays.
 #[derive(Clone, Copy, Debug)]
 pub struct Layer<'a> {
-    experts: Mlp<'a>,
-    shared: Option<Mlp<'a>>,
+    pub(super) experts: Mlp<'a>,
+    pub(super) shared: Option<Mlp<'a>>,
     /// The id of its first expert, and how many the model has.
     share: (usize, usize),
 }
 
 /// The tensors between the stages.
 struct Intermediates<'a> {
-    ids: TensorView<'a>,
-    weights: TensorView<'a>,
+    chosen: Chosen<'a>,
     rows: TensorView<'a>,
     ends: TensorView<'a>,
-    logits: TensorView<'a>,
     /// The way through the experts, and their results.
     routed: (Path<'a>, TensorView<'a>),
     shared: Option<(Path<'a>, TensorView<'a>)>,
@@ -135,21 +95,19 @@ impl<'a> Layer<'a> {
         out: Operand<'_>,
         workspace: TensorView<'_>,
     ) -> Result<()> {
-        let (slots, between) = self.check_call(work, x, routing, out, workspace)?;
+        for (name, given) in [("expert_map", routing.expert_map), ("masked", routing.masked)] {
+            require!(given.is_none(), name, "applies only to a call over an exchange");
+        }
+        let (top_k, used) = self.check_tensors(work, x, routing, out, self.share.1)?;
+        let (tokens, mut cutter) = (x.values.extents()[1], Cutter::of(work, workspace, used)?);
+        let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
+        let between = self.cut(&mut cutter, tokens, top_k, results.unwrap_or(DType::Bf16))?;
+        cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
+        let slots = tokens * top_k;
         if slots == 0 {
             return Ok(());
         }
-        let (ids, weights, invalid_ids) = match routing.source {
-            Source::Given { ids, weights, invalid_ids } => (ids, weights, invalid_ids),
-            Source::Gate { weight, bias, router } => {
-                let product = Gemm::new(x, weight, between.logits);
-                (bias.map_or(product, |bias| product.bias(bias)))
-                    .named(["x", "gate weight", "", "workspace"])
-                    .plan(work)?;
-                router.plan(work, between.logits, between.ids, between.weights)?;
-                (between.ids, between.weights, None)
-            }
-        };
+        let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
         sort::plan(work, ids, between.rows, between.ends, invalid_ids, Some(self.share))?;
 
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
@@ -160,56 +118,31 @@ impl<'a> Layer<'a> {
         scatter::plan(work, x, Some(between.rows), path.input)?;
         let groups = (between.ends, slots.div_ceil(self.share.1));
         self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups)?;
-        let (weights, shared) = (routing.is_weighted.then_some(weights), between.shared);
-        combine::plan(work, output, between.rows, weights, shared.map(|(_, output)| output), out)
+        let shared = between.shared.map(|(_, output)| output);
+        combine::plan(work, output, between.rows, weights, shared, out)
+    }
+
+    /// The routed experts, and the shared ones or else the routed again.
+    pub(super) fn mlps(&self) -> [Mlp<'a>; 2] {
+        [self.experts, self.shared.unwrap_or(self.experts)]
     }
 
     /// What the stages do not check themselves, or would refuse under a name of their own. Gives
-    /// the number of slots.
-    fn check_call(
+    /// the top-k, and the tensors that the workspace must not overlap.
+    pub(super) fn check_tensors<'b>(
         &self,
         work: &Work,
-        x: Operand<'_>,
-        routing: &Routing<'_>,
-        out: Operand<'_>,
-        workspace: TensorView<'_>,
-    ) -> Result<(usize, Intermediates<'a>)> {
-        let mlps = [self.experts, self.shared.unwrap_or(self.experts)];
-        for (name, mlp) in [EXPERT_NAMES[0], SHARED_NAMES[0]].into_iter().zip(mlps) {
+        x: Operand<'b>,
+        routing: &Routing<'b>,
+        out: Operand<'b>,
+        experts: usize,
+    ) -> Result<(usize, Vec<Checked<'b>>)> {
+        for (name, mlp) in [EXPERT_NAMES[0], SHARED_NAMES[0]].into_iter().zip(self.mlps()) {
             work.check(name, mlp.gate.values)?.of_type(&work.operand_types())?;
         }
-        let ([_, tokens, _], [.., hidden]) =
-            (x.values.extents(), self.experts.gate.values.extents());
-        let mut used = check_tokens(work, &mlps, x, out, hidden)?;
-        let top_k = match routing.source {
-            Source::Gate { weight, router, .. } => {
-                require!(
-                    !x.values.dtype().is_fp8(),
-                    "x",
-                    "must be bf16 or fp16 for the gate; FP8 tokens need given routing"
-                );
-                work.check("gate weight", weight)?
-                    .of_type(&[x.values.dtype()])?
-                    .of_shape(&["experts", "hidden"], &[self.share.1, hidden])?;
-                check_slots("router", tokens, router.top_k)?;
-                router.top_k
-            }
-            Source::Given { ids, weights, .. } => {
-                let ids = work.check("ids", ids)?;
-                let (_, top_k) = slots_of(ids)?;
-                used.extend([
-                    ids.of_shape(&["tokens", "top_k"], &[tokens, top_k])?,
-                    work.check("weights", weights)?,
-                ]);
-                top_k
-            }
-        };
-
-        let mut cutter = Cutter::of(work, workspace, used)?;
-        let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
-        let between = self.cut(&mut cutter, tokens, top_k, results.unwrap_or(DType::Bf16))?;
-        cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
-        Ok((tokens * top_k, between))
+        let hidden = self.experts.gate.values.extents()[2];
+        let mut used = check_tokens(work, &self.mlps(), x, out, hidden)?;
+        Ok((routing.check(work, x, experts, &mut used)?, used))
     }
 
     /// `results` is the 16-bit type of the experts' results.
@@ -235,6 +168,6 @@ impl<'a> Layer<'a> {
         let activations = self.experts.cut(cutter, 1, slots)?;
         let input = cutter.briefly(|cutter| self.experts.cut(cutter, 0, slots))?;
         let routed = (Path { input, hidden: activations }, cutter.matrix(results, slots, hidden)?);
-        Ok(Intermediates { ids, weights, rows, ends, logits, routed, shared })
+        Ok(Intermediates { chosen: Chosen { logits, ids, weights }, rows, ends, routed, shared })
     }
 }

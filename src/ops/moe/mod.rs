@@ -1,4 +1,4 @@
-//! A mixture-of-experts layer on one GPU: [`Layer`] as one call, and its stages on their own.
+//! A mixture-of-experts layer: [`Layer`] as one call, on one GPU or several, and its stages on their own.
 //!
 //! | stage | call |
 //! |---|---|
@@ -13,7 +13,9 @@
 mod combine;
 mod layer;
 mod mlp;
+mod parallel;
 mod route;
+mod routing;
 pub(super) mod scatter;
 mod sort;
 #[cfg(test)]
@@ -22,9 +24,10 @@ mod workspace;
 
 pub use self::{
     combine::combine,
-    layer::{Layer, Routing},
+    layer::Layer,
     mlp::Mlp,
     route::{Router, Scoring, route},
+    routing::Routing,
     scatter::scatter,
     sort::sort,
 };
@@ -44,7 +47,7 @@ fn slots_of(tensor: Checked<'_>) -> Result<(usize, usize)> {
     Ok((tokens, top_k))
 }
 
-fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
+pub(super) fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
     require!(
         (1..=MAX_TOP_K).contains(&top_k),
         name,
@@ -58,7 +61,7 @@ fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Resul
     Ok(())
 }
 
-fn check_experts(name: impl ToString, experts: usize) -> Result<()> {
+pub(super) fn check_experts(name: impl ToString, experts: usize) -> Result<()> {
     require!(
         (1..=MAX_EXPERTS).contains(&experts),
         name,

@@ -4,8 +4,7 @@ use std::borrow::Cow;
 
 use super::{check_experts, slots_of};
 use crate::{
-    DType, Result, Stream, TensorView, device::Grid, error::require, jit::Variant, ops::Work,
-    template::builtin,
+    DType, Result, Stream, TensorView, device::Grid, jit::Variant, ops::Work, template::builtin,
 };
 
 /// Gives each slot of `ids` (int32 or int64 `[tokens, top_k]`) a row, in a stable order by expert
@@ -44,13 +43,7 @@ pub(super) fn plan(
     let experts = ends.extents()[2];
     check_experts("ends", experts)?;
     if let Some(counter) = invalid_ids {
-        require!(
-            counter.extents() == [1; 3],
-            "invalid_ids",
-            "must have one element, not the shape {:?}",
-            counter.shape()
-        );
-        output("invalid_ids", counter)?.apart_from([rows, ends])?;
+        output("invalid_ids", counter)?.of_one_element()?.apart_from([rows, ends])?;
     }
 
     // Even without slots one block runs, to write the ends.

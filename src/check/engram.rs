@@ -1,0 +1,104 @@
+//! Cases for fetching from a sharded table.
+
+use fastrand::Rng;
+
+use super::{
+    Case, Outcome, ensure,
+    host::Host,
+    placed::{Placed, Placement},
+    ranks::{self, on_ranks},
+};
+use crate::{
+    DType, Device, Tensor,
+    engram::{Fetch, Memory, Table},
+};
+
+const RANKS: usize = 3;
+const ROWS: usize = 101;
+const WORDS: usize = 2;
+
+pub(super) fn cases() -> Vec<Case> {
+    let case = |(memory, dtype, columns): (Memory, DType, usize)| {
+        let name = format!("engram {columns} {dtype} in {memory:?} memory");
+        Case::new(name, move |stream, rng| run(stream.device(), rng, memory, dtype, columns))
+            .with_ranks()
+    };
+    [
+        (Memory::Host, DType::Bf16, 128),
+        (Memory::Gpu, DType::E4m3fn, 256),
+        (Memory::Host, DType::E4m3fn, 12),
+    ]
+    .map(case)
+    .into()
+}
+
+fn run(device: &Device, rng: &mut Rng, memory: Memory, dtype: DType, columns: usize) -> Outcome {
+    let (row_bytes, seed) = (columns * dtype.size(), rng.u64(..));
+    let mut rows = vec![0; RANKS * ROWS * row_bytes];
+    rng.fill(&mut rows);
+    let scales = Host::normal(rng, DType::Fp32, &[RANKS * ROWS, WORDS], 1.0);
+    on_ranks(device, RANKS, ranks::deadlines(device), |group, stream| {
+        let table = Table::new(group, stream, dtype, [ROWS, columns], memory)?;
+        let shard = Tensor::zeros(stream, dtype, &[ROWS, columns])?;
+        shard.write_bytes(stream, &rows[group.rank() * ROWS * row_bytes..][..ROWS * row_bytes])?;
+        for part in [0..40 * group.rank(), 40 * group.rank()..ROWS] {
+            table.write(stream, part.start, shard.view().slice(0, part)?)?;
+        }
+        let all_scales = Placed::new(stream, &scales, Placement::Padded)?;
+
+        let mut rng = Rng::with_seed(seed ^ group.rank() as u64);
+        for (tokens, entries, index_type) in
+            [(37, 5, DType::Int32), (0, 2, DType::Int32), (200, 1, DType::Int64)]
+        {
+            let far = if index_type == DType::Int64 { 2f64.powi(32) } else { i32::MAX.into() };
+            let indices = Host::generate(index_type, &[tokens, entries], || {
+                match rng.usize(..RANKS * ROWS + 30) {
+                    index if index <= RANKS * ROWS => index as f64,
+                    other => [-1.0, far][other % 2],
+                }
+            });
+            let placed = Placed::new(stream, &indices, Placement::Dense)?;
+            let out =
+                Placed::poisoned(stream, dtype, &[tokens, entries * columns], Placement::Dense)?;
+            let by_column = Placed::poisoned(
+                stream,
+                DType::Fp32,
+                &[entries * WORDS, tokens],
+                Placement::Padded,
+            )?;
+            let invalid = Tensor::zeros(stream, DType::Int32, &[1])?;
+            let fetch = Fetch::new(placed.view(), out.view())
+                .scales(all_scales.view(), by_column.view().transposed())
+                .invalid_indices(&invalid);
+            match index_type {
+                DType::Int32 => table.fetch(stream, &fetch)?,
+                _ => {
+                    stream.capture(|| table.issue(stream, &fetch)?.wait(stream))?.replay(stream)?
+                }
+            }
+
+            let found = |index: f64| {
+                (0.0..(RANKS * ROWS) as f64).contains(&index).then_some(index as usize)
+            };
+            let row = |index| {
+                found(index)
+                    .map_or(vec![0; row_bytes], |it| rows[it * row_bytes..][..row_bytes].into())
+            };
+            ensure!(
+                out.read_bytes(stream)? == Vec::from_iter(indices.iter().flat_map(row)),
+                "the rows differ"
+            );
+            let expected = indices
+                .iter()
+                .flat_map(|index| found(index).map_or(vec![0.0; WORDS], |it| scales.row(0, it)));
+            ensure!(by_column.read(stream)?.transposed().iter().eq(expected), "the scales differ");
+            let outside = indices.iter().filter(|&index| found(index).is_none()).count();
+            ensure!(
+                invalid.to_values(stream)? == [outside as f64],
+                "the invalid indices are miscounted"
+            );
+        }
+        Ok(())
+    })
+    .map(drop)
+}

@@ -1,0 +1,200 @@
+//! Expert parallelism: [`Dispatch`] brings tokens to the ranks of their experts, and [`Combine`]
+//! brings the results back. [`Layer::run_over`](crate::moe::Layer::run_over) does both around a
+//! whole layer.
+//!
+//! With `L` experts on each rank, expert `e` lives on rank `e / L`.
+
+mod combine;
+mod dispatch;
+mod options;
+pub(crate) mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use self::plan::{HALVES_AT, Planner, RECEIVE, SEND};
+pub use self::{combine::Combine, dispatch::Dispatch, options::Options, plan::Handle};
+use super::{Work, signal::Seat};
+use crate::{
+    Error, Group, Result, Stream, TensorView,
+    device::Argument,
+    error::require,
+    group::Region,
+    runtime::{Launch, Step},
+};
+
+/// One rank's buffers and kernels for dispatch and combine. Clones share them.
+///
+/// All ranks make the same calls in the same order, though each with its own number of tokens,
+/// which may be zero. One rank's calls must not overlap on the device.
+#[derive(Clone)]
+pub struct Exchange(Arc<Parts>);
+
+struct Parts {
+    group: Group,
+    planner: Planner,
+    /// The scratch and the area.
+    regions: [Arc<Region>; 2],
+    /// A call has been sent and not yet received.
+    is_pending: AtomicBool,
+}
+
+impl Exchange {
+    /// Loads the kernels, so that no rank compiles while another waits. If the options differ or
+    /// one rank fails, all get an error. It uses `stream` and waits for it.
+    pub fn new(group: &Group, stream: &Stream, options: &Options) -> Result<Self> {
+        let (step, ranks, device) = ("making an exchange", group.size(), group.device());
+        group.together(
+            step,
+            group.check().and(group.check_stream(stream)).and(options.validate(ranks)),
+        )?;
+        let given = |number: Option<usize>| number.map_or("none".into(), |it| it.to_string());
+        let terms = [
+            ("experts", options.experts.to_string()),
+            ("top_k", options.top_k.to_string()),
+            ("hidden", options.hidden.to_string()),
+            ("max_tokens", options.max_tokens.to_string()),
+            ("dtype", options.dtype.to_string()),
+            ("tp", options.tp.to_string()),
+            ("capacity", given(options.capacity)),
+            ("sms", given(options.sms)),
+        ];
+        group.agree(step, &terms)?;
+        let loaded = device.kernels().get(device.backend(), options.variants(ranks).iter());
+        group.together("loading kernels", loaded)?;
+
+        let scratch = group.allocate(stream, options.scratch_bytes(ranks), true, false)?;
+        let area = group.allocate(stream, options.area_bytes(ranks), false, false)?;
+        let seat = Seat::new(group, options.sms, scratch.raw, 0);
+        let planner =
+            Planner { seat, options: *options, area: area.raw, device: device.facts().id };
+        let (group, is_pending) = (group.clone(), AtomicBool::new(false));
+        Ok(Self(Arc::new(Parts { group, planner, regions: [scratch, area], is_pending })))
+    }
+
+    /// The device memory that this rank's exchange holds.
+    pub fn bytes(&self) -> usize {
+        self.0.regions.iter().map(|region| region.raw.span as usize).sum()
+    }
+
+    /// The rows of the contiguous form: the capacity if one was given, and else enough for any
+    /// routing.
+    pub fn capacity(&self) -> usize {
+        self.0.planner.contiguous_rows()
+    }
+
+    /// Where the experts can write their results so that a combine need not copy them:
+    /// `[local experts, ranks × max_tokens, hidden]`, or if `is_contiguous` `[capacity, hidden]`.
+    /// Both are the same memory, which a combine of any other tensor overwrites.
+    pub fn area(&self, is_contiguous: bool) -> Result<TensorView<'_>> {
+        let has_room = is_contiguous || self.0.planner.options.capacity.is_none();
+        require!(has_room, "area", "is only contiguous, as the exchange has a capacity");
+        self.0.planner.area(!is_contiguous)
+    }
+
+    /// Puts a dispatch on `stream`. With too many tokens it fails the group, on all ranks.
+    pub fn dispatch(&self, stream: &Stream, dispatch: &Dispatch<'_>) -> Result<()> {
+        self.admit(stream, dispatch.tokens())?;
+        Work::run_without_products(stream, |work| dispatch.plan(work, self.planner()))
+    }
+
+    /// Puts a combine on `stream`.
+    pub fn combine(&self, stream: &Stream, combine: &Combine<'_>) -> Result<()> {
+        self.admit(stream, 0)?;
+        Work::run_without_products(stream, |work| combine.plan(work, self.planner()))
+    }
+
+    /// The half of a dispatch that waits for nobody. Other work can run before the receipt is
+    /// received, but no other call of this exchange.
+    pub fn send_dispatch<'a>(
+        &self,
+        stream: &Stream,
+        dispatch: &Dispatch<'a>,
+    ) -> Result<Receipt<'a>> {
+        self.admit(stream, dispatch.tokens())?;
+        self.send(stream, |work| dispatch.plan(work, self.planner()))
+    }
+
+    /// The same half of a combine.
+    pub fn send_combine<'a>(&self, stream: &Stream, combine: &Combine<'a>) -> Result<Receipt<'a>> {
+        self.admit(stream, 0)?;
+        self.send(stream, |work| combine.plan(work, self.planner()))
+    }
+
+    fn send<'a>(
+        &self,
+        stream: &Stream,
+        plan: impl FnOnce(&mut Work) -> Result<()>,
+    ) -> Result<Receipt<'a>> {
+        let mut rest = Vec::new();
+        Work::run_without_products(stream, |work| {
+            plan(work)?;
+            if let Some(Step::Launch(launch)) = work.steps.last_mut() {
+                launch.arguments[HALVES_AT] = Argument::Int32(RECEIVE);
+                rest.push(Step::Launch(Launch::clone(launch)));
+                launch.arguments[HALVES_AT] = Argument::Int32(SEND);
+            }
+            Ok(())
+        })?;
+        self.0.is_pending.store(true, Ordering::Relaxed);
+        Ok(Receipt { exchange: self.clone(), rest, tensors: PhantomData })
+    }
+
+    pub(crate) fn planner(&self) -> &Planner {
+        &self.0.planner
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        &self.0.group
+    }
+
+    /// Whether a call of so many tokens can be made now.
+    pub(crate) fn admit(&self, stream: &Stream, tokens: usize) -> Result<()> {
+        let (group, most) = (self.group(), self.planner().options.max_tokens);
+        group.check()?;
+        group.check_stream(stream)?;
+        let is_free = !self.0.is_pending.load(Ordering::Relaxed);
+        require!(is_free, "exchange", "must first receive the call that it has sent");
+        if tokens <= most {
+            return Ok(());
+        }
+        Work::run_without_products(stream, |work| {
+            dispatch::plan_refusal(work, self.planner());
+            Ok(())
+        })?;
+        Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but max_tokens is {most}")))
+    }
+}
+
+impl fmt::Debug for Exchange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Exchange({:?}, {:?})", self.0.group, self.0.planner.options)
+    }
+}
+
+/// The second half of a call. Until it is received, the call's results are not there.
+#[derive(Debug)]
+#[must_use = "the exchange takes no other call until this is received"]
+pub struct Receipt<'a> {
+    exchange: Exchange,
+    rest: Vec<Step>,
+    tensors: PhantomData<&'a ()>,
+}
+
+impl Receipt<'_> {
+    /// Puts it on `stream`, which must be the first half's or come after that.
+    pub fn receive(self, stream: &Stream) -> Result<()> {
+        self.exchange.group().check_stream(stream)?;
+        self.exchange.0.is_pending.store(false, Ordering::Relaxed);
+        // SAFETY: the launch was checked with its first half, and its tensors are still borrowed.
+        unsafe { stream.submit(&self.rest) }
+    }
+}

@@ -1,0 +1,168 @@
+//! The sizes of an exchange, and the memory that follows from them.
+
+use crate::{
+    DType, Result,
+    device::sharing::MAX_RANKS,
+    error::require,
+    jit::Variant,
+    ops::{
+        moe::{check_experts, check_slots},
+        rules::HALVES,
+        signal::SIGNAL_BYTES,
+    },
+    template::builtin,
+};
+
+/// A whole number of pages on every device.
+const GRANULE: usize = 2 << 20;
+
+/// The sizes of an [`Exchange`](super::Exchange). They must be the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Options {
+    pub(crate) experts: usize,
+    pub(crate) top_k: usize,
+    pub(crate) hidden: usize,
+    pub(crate) max_tokens: usize,
+    pub(crate) dtype: DType,
+    pub(crate) tp: usize,
+    pub(crate) capacity: Option<usize>,
+    pub(crate) sms: Option<usize>,
+}
+
+/// A part of the scratch: where it starts, and the bytes of each of its copies.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Part {
+    pub start: usize,
+    pub bytes: usize,
+    pub copies: usize,
+}
+
+impl Options {
+    /// For the `experts` of all ranks, and up to `max_tokens` bf16 tokens from each rank in a call.
+    /// `hidden` is a multiple of 16.
+    pub fn new(experts: usize, top_k: usize, hidden: usize, max_tokens: usize) -> Self {
+        let dtype = DType::Bf16;
+        Self { experts, top_k, hidden, max_tokens, dtype, tp: 1, capacity: None, sms: None }
+    }
+
+    /// fp16 in place of bf16.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Each `tp` consecutive ranks hold shards of the same experts. A token then goes to all of
+    /// them, and their results are added.
+    pub fn tp(self, tp: usize) -> Self {
+        Self { tp, ..self }
+    }
+
+    /// Makes room for only so many rows on a rank, in place of `ranks × max_tokens` for each
+    /// expert. Only the contiguous form can then be used, and more rows fail the group.
+    pub fn capacity(self, rows: usize) -> Self {
+        Self { capacity: Some(rows), ..self }
+    }
+
+    /// The most multiprocessors to use. Ranks that share a GPU never take more than their share.
+    pub fn sms(self, sms: usize) -> Self {
+        Self { sms: Some(sms), ..self }
+    }
+
+    /// The device memory that each of so many `ranks` will take.
+    pub fn bytes(&self, ranks: usize) -> Result<usize> {
+        self.validate(ranks).map(|()| self.scratch_bytes(ranks) + self.area_bytes(ranks))
+    }
+
+    pub(crate) fn validate(&self, ranks: usize) -> Result<()> {
+        let Self { experts, top_k, hidden, max_tokens, dtype, tp, .. } = *self;
+        require!(
+            (1..=MAX_RANKS).contains(&ranks),
+            "ranks",
+            "must be 1 to {MAX_RANKS}, not {ranks}"
+        );
+        require!(
+            tp > 0 && ranks.is_multiple_of(tp),
+            "tp",
+            "must divide the {ranks} ranks, not be {tp}"
+        );
+        check_experts("experts", experts)?;
+        require!(
+            experts.is_multiple_of(ranks / tp) && experts * tp <= 8192,
+            "experts",
+            "must divide among {} ranks and, times tp, be at most 8192, not {experts}",
+            ranks / tp
+        );
+        check_slots("top_k", 0, top_k)?;
+        require!(
+            hidden.is_multiple_of(16) && (16..=1 << 20).contains(&hidden),
+            "hidden",
+            "must be a multiple of 16 up to 2^20, not {hidden}"
+        );
+        require!(
+            (1..=(1 << 20).min((1 << 32) / hidden)).contains(&max_tokens),
+            "max_tokens",
+            "must be 1 to 2^20, and make at most 2^32 elements, not {max_tokens}"
+        );
+        require!(HALVES.contains(&dtype), "dtype", "must be bf16 or fp16, not {dtype}");
+        require!(self.sms != Some(0), "sms", "must be at least 1");
+        let rows = self.area_rows(ranks);
+        require!(
+            (1..=(1 << 26).min((1 << 36) / hidden)).contains(&rows),
+            "capacity",
+            "must be 1 to 2^26 rows, of at most 2^36 elements together, not {rows}"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn local_experts(&self, ranks: usize) -> usize {
+        self.experts / (ranks / self.tp)
+    }
+
+    /// The rows of the contiguous form. Unless they are given, no routing can pass them.
+    pub(crate) fn contiguous_rows(&self, ranks: usize) -> usize {
+        self.capacity.unwrap_or(ranks * self.max_tokens * self.top_k.min(self.local_experts(ranks)))
+    }
+
+    pub(super) fn area_rows(&self, ranks: usize) -> usize {
+        self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
+    }
+
+    pub(super) fn area_bytes(&self, ranks: usize) -> usize {
+        (self.area_rows(ranks) * self.hidden * self.dtype.size()).next_multiple_of(GRANULE)
+    }
+
+    /// Combine's runs, and dispatch's lengths, places and messages, as exchange.cuh has them.
+    pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
+        let sizes = [
+            (8 * ranks * self.local_experts(ranks), 1),
+            (4 * ranks * (self.experts + 1), 2),
+            (4 * ranks * self.max_tokens * self.top_k, 2),
+            // FP8 and its scales never take more than this.
+            (self.max_tokens * self.hidden * self.dtype.size(), 2),
+        ];
+        let mut end = SIGNAL_BYTES;
+        sizes.map(|(bytes, copies)| {
+            let part = Part { start: end, bytes: bytes.next_multiple_of(128), copies };
+            end += part.bytes * copies;
+            part
+        })
+    }
+
+    pub(super) fn scratch_bytes(&self, ranks: usize) -> usize {
+        let [.., last] = self.parts(ranks);
+        (last.start + last.bytes * last.copies).next_multiple_of(GRANULE)
+    }
+
+    /// Of dispatch and of combine.
+    pub(crate) fn variants(&self, ranks: usize) -> [Variant; 2] {
+        let settings = vec![
+            ("RANKS", ranks.into()),
+            ("TP", self.tp.into()),
+            ("EXPERTS", self.experts.into()),
+            ("TOP_K", self.top_k.into()),
+            ("HIDDEN", self.hidden.into()),
+            ("DTYPE", self.dtype.into()),
+        ];
+        [&*builtin::EP_DISPATCH, &*builtin::EP_COMBINE].map(|it| Variant::new(it, settings.clone()))
+    }
+}

@@ -1,0 +1,186 @@
+//! What the plans of dispatch and combine share.
+
+use std::{borrow::Cow, time::Duration};
+
+use super::{Options, options::Part};
+use crate::{
+    DType, Result, Target, TensorView,
+    device::{Argument, Grid, RawSymmetric, RawView},
+    ops::{
+        Work,
+        rules::Checked,
+        signal::{MAX_THREADS, Seat},
+    },
+    view::DeviceId,
+};
+
+/// Bits of the kernels' argument `halves`, and its place among their arguments.
+pub(super) const SEND: i32 = 1;
+pub(super) const RECEIVE: i32 = 2;
+pub(super) const HALVES_AT: usize = 7;
+
+/// What a dispatch leaves for its combine, in the caller's tensors. It serves any number of
+/// combines, also after other dispatches.
+#[derive(Clone, Copy, Debug)]
+pub struct Handle<'a> {
+    places: TensorView<'a>,
+    runs: TensorView<'a>,
+}
+
+impl<'a> Handle<'a> {
+    /// `places` is int32 `[tokens, top_k]`, and its values are not for reading. `runs` is int64
+    /// `[local experts, ranks]`: the first row that each rank sent, times 2^32, plus their number.
+    pub fn new(places: impl Into<TensorView<'a>>, runs: impl Into<TensorView<'a>>) -> Self {
+        Self { places: places.into(), runs: runs.into() }
+    }
+}
+
+/// How a call treats the other ranks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Watch<'a> {
+    pub masked: Option<TensorView<'a>>,
+    pub waited: Option<TensorView<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Planner {
+    pub(super) seat: Seat,
+    pub options: Options,
+    pub(super) area: RawSymmetric,
+    pub(super) device: DeviceId,
+}
+
+impl Planner {
+    /// For listing kernels.
+    pub fn imaginary(target: Target, ranks: usize, options: Options) -> Result<Self> {
+        options.validate(ranks)?;
+        let memory =
+            RawSymmetric { copies: [1 << 61; _], span: 1 << 40, ..RawSymmetric::default() };
+        let seat = Seat {
+            rank: 0,
+            ranks,
+            target,
+            sms: 1,
+            shares_gpu: false,
+            deadline: Duration::ZERO,
+            status: RawView::default(),
+            scratch: memory,
+            flagged_bytes: 0,
+        };
+        Ok(Self { seat, options, area: memory, device: DeviceId::Imaginary })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.seat.ranks
+    }
+
+    pub fn local_experts(&self) -> usize {
+        self.options.local_experts(self.ranks())
+    }
+
+    pub fn contiguous_rows(&self) -> usize {
+        self.options.contiguous_rows(self.ranks())
+    }
+
+    /// Other kernels must leave the other ranks of this GPU their room too.
+    pub fn limit_sms(&self, work: &mut Work) {
+        if self.seat.shares_gpu {
+            work.sms = work.sms.min(self.seat.sms);
+        }
+    }
+
+    /// Of the experts' rows: with a part for each, or contiguous.
+    pub(super) fn rows_shape(&self, has_gaps: bool) -> (&'static [&'static str], Vec<usize>) {
+        let Options { hidden, max_tokens, .. } = self.options;
+        if has_gaps && self.options.capacity.is_none() {
+            let shape = vec![self.local_experts(), self.ranks() * max_tokens, hidden];
+            (&["local experts", "ranks x max_tokens", "hidden"], shape)
+        } else {
+            (&["capacity", "hidden"], vec![self.contiguous_rows(), hidden])
+        }
+    }
+
+    /// This rank's area, as rows.
+    pub fn area<'a>(&self, has_gaps: bool) -> Result<TensorView<'a>> {
+        let address = self.area.copies[self.seat.rank];
+        TensorView::new(
+            self.device,
+            address,
+            self.options.dtype,
+            &self.rows_shape(has_gaps).1,
+            None,
+        )
+    }
+
+    pub(super) fn mail(&self) -> [Argument; 4] {
+        self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
+            let (pitch, span) = (bytes as u64, (bytes * copies) as u64);
+            Argument::Symmetric(RawSymmetric { pitch, span, ..self.seat.scratch.after(start) })
+        })
+    }
+
+    /// It follows from the agreed sizes alone, as all ranks must have the same.
+    fn grid(&self) -> Grid {
+        let Options { max_tokens, top_k, hidden, .. } = self.options;
+        let pieces = max_tokens * top_k * hidden / 8;
+        let threads = if pieces >= MAX_THREADS * self.seat.sms { MAX_THREADS } else { 256 };
+        let blocks = pieces.div_ceil(threads).min(self.seat.resident_blocks(MAX_THREADS));
+        Grid { blocks, threads, cluster: 1 }
+    }
+
+    /// `kernel` is 0 for dispatch and 1 for combine.
+    pub(super) fn launch(
+        &self,
+        work: &mut Work,
+        kernel: usize,
+        terms: &[u64],
+        watch: Watch<'_>,
+        own: impl IntoIterator<Item = Argument>,
+    ) {
+        let mut arguments = self.seat.arguments([kernel as u64].iter().chain(terms).copied());
+        arguments.extend([
+            Argument::Int32(SEND | RECEIVE),
+            watch.masked.into(),
+            watch.waited.into(),
+        ]);
+        arguments.extend(own);
+        let variant = self.options.variants(self.ranks())[kernel].clone();
+        work.launch(Cow::Owned(variant), self.grid(), arguments);
+    }
+
+    /// Its places and its runs.
+    pub(super) fn check_handle<'a>(
+        &self,
+        work: &Work,
+        handle: Handle<'a>,
+        tokens: usize,
+    ) -> Result<[Checked<'a>; 2]> {
+        let places = work.check("places of the handle", handle.places)?.of_type(&[DType::Int32])?;
+        let runs = work.check("runs of the handle", handle.runs)?.of_type(&[DType::Int64])?;
+        Ok([
+            places.of_shape(&["tokens", "top_k"], &[tokens, self.options.top_k])?,
+            runs.of_shape(&["local experts", "ranks"], &[self.local_experts(), self.ranks()])?,
+        ])
+    }
+
+    pub(super) fn check_watch<'a>(
+        &self,
+        work: &Work,
+        watch: Watch<'a>,
+    ) -> Result<Vec<Checked<'a>>> {
+        [("masked", watch.masked, DType::Int32), ("waited", watch.waited, DType::Int64)]
+            .into_iter()
+            .filter_map(|(name, view, dtype)| Some((name, view?, dtype)))
+            .map(|(name, view, dtype)| {
+                work.check(name, view)?.of_type(&[dtype])?.of_shape(&["ranks"], &[self.ranks()])
+            })
+            .collect()
+    }
+}
+
+/// No two `outputs` may overlap, nor any of them an input.
+pub(super) fn check_apart(outputs: &[Checked<'_>], inputs: &[Checked<'_>]) -> Result<()> {
+    outputs.iter().enumerate().try_for_each(|(index, output)| {
+        output.writable()?.apart_from(outputs[..index].iter().chain(inputs).copied()).map(drop)
+    })
+}

@@ -1,0 +1,183 @@
+//! The layer over several ranks, each with its own tokens.
+
+use super::{
+    Layer, MAX_EXPERTS, Mlp, Routing,
+    layer::{EXPERT_NAMES, SHARED_NAMES},
+    mlp::Path,
+    routing::Chosen,
+    workspace::Cutter,
+};
+use crate::{
+    DType, Operand, Result, Stream, TensorView,
+    ep::{Combine, Dispatch, Exchange, Handle, plan::Planner},
+    error::require,
+    ops::{Work, gemm::trial},
+    view::DeviceId,
+};
+
+/// The tensors between the stages. The routed experts' results go into the exchange's area.
+struct Intermediates<'a> {
+    chosen: Chosen<'a>,
+    handle: Handle<'a>,
+    ends: TensorView<'a>,
+    routed: Path<'a>,
+    shared: Option<(Path<'a>, TensorView<'a>)>,
+}
+
+impl<'a> Layer<'a> {
+    /// Puts the whole layer on `stream` for this rank's own tokens, which may be none. They are
+    /// dispatched, multiplied by this rank's experts, and combined.
+    ///
+    /// The routed experts are this rank's share under `exchange`. With TP, only one shard may have
+    /// a bias on `down` that is not zero. Shared experts are whole on every rank. The tensors are as
+    /// for [`run`](Self::run), with a workspace of [`workspace_bytes_over`](Self::workspace_bytes_over).
+    pub fn run_over<'b>(
+        &self,
+        stream: &Stream,
+        exchange: &Exchange,
+        x: impl Into<Operand<'b>>,
+        routing: &Routing<'_>,
+        out: impl Into<Operand<'b>>,
+        workspace: impl Into<TensorView<'b>>,
+    ) -> Result<()> {
+        let (x, out, workspace) = (x.into(), out.into(), workspace.into());
+        exchange.admit(stream, x.values.extents()[1])?;
+        Work::run(stream, |work| {
+            self.plan_over(work, exchange.planner(), x, routing, out, workspace)
+        })
+    }
+
+    /// Bytes of workspace for any call over `exchange`.
+    pub fn workspace_bytes_over(&self, exchange: &Exchange) -> Result<usize> {
+        let (mut cutter, planner) = (Cutter::new(DeviceId::Imaginary, 0), exchange.planner());
+        self.cut_over(&mut cutter, planner, planner.options.max_tokens, MAX_EXPERTS)
+            .map(|_| cutter.bytes())
+    }
+
+    /// Loads every kernel that calls over `exchange` can need, and waits until all ranks have.
+    /// Without it, a rank that compiles in a call can make the others miss their deadline.
+    /// `gate` is the layer's own routing, if it has one.
+    pub fn prepare(
+        &self,
+        stream: &Stream,
+        exchange: &Exchange,
+        gate: Option<&Routing<'_>>,
+    ) -> Result<()> {
+        let (device, group) = (stream.device(), exchange.group());
+        let load = || {
+            group.check_stream(stream)?;
+            let main_loop = stream.main_loop().unwrap_or_else(|| trial::main_loop(device));
+            let variants = Work::list(device.target(), main_loop, |work| {
+                work.is_batch_invariant = stream.is_batch_invariant();
+                self.plan_every_call(work, exchange.planner(), gate)
+            })?;
+            device.kernels().get(device.backend(), variants.iter())
+        };
+        group.together("preparing a layer", load()).map(drop)
+    }
+
+    /// For listing: the largest call, with each type of token.
+    pub(crate) fn plan_every_call(
+        &self,
+        work: &mut Work,
+        planner: &Planner,
+        gate: Option<&Routing<'_>>,
+    ) -> Result<()> {
+        let options = planner.options;
+        let (tokens, hidden) = (options.max_tokens, options.hidden);
+        let mut memory = Cutter::new(DeviceId::Imaginary, 1 << 60);
+        let x = memory.matrix(options.dtype, tokens, hidden)?;
+        let ids = memory.dense(DType::Int32, &[tokens, options.top_k])?;
+        let given = Routing::given(ids, memory.dense(DType::Fp32, &[tokens, options.top_k])?, None);
+        let quantized = self.experts.cut(&mut memory, 0, tokens)?;
+        let workspace = memory.dense(DType::Uint8, &[1 << 50])?;
+        self.plan_over(work, planner, x.into(), gate.unwrap_or(&given), x.into(), workspace)?;
+        if self.mlps().iter().all(|mlp| mlp.dtype().is_fp8()) {
+            self.plan_over(work, planner, quantized, &given, x.into(), workspace)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn plan_over(
+        &self,
+        work: &mut Work,
+        planner: &Planner,
+        x: Operand<'_>,
+        routing: &Routing<'_>,
+        out: Operand<'_>,
+        workspace: TensorView<'_>,
+    ) -> Result<()> {
+        planner.limit_sms(work);
+        let (options, tokens) = (planner.options, x.values.extents()[1]);
+        let experts = routing.expert_map.map_or(options.experts, |map| map.extents()[2]);
+        let (top_k, used) = self.check_tensors(work, x, routing, out, experts)?;
+        require!(
+            top_k == options.top_k,
+            "routing",
+            "must have the exchange's top_k of {}, not {top_k}",
+            options.top_k
+        );
+        let mut cutter = Cutter::of(work, workspace, used)?;
+        let between = self.cut_over(&mut cutter, planner, tokens, experts)?;
+        cutter.check_room(format_args!("this exchange"))?;
+
+        let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
+        let mut path: Path<'_> = between.routed;
+        path.input = self.experts.sorted_like(x, path.input);
+        let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
+        (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
+        dispatch.watch.masked = routing.masked;
+        dispatch.plan(work, planner)?;
+        let results = planner.area(false)?;
+        let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts);
+        self.experts.plan_routed(work, EXPERT_NAMES, path, results, (between.ends, rows.max(1)))?;
+
+        // Here it fills the time until the slowest rank's results are ready.
+        let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
+        if let Some((mlp, (path, output))) = shared {
+            mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
+        }
+        let mut combine = Combine::new(results, weights, between.handle, out);
+        (combine.shared, combine.watch.masked) =
+            (shared.map(|(_, (_, output))| output), routing.masked);
+        combine.plan(work, planner)
+    }
+
+    /// A gate's logits cover `experts`.
+    fn cut_over(
+        &self,
+        cutter: &mut Cutter,
+        planner: &Planner,
+        tokens: usize,
+        experts: usize,
+    ) -> Result<Intermediates<'a>> {
+        let (options, rows) = (planner.options, planner.contiguous_rows());
+        let [count, _, hidden] = self.experts.gate.values.extents();
+        let wanted = [planner.local_experts(), options.hidden];
+        require!(
+            [count, hidden] == wanted,
+            EXPERT_NAMES[0],
+            "must have the exchange's local experts and hidden size, {wanted:?}, not {:?}",
+            [count, hidden]
+        );
+        let slots = [tokens, options.top_k];
+        let (ids, weights) =
+            (cutter.dense(DType::Int32, &slots)?, cutter.dense(DType::Fp32, &slots)?);
+        let places = cutter.dense(DType::Int32, &slots)?;
+        let handle = Handle::new(places, cutter.dense(DType::Int64, &[count, planner.ranks()])?);
+        let ends = cutter.dense(DType::Int32, &[count])?;
+
+        // The stages run one after another, so each tensor below is dead when the next is written.
+        let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, experts))?;
+        let shared = |mlp: Mlp<'a>, cutter: &mut Cutter| {
+            Ok((mlp.cut_dense(cutter, tokens)?, cutter.matrix(options.dtype, tokens, hidden)?))
+        };
+        let shared =
+            self.shared.map(|mlp| cutter.briefly(|cutter| shared(mlp, cutter))).transpose()?;
+        let routed = Path {
+            input: self.experts.cut(cutter, 0, rows)?,
+            hidden: self.experts.cut(cutter, 1, rows)?,
+        };
+        Ok(Intermediates { chosen: Chosen { logits, ids, weights }, handle, ends, routed, shared })
+    }
+}

@@ -1,0 +1,131 @@
+//! Where a layer's choice of experts comes from.
+
+use super::{Router, check_slots, slots_of};
+use crate::{
+    Gemm, Operand, Result, TensorView,
+    error::require,
+    ops::{Work, rules::Checked},
+};
+
+/// Where a call's experts come from.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Routing<'a> {
+    source: Source<'a>,
+    is_weighted: bool,
+    pub(super) expert_map: Option<TensorView<'a>>,
+    pub(super) masked: Option<TensorView<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Source<'a> {
+    Gate { weight: TensorView<'a>, bias: Option<TensorView<'a>>, router: Router<'a> },
+    Given { ids: TensorView<'a>, weights: TensorView<'a>, invalid_ids: Option<TensorView<'a>> },
+}
+
+impl<'a> Routing<'a> {
+    /// From the fp32 logits `x × weightᵀ + bias`. `weight` is `[experts, hidden]`, of the type of
+    /// `x`, and `bias` is fp32 `[experts]`.
+    pub fn gate(
+        weight: impl Into<TensorView<'a>>,
+        bias: Option<TensorView<'a>>,
+        router: Router<'a>,
+    ) -> Self {
+        Self::from(Source::Gate { weight: weight.into(), bias, router })
+    }
+
+    /// From the caller's `ids` and `weights`, both `[tokens, top_k]`. [`sort`](super::sort()) says
+    /// what becomes of ids that name no expert, and how `invalid_ids` counts them.
+    pub fn given(
+        ids: impl Into<TensorView<'a>>,
+        weights: impl Into<TensorView<'a>>,
+        invalid_ids: Option<TensorView<'a>>,
+    ) -> Self {
+        Self::from(Source::Given { ids: ids.into(), weights: weights.into(), invalid_ids })
+    }
+
+    /// The chosen experts' results are added as they are, without their weights.
+    pub fn unweighted(self) -> Self {
+        Self { is_weighted: false, ..self }
+    }
+
+    /// For calls over an exchange: see [`Dispatch::expert_map`](crate::ep::Dispatch::expert_map).
+    pub fn expert_map(self, map: impl Into<TensorView<'a>>) -> Self {
+        Self { expert_map: Some(map.into()), ..self }
+    }
+
+    /// For calls over an exchange: see [`Dispatch::masked`](crate::ep::Dispatch::masked).
+    pub fn masked(self, ranks: impl Into<TensorView<'a>>) -> Self {
+        Self { masked: Some(ranks.into()), ..self }
+    }
+
+    fn from(source: Source<'a>) -> Self {
+        Self { source, is_weighted: true, expert_map: None, masked: None }
+    }
+
+    /// Gives the top-k, and adds the caller's tensors to `used`. A gate must cover `experts`.
+    pub(super) fn check<'b>(
+        &self,
+        work: &Work,
+        x: Operand<'_>,
+        experts: usize,
+        used: &mut Vec<Checked<'b>>,
+    ) -> Result<usize>
+    where
+        'a: 'b,
+    {
+        let [_, tokens, hidden] = x.values.extents();
+        match self.source {
+            Source::Gate { weight, router, .. } => {
+                require!(
+                    !x.values.dtype().is_fp8(),
+                    "x",
+                    "must be bf16 or fp16 for the gate; FP8 tokens need given routing"
+                );
+                work.check("gate weight", weight)?
+                    .of_type(&[x.values.dtype()])?
+                    .of_shape(&["experts", "hidden"], &[experts, hidden])?;
+                check_slots("router", tokens, router.top_k).map(|()| router.top_k)
+            }
+            Source::Given { ids, weights, .. } => {
+                let ids = work.check("ids", ids)?;
+                let (_, top_k) = slots_of(ids)?;
+                used.extend([
+                    ids.of_shape(&["tokens", "top_k"], &[tokens, top_k])?,
+                    work.check("weights", weights)?,
+                ]);
+                Ok(top_k)
+            }
+        }
+    }
+
+    /// The ids, the weights if they count, and the counter of invalid ids.
+    pub(super) fn plan(
+        &self,
+        work: &mut Work,
+        x: Operand<'_>,
+        Chosen { logits, ids, weights }: Chosen<'a>,
+    ) -> Result<(TensorView<'a>, Option<TensorView<'a>>, Option<TensorView<'a>>)> {
+        let (ids, weights, invalid_ids) = match self.source {
+            Source::Given { ids, weights, invalid_ids } => (ids, weights, invalid_ids),
+            Source::Gate { .. } if ids.is_empty() => (ids, weights, None),
+            Source::Gate { weight, bias, router } => {
+                let product = Gemm::new(x, weight, logits);
+                (bias.map_or(product, |bias| product.bias(bias)))
+                    .named(["x", "gate weight", "", "workspace"])
+                    .plan(work)?;
+                router.plan(work, logits, ids, weights)?;
+                (ids, weights, None)
+            }
+        };
+        Ok((ids, self.is_weighted.then_some(weights), invalid_ids))
+    }
+}
+
+/// Room for a gate's results.
+#[derive(Clone, Copy)]
+pub(super) struct Chosen<'a> {
+    pub logits: TensorView<'a>,
+    pub ids: TensorView<'a>,
+    pub weights: TensorView<'a>,
+}

@@ -1,0 +1,98 @@
+// What dispatch and combine agree on.
+//
+// Rows are fetched, not sent: a rank leaves them in its own memory and tells the others where. So
+// they need no room for each sender, and go from the link straight to their final place.
+#pragma once
+#include "include/signal.cuh"
+
+// clang-format off
+using Element = {{DTYPE}};
+constexpr int RANKS = {{RANKS}};
+constexpr int TP = {{TP}};
+constexpr int EXPERTS = {{EXPERTS}};
+constexpr int TOP_K = {{TOP_K}};
+constexpr int HIDDEN = {{HIDDEN}};
+// clang-format on
+
+static_assert(RANKS % TP == 0 && EXPERTS % (RANKS / TP) == 0, "ranks must share out the experts");
+constexpr int LOCAL_EXPERTS = EXPERTS / (RANKS / TP);
+
+// Bits of the argument `halves`.
+enum Half { SEND = 1, RECEIVE = 2 };
+
+// A run is the rows that one rank sends to one expert, in the order of its tokens. A slot's place
+// is its expert above its position in that run, or negative if it has none.
+constexpr int POSITION_BITS = 20;
+WS_INLINE int place_of(int expert, int position) { return expert << POSITION_BITS | position; }
+WS_INLINE int expert_at(int place) { return place >> POSITION_BITS; }
+WS_INLINE int position_at(int place) { return place & ((1 << POSITION_BITS) - 1); }
+
+// A run as DeepEP gives it: its first row above its length.
+WS_INLINE int64 run_of(int first, int length) {
+  return static_cast<int64>(first) << 32 | static_cast<uint32>(length);
+}
+WS_INLINE int first_of(int64 run) { return run >> 32; }
+WS_INLINE int length_of(int64 run) { return static_cast<int>(run); }
+
+using Piece = Vector<uint32, 4>;
+// Pieces that a lane has in flight when it copies, and those of its warp.
+constexpr int DEPTH = 4;
+constexpr int CHUNK = DEPTH * WARP_SIZE;
+
+WS_INLINE int warp_count() { return block_count() * thread_count() / WARP_SIZE; }
+// Neighbours are in different blocks, so that a few items still reach many multiprocessors.
+WS_INLINE int warp_number() { return thread_index() / WARP_SIZE * block_count() + block_index(); }
+
+// One warp's part of a row of `pieces`.
+struct Chunk {
+  WS_INLINE Chunk(const void* row, int index, int pieces)
+      : first(index * CHUNK + lane_index()), pieces(pieces) {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i)
+      if (first + i * WARP_SIZE < pieces)
+        held[i] = load<4>(static_cast<const uint32*>(row) + 4 * (first + i * WARP_SIZE));
+  }
+
+  WS_INLINE void write_to(void* row) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i)
+      if (first + i * WARP_SIZE < pieces)
+        store(static_cast<uint32*>(row) + 4 * (first + i * WARP_SIZE), held[i]);
+  }
+
+ private:
+  const int first, pieces;
+  Piece held[DEPTH] = {};
+};
+
+// A buffer of which calls use two in turn, `pitch` bytes apart.
+template <class T>
+WS_INLINE T* in_turn(const Symmetric& buffer, int holder, const Call<RANKS>& call) {
+  return reinterpret_cast<T*>(buffer.at[holder] + call.epoch() % 2 * buffer.pitch);
+}
+
+// A token as it waits to be fetched: its values, and if they are FP8 then its scales.
+constexpr int SCALES = ceil_div(HIDDEN, SCALE_BLOCK);
+constexpr int MESSAGE_BYTES = HIDDEN * sizeof(Element);
+
+// What dispatch leaves for the other ranks.
+struct Mail {
+  // By sender: the length of its run for each of all experts, and then its number of tokens.
+  const Symmetric& lengths;
+  // By sender, token and slot: the place, if the holder has its expert.
+  const Symmetric& places;
+  // The holder's own tokens.
+  const Symmetric& messages;
+  const int max_tokens;
+  const Call<RANKS>& call;
+
+  WS_INLINE int* lengths_at(int holder, int sender) const {
+    return in_turn<int>(lengths, holder, call) + sender * (EXPERTS + 1);
+  }
+  WS_INLINE int* places_at(int holder, int sender, int token) const {
+    return in_turn<int>(places, holder, call) + (sender * max_tokens + token) * TOP_K;
+  }
+  WS_INLINE uint8* message_at(int holder, int token) const {
+    return in_turn<uint8>(messages, holder, call) + static_cast<int64>(token) * MESSAGE_BYTES;
+  }
+};

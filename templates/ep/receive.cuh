@@ -1,0 +1,134 @@
+// The second half of a dispatch: laying out the runs, and fetching each token once for all its
+// rows.
+#pragma once
+#include "ep/exchange.cuh"
+
+// Rows are in order of expert, then of sender, then of token. Each block works this out for itself.
+struct Layout {
+  // By sender and local expert: where its run starts among the expert's rows.
+  int starts[RANKS][LOCAL_EXPERTS];
+  // Each expert's rows; or, where rows have no gaps, where they start, and then their number.
+  int experts[LOCAL_EXPERTS + 1];
+  int tokens[RANKS];
+};
+
+struct Results {
+  // [experts, rows, ..] with a count for each expert, or [rows, ..] with ends.
+  View<uint8> values;
+  View<fp32> scales;
+  View<int32> packed_scales;
+  View<int32> sources;
+  View<int32> counts;
+  View<int64> runs;
+  View<int32> received;
+  bool has_gaps;
+  // Rows of one expert if there are gaps, and else of all.
+  int capacity;
+};
+
+WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Results& results) {
+  const int rank = mail.call.rank, first_expert = rank / TP * LOCAL_EXPERTS;
+  const auto length = [&](int sender, int index) {
+    return absent >> sender & 1 ? 0
+                                : clamp(mail.lengths_at(rank, sender)[index], 0, mail.max_tokens);
+  };
+  if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
+  for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
+    int rows = 0;
+#pragma unroll
+    for (int sender = 0; sender < RANKS; ++sender) {
+      layout.starts[sender][expert] = rows;
+      rows += length(sender, first_expert + expert);
+    }
+    layout.experts[expert] = rows;
+  }
+  sync_block();
+  if (!results.has_gaps && thread_index() < WARP_SIZE)
+    counts_to_starts<LOCAL_EXPERTS>(layout.experts);
+  sync_block();
+
+  // The last block has the fewest tokens to fetch.
+  if (block_index() != block_count() - 1) return;
+  for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
+    const int start = results.has_gaps ? 0 : layout.experts[expert];
+    const int end = layout.experts[expert + !results.has_gaps];
+    results.counts(expert) = lesser(end, results.capacity);
+    if (results.received.data) results.received(expert) += end - start;
+#pragma unroll 1
+    for (int sender = 0; sender < RANKS; ++sender) {
+      const int first = start + layout.starts[sender][expert];
+      const int next = sender + 1 < RANKS ? start + layout.starts[sender + 1][expert] : end;
+      results.runs(expert, sender) = run_of(first, next - first);
+    }
+  }
+  // Every rank has all the lengths, and so finds the same rank that lacks room.
+  for (int owner = 0; !results.has_gaps && thread_index() < WARP_SIZE && owner < RANKS;
+       owner += TP) {
+    int rows = 0;
+    for (int i = lane_index(); i < RANKS * LOCAL_EXPERTS; i += WARP_SIZE)
+      rows += length(i / LOCAL_EXPERTS, owner / TP * LOCAL_EXPERTS + i % LOCAL_EXPERTS);
+    if (running_sum(rows) > results.capacity && lane_index() == WARP_SIZE - 1)
+      mail.call.refuse(TOO_MANY_ROWS, owner);
+  }
+}
+
+// The exponents of four scales from `first` on, the first in the lowest byte.
+WS_INLINE int packed_exponents(const float* scales, int first) {
+  uint32 bytes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (first + i < SCALES) bytes |= (bit_cast<uint32>(scales[first + i]) >> 23 & 0xff) << 8 * i;
+  return bytes;
+}
+
+// Calls `write(expert, row)` with the values of each lane in `slots`.
+template <class Write>
+WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
+#pragma unroll 1
+  for (; slots != 0; slots &= slots - 1) {
+    const int slot = count_lanes(~slots & (slots - 1));
+    write(from_lane(expert, slot), from_lane(row, slot));
+  }
+}
+
+WS_INLINE void fetch_tokens(const Layout& layout, const Mail& mail, int pieces,
+                            const Results& results) {
+  const int rank = mail.call.rank, lane = lane_index();
+  const int most_tokens = warp_max(lane < RANKS ? layout.tokens[lane] : 0);
+  const int chunks = ceil_div(pieces, CHUNK);
+  for (int item = warp_number(); item < most_tokens * RANKS * chunks; item += warp_count()) {
+    const int chunk = item % chunks, token = item / chunks / RANKS,
+              sender = (item / chunks + rank) % RANKS;
+    if (token >= layout.tokens[sender]) continue;
+    const int place = lane < TOP_K ? mail.places_at(rank, sender, token)[lane] : -1;
+    const int own_expert = greater(expert_at(place), 0) % LOCAL_EXPERTS;
+    const int own_row = (results.has_gaps ? 0 : layout.experts[own_expert]) +
+                        layout.starts[sender][own_expert] + position_at(place);
+    const uint32 slots = lanes_where(place >= 0 && own_row < results.capacity);
+    if (slots == 0) continue;
+
+    const uint8* message = mail.message_at(sender, token);
+    const Chunk held(message, chunk, pieces);
+    // The last chunk is the shortest, so it also brings the scales.
+    const float* scales = reinterpret_cast<const float*>(message + HIDDEN);
+    const int words = results.scales.data          ? SCALES
+                      : results.packed_scales.data ? ceil_div(SCALES, 4)
+                                                   : 0;
+    for (int first = 0; chunk == chunks - 1 && first < words; first += WARP_SIZE) {
+      const int index = lesser(first + lane, words - 1);
+      const int word =
+          results.scales.data ? bit_cast<int>(scales[index]) : packed_exponents(scales, 4 * index);
+      for_each_row(slots, own_expert, own_row, [&](int expert, int row) {
+        if (first + lane >= words) return;
+        if (results.scales.data)
+          results.scales(expert, row, index) = bit_cast<float>(word);
+        else
+          results.packed_scales(expert, row, index) = word;
+      });
+    }
+    for_each_row(slots, own_expert, own_row, [&](int expert, int row) {
+      held.write_to(results.values.row(expert, row));
+      if (chunk == 0 && lane == 0 && results.sources.data) results.sources(expert, row) = token;
+    });
+  }
+}

@@ -1,0 +1,129 @@
+// The first half of a dispatch: giving each slot its place, and leaving the tokens to be fetched.
+#pragma once
+#include "ep/exchange.cuh"
+
+// The experts that slots name. -1 is an unused slot, and any other negative number a bad id.
+struct Choices {
+  View<const int32> ids;
+  bool are_wide;
+  View<const int32> map;
+  int known_ids;
+
+  WS_INLINE int operator()(int token, int slot) const {
+    const int id = read_index(&ids(token, slot), are_wide);
+    if (id < 0 || id >= known_ids) return id == -1 ? -1 : -2;
+    const int expert = map.data ? map(id) : id;
+    return expert < EXPERTS ? expert : -2;
+  }
+};
+
+// Adds the rows of the first `tokens` to `lengths`. An expert that a token repeats gets one.
+WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
+  for (int token = thread_index(); token < tokens; token += thread_count()) {
+    int experts[TOP_K];
+#pragma unroll
+    for (int slot = 0; slot < TOP_K; ++slot) experts[slot] = choices(token, slot);
+#pragma unroll
+    for (int slot = 0; slot < TOP_K; ++slot) {
+      bool is_new = experts[slot] >= 0;
+#pragma unroll
+      for (int earlier = 0; earlier < slot; ++earlier) is_new &= experts[earlier] != experts[slot];
+      if (is_new) count_one_shared(&lengths[experts[slot]]);
+    }
+  }
+}
+
+// One warp goes on from there, with a lane for each slot, and tells the other ranks.
+WS_INLINE void place_slots(const Choices& choices, int first, int end, int* lengths,
+                           const Mail& mail, uint32 absent, View<int32> places,
+                           View<int32> invalid_ids) {
+  constexpr int AHEAD = 4;
+  const int slot = lane_index();
+  for (; first < end; first += AHEAD) {
+    int experts[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      experts[i] = slot < TOP_K && first + i < end ? choices(first + i, slot) : -1;
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const int token = first + i, expert = experts[i];
+      bool is_new = expert >= 0;
+#pragma unroll
+      for (int earlier = 0; earlier < TOP_K - 1; ++earlier)
+        is_new &= from_lane(expert, earlier) != expert || earlier >= slot;
+      const int place = expert >= 0 ? place_of(expert, lengths[expert]) : -1;
+      sync_warp();
+      if (is_new) ++lengths[expert];
+      sync_warp();
+      if (slot >= TOP_K || token >= end) continue;
+      if (expert < -1 && invalid_ids.data) count_one(invalid_ids.data);
+      places(token, slot) = place;
+#pragma unroll 1
+      for (int peer = 0; peer < RANKS; ++peer)
+        if (!(absent >> peer & 1))
+          mail.places_at(peer, mail.call.rank, token)[slot] =
+              is_new && expert / LOCAL_EXPERTS == peer / TP ? place : -1;
+    }
+  }
+}
+
+// How tokens become messages.
+enum Cast { COPY, EXACT_SCALES, POWERS_OF_TWO, GIVEN_SCALE };
+
+// By DeepEP's rule, so that the bits are the same as there. All lanes take part.
+WS_INLINE Vector<NativeFp8, 16> to_fp8(const Vector<Element, 16>& piece, Cast cast, float& scale) {
+  constexpr float LARGEST = FP8_MAX<NativeFp8>;
+  float values[16], largest = 1e-4f;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    values[i] = widen(piece.at[i]);
+    largest = max_of(largest, magnitude(values[i]));
+  }
+  largest = max_across_lanes<1, SCALE_BLOCK / 16>(largest);
+  if (cast != GIVEN_SCALE) scale = largest * (1.0f / LARGEST);
+  if (cast == POWERS_OF_TWO)
+    scale = bit_cast<float>((bit_cast<uint32>(scale) + 0x7fffff) & 0x7f800000);
+  const float factor =
+      (cast == EXACT_SCALES ? LARGEST : 1.0f) / (cast == EXACT_SCALES ? largest : scale);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) values[i] *= factor;
+  return narrow<NativeFp8>(values);
+}
+
+// For all warps of the grid but each block's first. `pieces` is the size of a message's values.
+WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast cast, int tokens,
+                              int pieces, const Mail& mail) {
+  const int first = warp_number() - block_count(), warps = warp_count() - block_count();
+  const auto scales_in = [](uint8* message) { return reinterpret_cast<float*>(message + HIDDEN); };
+  if (cast == COPY) {
+    const int chunks = ceil_div(pieces, CHUNK);
+    for (int item = first; item < tokens * chunks; item += warps) {
+      const int token = item / chunks, chunk = item % chunks;
+      uint8* message = mail.message_at(mail.call.rank, token);
+      Chunk(x.row(token), chunk, pieces).write_to(message);
+      for (int i = lane_index(); scales.data && chunk == 0 && i < SCALES; i += WARP_SIZE)
+        scales_in(message)[i] = scales(token, i);
+    }
+    return;
+  }
+
+  constexpr int AT_ONCE = 2, STEP = 16 * WARP_SIZE, CHUNKS = ceil_div(HIDDEN, AT_ONCE * STEP);
+  for (int item = first; item < tokens * CHUNKS; item += warps) {
+    const int token = item / CHUNKS, start = item % CHUNKS * AT_ONCE * STEP + 16 * lane_index();
+    uint8* message = mail.message_at(mail.call.rank, token);
+    Vector<Element, 16> held[AT_ONCE] = {};
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+      if (start + i * STEP < HIDDEN)
+        held[i] = load<16>(reinterpret_cast<const Element*>(x.row(token)) + start + i * STEP);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const int column = start + i * STEP;
+      float scale = cast == GIVEN_SCALE ? scales(0) : 0.0f;
+      const Vector<NativeFp8, 16> values = to_fp8(held[i], cast, scale);
+      if (column >= HIDDEN) continue;
+      store(reinterpret_cast<NativeFp8*>(message) + column, values);
+      if (column % SCALE_BLOCK == 0) scales_in(message)[column / SCALE_BLOCK] = scale;
+    }
+  }
+}
