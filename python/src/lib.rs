@@ -1,5 +1,7 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
+mod engram;
+mod ep;
 mod gemm;
 mod group;
 mod model;
@@ -62,10 +64,15 @@ mod _native {
     #[pymodule_export]
     use crate::{
         Error, RankError,
+        engram::Table,
+        ep::{Exchange, Half, exchange_bytes},
         gemm::{gemm, pack, quantize, to_fnuz},
         group::{Collectives, Group, Memory},
         model::{load, preload},
-        moe::{combine, layer, mlp, mlp_workspace_bytes, route, scatter, sort, workspace_bytes},
+        moe::{
+            combine, layer, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,
+            workspace_bytes,
+        },
         mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize},
         stats,
         tensor::{emulate, takes_fnuz},

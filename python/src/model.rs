@@ -30,12 +30,13 @@ pub fn preload(
 #[pyfunction]
 pub fn load<'py>(
     folder: PathBuf,
-    ranks: (usize, usize),
+    ranks: (usize, usize, bool),
     layer_and_rank: [usize; 2],
     like: &Object<'py>,
     place: &Object<'py>,
 ) -> PyResult<String> {
     let stream = stream("device", like, None)?;
+    let (ep, tp, own_tokens) = ranks;
     let (mut raised, place) = (None, place.as_unbound());
     let place = |name: &str, dtype: warpsmith::DType, shape: &[usize]| {
         let placed = Python::attach(|py| {
@@ -46,7 +47,7 @@ pub fn load<'py>(
             warpsmith::Error::Unavailable(String::new())
         })
     };
-    let model = || Model::open(&folder)?.sharded(ranks.0, ranks.1);
+    let model = || Model::open(&folder)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
     let loaded = like.py().detach(|| model()?.load_into(&stream, &folder, layer_and_rank, place));
     loaded.map_err(|error| raised.unwrap_or_else(|| to_python(error)))
 }

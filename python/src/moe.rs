@@ -1,10 +1,14 @@
 //! The MoE layer and its stages.
 
 use pyo3::{exceptions::PyValueError, prelude::*};
-use warpsmith::moe::{self, Layer, Mlp, Router, Routing, Scoring};
+use warpsmith::{
+    ep,
+    moe::{self, Layer, Mlp, Router, Routing, Scoring},
+};
 
 use crate::{
     Object,
+    ep::Exchange,
     gemm::activation,
     launch,
     tensor::{Options, operand, optional_view, stream, stream_with, view},
@@ -91,23 +95,75 @@ pub fn mlp<'py>(
     launch(py, || mlp.run(&stream, x, out, workspace))
 }
 
-/// The routed experts, the shared ones, and what the first are part of.
+/// The routed experts, the shared ones, what the first are part of, and how they reach the rest.
 #[derive(FromPyObject)]
-pub struct LayerFields<'py>(MlpFields<'py>, Option<MlpFields<'py>>, Option<(usize, usize)>);
+pub struct LayerFields<'py>(
+    MlpFields<'py>,
+    Option<MlpFields<'py>>,
+    Option<(usize, usize)>,
+    Option<Spread<'py>>,
+);
+
+/// An exchange, an expert map and the masked ranks.
+type Spread<'py> = (Bound<'py, Exchange>, Option<Object<'py>>, Option<Object<'py>>);
 
 impl<'py> LayerFields<'py> {
     fn layer(&self) -> PyResult<Layer<'py>> {
-        let Self(experts, shared, part_of) = self;
+        let Self(experts, shared, part_of, _) = self;
         let experts = experts.mlp(["experts.gate", "experts.up", "experts.down"])?;
         let shared = shared.as_ref().map(|it| it.mlp(["shared.gate", "shared.up", "shared.down"]));
         let layer = Layer::new(experts, shared.transpose()?).map_err(to_python)?;
         part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all)).map_err(to_python)
     }
+
+    fn exchange(&self) -> Option<&ep::Exchange> {
+        self.3.as_ref().map(|(exchange, ..)| &exchange.get().0)
+    }
+
+    fn routing(&self, fields: &RoutingFields<'py>) -> PyResult<Routing<'py>> {
+        let mut routing = match fields {
+            RoutingFields::Gate((weight, bias), router) => {
+                let bias = optional_view("gate_bias", bias.as_ref())?;
+                Routing::gate(view("gate weight", weight)?, bias, router.router()?)
+            }
+            RoutingFields::Given(ids, weights, invalid_ids) => Routing::given(
+                view("ids", ids)?,
+                view("weights", weights)?,
+                optional_view("invalid_ids", invalid_ids.as_ref())?,
+            ),
+        };
+        if let Some((_, map, masked)) = &self.3 {
+            routing = optional_view("expert_map", map.as_ref())?
+                .into_iter()
+                .fold(routing, Routing::expert_map);
+            routing = optional_view("masked", masked.as_ref())?
+                .into_iter()
+                .fold(routing, Routing::masked);
+        }
+        Ok(routing)
+    }
 }
 
 #[pyfunction]
 pub fn workspace_bytes(layer: LayerFields<'_>, tokens: usize, top_k: usize) -> PyResult<usize> {
-    layer.layer()?.workspace_bytes(tokens, top_k).map_err(to_python)
+    let (exchange, layer) = (layer.exchange(), layer.layer()?);
+    let bytes = exchange
+        .map_or_else(|| layer.workspace_bytes(tokens, top_k), |it| layer.workspace_bytes_over(it));
+    bytes.map_err(to_python)
+}
+
+/// Only a layer over an exchange needs it.
+#[pyfunction]
+pub fn prepare<'py>(
+    layer: LayerFields<'py>,
+    gate: Option<RoutingFields<'py>>,
+    like: &Object<'py>,
+    options: Options,
+) -> PyResult<()> {
+    let (stream, gate) =
+        (stream_with("device", like, options)?, gate.map(|it| layer.routing(&it)).transpose()?);
+    let (exchange, layer) = (layer.exchange(), layer.layer()?);
+    launch(like.py(), || exchange.map_or(Ok(()), |it| layer.prepare(&stream, it, gate.as_ref())))
 }
 
 /// Told apart by their lengths.
@@ -127,22 +183,15 @@ pub fn layer<'py>(
     workspace: &Object<'py>,
     options: Options,
 ) -> PyResult<()> {
-    let (py, stream, layer) = (x.py(), stream_with("x", x, options)?, layer.layer()?);
-    let routing = match &routing {
-        RoutingFields::Gate((weight, bias), router) => {
-            let bias = optional_view("gate_bias", bias.as_ref())?;
-            Routing::gate(view("gate weight", weight)?, bias, router.router()?)
-        }
-        RoutingFields::Given(ids, weights, invalid_ids) => Routing::given(
-            view("ids", ids)?,
-            view("weights", weights)?,
-            optional_view("invalid_ids", invalid_ids.as_ref())?,
-        ),
-    };
+    let (py, stream, routing) = (x.py(), stream_with("x", x, options)?, layer.routing(&routing)?);
+    let (exchange, layer) = (layer.exchange(), layer.layer()?);
     let routing = if is_weighted { routing } else { routing.unweighted() };
     let (x, out, workspace) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
-    launch(py, || layer.run(&stream, x, &routing, out, workspace))
+    launch(py, || match exchange {
+        Some(exchange) => layer.run_over(&stream, exchange, x, &routing, out, workspace),
+        None => layer.run(&stream, x, &routing, out, workspace),
+    })
 }
 
 #[pyfunction]

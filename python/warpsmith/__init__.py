@@ -5,7 +5,7 @@ CUDA graph. A bad argument raises ValueError or TypeError before anything is lau
 backward pass.
 """
 
-from . import _native, moe, mxfp4
+from . import _native, engram, ep, moe, mxfp4
 from ._collectives import Collectives
 from ._gemm import ClampedSilu, gemm, pack, quantize, to_fnuz
 from ._group import Group
@@ -21,6 +21,8 @@ __all__ = [
     "Stats",
     "__version__",
     "emulate",
+    "engram",
+    "ep",
     "gemm",
     "moe",
     "mxfp4",

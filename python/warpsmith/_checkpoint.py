@@ -27,12 +27,14 @@ _TYPES = {
 class Share:
     """Its tensors by name, and in `facts` what the config says besides."""
 
-    def __init__(self, ep: int, tp: int, rank: int, device: torch.device | str | int) -> None:
+    def __init__(
+        self, ep: int, tp: int, rank: int, own_tokens: bool, device: torch.device | str | int
+    ) -> None:
         import torch
 
         require_counts(1, ep=ep, tp=tp)
         require_counts(0, rank=rank)
-        self._ranks, self._rank = (ep, tp), rank
+        self._ranks, self._rank = (ep, tp, own_tokens), rank
         self._like = torch.empty(0, device=device)
         self.tensors: dict[str, torch.Tensor] = {}
         self.facts: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from . import _native
-from ._group import Group
+from ._group import Group, require_group
 from ._torch import require_counts, torch, values_of
 
 if TYPE_CHECKING:
@@ -43,8 +43,6 @@ class Collectives:
         algorithm: str | None = None,
         sms: int | None = None,
     ) -> None:
-        if not isinstance(group, Group):
-            raise TypeError(f"group: must be a warpsmith.Group, not {type(group).__name__}")
         require_counts(1, scratch_bytes=scratch_bytes, sms=1 if sms is None else sms)
         listed = [dtypes] if isinstance(dtypes, (str, torch().dtype)) else dtypes
         settings = {
@@ -55,7 +53,7 @@ class Collectives:
             "algorithm": algorithm,
             "sms": sms,
         }
-        self._group = group
+        self._group = require_group(group)
         self._native = _native.Collectives(group._native, group._like, settings)
 
     @property

@@ -75,33 +75,43 @@ class Group:
         It takes whole pages, of 2 MiB on NVIDIA GPUs, and freeing it waits for the device. So make
         a few large ones at the start, and use parts of them.
         """
-        import torch
-
         extents = [shape] if isinstance(shape, int) else list(shape)
         for extent in extents:
             require_counts(0, shape=extent)
-        size = math.prod(extents) * dtype.itemsize
-        lent = max(size, 16)
-        memory = self._native.zeros(self._like, min(lent, 1 << 62))
-        if self.device.type == "cpu":
-            array: Any = (ctypes.c_uint8 * lent).from_address(memory.address)
-            array.owner = memory
-            whole = torch.frombuffer(array, dtype=torch.uint8)
-        else:
-            whole = torch.as_tensor(_Lender(memory, lent), device=self.device)
-        return whole[:size].view(dtype).view(extents)
+        memory = self._native.zeros(self._like, min(math.prod(extents) * dtype.itemsize, 1 << 62))
+        return lend(memory, memory.address, extents, dtype, self.device)
 
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size} on {self.device})"
 
 
-class _Lender:
-    """PyTorch keeps this, and so the memory, for as long as any tensor lies in it."""
+def require_group(group: Group) -> Group:
+    if not isinstance(group, Group):
+        raise TypeError(f"group: must be a warpsmith.Group, not {type(group).__name__}")
+    return group
 
-    def __init__(self, memory: _native.Memory, size: int) -> None:
-        self.memory = memory
-        data = (memory.address, False)
-        self.__cuda_array_interface__ = dict(shape=(size,), typestr="|u1", data=data, version=2)
+
+def lend(
+    owner: object, address: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A tensor in the pages of `owner`, which lives as long as any part of the tensor does."""
+    import torch
+
+    size = math.prod(shape) * dtype.itemsize
+    lent = max(size, 16)
+    if device.type == "cpu":
+        array: Any = (ctypes.c_uint8 * lent).from_address(address)
+        array.owner = owner
+        whole = torch.frombuffer(array, dtype=torch.uint8)
+    else:
+        described = {"shape": (lent,), "typestr": "|u1", "data": (address, False), "version": 2}
+        whole = torch.as_tensor(_Lender(owner, described), device=device)
+    return whole[:size].view(dtype).view(shape)
+
+
+class _Lender:
+    def __init__(self, owner: object, described: dict[str, object]) -> None:
+        self.owner, self.__cuda_array_interface__ = owner, described
 
 
 def _empty(device: Device) -> torch.Tensor:

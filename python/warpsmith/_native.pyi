@@ -8,7 +8,9 @@ from ._torch import Operand, Weights
 from .moe import Mlp, Router
 
 Options: TypeAlias = tuple[int | None, bool]
-Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None]
+Spread: TypeAlias = tuple[Exchange, Tensor | None, Tensor | None]
+Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, Spread | None]
+Pair: TypeAlias = tuple[Tensor, Tensor | None]
 Routing: TypeAlias = (
     tuple[tuple[Tensor, Tensor | None], Router] | tuple[Tensor, Tensor, Tensor | None]
 )
@@ -42,13 +44,53 @@ class Collectives:
     def all_gather(self, input: Tensor, out: Tensor) -> None: ...
     def barrier(self, like: Tensor) -> None: ...
 
+class Half:
+    def finish(self, like: Tensor) -> None: ...
+
+class Exchange:
+    def __init__(self, group: Group, like: Tensor, sizes: Mapping[str, object]) -> None: ...
+    def bytes_and_capacity(self) -> tuple[int, int]: ...
+    def area(self, is_contiguous: bool) -> tuple[int, list[int]]: ...
+    def dispatch(
+        self,
+        given: tuple[Pair, Tensor],
+        results: tuple[Pair, Tensor, tuple[Tensor, Tensor]],
+        optional: tuple[Tensor | None, ...],
+        flags: tuple[bool, bool],
+        /,
+    ) -> Half | None: ...
+    def combine(
+        self,
+        given: tuple[Tensor, Tensor | None, tuple[Tensor, Tensor]],
+        out: Pair,
+        optional: tuple[Tensor | None, ...],
+        is_split: bool,
+        /,
+    ) -> Half | None: ...
+
+class Table:
+    def __init__(
+        self, group: Group, like: Tensor, dtype: str, shape: tuple[int, int], on_host: bool
+    ) -> None: ...
+    def write(self, first: int, values: Tensor) -> None: ...
+    def fetch(
+        self,
+        tensors: tuple[Tensor, Tensor],
+        scales: tuple[Tensor, Tensor] | None,
+        invalid: Tensor | None,
+        manner: tuple[int | None, bool],
+        /,
+    ) -> Half | None: ...
+
+def exchange_bytes(sizes: Mapping[str, object], ranks: int) -> int: ...
+def prepare(layer: Parts, gate: Routing | None, like: Tensor, options: Options) -> None: ...
 def stats() -> tuple[int, int, int, int, int, int, float]: ...
 def preload(
     config: str, ranks: tuple[int, int], max_tokens: int, batch_invariant: bool, like: Tensor
 ) -> int: ...
 def load(
     folder: str,
-    ranks: tuple[int, int],
+    ranks: tuple[int, int, bool],
     layer_and_rank: tuple[int, int],
     like: Tensor,
     place: Callable[[str, str, list[int]], Tensor],

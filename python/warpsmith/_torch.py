@@ -51,7 +51,7 @@ def values_of(name: str, operand: Weights) -> Tensor:
     return values
 
 
-def require_counts(least: int, **counts: int) -> None:
+def require_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or not least <= count < 2**32:
             raise ValueError(f"{name}: must be a whole number from {least} up, not {count!r}")

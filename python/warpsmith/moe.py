@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer on one GPU: `Layer` as one call, and its stages on their own."""
+"""A mixture-of-experts layer: `Layer` as one call, on one GPU or several, and its stages."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ._torch import Operand, Out, new_operand, result_type, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
+
+    from .ep import Exchange
 
 __all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort"]
 
@@ -57,6 +59,10 @@ class Layer:
             and the others add nothing.
         weighted: Whether the experts' results are multiplied by their routing weights.
         batch_invariant: Gives a token the same bits whatever else is in its batch, at some cost.
+        exchange: Runs the layer over several ranks, each with its own tokens and its share of the
+            routed experts. Shared experts are whole on every rank. All ranks make the layer
+            together, which loads every kernel that it can need.
+        expert_map, masked: With an exchange, as for its `dispatch`.
     """
 
     def __init__(
@@ -70,17 +76,26 @@ class Layer:
         part_of: tuple[int, int] | None = None,
         weighted: bool = True,
         batch_invariant: bool = False,
+        exchange: Exchange | None = None,
+        expert_map: Tensor | None = None,
+        masked: Tensor | None = None,
     ) -> None:
+        if exchange is None and (expert_map is not None or masked is not None):
+            raise ValueError("expert_map and masked: apply only with an exchange")
+        spread = None if exchange is None else (exchange._native, expert_map, masked)
         if (gate is None) != (router is None) or (gate is None and gate_bias is not None):
             raise ValueError(
                 "gate and router: must be given together, and gate_bias only with them"
             )
-        self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of
+        self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of, spread
         self._own_routing = None if gate is None or router is None else ((gate, gate_bias), router)
         self._weighted, self._batch_invariant = weighted, batch_invariant
         self._share: Share | None = None
         # Refuses bad weights now, not at the first call.
         self.workspace_bytes(0, 1)
+        if exchange is not None:
+            options = None, batch_invariant
+            _native.prepare(self._parts, self._own_routing, exchange.group._like, options)
 
     @classmethod
     def load(
@@ -93,13 +108,18 @@ class Layer:
         rank: int = 0,
         batch_invariant: bool = False,
         device: device | str | int = "cuda",
+        exchange: Exchange | None = None,
     ) -> Layer:
         """The MoE layer with the index `layer`, from a folder with a config.json and safetensors.
 
         `rank` is `ep_index * tp + tp_index`; the results of all ranks add up to the whole layer's.
+        An `exchange` gives the rank, the sharding and the device, and the layer then runs over it.
         A tensor that is missing, misshapen or cut off raises a ValueError that names it.
         """
-        share = Share(ep, tp, rank, device)
+        if exchange is not None:
+            group, tp = exchange.group, exchange.tp
+            ep, rank, device = group.size // tp, group.rank, group.device
+        share = Share(ep, tp, rank, exchange is not None, device)
         share.read(folder, layer)
         loaded = cls(
             share.mlp("experts"),
@@ -109,6 +129,7 @@ class Layer:
             router=Router(**share.facts["router"], bias=share.tensors.get("router.bias")),
             part_of=tuple(share.facts["part_of"]),
             batch_invariant=batch_invariant,
+            exchange=exchange,
         )
         loaded._share = share
         return loaded
@@ -155,7 +176,7 @@ class Layer:
             out: Where to write; it may be `x`, or FP8 with one scale. Allocated if not given.
             workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
             invalid_ids: One int32, which gains the number of other `ids` that name no expert.
-            sms: The most multiprocessors to use.
+            sms: The most multiprocessors to use. An exchange has its own limit.
         """
         values = values_of("x", x)
         routing: _native.Routing

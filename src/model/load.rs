@@ -253,7 +253,13 @@ impl<'c> Reader<'c> {
         self.mlp("shared", (shared, share), &["shared_experts".into()], &[])
     }
 
-    fn mlp(&mut self, name: &str, (part, share): (Experts, Share), stems: &[String], lead: &[usize]) -> Result<()> {
+    fn mlp(
+        &mut self,
+        name: &str,
+        (part, share): (Experts, Share),
+        stems: &[String],
+        lead: &[usize],
+    ) -> Result<()> {
         let hidden = Axis::whole(0..self.sizes.hidden).share;
         let (stored, dtype) = match part.is_fp8() {
             true => (E4m3fn, self.fp8),

@@ -1,0 +1,98 @@
+"""A program written for DeepEP, which checks every row that it gets."""
+
+import deep_ep
+import torch
+import warpsmith
+from deep_ep.utils.envs import init_dist
+from deep_ep.utils.math import per_token_cast_back, per_token_cast_to_fp8
+
+RANKS, TOKENS, HIDDEN, EXPERTS, TOP_K = 2, 6, 512, 4, 3
+
+
+def batch(rank):
+    torch.manual_seed(rank)
+    tokens = TOKENS - rank
+    ids = torch.randint(-1, EXPERTS, (tokens, TOP_K))
+    return torch.randn(tokens, HIDDEN), ids, torch.rand(tokens, TOP_K, dtype=torch.float32)
+
+
+def low_latency(rank, group):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, RANKS, EXPERTS)
+    buffer = deep_ep.Buffer(group, 0, size, True, explicitly_destroy=True, enable_shrink=True)
+    batches, local = [batch(sender) for sender in range(RANKS)], EXPERTS // RANKS
+    x, ids, weights = batches[rank]
+    received = torch.zeros(local, dtype=torch.int32)
+    modes = [{"use_fp8": False}, {}, {"round_scale": True, "use_ue8m0": True}]
+    manners = [{}, {"async_finish": True}, {"return_recv_hook": True}]
+    for mode, manner in zip(modes, manners, strict=True):
+
+        def finish(event, hook, manner=manner):
+            hook() if hook else event.current_stream_wait() if manner else None
+
+        rows, counts, handle, *rest = buffer.low_latency_dispatch(
+            x, ids, TOKENS, EXPERTS, received, **mode, **manner
+        )
+        finish(*rest)
+        results = (
+            buffer.get_next_low_latency_combine_buffer(handle) if manner else torch.empty_like(rows)
+        )
+        for index in range(local):
+            expert, count = rank * local + index, counts[index].item()
+            chosen = [(their_ids == expert).any(1) for _, their_ids, _ in batches]
+            sent = torch.cat([it[0][mask] for it, mask in zip(batches, chosen, strict=True)])
+            assert (
+                handle[0][index, :count].tolist()
+                == torch.cat([it.nonzero() for it in chosen]).flatten().tolist()
+            )
+            assert (handle[1][index] & 0xFFFFFFFF).tolist() == [it.sum().item() for it in chosen]
+            if mode == {"use_fp8": False}:
+                assert torch.equal(rows[index, :count], sent)
+            else:
+                values, scales = (it[index, :count] for it in rows)
+                assert scales.stride() == (1, RANKS * TOKENS)
+                torch.testing.assert_close(
+                    per_token_cast_back(values, scales), sent, rtol=0.07, atol=1e-4
+                )
+                if not mode:
+                    assert torch.equal(values.float(), per_token_cast_to_fp8(sent)[0].float())
+            results[index, :count] = sent * 2**expert
+        out, *rest = buffer.low_latency_combine(
+            results, ids, weights, handle, zero_copy=bool(manner), **manner
+        )
+        finish(*rest)
+        factors = (weights * (ids >= 0) * 2.0 ** ids.float()).sum(1, keepdim=True)
+        torch.testing.assert_close(out, (x * factors).bfloat16())
+    assert torch.equal(received, 3 * counts)
+
+    buffer.low_latency_update_mask_buffer(1 - rank, True)
+    _, counts, handle, *_ = buffer.low_latency_dispatch(x, ids, TOKENS, EXPERTS)
+    assert counts.tolist() == [
+        (ids == rank * local + it).any(1).sum().item() for it in range(local)
+    ]
+    buffer.destroy()
+
+
+def engram(rank, group):
+    torch.manual_seed(0)
+    values, scales = per_token_cast_to_fp8(torch.randn(RANKS * 50, 256))
+    sizes = deep_ep.ElasticBuffer.get_engram_storage_size_hint(50, 256, 21, values.dtype)
+    buffer = deep_ep.ElasticBuffer(group, sum(sizes), sizes[1], explicitly_destroy=True)
+    buffer.engram_write(values[50 * rank : 50 * rank + 50], scales)
+    indices = torch.randint(RANKS * 50, (7, 3), dtype=torch.int32)
+    rows, fetched = buffer.engram_fetch(indices, use_tma_aligned_col_major_sf=True)()
+    assert torch.equal(rows.float(), values.float()[indices].flatten(1))
+    assert torch.equal(fetched, scales[indices].flatten(1)) and fetched.stride() == (1, 8)
+    buffer.destroy()
+
+
+def main(rank):
+    warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
+    _, _, group = init_dist(rank, RANKS)
+    low_latency(rank, group)
+    engram(rank, group)
+    torch.distributed.destroy_process_group()
+    print("done")
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=RANKS)

@@ -1,0 +1,14 @@
+"""`python -m warpsmith.compat SCRIPT ARGS...`"""
+
+import os
+import sys
+
+from . import install
+
+if sys.argv[1:2] in ([], ["-h"], ["--help"]):
+    print("usage: python -m warpsmith.compat SCRIPT ARGS...", file=sys.stderr)
+    print("Runs a script in which `import deep_ep` gives Warpsmith.", file=sys.stderr)
+    sys.exit(0 if sys.argv[1:] else 2)
+install()
+# A new interpreter, so that the script is the main module that spawned children look for.
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
