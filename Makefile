@@ -22,11 +22,12 @@ wheel: setup
 demo: build
 	@scripts/demo.sh
 
+# In the profile of the build, with which it then shares the slow build scripts.
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	cargo clippy --locked --no-default-features -- -D warnings
-	RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps
+	cargo clippy --release --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --release --locked --no-default-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --release --locked --all-features --no-deps
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ use warpsmith::engram::{self, Fetch, Memory};
 
 use crate::{
     Object,
+    detached::Detached,
     ep::Half,
     group::Group,
     launch,
@@ -13,7 +14,7 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "warpsmith._native")]
-pub struct Table(engram::Table);
+pub struct Table(Detached<engram::Table>);
 
 #[pymethods]
 impl Table {
@@ -28,7 +29,7 @@ impl Table {
         let (stream, memory) =
             (stream("device", &like, None)?, if on_host { Memory::Host } else { Memory::Gpu });
         let make = || engram::Table::new(&group.0, &stream, dtype.parse()?, shape, memory);
-        like.py().detach(make).map(Self).map_err(to_python)
+        like.py().detach(make).map(|it| Self(it.into())).map_err(to_python)
     }
 
     fn write(&self, first: usize, values: Object<'_>) -> PyResult<()> {

@@ -10,6 +10,7 @@ use warpsmith::{
 
 use crate::{
     Object,
+    detached::Detached,
     group::Group,
     launch,
     tensor::{lasting_view, stream},
@@ -96,7 +97,7 @@ fn handle([places, runs]: &[Object<'_>; 2]) -> PyResult<Handle<'static>> {
 }
 
 #[pyclass(frozen, module = "warpsmith._native")]
-pub struct Exchange(pub ep::Exchange);
+pub struct Exchange(pub Detached<ep::Exchange>);
 
 #[pymethods]
 impl Exchange {
@@ -105,7 +106,7 @@ impl Exchange {
         let stream = stream("device", &like, None)?;
         like.py()
             .detach(|| ep::Exchange::new(&group.0, &stream, &sizes.options()?))
-            .map(Self)
+            .map(|it| Self(it.into()))
             .map_err(to_python)
     }
 

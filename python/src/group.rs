@@ -6,17 +6,19 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
 use warpsmith::{DType, Deadlines, Stream, Tensor, TensorView, collective};
 
 use crate::{
-    Object, launch,
+    Object,
+    detached::Detached,
+    launch,
     tensor::{flat_view, stream},
     to_python,
 };
 
 #[pyclass(frozen, module = "warpsmith._native")]
-pub struct Group(pub warpsmith::Group);
+pub struct Group(pub Detached<warpsmith::Group>);
 
 /// This rank's copy of some symmetric bytes.
 #[pyclass(frozen, module = "warpsmith._native")]
-pub struct Memory(Tensor);
+pub struct Memory(Detached<Tensor>);
 
 #[pymethods]
 impl Memory {
@@ -52,7 +54,7 @@ impl Group {
                 })
         };
         let group = like.py().detach(|| warpsmith::Group::new(&device, deadlines, all_gather));
-        group.map(Self).map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+        group.map(|it| Self(it.into())).map_err(|error| raised.unwrap_or_else(|| to_python(error)))
     }
 
     #[staticmethod]
@@ -60,7 +62,7 @@ impl Group {
         let device = |like| Ok(stream("devices", like, None)?.device().clone());
         let devices = likes.iter().map(device).collect::<PyResult<Vec<_>>>()?;
         let groups = warpsmith::Group::of_threads(&devices, deadlines(seconds)?);
-        Ok(groups.map_err(to_python)?.into_iter().map(Self).collect())
+        Ok(groups.map_err(to_python)?.into_iter().map(|it| Self(it.into())).collect())
     }
 
     fn rank_and_size(&self) -> (usize, usize) {
@@ -75,13 +77,13 @@ impl Group {
         let stream = stream("device", &like, None)?;
         like.py()
             .detach(|| self.0.zeros(&stream, DType::Uint8, &[bytes]))
-            .map(Memory)
+            .map(|it| Memory(it.into()))
             .map_err(to_python)
     }
 }
 
 #[pyclass(frozen, module = "warpsmith._native")]
-pub struct Collectives(collective::Collectives);
+pub struct Collectives(Detached<collective::Collectives>);
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -128,7 +130,7 @@ impl Collectives {
     fn new(group: &Group, like: Object<'_>, settings: Settings) -> PyResult<Self> {
         let stream = stream("device", &like, None)?;
         let make = || collective::Collectives::new(&group.0, &stream, &settings.options()?);
-        like.py().detach(make).map(Self).map_err(to_python)
+        like.py().detach(make).map(|it| Self(it.into())).map_err(to_python)
     }
 
     fn scratch_bytes(&self) -> usize {

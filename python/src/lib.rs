@@ -1,5 +1,6 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
+mod detached;
 mod engram;
 mod ep;
 mod gemm;

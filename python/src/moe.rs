@@ -117,7 +117,7 @@ impl<'py> LayerFields<'py> {
     }
 
     fn exchange(&self) -> Option<&ep::Exchange> {
-        self.3.as_ref().map(|(exchange, ..)| &exchange.get().0)
+        self.3.as_ref().map(|(exchange, ..)| &*exchange.get().0)
     }
 
     fn routing(&self, fields: &RoutingFields<'py>) -> PyResult<Routing<'py>> {

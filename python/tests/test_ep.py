@@ -80,6 +80,6 @@ def test_a_layer_over_an_exchange_matches_the_plain_one(torch, on_ranks, calc_di
         own = slice(2 * group.rank, 2 * group.rank + 2)
         exchange = ep.Exchange(group, **SIZES)
         layer = moe.Layer(moe.Mlp(gate[own], up[own], down[own]), exchange=exchange)
-        return layer(x[group.rank], ids[group.rank], weights[group.rank]), layer
+        return layer(x[group.rank], ids[group.rank], weights[group.rank])
 
-    assert calc_diff(torch.cat([out for out, _ in on_ranks(2, rank)]), expected) < 1e-5
+    assert calc_diff(torch.cat(on_ranks(2, rank)), expected) < 1e-5

@@ -21,7 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
     let case = |(memory, dtype, columns): (Memory, DType, usize)| {
         let name = format!("engram {columns} {dtype} in {memory:?} memory");
         Case::new(name, move |stream, rng| run(stream.device(), rng, memory, dtype, columns))
-            .with_ranks()
+            .alone_on_gpu()
     };
     [
         (Memory::Host, DType::Bf16, 128),
@@ -98,7 +98,8 @@ fn run(device: &Device, rng: &mut Rng, memory: Memory, dtype: DType, columns: us
                 "the invalid indices are miscounted"
             );
         }
-        Ok(())
+        // Freeing the table waits for the device, which no capture on it survives.
+        Ok(group.together("finishing", Ok(()))?)
     })
     .map(drop)
 }

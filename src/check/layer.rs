@@ -92,7 +92,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     });
     let specs =
         specs.into_iter().chain(scaled.into_iter().filter(|_| machine.has_scaled_products()));
-    let case = |spec: Spec| {
+    let case = |(index, spec): (usize, Spec)| {
         let Spec {
             experts: Format { dtype, scaling, .. }, tokens, hidden, intermediate, rule, ..
         } = spec;
@@ -104,10 +104,14 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             rule.top_k,
             rule.experts
         );
-        // Other threads' allocations have no place beside a graph capture.
-        Case::new(name, move |stream, rng| run(stream, rng, spec)).alone()
+        // In the cover, a vendor's two targets take turns.
+        let in_cover = (index + machine.target as usize).is_multiple_of(2);
+        Case {
+            in_cover,
+            ..Case::new(name, move |stream, rng| run(stream, rng, spec)).alone_on_gpu()
+        }
     };
-    specs.map(case).collect()
+    specs.enumerate().map(case).collect()
 }
 
 /// A layer's tensors on the device.

@@ -80,8 +80,8 @@ pub(crate) struct Case {
     pub name: String,
     /// It needs gigabytes of memory, or the device to itself.
     alone: bool,
-    /// Its ranks wait for each other, so nothing else may hold up their GPU.
-    has_ranks: bool,
+    /// It captures a graph, or has ranks that wait, which another case's allocations would upset.
+    alone_on_gpu: bool,
     /// Whether it is in the shorter list, which has each pair of features but not each tiling.
     pub in_cover: bool,
     body: Box<Body>,
@@ -89,15 +89,15 @@ pub(crate) struct Case {
 
 impl Case {
     fn new(name: String, body: impl Fn(&mut Stream, &mut Rng) -> Outcome + Sync + 'static) -> Self {
-        Self { name, alone: false, has_ranks: false, in_cover: true, body: Box::new(body) }
+        Self { name, alone: false, alone_on_gpu: false, in_cover: true, body: Box::new(body) }
     }
 
     fn alone(self) -> Self {
         Self { alone: true, ..self }
     }
 
-    fn with_ranks(self) -> Self {
-        Self { has_ranks: true, ..self }
+    fn alone_on_gpu(self) -> Self {
+        Self { alone_on_gpu: true, ..self }
     }
 
     /// The data depends on the seed and the name alone, so a failure repeats under any filter.
@@ -137,7 +137,7 @@ pub(crate) fn run(
     jobs: usize,
     report: impl Fn(&Case, Outcome) + Sync,
 ) {
-    let is_alone = |case: &&Case| case.alone || case.has_ranks && !ranks::is_emulated(device);
+    let is_alone = |case: &&Case| case.alone || case.alone_on_gpu && !ranks::is_emulated(device);
     let (alone, together): (Vec<&Case>, Vec<&Case>) = cases.iter().partition(is_alone);
     for (cases, jobs) in [(together, jobs), (alone, 1)] {
         parallel::map(&cases, jobs, |case| report(case, case.run(device, main_loop, seed)));

@@ -92,9 +92,11 @@ fn is_covered(_: usize, case: &Case) -> bool {
     case.in_cover || std::env::var_os("WARPSMITH_TEST_FULL").is_some()
 }
 
-/// Every template, but only some of the products.
+/// Every template, but only some of its variants.
 fn is_sampled(index: usize, case: &Case) -> bool {
-    is_covered(index, case) && (index.is_multiple_of(4) || !case.name.starts_with("gemm"))
+    let stands_for_others = ["layer: bf16", "mxfp4", "engram", "ep 3", "collective with"];
+    is_covered(index, case)
+        && (index.is_multiple_of(5) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
 }
 
 macro_rules! compile_tests {

@@ -29,7 +29,7 @@ constexpr int RANKS = {{RANKS}};
 using Piece = Span<4>::Piece;
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) all_gather({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) all_gather({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   const Span<4> from(input.data, bytes);

@@ -42,7 +42,7 @@ WS_INLINE void send(const Symmetric& scratch, const Packets<RANKS>& packets, int
 }
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) allpair({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) allpair({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   call.announce();
@@ -50,12 +50,13 @@ extern "C" __global__ void __launch_bounds__(1024) allpair({{arguments}}) {
   const Span<2> from(input.data, bytes), to(out.data, bytes);
   const int count = from.pieces();
 
-  for_each_index(
-      count, [&](int index) { send(scratch, packets, rank * count + index, from.read(index)); });
+  for_each_index(count, [&](int index) {
+    send(scratch, packets, packets.slot_of(rank, index), from.read(index));
+  });
   call.await_announcements();
   for_each_index(count, [&](int index) {
     Payload payload = from.read(index);
-    if (packets.receive_sum<Sum>(index, count, payload)) to.write(index, payload);
+    if (packets.receive_sum<Sum>(index, payload)) to.write(index, payload);
   });
   call.finish();
 }

@@ -22,7 +22,7 @@ constexpr int RANKS = {{RANKS}};
 // clang-format on
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) barrier({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) barrier({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   if (!call.enter()) return;

@@ -34,7 +34,7 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
 using Piece = Sum::Piece;
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) fullmesh({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   // The slices of an all-reduce share its `bytes`; those of a reduce-scatter have that many each.

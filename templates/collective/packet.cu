@@ -28,7 +28,7 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 2>;
 // clang-format on
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) packet({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) packet({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   call.announce();
@@ -37,16 +37,16 @@ extern "C" __global__ void __launch_bounds__(1024) packet({{arguments}}) {
   const int count = from.pieces(), slice = ceil_div(count, RANKS);
   const int first = rank * slice;
   // The slots of the sums follow those of the terms.
-  const int sums = RANKS * slice;
+  const int sums = packets.slot_of(0, ceil_div(slice, packets.STRETCH) * packets.STRETCH);
 
   for_each_index(count, [&](int index) {
     const int owner = index / slice;
-    if (owner != rank) packets.send(owner, first + index % slice, from.read(index));
+    if (owner != rank) packets.send(owner, packets.slot_of(rank, index % slice), from.read(index));
   });
   call.await_announcements();
   for_each_index(lesser(slice, count - first), [&](int index) {
     Payload payload = from.read(first + index);
-    if (!packets.receive_sum<Sum>(index, slice, payload)) return;
+    if (!packets.receive_sum<Sum>(index, payload)) return;
     packets.send_to_others(sums + first + index, payload);
     to.write(first + index, payload);
   });

@@ -19,6 +19,13 @@ class Packets {
     return {flag | payload.at[0], flag | payload.at[1]};
   }
 
+  // Where a sender's term goes. Senders take turns in stretches: those are long enough for a link,
+  // and the terms of a sum lie at constant distances.
+  static constexpr int STRETCH = 32;
+  WS_INLINE static int slot_of(int sender, int index) {
+    return (index / STRETCH * RANKS + sender) * STRETCH + index % STRETCH;
+  }
+
   // Its number from the start of the area.
   WS_INLINE int place(int slot) const { return half + slot; }
 
@@ -37,30 +44,31 @@ class Packets {
         [&] { return unwrap(load_relaxed(at(call.rank, slot)), payload) ? -1 : sender; });
   }
 
-  // Replaces this rank's `payload` by the sum over all. Rank r's lies in `slot + r * pitch`.
+  // Replaces this rank's `payload` by the sum of all terms of that index.
   template <class Sum>
-  WS_INLINE bool receive_sum(int slot, int pitch, Payload& payload) const {
+  WS_INLINE bool receive_sum(int index, Payload& payload) const {
+    const Packet* arriving = at(call.rank, slot_of(0, index));
     Sum sum;
 #pragma unroll 1
-    for (int first = 0; first < RANKS; first += BATCH) {
-      Payload terms[BATCH];
+    for (int first = 0; first < RANKS; first += POLLED) {
+      Payload terms[POLLED];
       const auto poll = [&] {
-        Packet packets[BATCH];
+        Packet packets[POLLED];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
+        for (int i = 0; i < POLLED; ++i) {
           packets[i] = wrap(payload);
           if (first + i < RANKS && first + i != call.rank)
-            packets[i] = load_relaxed(at(call.rank, slot + (first + i) * pitch));
+            packets[i] = load_relaxed(arriving + (first + i) * STRETCH);
         }
         int awaited = -1;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
+        for (int i = 0; i < POLLED; ++i)
           if (!unwrap(packets[i], terms[i])) awaited = first + i;
         return awaited;
       };
       if (!call.wait(poll)) return false;
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i)
+      for (int i = 0; i < POLLED; ++i)
         if (first + i < RANKS) sum.add(terms[i]);
     }
     payload = sum.result();
@@ -68,6 +76,9 @@ class Packets {
   }
 
  private:
+  // Sums that outlast a round of polls need registers too.
+  static constexpr int POLLED = RANKS <= MAX_POLLED ? MAX_POLLED : 4;
+
   WS_INLINE Packet* at(int peer, int slot) const {
     return call.template scratch_of<Packet>(peer) + place(slot);
   }

@@ -61,7 +61,7 @@ WS_INLINE void deliver(const Symmetric& sums, int rank, int index, const Piece& 
 // clang-format on
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) zero_copy({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) zero_copy({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   const int count = ceil_div(bytes, sizeof(Piece)), slice = ceil_div(count, RANKS);

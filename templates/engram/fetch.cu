@@ -26,7 +26,8 @@ scale_words = "int32"
 constexpr int ROW_BYTES = {{ROW_BYTES}};
 // clang-format on
 
-using Piece = Vector<uint32, power_of_two_factor(ROW_BYTES, 16) / 4>;
+constexpr int WORDS = power_of_two_factor(ROW_BYTES, 16) / 4;
+using Piece = Vector<uint32, WORDS>;
 constexpr int PIECES = ROW_BYTES / sizeof(Piece);
 constexpr int THREADS = 256;
 // Pieces that a thread has in flight.
@@ -54,13 +55,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) engram_fetch_impl({{argume
     for (int i = 0; i < BATCH; ++i) {
       if (rows[i] >= all_rows) continue;
       const uint8* row = table.at[rows[i] / shard_rows] + rows[i] % shard_rows * table.pitch;
-      held[i] = reinterpret_cast<const Piece*>(row)[(first + i * THREADS) % PIECES];
+      held[i] = load<WORDS>(reinterpret_cast<const uint32*>(row) +
+                            (first + i * THREADS) % PIECES * WORDS);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const uint32 piece = first + i * THREADS;
-      if (piece >= pieces) break;
-      reinterpret_cast<Piece*>(out.data)[piece] = held[i];
+      if (piece >= pieces) continue;
+      store(reinterpret_cast<Piece*>(out.data)[piece].at, held[i]);
       if (rows[i] >= all_rows && piece % PIECES == 0 && invalid.data) count_one(invalid.data);
     }
   }

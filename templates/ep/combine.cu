@@ -101,7 +101,7 @@ WS_INLINE void add_slots(float (&sums)[WIDTH], const Symmetric& area, int holder
 }
 
 // clang-format off
-extern "C" __global__ void __launch_bounds__(1024) ep_combine({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) ep_combine({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   uint32 absent = call.ranks_in(masked);

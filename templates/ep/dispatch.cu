@@ -51,7 +51,7 @@ capacity = "int32"
 #include "ep/receive.cuh"
 #include "ep/send.cuh"
 
-extern "C" __global__ void __launch_bounds__(1024) ep_dispatch({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(1024, 1) ep_dispatch({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, call};

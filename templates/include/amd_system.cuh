@@ -3,6 +3,8 @@
 #pragma once
 #include "include/types.cuh"
 
+constexpr int MAX_POLLED = 8;
+
 WS_INLINE int thread_count() { return __builtin_amdgcn_workgroup_size_x(); }
 
 // The counter runs at 100 MHz, whatever the core's clock.

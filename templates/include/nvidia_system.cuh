@@ -3,6 +3,13 @@
 #pragma once
 #include "include/types.cuh"
 
+// Pairs of words that one of 1024 threads has the registers to poll at once.
+#if __CUDA_ARCH__ < 1200
+constexpr int MAX_POLLED = 8;
+#else
+constexpr int MAX_POLLED = 4;
+#endif
+
 WS_INLINE int thread_count() {
   uint32 count;
   asm("mov.u32 %0, %%ntid.x;" : "=r"(count));

@@ -57,7 +57,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let patterns =
         Case::new("collective every bf16 pattern".into(), |stream, _| every_pattern(stream));
     let all = sums.iter().enumerate().filter_map(case).chain([patterns]).chain(troubles::cases());
-    all.map(Case::with_ranks).collect()
+    all.map(Case::alone_on_gpu).collect()
 }
 
 /// No value may pass for "not here yet", and all-gather must not touch a bit.

@@ -82,7 +82,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             .enumerate()
             .map(|(index, case)| Case { in_cover: covered.contains(&index), ..case }),
     );
-    cases.into_iter().map(Case::with_ranks).collect()
+    cases.into_iter().map(Case::alone_on_gpu).collect()
 }
 
 fn run_rounds(device: &Device, deadlines: Deadlines, rounds: &[(Traffic, Manner)]) -> Outcome {

@@ -24,6 +24,8 @@ const PIECE: usize = 16;
 const PACKET: usize = 16;
 /// The data in a packet.
 const PAYLOAD: usize = 8;
+/// A sender's packets take whole multiples of so many.
+const STRETCH: usize = 32;
 
 /// The blocks and threads of a launch. What is not given follows from the message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -165,10 +167,12 @@ impl Planner {
         let variant = algorithm.variant(ranks, dtype, self.accumulation);
         let terms = [algorithm as u64, dtype as u64, input.bytes as u64];
         // Calls use the two halves of the area in turn.
-        let packets = self.seat.flagged_bytes / PACKET / 2;
+        let stretches = self.seat.flagged_bytes / PACKET / STRETCH / 2;
         let most = match algorithm {
-            Algorithm::AllpairPacket | Algorithm::NvlsPacket => packets / ranks * PAYLOAD,
-            Algorithm::Packet => packets / (2 * ranks) * ranks * PAYLOAD,
+            Algorithm::AllpairPacket | Algorithm::NvlsPacket => {
+                stretches / ranks * STRETCH * PAYLOAD
+            }
+            Algorithm::Packet => stretches / (2 * ranks) * ranks * STRETCH * PAYLOAD,
             Algorithm::Fullmesh => MAX_LAUNCH_BYTES,
             Algorithm::RsagZeroCopy | Algorithm::NvlsZeroCopy => {
                 let needs_multicast = algorithm.needs_multicast();

@@ -92,8 +92,8 @@ proptest! {
             covered += number(9);
             let packets = number(9).div_ceil(8);
             match launch.variant.template.name() {
-                "allpair" => prop_assert!(2 * 16 * ranks * packets <= seat.flagged_bytes),
-                "packet" => prop_assert!(2 * 16 * 2 * packets.next_multiple_of(ranks) <= seat.flagged_bytes),
+                "allpair" => prop_assert!(2 * 16 * ranks * packets.next_multiple_of(32) <= seat.flagged_bytes),
+                "packet" => prop_assert!(2 * 16 * 2 * packets.next_multiple_of(32 * ranks) <= seat.flagged_bytes),
                 "fullmesh" => prop_assert!((1..=staging).contains(&(launch.grid.blocks * 2 * ranks * number(12) * 16))),
                 _ => {}
             }
