@@ -74,13 +74,21 @@ def test_bad_arguments_are_refused_by_name(torch):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_a_launchers_processes_form_groups_with_expandable_segments(torch, launcher):
+    ranks = 8 if torch.cuda.is_available() else 3
     if launcher == "mpirun":
         pytest.importorskip("mpi4py")
         if not shutil.which("mpirun"):
             pytest.skip("needs mpirun")
-        start = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3", sys.executable]
+        start = [
+            "mpirun",
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "-n",
+            str(ranks),
+            sys.executable,
+        ]
     else:
-        start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+        start = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     env = os.environ | {
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
@@ -90,8 +98,8 @@ def test_a_launchers_processes_form_groups_with_expandable_segments(torch, launc
         [*start, PROGRAM, launcher], env=env, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
-    expected = (0, 3) if launcher == "mpirun" else (2, 2)
-    assert (done.stdout.count("rank 2 is gone"), done.stdout.count("done")) == expected
+    expected = (0, ranks) if launcher == "mpirun" else (ranks - 1, ranks - 1)
+    assert (done.stdout.count(f"rank {ranks - 1} is gone"), done.stdout.count("done")) == expected
 
 
 def test_a_graph_sums_fresh_data(torch, gpu):
