@@ -70,3 +70,46 @@ impl Seat {
         ]
     }
 }
+
+#[cfg(test)]
+pub(super) mod testing {
+    use crate::{
+        Target,
+        compiler::disassemble,
+        jit::{Builder, Platform, Variant},
+        testing::HOPPER,
+    };
+
+    /// One GPU cannot show a scope that is too narrow, so the machine code must. `meetings` are the
+    /// source's releases, and `packets` the flagged ones that a thread sends or awaits at once.
+    #[track_caller]
+    pub fn assert_system_scope(variant: &Variant, target: Target, meetings: usize, packets: usize) {
+        let built =
+            Builder::shared().build(&variant.bind().unwrap(), Platform { target, ..HOPPER });
+        let code = disassemble(&built.unwrap().entry.binary, target).unwrap();
+        let count = |parts: &[&str]| {
+            code.lines().filter(|line| parts.iter().all(|it| line.contains(it))).count()
+        };
+        // The only atomic between ranks is a compare-and-swap; the others count on one GPU.
+        let (loads, stores, releases, acquires, narrow);
+        if target.is_amd() {
+            [loads, stores] = ["_load_", "_store_"].map(|it| count(&[it, "sc0 sc1"]));
+            [releases, acquires] = ["buffer_wbl2", "buffer_inv"].map(|it| count(&[it, "sc0 sc1"]));
+            // On an atomic, sc1 alone is system scope.
+            let scoped = count(&[" sc0"]) + count(&[" sc1"]) - count(&["cmpswap", " sc1"]);
+            narrow = scoped - 2 * count(&["sc0 sc1"]) + count(&["cmpswap"])
+                - count(&["cmpswap", " sc1"]);
+        } else {
+            [loads, stores] = [" LD", " ST"].map(|it| count(&[it, ".STRONG.SYS"]));
+            [releases, acquires] = ["MEMBAR.ALL.SYS", "CCTL.IVALL"].map(|it| count(&[it]));
+            let strong = count(&[".STRONG"]) - count(&[" RED", ".ADD"]);
+            narrow = strong - count(&[".STRONG.SYS"]) + count(&["MEMBAR"]) - releases;
+        }
+        let found = [loads, stores, releases, acquires, narrow];
+        let found = format!("{} on {target}: {found:?}", variant.template.name());
+        assert!(narrow == 0 && releases >= meetings && acquires >= meetings, "{found}");
+        // Each wait also reads the failure, and can write it twice.
+        let least = packets + 3 * meetings.max(1);
+        assert!(loads >= least && stores >= least, "{found}");
+    }
+}

@@ -1,9 +1,10 @@
 //! Serving from a bundle on a real GPU.
 
-use std::{env, fs, process::Command, time::Instant};
+use std::{env, fs, process::Command, thread, time::Instant};
 
 use warpsmith::{
-    DType, Device, Error, Model, Operand, Result, Stream, Tensor,
+    DType, Deadlines, Device, Error, Group, Model, Operand, Result, Stream, Tensor, TensorView,
+    ep::{Exchange, Options},
     moe::{Layer, Mlp, Routing},
 };
 
@@ -34,6 +35,7 @@ fn a_bundle_serves_ten_thousand_token_counts_and_no_compiler_is_loaded() {
         .args(["--ignored", "--nocapture", "a_bundle_serves_ten_thousand"])
         .env("WARPSMITH_BUNDLES", bundle)
         .env("WARPSMITH_ON_MISS", "error")
+        .env("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         .env("WARPSMITH_CACHE_DIR", machine.path("empty"))
         .status();
     assert!(status.unwrap().success());
@@ -95,14 +97,18 @@ fn serve() -> Result<()> {
         call(first, rng.usize(1..=most))?;
         // A token's result hardly depends on the kernels that its batch has chosen.
         if round % 1000 == 0 {
-            for (got, expected) in
-                out.to_values(&stream)?.chunks(HIDDEN).zip(expected.chunks(HIDDEN))
-            {
-                let error: f64 = got.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
-                assert!(error < 1e-3 * expected.iter().map(|value| value * value).sum::<f64>());
-            }
+            assert_near(&out.to_values(&stream)?, &expected);
         }
     }
+    let tokens = [&x, &ids, &weights].map(|it| it.view());
+    thread::scope(|scope| {
+        let groups = Group::of_threads(&vec![stream.device().clone(); 8], Deadlines::default())?;
+        let (layer, expected) = (&layer, &expected);
+        let start = |group| scope.spawn(move || serve_as_a_rank(&group, layer, tokens, expected));
+        Vec::from_iter(groups.into_iter().map(start))
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap())
+    })?;
 
     let stats = warpsmith::stats();
     assert_eq!((stats.cached, stats.misses, stats.compiled), (loaded as u64, 0, 0));
@@ -122,4 +128,39 @@ fn serve() -> Result<()> {
     );
     assert!(matches!(&miss, Err(Error::Miss(why)) if why.contains("TOP_K (8, not 4)")), "{miss:?}");
     Ok(())
+}
+
+/// All the ids name experts of rank 0, so the results are those of one GPU.
+fn serve_as_a_rank(
+    group: &Group,
+    layer: &Layer<'_>,
+    all: [TensorView<'_>; 3],
+    expected: &[f64],
+) -> Result<()> {
+    let stream = Stream::new(group.device())?;
+    let exchange = Exchange::new(group, &stream, &Options::new(8 * EXPERTS, TOP_K, HIDDEN, 128))?;
+    let workspace =
+        Tensor::zeros(&stream, DType::Uint8, &[layer.workspace_bytes_over(&exchange)?])?;
+    let own = 1000 * group.rank()..1018 * group.rank();
+    let out = Tensor::zeros(&stream, DType::Bf16, &[own.len(), HIDDEN])?;
+    let [x, ids, weights] = all.map(|it| it.slice(0, own.clone()));
+    layer.prepare(&stream, &exchange, None)?;
+    layer.run_over(
+        &stream,
+        &exchange,
+        x?,
+        &Routing::given(ids?, weights?, None),
+        &out,
+        &workspace,
+    )?;
+    stream.synchronize()?;
+    assert_near(&out.to_values(&stream)?, &expected[own.start * HIDDEN..]);
+    group.check()
+}
+
+fn assert_near(got: &[f64], expected: &[f64]) {
+    for (got, expected) in got.chunks(HIDDEN).zip(expected.chunks(HIDDEN)) {
+        let error: f64 = got.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
+        assert!(error < 1e-3 * expected.iter().map(|value| value * value).sum::<f64>());
+    }
 }

@@ -10,16 +10,15 @@ use super::{
 };
 use crate::{
     DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
-    compiler::disassemble,
-    device::{Argument, RawSymmetric, RawView, Rows},
+    device::{Argument, RawSymmetric, RawView, Rows, recorder},
     group::Located,
-    jit::{Builder, Platform},
+    jit::Builder,
     ops::{
         Work,
-        signal::{SIGNAL_BYTES, Seat},
+        signal::{SIGNAL_BYTES, Seat, testing::assert_system_scope},
     },
     runtime::Step,
-    testing::{HOPPER, assert_refused, seeded},
+    testing::{assert_refused, seeded},
     view::DeviceId,
 };
 
@@ -107,47 +106,16 @@ proptest! {
     }
 }
 
-/// One GPU cannot show a scope that is too narrow, so the machine code must.
 #[test]
 fn every_signal_has_system_scope() {
     for target in [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950] {
         for variant in variants(8, &[DType::Fp16], Accumulation::Fp32, false) {
-            let built =
-                Builder::shared().build(&variant.bind().unwrap(), Platform { target, ..HOPPER });
-            let (name, code) = (
-                variant.template.name(),
-                disassemble(&built.unwrap().entry.binary, target).unwrap(),
-            );
-            let count = |parts: &[&str]| {
-                code.lines().filter(|line| parts.iter().all(|it| line.contains(it))).count()
-            };
-            let (loads, stores, releases, acquires, narrow);
-            if target.is_amd() {
-                [loads, stores] = ["_load_", "_store_"].map(|it| count(&[it, "sc0 sc1"]));
-                [releases, acquires] =
-                    ["buffer_wbl2", "buffer_inv"].map(|it| count(&[it, "sc0 sc1"]));
-                // On an atomic, sc1 alone is system scope.
-                let scoped = count(&[" sc0"]) + count(&[" sc1"]) - count(&["_atomic_", " sc1"]);
-                narrow = scoped - 2 * count(&["sc0 sc1"]) + count(&["_atomic_"])
-                    - count(&["_atomic_", " sc1"]);
-            } else {
-                [loads, stores] = ["LD", "ST"].map(|it| count(&[&format!(" {it}"), ".STRONG.SYS"]));
-                [releases, acquires] = ["MEMBAR.ALL.SYS", "CCTL.IVALL"].map(|it| count(&[it]));
-                narrow =
-                    count(&[".STRONG"]) - count(&[".STRONG.SYS"]) + count(&["MEMBAR"]) - releases;
-            }
-            // Meetings in the source, and flagged packets that a thread sends or awaits at once.
-            let (meetings, packets) = match name {
+            let (meetings, packets) = match variant.template.name() {
                 "allpair" | "packet" => (0, 7),
                 "barrier" => (1, 0),
                 _ => (3, 0),
             };
-            let found =
-                format!("{name} on {target}: {:?}", [loads, stores, releases, acquires, narrow]);
-            assert!(narrow == 0 && releases >= meetings && acquires >= meetings, "{found}");
-            // Each wait also reads the failure, and can write it twice.
-            let waits = meetings.max(1);
-            assert!(loads >= packets + 3 * waits && stores >= packets + 3 * waits, "{found}");
+            assert_system_scope(&variant, target, meetings, packets);
         }
     }
 }
@@ -213,6 +181,23 @@ fn bad_tensors_are_refused_before_any_launch() {
         assert_refused(collectives.all_gather(stream, row(next)?, &whole), "out", "overlap");
         assert_refused(collectives.reduce_scatter(stream, &whole, row(next)?), "input", "overlap");
         collectives.barrier(stream).and(group.check())
+    });
+}
+
+#[test]
+fn nvls_that_fails_its_trial_is_not_used() {
+    // This device computes nothing.
+    let (device, _) = recorder::device(Builder::shared().clone(), Target::Sm90a);
+    let rank = |group: Group| {
+        let options = small().algorithm(Algorithm::NvlsPacket);
+        let collectives = Collectives::new(&group, &Stream::new(&device)?, &options)?;
+        Ok::<_, Error>(collectives.choice(DType::Bf16, 64, true).algorithm)
+    };
+    let groups = Group::of_threads(&[device.clone(), device.clone()], Deadlines::default());
+    thread::scope(|scope| {
+        for group in groups.unwrap() {
+            scope.spawn(|| assert_eq!(rank(group).unwrap(), Algorithm::AllpairPacket));
+        }
     });
 }
 
