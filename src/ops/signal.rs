@@ -102,7 +102,7 @@ pub(super) mod testing {
         } else {
             [loads, stores] = [" LD", " ST"].map(|it| count(&[it, ".STRONG.SYS"]));
             [releases, acquires] = ["MEMBAR.ALL.SYS", "CCTL.IVALL"].map(|it| count(&[it]));
-            let strong = count(&[".STRONG"]) - count(&[" RED", ".ADD"]);
+            let strong = count(&[".STRONG"]) - count(&[".ADD", ".STRONG"]);
             narrow = strong - count(&[".STRONG.SYS"]) + count(&["MEMBAR"]) - releases;
         }
         let found = [loads, stores, releases, acquires, narrow];
