@@ -15,13 +15,15 @@ pub fn activation(given: &Object<'_>) -> PyResult<Activation> {
         Ok(Ok(name)) if name == "gelu" => Some(Activation::Gelu),
         Ok(Ok(name)) if name == "gelu_tanh" => Some(Activation::GeluTanh),
         Ok(_) => None,
-        Err(_) => {
-            given.extract().ok().map(|(alpha, limit)| Activation::ClampedSilu { alpha, limit })
-        }
+        Err(_) => match given.extract::<Vec<f32>>().as_deref() {
+            Ok(&[alpha, limit]) => Some(Activation::ClampedSilu { alpha, limit }),
+            Ok(&[limit]) => Some(Activation::LimitedSilu { limit }),
+            _ => None,
+        },
     }
     .ok_or_else(|| {
         PyValueError::new_err(format!(
-            "activation: must be silu, gelu, gelu_tanh or a ClampedSilu, not {given:?}"
+            "activation: must be silu, gelu, gelu_tanh, a ClampedSilu or a LimitedSilu, not {given:?}"
         ))
     })
 }

@@ -87,13 +87,16 @@ def on_ranks(torch):
     allocator's cache, and run no PyTorch kernel for the first time.
     """
 
-    def run(count, body):
-        device = torch.empty(0).device
+    def run(count, body, device=None):
+        device = torch.empty(0, device=device).device
         groups = warpsmith.Group.of_threads([device] * count)
         streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in groups]
         for stream in filter(None, streams):
             with torch.cuda.stream(stream):
-                [torch.empty(size, dtype=torch.uint8) for size in (1 << 10, 64 << 20)]
+                [
+                    torch.empty(size, dtype=torch.uint8, device=device)
+                    for size in (1 << 10, 64 << 20)
+                ]
             torch.cuda.synchronize()
 
         def rank(group, stream):

@@ -249,3 +249,17 @@ def test_a_faulty_checkpoint_is_refused_by_tensor_and_changes_nothing(torch, her
     refused(file.parent, "outside its folder")
     with pytest.raises(ValueError, match="^rank: "):
         moe.Layer.load(tmp_path / "good", 1, tp=2, rank=2, device=here)
+
+
+def test_shards_loaded_for_an_exchange_give_each_rank_its_tokens(
+    torch, fp8, here, on_ranks, tmp_path
+):
+    tensors, expected = deepseek(torch, fp8)
+    folder, x = save(tmp_path, DEEPSEEK, tensors), torch.randn(4, 2, 256).bfloat16()
+    tokens = x.to(here)
+
+    def rank(group):
+        exchange = warpsmith.ep.Exchange(group, experts=4, top_k=2, hidden=256, max_tokens=2, tp=2)
+        return moe.Layer.load(folder, 1, exchange=exchange)(tokens[group.rank])
+
+    assert_near(torch.cat(on_ranks(4, rank, here)), expected(x.flatten(0, 1)), 0.25)

@@ -7,7 +7,7 @@ backward pass.
 
 from . import _native, engram, ep, moe, mxfp4
 from ._collectives import Collectives
-from ._gemm import ClampedSilu, gemm, pack, quantize, to_fnuz
+from ._gemm import ClampedSilu, LimitedSilu, gemm, pack, quantize, to_fnuz
 from ._group import Group
 from ._kernels import Stats, preload, stats
 from ._native import Error, RankError, __version__
@@ -17,6 +17,7 @@ __all__ = [
     "Collectives",
     "Error",
     "Group",
+    "LimitedSilu",
     "RankError",
     "Stats",
     "__version__",

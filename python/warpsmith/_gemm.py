@@ -18,7 +18,13 @@ class ClampedSilu(NamedTuple):
     limit: float = 7.0
 
 
-Activation: TypeAlias = 'Literal["silu", "gelu", "gelu_tanh"] | ClampedSilu'
+class LimitedSilu(NamedTuple):
+    """As in DeepGEMM: `silu(g) * u`, with g under `limit` and u within."""
+
+    limit: float
+
+
+Activation: TypeAlias = 'Literal["silu", "gelu", "gelu_tanh"] | ClampedSilu | LimitedSilu'
 
 
 def gemm(

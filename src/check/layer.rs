@@ -42,6 +42,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let gpt_oss =
         Format { activation: clamped, biased: true, ..Format::plain(Bf16, Scaling::Mxfp4) };
     let per_tensor = Format { dtype: fp8, scaling: Scaling::Tensor, is_static: true, ..gpt_oss };
+    let limited = Format { activation: Activation::LimitedSilu { limit: 0.7 }, ..blocks };
     let rule = Rule { experts: 32, ..Rule::DEEPSEEK_V3 };
     let deepseek = Spec {
         dtype: Bf16,
@@ -60,7 +61,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let specs = [
         deepseek,
         Spec { tokens: 90, ..deepseek },
-        Spec { tokens: 33, shared: Some(BF16), gated: false, ..deepseek },
+        Spec { tokens: 33, experts: limited, shared: Some(BF16), gated: false, ..deepseek },
         ragged,
         Spec { gated: false, experts: Format::plain(fp8, Scaling::Row), ..ragged },
         Spec { experts: BF16, shared: Some(blocks), ..ragged },

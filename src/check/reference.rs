@@ -52,6 +52,11 @@ impl Expected {
                 up.value = up.value.clamp(-limit, limit) + 1.0;
                 (g * sigmoid(f64::from(alpha) * g), 1.1, 0.0)
             }
+            Activation::LimitedSilu { limit } => {
+                let (g, limit) = (g.min(limit.into()), f64::from(limit));
+                up.value = up.value.clamp(-limit, limit);
+                (g * sigmoid(g), 1.1, 0.0)
+            }
             Activation::Gelu => (g * (1.0 + libm::erf(g / 2f64.sqrt())) / 2.0, 1.13, 2e-7),
             Activation::GeluTanh => {
                 let inner = (2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3));

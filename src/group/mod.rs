@@ -220,7 +220,7 @@ impl Group {
         unsafe { AtomicU64::from_ptr(self.0.status.address as *mut u64) }
     }
 
-    /// Only for an op that has just reset its signals on every rank.
+    /// Only for a failed trial, whose op then resets its signals on every rank.
     pub(crate) fn forget_failure(&self) {
         self.status().store(0, Ordering::Relaxed);
     }

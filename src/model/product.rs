@@ -68,7 +68,8 @@ impl Product {
             }
         };
         let scalings = [Scaling::Block, Scaling::Tensor, Scaling::Row, Scaling::Mxfp4];
-        let curves = [Curve::Silu, Curve::ClampedSilu, Curve::Gelu, Curve::GeluTanh];
+        let curves =
+            [Curve::Silu, Curve::ClampedSilu, Curve::LimitedSilu, Curve::Gelu, Curve::GeluTanh];
         let groupings =
             [("ends", Grouping::Ends), ("row_ids", Grouping::RowIds), ("counts", Grouping::Masked)];
         let (groups, grouping) = match table.count_in(&["groups"], 1..=1 << 16)? {

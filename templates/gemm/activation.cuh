@@ -11,12 +11,14 @@ WS_INLINE float share_below(float x) {
   return x < 0.0f ? density * t * series : fused(-density * t, series, 1.0f);
 }
 
-// `alpha` and `limit` belong to the clamped form alone.
+// `alpha` and `limit` belong to the forms that clamp.
 WS_INLINE float activate(float gate, float up, float alpha, float limit) {
-  if constexpr (ACTIVATION == Activation::clamped_silu) {
+  if constexpr (ACTIVATION == Activation::clamped_silu || ACTIVATION == Activation::limited_silu) {
     // Comparisons, as these keep a NaN.
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up < -limit ? -limit : up;
+  }
+  if constexpr (ACTIVATION == Activation::clamped_silu) {
     const float opening = gate * sigmoid(alpha * gate);
     return fused(opening, up, opening);
   } else if constexpr (ACTIVATION == Activation::gelu) {

@@ -15,7 +15,7 @@ B_SCALES = { type = "choice", one_of = ["none", "tensor", "row", "block", "mxfp4
 OUT_SCALES = { type = "choice", one_of = ["block", "tensor"], default = "block", about = "an FP8 result gets a scale per 128 channels, or is divided by a given one" }
 GROUPING = { type = "choice", one_of = ["dense", "ends", "row_ids", "masked"], default = "dense", about = "how rows are assigned to matrices of b" }
 GATED = { type = "bool", default = false, about = "out joins a b^T and a up^T by ACTIVATION" }
-ACTIVATION = { type = "choice", one_of = ["silu", "clamped_silu", "gelu", "gelu_tanh"], default = "silu", about = "of a gated product" }
+ACTIVATION = { type = "choice", one_of = ["silu", "clamped_silu", "limited_silu", "gelu", "gelu_tanh"], default = "silu", about = "of a gated product" }
 BIASED = { type = "bool", default = false, about = "each output channel of b and up has a bias" }
 TILE_M = { type = "int", min = 16, max = 128, multiple_of = 16, default = 64, about = "rows of a tile" }
 TILE_N = { type = "int", min = 32, max = 256, multiple_of = 32, default = 128, about = "output channels of a tile" }

@@ -3,7 +3,7 @@
 #include "include/mxfp4.cuh"
 
 enum class Scales { none, tensor, row, block, mxfp4 };
-enum class Activation { silu, clamped_silu, gelu, gelu_tanh };
+enum class Activation { silu, clamped_silu, limited_silu, gelu, gelu_tanh };
 enum class Grouping { dense, ends, row_ids, masked };
 enum class Pair { none, share_a, share_b };
 

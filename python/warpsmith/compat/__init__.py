@@ -1,4 +1,4 @@
-"""Makes `import deep_ep` give Warpsmith, under DeepEP's names.
+"""Makes `import deep_ep` and `import deep_gemm` give Warpsmith, under their names.
 
 Call `install()` first, or run `python -m warpsmith.compat SCRIPT ARGS...`.
 """
@@ -14,7 +14,7 @@ _FOLDER = Path(__file__).with_name("modules")
 
 def install() -> None:
     """Puts the stand-ins ahead of any installed package, here and in processes started later."""
-    for name in ("deep_ep",):
+    for name in ("deep_ep", "deep_gemm"):
         origin = getattr(sys.modules.get(name), "__file__", None)
         if origin is not None and _FOLDER not in Path(origin).parents:
             raise RuntimeError(f"{name} has been imported from {origin}; call install() before")

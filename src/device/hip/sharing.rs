@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_void},
     ptr,
-    sync::LazyLock,
+    sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -24,6 +24,13 @@ const PAGE_BYTES: usize = 2 << 20;
 /// Process numbers repeat between containers.
 static PROCESS: LazyLock<u64> =
     LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
+
+/// This process's own memory by address. It must outlive its rank while another thread's maps it.
+static OWN: Mutex<Vec<(u64, Weak<Mapping>)>> = Mutex::new(Vec::new());
+
+fn holding(memory: Arc<Mapping>) -> Mapping {
+    Mapping::new(memory.address, [Release::new(move || drop(memory))])
+}
 
 /// A ticket's bytes. The process that made a handle cannot open it, and uses the address.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -73,7 +80,14 @@ impl Sharing for Hip {
         })?;
         let (process, address, ordinal) = (*PROCESS, mapping.address, self.ordinal.into());
         let shared = Shared { handle: handle.0, process, address, ordinal };
-        Ok((mapping, Ticket { bytes: bytemuck::bytes_of(&shared).into(), descriptor: None }))
+        let (memory, mut own) =
+            (Arc::new(mapping), OWN.lock().unwrap_or_else(PoisonError::into_inner));
+        own.retain(|(_, memory)| memory.strong_count() > 0);
+        own.push((address, Arc::downgrade(&memory)));
+        Ok((
+            holding(memory),
+            Ticket { bytes: bytemuck::bytes_of(&shared).into(), descriptor: None },
+        ))
     }
 
     fn map_shared(&self, ticket: &Ticket, _: usize) -> Result<Mapping> {
@@ -94,7 +108,13 @@ impl Sharing for Hip {
                     status => api.check("hipDeviceEnablePeerAccess", status)?,
                 }
             }
-            Ok(self.mapping(shared.address as _, |_, _| Ok(())))
+            let own = OWN.lock().unwrap_or_else(PoisonError::into_inner);
+            let memory =
+                own.iter().filter(|it| it.0 == shared.address).find_map(|it| it.1.upgrade());
+            let memory = memory
+                .ok_or_else(|| Error::Unavailable("another rank has freed its memory".into()))?;
+            let wait = self.mapping(shared.address as _, |_, _| Ok(()));
+            Ok(Mapping::new(shared.address, [Release::new(move || drop((wait, memory)))]))
         })
     }
 

@@ -95,6 +95,7 @@ impl Collectives {
                 tracing::warn!("NVLS does not work on {device}, so other algorithms are used");
             }
             this.has_multicast = false;
+            group.forget_failure();
             this.reset(stream)?;
         }
         this.reductions = tuned::reductions(&planner, &settled.reductions, this.has_multicast);
@@ -104,7 +105,6 @@ impl Collectives {
     fn reset(&self, stream: &Stream) -> Result<()> {
         let packets = SIGNAL_BYTES..SIGNAL_BYTES + self.planner.seat.flagged_bytes;
         let cleared = self.scratch.fill(stream, 0..SIGNAL_BYTES, 0);
-        self.group.forget_failure();
         let step = "clearing the scratch";
         self.group.together(step, cleared.and(self.scratch.fill(stream, packets, UNFLAGGED)))
     }

@@ -17,6 +17,11 @@ pub enum Activation {
         /// Positive; infinity clamps nothing.
         limit: f32,
     },
+    /// SwiGLU, once `g` is held under `limit` and `u` within it, as in DeepGEMM.
+    LimitedSilu {
+        /// Not negative.
+        limit: f32,
+    },
     /// `gelu(g) × u`.
     Gelu,
     /// The same with GELU's approximation by tanh.
@@ -28,6 +33,7 @@ pub enum Activation {
 pub(crate) enum Curve {
     Silu,
     ClampedSilu,
+    LimitedSilu,
     Gelu,
     GeluTanh,
 }
@@ -37,6 +43,7 @@ impl Curve {
         match self {
             Self::Silu => "silu",
             Self::ClampedSilu => "clamped_silu",
+            Self::LimitedSilu => "limited_silu",
             Self::Gelu => "gelu",
             Self::GeluTanh => "gelu_tanh",
         }
@@ -47,6 +54,7 @@ impl Curve {
         match self {
             Self::Silu => Activation::Silu,
             Self::ClampedSilu => Activation::ClampedSilu { alpha: 1.702, limit: 7.0 },
+            Self::LimitedSilu => Activation::LimitedSilu { limit: 7.0 },
             Self::Gelu => Activation::Gelu,
             Self::GeluTanh => Activation::GeluTanh,
         }
@@ -60,6 +68,10 @@ impl Activation {
             Self::Silu => (Curve::Silu, [0.0; 2]),
             Self::Gelu => (Curve::Gelu, [0.0; 2]),
             Self::GeluTanh => (Curve::GeluTanh, [0.0; 2]),
+            Self::LimitedSilu { limit } => {
+                require!(limit >= 0.0, "activation", "must have a limit from 0 up, not {limit}");
+                (Curve::LimitedSilu, [0.0, limit])
+            }
             Self::ClampedSilu { alpha, limit } => {
                 require!(
                     alpha.is_finite() && limit > 0.0,

@@ -10,8 +10,8 @@ from torch import Tensor
 from warpsmith import ep
 from warpsmith._torch import Operand
 from warpsmith.compat._missing import StandIn, refuse
+from warpsmith.compat._ranks import join, round_up, settle
 
-from ._ranks import join, round_up, settle
 from .utils.event import EventOverlap
 
 Hook = Callable[[], None]

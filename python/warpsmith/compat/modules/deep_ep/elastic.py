@@ -10,8 +10,7 @@ import warpsmith
 from torch import Tensor
 from warpsmith import engram
 from warpsmith.compat._missing import StandIn
-
-from ._ranks import join, round_up, settle
+from warpsmith.compat._ranks import join, round_up, settle
 
 _PAGE = 2 << 20
 

@@ -1,8 +1,9 @@
-"""What both buffers need of their ranks."""
+"""What the stand-ins' buffers need of their ranks."""
 
 from typing import Any
 
 import torch
+
 import warpsmith
 
 

@@ -1,0 +1,80 @@
+"""A program written for DeepGEMM, which compares its results with PyTorch's."""
+
+import deep_gemm
+import torch
+import warpsmith
+from deep_ep.utils.envs import init_dist
+
+RANKS, EXPERTS, TOP_K, HIDDEN, INNER = 2, 4, 3, 256, 128
+
+
+def quantized(block_rows, *shape):
+    """FP8 with scales, and its real values."""
+    *lead, rows, columns = shape
+    values = (30 * torch.randn(shape, dtype=torch.float32)).to(torch.float8_e4m3fn)
+    scales = (1 + torch.rand(*lead, rows // block_rows, columns // 128, dtype=torch.float32)) / 45
+    scales /= 1 if block_rows == 1 else columns**0.5
+    spread = scales.repeat_interleave(block_rows, -2).repeat_interleave(128, -1)
+    return (values, scales), values.float() * spread
+
+
+def assert_near(got, expected, share=0.01):
+    assert ((got - expected).norm(dim=-1) <= share * expected.norm(dim=-1)).all()
+
+
+def products():
+    (a, real_a), (b, real_b) = quantized(1, 2, 130, HIDDEN), quantized(128, 2, 128, HIDDEN)
+    a = a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])
+    assert a[1].stride() == (264, 1, 132)
+    expected, d = real_a @ real_b.mT, torch.full((2, 130, 128), torch.nan)
+    deep_gemm.set_num_sms(3)
+    deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, torch.tensor([130, 7]).int(), 64)
+    assert_near(d[0], expected[0])
+    assert_near(d[1, :7], expected[1, :7])
+
+    first_a, first_b = ([it[0] for it in pair] for pair in (a, b))
+    deep_gemm.fp8_gemm_nt(first_a, first_b, d[0], c=d[0])
+    assert_near(d[0], 2 * expected[0])
+    layout = torch.tensor([1] * 100 + [-1] * 28 + [0] * 2).int()
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(
+        real_a[0].bfloat16(), real_b.bfloat16(), d[1], layout
+    )
+    assert_near(d[1, :100], real_a[0, :100] @ real_b[1].T)
+    assert_near(d[1, 128:], expected[0, 128:])
+
+
+def layer(rank, group):
+    torch.manual_seed(0)
+    first, real_first = quantized(128, EXPERTS, 2 * INNER, HIDDEN)
+    second, real_second = quantized(128, EXPERTS, HIDDEN, INNER)
+    own = slice(2 * rank, 2 * rank + 2)
+    weights = deep_gemm.transform_weights_for_mega_moe(
+        *([it[own] for it in pair] for pair in (first, second))
+    )
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, EXPERTS, 5, TOP_K, HIDDEN, INNER)
+    all_ids, stats = torch.randint(-1, EXPERTS, (RANKS, 9, TOP_K)), torch.ones(2, dtype=torch.int32)
+    (x, real_x), ids = quantized(1, 9, HIDDEN), all_ids[rank]
+    buffer.x[:9], buffer.x_sf[:9], buffer.topk_idx[:9] = *x, ids
+    factors = buffer.topk_weights.uniform_()[:9] * (ids >= 0)
+    y = torch.full((9, HIDDEN), torch.nan)
+    deep_gemm.fp8_mega_moe(y, *weights, buffer, stats, activation_clamp=0.5)
+
+    gate, up = torch.einsum("th,tkih->tki", real_x, real_first[ids]).chunk(2, -1)
+    inner = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
+    assert_near(y, torch.einsum("tki,tkhi,tk->th", inner, real_second[ids], factors), 0.06)
+    assert stats.tolist() == [1 + (all_ids == 2 * rank + it).sum().item() for it in range(2)]
+    buffer.destroy()
+
+
+def main(rank):
+    warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
+    _, _, group = init_dist(rank, RANKS)
+    if rank == 0:
+        products()
+    layer(rank, group)
+    torch.distributed.destroy_process_group()
+    print("done")
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=RANKS)

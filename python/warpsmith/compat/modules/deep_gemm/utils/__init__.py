@@ -1,0 +1,5 @@
+"""DeepGEMM's helpers for layouts."""
+
+from . import layout
+
+__all__ = ["layout"]
