@@ -1,12 +1,13 @@
-"""Times Warpsmith's staged FP8 layer beside DeepGEMM's fused one, on one rank.
+"""Times the FP8 layer, fused and staged, beside DeepGEMM's `fp8_mega_moe` on one rank.
 
-Both sides start from tokens that are already quantised and routed.
+All sides start from tokens that are already quantised and routed.
 """
 
 from __future__ import annotations
 
 import os
 import tempfile
+import time
 
 import deep_gemm
 import torch
@@ -21,7 +22,7 @@ from common import (
     time_alternately,
 )
 from torch import Tensor
-from warpsmith import moe
+from warpsmith import Group, ep, moe
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 32, 8, 7168, 2048
 TOKENS = [1, 16, 128, 512, 4096]
@@ -39,38 +40,45 @@ def reference(x: Pair, ids: Tensor, weights: Tensor, gate_up: Pair, down: Pair) 
     return out
 
 
-def time_case(tokens: int, gate_up: Pair, down: Pair) -> tuple[float, float, float]:
-    """Our time, the peer's, and our workspace as a share of the intermediate tensors."""
+def make_exchange(group: Group, tokens: int, fused: bool) -> ep.Exchange:
+    sizes = {"experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": tokens}
+    return ep.Exchange(group, **sizes, dtype="bf16", fused=fused)
+
+
+def time_case(tokens: int, gate_up: Pair, down: Pair) -> dict[str, float]:
     x = random_fp8((tokens, HIDDEN), 1)
     weights, ids = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
     out = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
 
-    layer = moe.Layer(moe.Mlp.fused(gate_up, down))
-    workspace = torch.empty(layer.workspace_bytes(tokens, TOP_K), dtype=torch.uint8, device="cuda")
+    def ours(exchange: ep.Exchange | None) -> Call:
+        layer = moe.Layer(moe.Mlp.fused(gate_up, down), exchange=exchange)
+        workspace = out.new_empty(layer.workspace_bytes(tokens, TOP_K), dtype=torch.uint8)
+        return lambda _: layer(x, ids, weights, out=out, workspace=workspace)
 
-    group = torch.distributed.group.WORLD
     buffer = deep_gemm.get_symm_buffer_for_mega_moe(
-        group, EXPERTS, tokens, TOP_K, HIDDEN, INTERMEDIATE
+        torch.distributed.group.WORLD, EXPERTS, tokens, TOP_K, HIDDEN, INTERMEDIATE
     )
     transformed = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down)
     fields = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
     for field, values in zip(fields, (*x, ids, weights), strict=True):
         field[:tokens] = values
 
+    (group,) = Group.of_threads(["cuda"])
     sides: dict[str, Call] = {
-        "Warpsmith": lambda _: layer(x, ids, weights, out=out, workspace=workspace),
+        "fused": ours(make_exchange(group, tokens, True)),
+        "staged": ours(make_exchange(group, tokens, False)),
+        "local": ours(None),
         "DeepGEMM": lambda _: deep_gemm.fp8_mega_moe(out, *transformed, buffer),
     }
     expected = reference(x, ids, weights, gate_up, down)
     for name, call in sides.items():
         out.fill_(torch.nan)
+        started = time.perf_counter()
         call(0)
+        if name == "DeepGEMM" and tokens == TOKENS[0]:
+            print(f"DeepGEMM's first call takes {time.perf_counter() - started:.2f} s")
         require_close(name, out, expected, 0.003)
-    ours, theirs = time_alternately(sides, calls=4).values()
-
-    # Sorted tokens and hidden activations in FP8 with their scales, and bf16 expert outputs.
-    intermediates = tokens * TOP_K * ((HIDDEN + INTERMEDIATE) * (1 + 4 / 128) + 2 * HIDDEN)
-    return ours, theirs, workspace.numel() / intermediates
+    return time_alternately(sides, calls=4)
 
 
 def main() -> None:
@@ -80,16 +88,12 @@ def main() -> None:
     down = random_fp8((EXPERTS, HIDDEN, INTERMEDIATE), 128, INTERMEDIATE**-0.5)
 
     print(f"{EXPERTS} experts, top-{TOP_K}, hidden {HIDDEN}, intermediate {INTERMEDIATE}, us")
-    print(f"{'tokens':>6} {'Warpsmith':>10} {'DeepGEMM':>10}   ratio  workspace / intermediates")
-    ratios = []
+    cases = []
     for tokens in TOKENS:
-        ours, theirs, share = time_case(tokens, gate_up, down)
-        ratios.append(theirs / ours)
-        print(
-            f"{tokens:>6} {ours:>10.1f} {theirs:>10.1f}  {ratios[-1]:5.2f}x  {share:.2f}x",
-            flush=True,
-        )
-    summarize("FP8 layer", ratios)
+        cases.append(time_case(tokens, gate_up, down))
+        print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
+    for side in ("fused", "staged", "local"):
+        summarize(side, [case["DeepGEMM"] / case[side] for case in cases])
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ pub struct Sizes {
     tp: usize,
     capacity: Option<usize>,
     sms: Option<usize>,
+    fused: Option<bool>,
 }
 
 impl Sizes {
@@ -36,6 +37,7 @@ impl Sizes {
         let options = ep::Options::new(self.experts, self.top_k, self.hidden, self.max_tokens);
         let options = options.dtype(self.dtype.parse()?).tp(self.tp);
         let options = self.capacity.into_iter().fold(options, ep::Options::capacity);
+        let options = self.fused.into_iter().fold(options, ep::Options::fused);
         Ok(self.sms.into_iter().fold(options, ep::Options::sms))
     }
 }

@@ -104,8 +104,8 @@ pub struct LayerFields<'py>(
     Option<Spread<'py>>,
 );
 
-/// An exchange, an expert map and the masked ranks.
-type Spread<'py> = (Bound<'py, Exchange>, Option<Object<'py>>, Option<Object<'py>>);
+/// An exchange, and an expert map, the masked ranks and the counts of received slots.
+type Spread<'py> = (Bound<'py, Exchange>, [Option<Object<'py>>; 3]);
 
 impl<'py> LayerFields<'py> {
     fn layer(&self) -> PyResult<Layer<'py>> {
@@ -132,13 +132,16 @@ impl<'py> LayerFields<'py> {
                 optional_view("invalid_ids", invalid_ids.as_ref())?,
             ),
         };
-        if let Some((_, map, masked)) = &self.3 {
+        if let Some((_, [map, masked, received])) = &self.3 {
             routing = optional_view("expert_map", map.as_ref())?
                 .into_iter()
                 .fold(routing, Routing::expert_map);
             routing = optional_view("masked", masked.as_ref())?
                 .into_iter()
                 .fold(routing, Routing::masked);
+            routing = optional_view("received", received.as_ref())?
+                .into_iter()
+                .fold(routing, Routing::received);
         }
         Ok(routing)
     }

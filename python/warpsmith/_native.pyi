@@ -8,7 +8,7 @@ from ._torch import Operand, Weights
 from .moe import Mlp, Router
 
 Options: TypeAlias = tuple[int | None, bool]
-Spread: TypeAlias = tuple[Exchange, Tensor | None, Tensor | None]
+Spread: TypeAlias = tuple[Exchange, tuple[Tensor | None, Tensor | None, Tensor | None]]
 Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, Spread | None]
 Pair: TypeAlias = tuple[Tensor, Tensor | None]
 Routing: TypeAlias = (

@@ -63,6 +63,8 @@ class Exchange:
         tp: Consecutive ranks that hold shards of the same experts.
         capacity: Makes room for only so many rows, in the contiguous form. More fail the group.
         sms: The most multiprocessors to use.
+        fused: Makes a layer run as one kernel, or as four, where it would choose by itself. With
+            True the exchange takes much less memory, but has no `area` and no `combine`.
 
     Attributes:
         bytes: The device memory that it holds.
@@ -81,10 +83,12 @@ class Exchange:
         tp: int = 1,
         capacity: int | None = None,
         sms: int | None = None,
+        fused: bool | None = None,
     ) -> None:
         self.group, self.top_k, self.tp = require_group(group), top_k, tp
         sizes = _sizes(
             dtype,
+            fused,
             experts=experts,
             top_k=top_k,
             hidden=hidden,
@@ -97,7 +101,7 @@ class Exchange:
         self.bytes, self.capacity = self._native.bytes_and_capacity()
         self._local_experts = experts * tp // group.size
         element = torch().bfloat16 if "bf" in str(dtype).lower() else torch().float16
-        forms = [self._native.area(contiguous) for contiguous in (capacity is not None, True)]
+        forms = [] if fused else [self._native.area(it) for it in (capacity is not None, True)]
         self._areas = [lend(self._native, *form, element, group.device) for form in forms]
         self._fp8 = (
             torch().float8_e4m3fnuz
@@ -115,11 +119,13 @@ class Exchange:
         max_tokens: int,
         tp: int = 1,
         capacity: int | None = None,
+        fused: bool | None = None,
     ) -> int:
         """The device memory that such an exchange will hold on each rank."""
         require_counts(1, ranks=ranks)
         sizes = _sizes(
             "bfloat16",
+            fused,
             experts=experts,
             top_k=top_k,
             hidden=hidden,
@@ -135,6 +141,8 @@ class Exchange:
 
         A combine of any other tensor overwrites it.
         """
+        if not self._areas:
+            raise ValueError("exchange: has no area, as it is for the fused layer")
         return self._areas[contiguous]
 
     @overload
@@ -284,11 +292,11 @@ class Exchange:
         return Pending(half, self.group._like, out, (given, optional)) if split else out
 
 
-def _sizes(dtype: dtype | str, **counts: int | None) -> dict[str, object]:
+def _sizes(dtype: dtype | str, fused: bool | None, **counts: int | None) -> dict[str, object]:
     for name, count in counts.items():
         if count is not None or name not in ("capacity", "sms"):
             require_counts(1, **{name: count})
-    return {**counts, "dtype": str(dtype)}
+    return {**counts, "dtype": str(dtype), "fused": fused}
 
 
 def _pair(operand: Operand) -> tuple[Tensor, Tensor | None]:

@@ -62,7 +62,8 @@ class Layer:
         exchange: Runs the layer over several ranks, each with its own tokens and its share of the
             routed experts. Shared experts are whole on every rank. All ranks make the layer
             together, which loads every kernel that it can need.
-        expert_map, masked: With an exchange, as for its `dispatch`.
+        expert_map, masked: With an exchange, as for its `dispatch`. All ranks mask, or none.
+        received: With an exchange, int32 [local experts], which gains the slots that name each.
     """
 
     def __init__(
@@ -79,10 +80,12 @@ class Layer:
         exchange: Exchange | None = None,
         expert_map: Tensor | None = None,
         masked: Tensor | None = None,
+        received: Tensor | None = None,
     ) -> None:
-        if exchange is None and (expert_map is not None or masked is not None):
-            raise ValueError("expert_map and masked: apply only with an exchange")
-        spread = None if exchange is None else (exchange._native, expert_map, masked)
+        over_ranks = expert_map, masked, received
+        if exchange is None and any(tensor is not None for tensor in over_ranks):
+            raise ValueError("expert_map, masked and received: apply only with an exchange")
+        spread = None if exchange is None else (exchange._native, over_ranks)
         if (gate is None) != (router is None) or (gate is None and gate_bias is not None):
             raise ValueError(
                 "gate and router: must be given together, and gate_bias only with them"

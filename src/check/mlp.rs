@@ -101,7 +101,7 @@ impl Weights {
             let whole = self.placed[index].operand();
             let cut = |view: TensorView<'a>, unit: usize| {
                 view.slice(0, experts.clone())?
-                    .slice(axis, channels.start / unit..channels.end / unit)
+                    .slice(axis, channels.start / unit..channels.end.div_ceil(unit))
             };
             let scales = whole.scales.map(|scales| cut(scales, SCALE_BLOCK)).transpose()?;
             Ok::<_, Error>(Operand { scales, ..cut(whole.values, 1)?.into() })

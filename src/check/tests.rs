@@ -94,7 +94,8 @@ fn is_covered(_: usize, case: &Case) -> bool {
 
 /// Every template, but only some of its variants.
 fn is_sampled(index: usize, case: &Case) -> bool {
-    let stands_for_others = ["layer: bf16", "mxfp4", "engram", "ep 3", "collective with"];
+    let stands_for_others =
+        ["layer: bf16", "mxfp4", "engram", "ep 3", "fused layer", "collective with"];
     is_covered(index, case)
         && (index.is_multiple_of(5) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
 }

@@ -22,6 +22,24 @@ impl Variant {
         Self { template, settings }
     }
 
+    /// Of a template with `parts`. Its `own` settings are of its other parameters.
+    pub fn of_parts<'a>(
+        template: &'static Template,
+        mut own: Vec<(&'static str, Value)>,
+        parts: impl IntoIterator<Item = &'a Self>,
+    ) -> Self {
+        for (index, part) in parts.into_iter().enumerate() {
+            // A name that the part does not have is refused when the variant is bound.
+            let rename = |name| template.parameter_of(index, name).unwrap_or(name);
+            own.extend(part.settings.iter().map(|(name, value)| (rename(name), value.clone())));
+        }
+        Self::new(template, own)
+    }
+
+    pub fn setting(&self, name: &str) -> Option<&Value> {
+        self.settings.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
     pub fn bind(&self) -> Result<Bound<'static>> {
         self.template.bind(&self.settings)
     }

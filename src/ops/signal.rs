@@ -7,8 +7,11 @@ use crate::{
     device::{Argument, RawSymmetric, RawView},
 };
 
-/// The start of an op's scratch, which the signals take.
-pub(super) const SIGNAL_BYTES: usize = 20 << 10;
+/// The start of an op's scratch, which the signals of so many blocks take.
+pub(super) const fn signal_bytes(max_blocks: usize) -> usize {
+    160 * max_blocks
+}
+pub(super) const SIGNAL_BYTES: usize = signal_bytes(MAX_BLOCKS);
 /// Makes flags that are as far as can be from the first epochs.
 pub(super) const UNFLAGGED: u8 = 0x80;
 const MAX_BLOCKS: usize = 128;

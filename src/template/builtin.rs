@@ -23,7 +23,9 @@ const FILES: &[(&str, &str)] = embed![
     "collective/zero_copy.cu",
     "engram/fetch.cu",
     "ep/combine.cu",
+    "ep/combine.cuh",
     "ep/dispatch.cu",
+    "ep/dispatch.cuh",
     "ep/exchange.cuh",
     "ep/receive.cuh",
     "ep/send.cuh",
@@ -31,6 +33,7 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
     "gemm/gemm_warp.cu",
+    "gemm/link.cuh",
     "gemm/pack.cu",
     "gemm/problem.cuh",
     "gemm/scheduler.cuh",
@@ -44,9 +47,11 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/sm_90a/split_k.cuh",
     "gemm/staging.cuh",
     "gemm/tile.cuh",
+    "gemm/tma/block.cuh",
     "gemm/tma/loader.cuh",
     "gemm/tma/pipeline.cuh",
     "gemm/tma/store.cuh",
+    "gemm/warp/block.cuh",
     "gemm/warp/fragment.cuh",
     "gemm/warp/loader.cuh",
     "gemm/warp/main_loop.cuh",
@@ -66,6 +71,9 @@ const FILES: &[(&str, &str)] = embed![
     "include/types.cuh",
     "include/wgmma.cuh",
     "moe/combine.cu",
+    "moe/fused.cu",
+    "moe/fused.cuh",
+    "moe/fused_warp.cu",
     "moe/route.cu",
     "moe/scatter.cu",
     "moe/sort.cu",
@@ -93,8 +101,9 @@ fn parse(name: &str) -> Template {
 }
 
 macro_rules! templates {
-    ($($name:ident = $file:literal;)*) => {
-        $(pub(crate) static $name: LazyLock<Template> = LazyLock::new(|| parse($file));)*
+    ($($name:ident = $file:literal $(, $part:ident: $of:ident)*;)*) => {
+        $(pub(crate) static $name: LazyLock<Template> =
+            LazyLock::new(|| parse($file)$(.with_part(stringify!($part), &$of))*);)*
 
         pub(crate) fn all() -> Vec<&'static Template> {
             vec![$(&$name),*]
@@ -121,6 +130,9 @@ templates! {
     BARRIER = "collective/barrier.cu";
     EP_DISPATCH = "ep/dispatch.cu";
     EP_COMBINE = "ep/combine.cu";
+    FUSED = "moe/fused.cu", dispatch: EP_DISPATCH, first: GEMM, second: GEMM, combine: EP_COMBINE;
+    FUSED_WARP = "moe/fused_warp.cu",
+        dispatch: EP_DISPATCH, first: GEMM_WARP, second: GEMM_WARP, combine: EP_COMBINE;
     ENGRAM_FETCH = "engram/fetch.cu";
 }
 

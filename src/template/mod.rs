@@ -2,27 +2,29 @@
 
 pub(crate) mod builtin;
 mod header;
+mod part;
 mod render;
+mod source;
 #[cfg(test)]
 mod tests;
 mod value;
 
 use std::{
     collections::BTreeMap,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use indexmap::IndexMap;
 
-use self::render::Parsed;
 pub(crate) use self::{
     header::{ArgumentType, Header},
+    source::Source,
     value::{Value, is_identifier},
 };
-use crate::{DType, Error, Result, Target, error::one_of, text};
+use self::{part::Part, render::Parsed};
+use crate::{Error, Result, Target, error::one_of, text};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
-const MAX_HEADERS: usize = 128;
 
 /// A parsed template, built in or from a user's file.
 #[derive(Debug)]
@@ -34,30 +36,7 @@ pub(crate) struct Template {
     pub header: Header,
     /// What is wrong with it shows when it is rendered.
     body: Result<Parsed, String>,
-}
-
-/// Everything that a compiler needs, and nothing that depends on where it came from.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Source {
-    pub file: String,
-    pub text: String,
-    /// The headers that `text` reaches, rendered, by the names that include them.
-    pub headers: BTreeMap<String, String>,
-}
-
-impl Source {
-    /// The name and text of the template, and then of each header.
-    pub fn files(&self) -> impl Iterator<Item = (&String, &String)> {
-        [(&self.file, &self.text)].into_iter().chain(&self.headers)
-    }
-
-    /// All of them, for reading.
-    pub fn listing(&self) -> String {
-        self.files()
-            .map(|(name, text)| format!("// ==== {name} ====\n{text}"))
-            .collect::<Vec<_>>()
-            .join("\n")
-    }
+    parts: Vec<Part>,
 }
 
 /// A template with a checked value for each parameter, in the order declared.
@@ -76,6 +55,7 @@ impl Template {
             folder: folder.map(Path::to_owned),
             header,
             body: Parsed::new(&body),
+            parts: Vec::new(),
         })
     }
 
@@ -166,77 +146,4 @@ impl Bound<'_> {
             _ => 0,
         }
     }
-
-    /// Renders the template and every header that it reaches.
-    pub fn render(&self, target: Target) -> Result<Source> {
-        let template = self.template;
-        let mut values = serde_json::json!(self.values);
-        values["arguments"] = self.signature().into();
-        values["target"] = target.name().into();
-        values["vendor"] = target.vendor().into();
-        let refuse = |file: &str, message| Error::Template {
-            file: shown(template.folder.as_deref(), file),
-            message,
-        };
-        template.check_target(target)?;
-        let values = handlebars::Context::from(values);
-        let render = |file: &str, parsed: &Result<Parsed, String>| {
-            let rendered = parsed.as_ref().map_err(String::clone).and_then(|it| it.render(&values));
-            rendered.map_err(|message| refuse(file, message))
-        };
-
-        let text = render(&template.file, &template.body)?;
-        let mut headers = BTreeMap::new();
-        let mut wanted: Vec<String> = includes(&text).collect();
-        while let Some(name) = wanted.pop() {
-            if headers.contains_key(&name) {
-                continue;
-            }
-            // A compiler would read such a file behind the id's back, and a change would go unseen.
-            if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(refuse(
-                    &template.file,
-                    format!(
-                        "includes {name:?} by a path that does not lead straight down from its folder"
-                    ),
-                ));
-            }
-            if headers.len() == MAX_HEADERS {
-                return Err(refuse(&template.file, format!("includes over {MAX_HEADERS} headers")));
-            }
-            // The compiler reports a missing header with its line, unless an #if skips it.
-            let own = template.own_header(&name)?.map(|text| Parsed::new(&text));
-            let Some(parsed) = own.as_ref().or_else(|| builtin::header(&name)) else { continue };
-            let rendered = render(&name, parsed)?;
-            wanted.extend(includes(&rendered));
-            headers.insert(name, rendered);
-        }
-        Ok(Source { file: template.file.clone(), text, headers })
-    }
-
-    /// The kernel's C++ parameter list, so that it cannot differ from the declaration.
-    fn signature(&self) -> String {
-        let declare = |(name, argument): (&String, &ArgumentType)| match argument {
-            ArgumentType::Int32 => format!("const int {name}"),
-            ArgumentType::Fp32 => format!("const float {name}"),
-            ArgumentType::TensorMap => format!("const __grid_constant__ TensorMap {name}"),
-            ArgumentType::Symmetric => format!("const __grid_constant__ Symmetric {name}"),
-            ArgumentType::View { element, is_const } => {
-                let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
-                let dtype = dtype.parse::<DType>().map_or("void", DType::name);
-                let qualifier = if *is_const { "const " } else { "" };
-                format!("const View<{qualifier}{dtype}> {name}")
-            }
-        };
-        self.template.header.arguments.iter().map(declare).collect::<Vec<_>>().join(", ")
-    }
-}
-
-fn includes(text: &str) -> impl Iterator<Item = String> {
-    text.lines().filter_map(|line| {
-        let directive =
-            line.trim_start().strip_prefix('#')?.trim_start().strip_prefix("include")?;
-        let (name, _) = directive.trim_start().strip_prefix(['"', '<'])?.split_once(['"', '>'])?;
-        Some(name.to_owned())
-    })
 }

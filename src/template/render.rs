@@ -8,8 +8,10 @@ use handlebars::{
 };
 
 /// Names that parameters cannot have, because the renderer uses them.
-pub(super) const RESERVED: [&str; 10] = [
+pub(super) const RESERVED: [&str; 12] = [
     "arguments",
+    "names",
+    "references",
     "target",
     "vendor",
     "add",

@@ -45,50 +45,15 @@ sources = "View<int32>"
 counts = "View<int32>"
 runs = "View<int64>"
 received = "View<int32>"
+slot_counts = "View<int32>"
+homes = "View<int32>"
 has_gaps = "int32"
 capacity = "int32"
 */
-#include "ep/receive.cuh"
-#include "ep/send.cuh"
+#include "ep/dispatch.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_dispatch({{arguments}}) {
-  // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
-  const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, call};
-  uint32 absent = call.ranks_in(masked);
-  if (tokens > max_tokens) return call.refuse(TOO_MANY_TOKENS, rank);
-
-  if (halves & SEND) {
-    // A block places the slots of a range of tokens. It counts those before for itself, which
-    // costs less than a wait between blocks.
-    __shared__ int lengths[EXPERTS + 1];
-    const Choices choices = {ids, ids_are_wide != 0, expert_map, known_ids};
-    const int share = ceil_div(tokens, block_count()),
-              first = lesser(block_index() * share, tokens);
-    for (int i = thread_index(); i <= EXPERTS; i += thread_count())
-      lengths[i] = i < EXPERTS ? 0 : tokens;
-    sync_block();
-    count_rows(choices, first, lengths);
-    sync_block();
-    if (thread_index() < WARP_SIZE)
-      place_slots(choices, first, lesser(first + share, tokens), lengths, mail, absent, places,
-                  invalid_ids);
-    else
-      write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces, mail);
-    sync_block();
-    for (int i = thread_index(); block_index() == block_count() - 1 && i < RANKS * (EXPERTS + 1);
-         i += thread_count()) {
-      const int peer = i / (EXPERTS + 1), index = i % (EXPERTS + 1);
-      if (!(absent >> peer & 1)) mail.lengths_at(peer, rank)[index] = lengths[index];
-    }
-    call.arrive(absent);
-  }
-
-  if (!(halves & RECEIVE) || !call.await_arrivals(absent, masked, waited)) return;
-  __shared__ Layout layout;
-  const Results results = {out,  out_scales, packed_scales, sources, counts,
-                           runs, received,   has_gaps != 0, capacity};
-  lay_out(layout, mail, absent, results);
-  fetch_tokens(layout, mail, pieces, results);
-  call.finish();
+  __shared__ Room room;
+  run_dispatch(room, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
 }
+// clang-format on

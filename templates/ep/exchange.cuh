@@ -17,6 +17,9 @@ constexpr int HIDDEN = {{HIDDEN}};
 static_assert(RANKS % TP == 0 && EXPERTS % (RANKS / TP) == 0, "ranks must share out the experts");
 constexpr int LOCAL_EXPERTS = EXPERTS / (RANKS / TP);
 
+// The fused layer has a block on each multiprocessor.
+using ExchangeCall = Call<RANKS, 320>;
+
 // Bits of the argument `halves`.
 enum Half { SEND = 1, RECEIVE = 2 };
 
@@ -26,6 +29,16 @@ constexpr int POSITION_BITS = 20;
 WS_INLINE int place_of(int expert, int position) { return expert << POSITION_BITS | position; }
 WS_INLINE int expert_at(int place) { return place >> POSITION_BITS; }
 WS_INLINE int position_at(int place) { return place & ((1 << POSITION_BITS) - 1); }
+
+// What a holder is told of a slot whose expert an earlier slot of the token has named. The same
+// turns it back into the expert.
+WS_INLINE int repeat_of(int expert) { return -2 - expert; }
+
+// In the fused layer results are sent back, to a row of the home rank's area for each slot and
+// shard.
+WS_INLINE int home_row(int token, int slot, int shard) {
+  return (token * TOP_K + slot) * TP + shard;
+}
 
 // A run as DeepEP gives it: its first row above its length.
 WS_INLINE int64 run_of(int first, int length) {
@@ -67,7 +80,7 @@ struct Chunk {
 
 // A buffer of which calls use two in turn, `pitch` bytes apart.
 template <class T>
-WS_INLINE T* in_turn(const Symmetric& buffer, int holder, const Call<RANKS>& call) {
+WS_INLINE T* in_turn(const Symmetric& buffer, int holder, const ExchangeCall& call) {
   return reinterpret_cast<T*>(buffer.at[holder] + call.epoch() % 2 * buffer.pitch);
 }
 
@@ -84,7 +97,7 @@ struct Mail {
   // The holder's own tokens.
   const Symmetric& messages;
   const int max_tokens;
-  const Call<RANKS>& call;
+  const ExchangeCall& call;
 
   WS_INLINE int* lengths_at(int holder, int sender) const {
     return in_turn<int>(lengths, holder, call) + sender * (EXPERTS + 1);

@@ -21,6 +21,10 @@ struct Results {
   View<int32> counts;
   View<int64> runs;
   View<int32> received;
+  // Like `received`, but a slot that repeats an expert counts too.
+  View<int32> slot_counts;
+  // Given in the fused layer. By row: its home row, times MAX_RANKS, plus its sender.
+  View<int32> homes;
   bool has_gaps;
   // Rows of one expert if there are gaps, and else of all.
   int capacity;
@@ -33,6 +37,7 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
                                 : clamp(mail.lengths_at(rank, sender)[index], 0, mail.max_tokens);
   };
   if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
+#pragma unroll 1
   for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
     int rows = 0;
 #pragma unroll
@@ -47,8 +52,15 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
     counts_to_starts<LOCAL_EXPERTS>(layout.experts);
   sync_block();
 
+  // The products of a fused layer read the counts at once, so every block writes the same.
+#pragma unroll 1
+  for (int expert = thread_index(); results.homes.data && expert < LOCAL_EXPERTS;
+       expert += thread_count())
+    results.counts(expert) = lesser(layout.experts[expert + 1], results.capacity);
+
   // The last block has the fewest tokens to fetch.
   if (block_index() != block_count() - 1) return;
+#pragma unroll 1
   for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
     const int start = results.has_gaps ? 0 : layout.experts[expert];
     const int end = layout.experts[expert + !results.has_gaps];
@@ -62,9 +74,11 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
     }
   }
   // Every rank has all the lengths, and so finds the same rank that lacks room.
+#pragma unroll 1
   for (int owner = 0; !results.has_gaps && thread_index() < WARP_SIZE && owner < RANKS;
        owner += TP) {
     int rows = 0;
+#pragma unroll 1
     for (int i = lane_index(); i < RANKS * LOCAL_EXPERTS; i += WARP_SIZE)
       rows += length(i / LOCAL_EXPERTS, owner / TP * LOCAL_EXPERTS + i % LOCAL_EXPERTS);
     if (running_sum(rows) > results.capacity && lane_index() == WARP_SIZE - 1)
@@ -91,30 +105,71 @@ WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
   }
 }
 
-WS_INLINE void fetch_tokens(const Layout& layout, const Mail& mail, int pieces,
-                            const Results& results) {
-  const int rank = mail.call.rank, lane = lane_index();
-  const int most_tokens = warp_max(lane < RANKS ? layout.tokens[lane] : 0);
-  const int chunks = ceil_div(pieces, CHUNK);
-  for (int item = warp_number(); item < most_tokens * RANKS * chunks; item += warp_count()) {
-    const int chunk = item % chunks, token = item / chunks / RANKS,
-              sender = (item / chunks + rank) % RANKS;
-    if (token >= layout.tokens[sender]) continue;
-    const int place = lane < TOP_K ? mail.places_at(rank, sender, token)[lane] : -1;
-    const int own_expert = greater(expert_at(place), 0) % LOCAL_EXPERTS;
-    const int own_row = (results.has_gaps ? 0 : layout.experts[own_expert]) +
-                        layout.starts[sender][own_expert] + position_at(place);
-    const uint32 slots = lanes_where(place >= 0 && own_row < results.capacity);
-    if (slots == 0) continue;
+// A token is fetched with the first of this rank's experts that it names, for all of them.
+struct Fetcher {
+  const Layout& layout;
+  const Mail& mail;
+  const Results& results;
+  // The size of a message's values.
+  int pieces;
 
-    const uint8* message = mail.message_at(sender, token);
-    const Chunk held(message, chunk, pieces);
-    // The last chunk is the shortest, so it also brings the scales.
+  // Whether one chunk for each warp of the grid is all that there is.
+  WS_INLINE bool is_little() const { return most_tokens() * RANKS * chunks() <= warp_count(); }
+
+  // The whole grid fetches for the experts before `end`.
+  WS_INLINE void fetch(int end) const {
+    fetch_between(0, end, warp_number(), warp_count(), chunks());
+  }
+
+  // Some `warps` of the grid do so from `first` on. They cut each token in so many `parts`.
+  WS_INLINE void fetch_between(int first, int end, int warp, int warps, int parts) const {
+    const int rank = mail.call.rank, lane = lane_index(), items = most_tokens() * RANKS * parts;
+#pragma unroll 1
+    for (int item = warp; item < items; item += warps) {
+      const int part = item % parts, token = item / parts / RANKS,
+                sender = (item / parts + rank) % RANKS;
+      if (token >= layout.tokens[sender]) continue;
+      const int place = lane < TOP_K ? mail.places_at(rank, sender, token)[lane] : -1;
+      const int expert =
+          (place >= 0 ? expert_at(place) : greater(repeat_of(place), 0)) % LOCAL_EXPERTS;
+      const int row = (results.has_gaps ? 0 : layout.experts[expert]) +
+                      layout.starts[sender][expert] + position_at(place);
+      const bool has_row = place >= 0 && row < results.capacity;
+      if (lanes_where(has_row && expert < first) || !lanes_where(has_row && expert < end)) continue;
+
+      if (part == 0 && has_row && results.sources.data) results.sources(expert, row) = token;
+      if (part == 0 && has_row && results.homes.data)
+        results.homes(row) = home_row(token, lane, rank % TP) * MAX_RANKS + sender;
+      if (part == 0 && place != -1 && results.slot_counts.data)
+        count_one(&results.slot_counts(expert));
+      const uint32 slots = lanes_where(has_row);
+      const uint8* message = mail.message_at(sender, token);
+#pragma unroll 1
+      for (int chunk = part; chunk < chunks(); chunk += parts) {
+        const Chunk held(message, chunk, pieces);
+        // The last chunk is the shortest, so it also brings the scales.
+        if (chunk == chunks() - 1) copy_scales(message, slots, expert, row);
+        for_each_row(slots, expert, row,
+                     [&](int expert, int row) { held.write_to(results.values.row(expert, row)); });
+      }
+    }
+  }
+
+ private:
+  WS_INLINE int chunks() const { return ceil_div(pieces, CHUNK); }
+  WS_INLINE int most_tokens() const {
+    return warp_max(lane_index() < RANKS ? layout.tokens[lane_index()] : 0);
+  }
+
+  WS_INLINE void copy_scales(const uint8* message, uint32 slots, int own_expert,
+                             int own_row) const {
     const float* scales = reinterpret_cast<const float*>(message + HIDDEN);
+    const int lane = lane_index();
     const int words = results.scales.data          ? SCALES
                       : results.packed_scales.data ? ceil_div(SCALES, 4)
                                                    : 0;
-    for (int first = 0; chunk == chunks - 1 && first < words; first += WARP_SIZE) {
+#pragma unroll 1
+    for (int first = 0; first < words; first += WARP_SIZE) {
       const int index = lesser(first + lane, words - 1);
       const int word =
           results.scales.data ? bit_cast<int>(scales[index]) : packed_exponents(scales, 4 * index);
@@ -126,9 +181,5 @@ WS_INLINE void fetch_tokens(const Layout& layout, const Mail& mail, int pieces,
           results.packed_scales(expert, row, index) = word;
       });
     }
-    for_each_row(slots, own_expert, own_row, [&](int expert, int row) {
-      held.write_to(results.values.row(expert, row));
-      if (chunk == 0 && lane == 0 && results.sources.data) results.sources(expert, row) = token;
-    });
   }
-}
+};

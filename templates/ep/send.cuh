@@ -19,6 +19,7 @@ struct Choices {
 
 // Adds the rows of the first `tokens` to `lengths`. An expert that a token repeats gets one.
 WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
+#pragma unroll 1
   for (int token = thread_index(); token < tokens; token += thread_count()) {
     int experts[TOP_K];
 #pragma unroll
@@ -39,6 +40,7 @@ WS_INLINE void place_slots(const Choices& choices, int first, int end, int* leng
                            View<int32> invalid_ids) {
   constexpr int AHEAD = 4;
   const int slot = lane_index();
+#pragma unroll 1
   for (; first < end; first += AHEAD) {
     int experts[AHEAD];
 #pragma unroll
@@ -58,11 +60,12 @@ WS_INLINE void place_slots(const Choices& choices, int first, int end, int* leng
       if (slot >= TOP_K || token >= end) continue;
       if (expert < -1 && invalid_ids.data) count_one(invalid_ids.data);
       places(token, slot) = place;
+      const int told = is_new ? place : repeat_of(expert);
 #pragma unroll 1
       for (int peer = 0; peer < RANKS; ++peer)
         if (!(absent >> peer & 1))
           mail.places_at(peer, mail.call.rank, token)[slot] =
-              is_new && expert / LOCAL_EXPERTS == peer / TP ? place : -1;
+              expert >= 0 && expert / LOCAL_EXPERTS == peer / TP ? told : -1;
     }
   }
 }
@@ -97,10 +100,12 @@ WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast
   const auto scales_in = [](uint8* message) { return reinterpret_cast<float*>(message + HIDDEN); };
   if (cast == COPY) {
     const int chunks = ceil_div(pieces, CHUNK);
+#pragma unroll 1
     for (int item = first; item < tokens * chunks; item += warps) {
       const int token = item / chunks, chunk = item % chunks;
       uint8* message = mail.message_at(mail.call.rank, token);
       Chunk(x.row(token), chunk, pieces).write_to(message);
+#pragma unroll 1
       for (int i = lane_index(); scales.data && chunk == 0 && i < SCALES; i += WARP_SIZE)
         scales_in(message)[i] = scales(token, i);
     }
@@ -108,6 +113,7 @@ WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast
   }
 
   constexpr int AT_ONCE = 2, STEP = 16 * WARP_SIZE, CHUNKS = ceil_div(HIDDEN, AT_ONCE * STEP);
+#pragma unroll 1
   for (int item = first; item < tokens * CHUNKS; item += warps) {
     const int token = item / CHUNKS, start = item % CHUNKS * AT_ONCE * STEP + 16 * lane_index();
     uint8* message = mail.message_at(mail.call.rank, token);

@@ -48,71 +48,11 @@ m = "int32"
 a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */
-// clang-format on
-#include "gemm/problem.cuh"
+#include "gemm/tma/block.cuh"
 
-// clang-format off
-constexpr bool SWAPPED = {{SWAPPED}};
-constexpr Pair PAIR = Pair::{{PAIR}};
-constexpr int SPLIT_K = {{SPLIT_K}};
-constexpr int STORE_PASSES = {{STORE_PASSES}};
-
-#include "gemm/{{target}}/math.cuh"
-// clang-format on
-#include "gemm/scheduler.cuh"
-#include "gemm/tma/loader.cuh"
-
-// A loader warp: walks this block's tiles and feeds their stages to the math warps.
-template <class Loader>
-WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loader) {
-  Ring ring;
-  for (Tile tile; scheduler.next(tile);) {
-    loader.load(shared, ring, tile);
-    if constexpr (SPLIT_K > 1) stay_out_of_exchange();
-  }
-  loader.announce_end(shared, ring);
-}
-
-// clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
-  // clang-format on
   extern __shared__ __align__(1024) uint8 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int warp = from_lane(thread_index() / WARP_SIZE, 0);
-  const OperandLoader operands{a, b, up};
-  const ScaleLoader scales{a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
-
-  if (warp == MATH_WARPS) operands.prefetch_maps();
-  if (warp == MATH_WARPS + 1) scales.prefetch_maps();
-  if (warp == 0) {
-    shared.init_barriers();
-    sync_warp();
-    prepare_math(shared);
-  }
-  sync_after_setup();
-  admit_next_kernel();
-
-  if (warp >= MATH_WARPS) {
-    if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
-    if (HAS_ISSUING_WARP && warp == MATH_WARPS + LOADER_WARPS) issue_products(shared);
-    if (warp >= MATH_WARPS + LOADER_WARPS) return;
-    await_previous_kernel();
-    const Scheduler scheduler{groups, group_count, m};
-    if (LOADS_SCALES && warp > MATH_WARPS)
-      load_tiles(shared, scheduler, scales);
-    else
-      load_tiles(shared, scheduler, operands);
-  } else {
-    if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
-    await_previous_kernel();
-    compute_tiles(
-        shared, Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit},
-        Store{out_map, out, out_is_aligned != 0});
-  }
-
-  // The other block of a pair may still be signalling this one's barriers.
-  if constexpr (PAIR != Pair::none) {
-    cluster_arrive();
-    cluster_wait();
-  }
+  Alone alone;
+  run_product(memory, alone, {{names}});
 }
+// clang-format on

@@ -42,48 +42,13 @@ group_count = "int32"
 m = "int32"
 out_is_aligned = "int32"
 */
-#include "gemm/problem.cuh"
+#include "gemm/warp/block.cuh"
 
-constexpr int WARPS_M = {{WARPS_M}};
-constexpr int WARPS_N = {{WARPS_N}};
-constexpr int BLOCKS_PER_SM = {{BLOCKS_PER_SM}};
-// clang-format on
-constexpr Pair PAIR = Pair::none;
-constexpr int SPLIT_K = 1;
-
-#include "gemm/epilogue.cuh"
-#include "gemm/scheduler.cuh"
-#include "gemm/staging.cuh"
-#include "gemm/warp/main_loop.cuh"
-
-// The results pass through the memory of the stages.
-static_assert(TILE_M * TILE_N * sizeof(Out) <= SHARED_BYTES,
-              "SHARED_BYTES cannot hold a tile's results");
-
-// clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({{arguments}}) {
-  // clang-format on
   extern __shared__ __align__(1024) uint8 memory[];
-  const Operands operands{a, b, up, a_scales, b_scales, up_scales};
-  const Epilogue epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit};
-  const Staging<TILE_M, TILE_N> staging{memory};
   admit_next_kernel();
   await_previous_kernel();
-
-  Scheduler scheduler{groups, group_count, m};
-  for (Tile tile; scheduler.next(tile);) {
-    epilogue.prepare(tile);
-    Fragment sums = {};
-    multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, sums);
-    epilogue.apply(sums, tile, reinterpret_cast<float*>(memory));
-#pragma unroll
-    for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; i += 2) {
-      const int r = i / Fragment::COLUMNS, c = i % Fragment::COLUMNS;
-      staging.at<Vector<Out, 2>>(sums.row(r), sums.column(c)) = pair_at(sums, r, c);
-    }
-    sync_block();
-    staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row, tile.first_column,
-                              tile.rows);
-    sync_block();
-  }
+  Alone alone;
+  run_product(memory, alone, {{names}});
 }
+// clang-format on

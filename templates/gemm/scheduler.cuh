@@ -6,8 +6,8 @@
 // All lanes of one warp run it together, and all get the same tile.
 class Scheduler {
  public:
-  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m)
-      : groups(groups), group_count(group_count), m(m) {}
+  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m, int turn)
+      : groups(groups), group_count(group_count), m(m), index(turn / CLUSTER) {}
 
   WS_INLINE bool next(Tile& tile) {
     for (;; index += block_count() / CLUSTER) {
@@ -103,7 +103,7 @@ class Scheduler {
   const View<const int32> groups;
   const int group_count;
   const int m;
-  int index = block_index() / CLUSTER;
+  int index;
 
   // The first group of the window, and this lane's group in it.
   int window = -WARP_SIZE;

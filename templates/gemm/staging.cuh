@@ -31,6 +31,32 @@ struct Staging {
       copy_pieces<THREADS, Out>(origin, out.stride[1], rows, N - first_column);
   }
 
+  // The same, with each row going where the link says. Those rows are aligned.
+  template <int THREADS, class Link>
+  WS_INLINE void scatter(const Link& link, int first_row, int first_column, int rows) const {
+    using Piece = Vector<uint32, 4>;
+    constexpr uint32 WIDTH = sizeof(Piece) / sizeof(Out), PER_ROW = COLUMNS / WIDTH;
+    // Addresses are looked up in batches, which share the wait.
+    constexpr int BATCH = lesser(4, ceil_div(ROWS * static_cast<int>(PER_ROW), THREADS));
+#pragma unroll 1
+    for (uint32 first = thread_index() % THREADS; first < rows * PER_ROW;
+         first += BATCH * THREADS) {
+      Out* origins[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int row = (first + i * THREADS) / PER_ROW;
+        origins[i] = link.address_of(first_row + lesser(row, rows - 1));
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int row = (first + i * THREADS) / PER_ROW;
+        const int column = (first + i * THREADS) % PER_ROW * WIDTH;
+        if (origins[i] && row < rows && first_column + column < N)
+          *reinterpret_cast<Piece*>(origins[i] + first_column + column) = at<Piece>(row, column);
+      }
+    }
+  }
+
  private:
   template <int THREADS, class Piece>
   WS_INLINE void copy_pieces(Out* origin, int64 pitch, int rows, int columns) const {

@@ -71,6 +71,17 @@ WS_INLINE void count_one(int* counter) {
   asm volatile("red.relaxed.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Blocks of one GPU tell each other of their writes through a counter.
+WS_INLINE void count_one_released(int* counter) {
+  asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+WS_INLINE int acquire_count(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 WS_INLINE uint32 shared_address(const void* shared) {
   return static_cast<uint32>(__cvta_generic_to_shared(shared));
 }

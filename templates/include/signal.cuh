@@ -9,10 +9,9 @@
 #include "include/{{vendor}}_system.cuh"
 // clang-format on
 
-constexpr int MAX_BLOCKS = 128;
-
 // Lies at the start of an op's scratch, and starts as zeros.
-struct Signals {
+template <int MAX_BLOCKS>
+struct SignalsFor {
   // Why the group has failed, as the host reads it; else zero. Any rank may write it.
   alignas(128) uint64 failure;
   // By parity and rank: the epoch that the rank has entered, above its call's signature.
@@ -24,8 +23,6 @@ struct Signals {
   // By block and rank: meetings that the rank's block has come to.
   uint64 met[MAX_BLOCKS][MAX_RANKS];
 };
-constexpr int SIGNAL_BYTES = 20 << 10;
-static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the host reserves this much");
 
 // Just short of wrapping, so that every group wraps in its first calls and not only after hours.
 constexpr uint32 FIRST_EPOCH = -8u;
@@ -34,9 +31,22 @@ enum Cause { LATE = 1, OTHER_CALL = 2, TOO_MANY_TOKENS = 3, TOO_MANY_ROWS = 4 };
 
 // One launch's dealings with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
-template <int RANKS>
+template <int RANKS, int MAX_BLOCKS = 128>
 class Call {
+  using Signals = SignalsFor<MAX_BLOCKS>;
+
  public:
+  static constexpr int SIGNAL_BYTES = 160 * MAX_BLOCKS;
+  static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the host reserves this much");
+
+  // Shared memory for a meeting of grids: who is missing by rank, and then whether the group has
+  // failed.
+  using Roll = bool[RANKS + 1];
+
+  static WS_INLINE bool has_failed(const Symmetric& scratch, int rank) {
+    return load_relaxed(&reinterpret_cast<const Signals*>(scratch.at[rank])->failure) != 0;
+  }
+
   // `status` is a word of host memory. `signature` stands for all that the ranks must agree on.
   WS_INLINE Call(const Symmetric& scratch, View<int64> status, int rank, int signature,
                  int deadline_ms, bool shares_gpu, int flagged_words)
@@ -50,7 +60,7 @@ class Call {
     if (!shares_gpu) admit_next_kernel();
     await_previous_kernel();
     counts = signals(rank).counts[block_index()];
-    is_sound = load_relaxed(&signals(rank).failure) == 0;
+    is_sound = !has_failed(scratch, rank);
   }
 
   const int rank;
@@ -114,20 +124,23 @@ class Call {
 
   // The second half. With `masked`, a rank that is late joins it and `absent`, and the call goes
   // on. `waited` gains nanoseconds by rank.
-  WS_INLINE bool await_arrivals(uint32& absent, View<int32> masked, View<int64> waited) {
-    // By rank, and then whether the group has failed.
-    __shared__ bool is_missing[RANKS + 1];
+  WS_INLINE bool await_arrivals(Roll& is_missing, uint32& absent, View<int32> masked,
+                                View<int64> waited) {
     const uint64 meeting = ++counts.at[1];
     const int thread = thread_index();
     if (thread <= RANKS) is_missing[thread] = absent >> thread & 1;
     sync_block();
     // Blocks could disagree on who is late, so one decides for all.
     const bool is_told = masked.data && block_index() != 0;
-    for (int peer = thread / WARP_SIZE; peer < RANKS; peer += thread_count() / WARP_SIZE) {
-      if (is_told || absent >> peer & 1) continue;
-      const bool is_timed = waited.data && block_index() == 0;
+    // A warp takes one peer at a time, and a lane one of its blocks.
+    const int items = is_told ? 0 : RANKS * ceil_div(block_count(), WARP_SIZE);
+#pragma unroll 1
+    for (int item = thread / WARP_SIZE; item < items; item += thread_count() / WARP_SIZE) {
+      const int peer = item % RANKS, block = item / RANKS * WARP_SIZE + lane_index();
+      if (absent >> peer & 1) continue;
+      const bool is_timed = waited.data && block_index() == 0 && item < RANKS;
       const uint64 started = is_timed ? nanoseconds() : 0;
-      if (!await_grid(peer, meeting, masked.data && peer != rank))
+      if (block < block_count() && !await_block(peer, block, meeting, masked.data && peer != rank))
         is_missing[is_sound ? peer : RANKS] = true;
       sync_warp();
       if (is_timed && lane_index() == 0) waited(peer) += nanoseconds() - started;
@@ -170,7 +183,7 @@ class Call {
         if (is_lenient) return false;
         fail(LATE, first_absent_or(awaited));
       }
-      is_sound = load_relaxed(&signals(rank).failure) == 0;
+      is_sound = !has_failed(scratch, rank);
     }
     store_relaxed(status, load_relaxed(&signals(rank).failure));
     return false;
@@ -185,6 +198,15 @@ class Call {
          block += thread_count() * block_count())
       all[block].at[0] = counts.at[0] + 1;
     renew_old_flags();
+  }
+
+  // The same for an op whose meetings are all of whole grids, so that all blocks have one count.
+  WS_INLINE void finish_as_grid() const {
+    sync_block();
+#pragma unroll 1
+    for (int block = block_index() + thread_index() * block_count(); block < MAX_BLOCKS;
+         block += thread_count() * block_count())
+      signals(rank).counts[block] = {counts.at[0] + 1, counts.at[1]};
   }
 
  private:
@@ -210,15 +232,17 @@ class Call {
     return wait([&] { return poll_entry(peer); });
   }
 
-  // The lanes of a warp share out the peer's blocks.
-  WS_INLINE bool await_grid(int peer, uint64 meeting, bool is_lenient) {
-#pragma unroll 1
-    for (int block = lane_index(); block < block_count(); block += WARP_SIZE) {
-      const uint64* met = &signals(rank).met[block][peer];
-      if (!wait([&] { return load_relaxed(met) >= meeting ? -1 : peer; }, is_lenient)) return false;
-      load_acquire(met);
-    }
-    return lane_index() != 0 || wait([&] { return poll_entry(peer); }, is_lenient);
+  // The peer's first block has also said which call it is in.
+  WS_INLINE bool await_block(int peer, int block, uint64 meeting, bool is_lenient) {
+    const uint64* met = &signals(rank).met[block][peer];
+    const auto poll = [&] {
+      const uint64 seen = load_relaxed(met);
+      const int awaited = block == 0 ? poll_entry(peer) : -1;
+      return seen >= meeting ? awaited : peer;
+    };
+    if (!wait(poll, is_lenient)) return false;
+    load_acquire(met);
+    return true;
   }
 
   // The awaited rank may itself be waiting for one that never came.

@@ -59,6 +59,10 @@ struct Barrier {
                  : "memory");
   }
 
+  WS_INLINE void end() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   WS_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
@@ -129,6 +133,9 @@ WS_INLINE void publish_barriers() {
 // Orders this thread's ordinary shared-memory accesses against those of the copy engine.
 WS_INLINE void fence_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory, with what this thread has acquired from others.
+WS_INLINE void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 WS_INLINE void copy_word_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
@@ -151,6 +158,13 @@ WS_INLINE void prefetch_map(const TensorMap& map) {
 struct Coordinates {
   int column, row, batch;
 };
+
+// Into the L2 cache.
+WS_INLINE void prefetch_box(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.batch)
+               : "memory");
+}
 
 // Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
 WS_INLINE void load_box(void* shared, const TensorMap& map, Coordinates at, Barrier& done) {
@@ -185,6 +199,9 @@ WS_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: 
 WS_INLINE void await_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Returns when this thread can see what they wrote.
+WS_INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix
 // l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.

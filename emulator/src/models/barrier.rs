@@ -23,6 +23,7 @@ pub fn find(opcode: &str) -> Option<Model> {
         "barrier.cluster.arrive.relaxed" => Thread(arrive_at_cluster),
         "barrier.cluster.wait.acquire" => Thread(wait_for_cluster),
         "mbarrier.init.shared::cta.b64" => Thread(init),
+        "mbarrier.inval.shared::cta.b64" => Thread(invalidate),
         "mbarrier.arrive.shared::cta.b64" | "mbarrier.arrive.shared::cluster.b64" => {
             Thread(|machine, f| signal(machine, f, 1, 1, 0))
         }
@@ -171,6 +172,15 @@ fn init(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
     let barrier =
         InMemory { expected, pending: expected, bytes: 0, parity: 0, sleepers: Vec::new() };
     machine.blocks[place.block].barriers.in_memory.insert(place.offset, barrier);
+    Ok(Flow::Continue)
+}
+
+fn invalidate(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let place = machine.locate(frame.thread, frame.u32(0))?;
+    if !in_memory(machine, place)?.sleepers.is_empty() {
+        return Err("invalidates an mbarrier that a thread is waiting at".into());
+    }
+    machine.blocks[place.block].barriers.in_memory.remove(&place.offset);
     Ok(Flow::Continue)
 }
 

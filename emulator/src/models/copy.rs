@@ -38,7 +38,7 @@ pub fn find(opcode: &str) -> Option<Model> {
             state.committed_stores = state.stores.len();
             Ok(Flow::Continue)
         },
-        "cp.async.bulk.wait_group.read" => await_stores,
+        "cp.async.bulk.wait_group.read" | "cp.async.bulk.wait_group" => await_stores,
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32" => send,
         _ => return None,
     }))

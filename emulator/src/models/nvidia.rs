@@ -73,8 +73,15 @@ pub fn find(opcode: &str) -> Option<Model> {
             Ok(Flow::Continue)
         }),
 
-        // "red" and "mapa"
-        "red.relaxed.gpu.add.s32" => Thread(|machine, f| add(machine, f, f.u64(0))),
+        // "red", "ld" and "mapa"
+        "red.relaxed.gpu.add.s32" | "red.release.gpu.add.s32" => {
+            Thread(|machine, f| add(machine, f, f.u64(0)))
+        }
+        "ld.acquire.gpu.s32" => Thread(|machine, f| {
+            let bytes = machine.global(f.thread, f.u64(1), 4)?;
+            f.set(0, bytes.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)));
+            Ok(Flow::Poll)
+        }),
         "red.relaxed.cta.shared.add.s32" => {
             Thread(|machine, f| add(machine, f, SHARED_BASE + u64::from(f.u32(0))))
         }
@@ -101,7 +108,9 @@ pub fn find(opcode: &str) -> Option<Model> {
         | "griddepcontrol.launch_dependents"
         | "prefetch.L1"
         | "prefetch.tensormap"
+        | "cp.async.bulk.prefetch.tensor.3d.L2.global"
         | "fence.proxy.async.shared::cta"
+        | "fence.proxy.async.global"
         | "fence.mbarrier_init.release.cluster" => NO_EFFECT,
         _ => return None,
     })

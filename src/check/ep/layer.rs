@@ -59,8 +59,11 @@ pub(super) fn run(stream: &Stream, rng: &mut Rng, tp: usize, dtype: DType) -> Ou
             Some(shared.mlp()),
         )?;
 
-        let exchange =
-            Exchange::new(group, stream, &Options::new(EXPERTS, TOP_K, HIDDEN, 9).tp(tp))?;
+        let exchange = Exchange::new(
+            group,
+            stream,
+            &Options::new(EXPERTS, TOP_K, HIDDEN, 9).tp(tp).fused(false),
+        )?;
         let room = [layer.workspace_bytes_over(&exchange)?];
         let workspace = Placed::poisoned(stream, DType::Uint8, &room, Placement::Dense)?;
         let out = Placed::poisoned(stream, DType::Bf16, &[tokens, HIDDEN], Placement::Padded)?;

@@ -1,5 +1,6 @@
 //! Cases for dispatch and combine, with ranks as threads on the one device.
 
+mod fused;
 mod layer;
 mod reference;
 mod round;
@@ -82,6 +83,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             .enumerate()
             .map(|(index, case)| Case { in_cover: covered.contains(&index), ..case }),
     );
+    cases.extend(fused::cases(machine));
     cases.into_iter().map(Case::alone_on_gpu).collect()
 }
 

@@ -14,8 +14,8 @@ use crate::{
     error::require,
 };
 
-const MAX_ARGUMENTS: usize = 48;
-const MAX_TENSOR_MAPS: usize = 6;
+const MAX_ARGUMENTS: usize = 104;
+const MAX_TENSOR_MAPS: usize = 10;
 
 /// # Safety
 /// As for `Backend::launch`, with the function's context current. Only GPUs that `can_overlap`

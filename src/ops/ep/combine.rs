@@ -19,6 +19,8 @@ pub struct Combine<'a> {
     out: Operand<'a>,
     pub(crate) shared: Option<TensorView<'a>>,
     pub(crate) watch: Watch<'a>,
+    /// In the fused layer `rows` is the whole area, to which the results have been sent.
+    pub(crate) is_sent: bool,
 }
 
 impl<'a> Combine<'a> {
@@ -33,7 +35,7 @@ impl<'a> Combine<'a> {
         out: impl Into<Operand<'a>>,
     ) -> Self {
         let (rows, out) = (rows.into(), out.into());
-        Self { rows, weights, handle, out, shared: None, watch: Watch::default() }
+        Self { rows, weights, handle, out, shared: None, watch: Watch::default(), is_sent: false }
     }
 
     /// `[tokens, hidden]`, added last. It may be `out`.
@@ -55,10 +57,13 @@ impl<'a> Combine<'a> {
 
     pub(crate) fn plan(&self, work: &mut Work, planner: &Planner) -> Result<()> {
         let (options, tokens) = (planner.options, self.out.values.extents()[1]);
-        let (names, shape) = planner.rows_shape(self.rows.shape().len() == 3);
-        let rows = work.check("rows", self.rows)?.of_type(&[options.dtype])?;
-        let rows = rows.of_shape(names, &shape)?.with_aligned_rows()?;
-        let area = Checked { name: "the exchange's area".into(), view: planner.area(true)? };
+        let mut rows = work.check("rows", self.rows)?.of_type(&[options.dtype])?;
+        let mut area = rows;
+        if !self.is_sent {
+            area = Checked { name: "the exchange's area".into(), view: planner.area(true)? };
+            let (names, shape) = planner.rows_shape(rows.shape().len() == 3);
+            rows = rows.of_shape(names, &shape)?.with_aligned_rows()?;
+        }
         let is_in_area = rows.address == area.address && rows.is_contiguous();
         if !is_in_area {
             rows.apart_from([area])?;
@@ -89,7 +94,7 @@ impl<'a> Combine<'a> {
         inputs.extend(shared.filter(|shared| identity(shared) != identity(&out)));
         check_apart(&[vec![out], planner.check_watch(work, self.watch)?].concat(), &inputs)?;
 
-        let capacity = shape[shape.len() - 2];
+        let capacity = rows.extents()[1];
         let [wide, narrow] =
             [DType::Fp32, options.dtype].map(|dtype| self.weights.filter(|it| it.dtype() == dtype));
         let arguments = [
@@ -98,7 +103,7 @@ impl<'a> Combine<'a> {
             Argument::Symmetric(planner.area),
             options.area_rows(planner.ranks()).into(),
             (!is_in_area).then_some(rows.view).into(),
-            if shape.len() == 3 { capacity } else { 0 }.into(),
+            if rows.shape().len() == 3 { capacity } else { 0 }.into(),
             capacity.into(),
             runs.view.into(),
             places.view.into(),

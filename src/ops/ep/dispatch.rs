@@ -34,6 +34,10 @@ pub struct Dispatch<'a> {
     pub(crate) invalid_ids: Option<TensorView<'a>>,
     sources: Option<TensorView<'a>>,
     received: Option<TensorView<'a>>,
+    /// int32 `[local experts]`, which gains each expert's slots.
+    pub(crate) slot_counts: Option<TensorView<'a>>,
+    /// int32 `[capacity]`, where the fused layer keeps each row's way home.
+    pub(crate) homes: Option<TensorView<'a>>,
     pub(crate) watch: Watch<'a>,
 }
 
@@ -68,6 +72,8 @@ impl<'a> Dispatch<'a> {
             invalid_ids: None,
             sources: None,
             received: None,
+            slot_counts: None,
+            homes: None,
             watch: Watch::default(),
         }
     }
@@ -143,7 +149,9 @@ impl<'a> Dispatch<'a> {
         outputs.extend(planner.check_handle(work, self.handle, tokens)?);
         let [places, runs] = [outputs[2].view, outputs[3].view];
         outputs.extend(planner.check_watch(work, self.watch)?);
-        outputs.extend(self.received.map(|it| by_expert("received", it)).transpose()?);
+        for counts in [self.received, self.slot_counts].into_iter().flatten() {
+            outputs.push(by_expert("received", counts)?);
+        }
         if let Some(sources) = self.sources {
             outputs.push(int32("sources".into(), sources)?.of_shape(&names[..lead.len()], lead)?);
         }
@@ -190,6 +198,7 @@ impl<'a> Dispatch<'a> {
             has_gaps.into(),
             packed.is_some().into(),
             written.is_some().into(),
+            self.homes.is_some().into(),
         ];
         let arguments = [
             tokens.into(),
@@ -214,6 +223,8 @@ impl<'a> Dispatch<'a> {
             self.counts.into(),
             runs.into(),
             self.received.into(),
+            self.slot_counts.into(),
+            self.homes.into(),
             has_gaps.into(),
             lead[lead.len() - 1].into(),
         ];

@@ -66,6 +66,7 @@ impl Exchange {
             ("tp", options.tp.to_string()),
             ("capacity", given(options.capacity)),
             ("sms", given(options.sms)),
+            ("fused", options.fused.map_or("none".into(), |it| it.to_string())),
         ];
         group.agree(step, &terms)?;
         let loaded = device.kernels().get(device.backend(), options.variants(ranks).iter());

@@ -8,13 +8,16 @@ use crate::{
     ops::{
         moe::{check_experts, check_slots},
         rules::HALVES,
-        signal::SIGNAL_BYTES,
+        signal::signal_bytes,
     },
     template::builtin,
 };
 
 /// A whole number of pages on every device.
 const GRANULE: usize = 2 << 20;
+/// As in exchange.cuh.
+pub(super) const MAX_BLOCKS: usize = 320;
+pub(super) const SIGNAL_BYTES: usize = signal_bytes(MAX_BLOCKS);
 
 /// The sizes of an [`Exchange`](super::Exchange). They must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,7 @@ pub struct Options {
     pub(crate) tp: usize,
     pub(crate) capacity: Option<usize>,
     pub(crate) sms: Option<usize>,
+    pub(crate) fused: Option<bool>,
 }
 
 /// A part of the scratch: where it starts, and the bytes of each of its copies.
@@ -43,7 +47,17 @@ impl Options {
     /// `hidden` is a multiple of 16.
     pub fn new(experts: usize, top_k: usize, hidden: usize, max_tokens: usize) -> Self {
         let dtype = DType::Bf16;
-        Self { experts, top_k, hidden, max_tokens, dtype, tp: 1, capacity: None, sms: None }
+        Self {
+            experts,
+            top_k,
+            hidden,
+            max_tokens,
+            dtype,
+            tp: 1,
+            capacity: None,
+            sms: None,
+            fused: None,
+        }
     }
 
     /// fp16 in place of bf16.
@@ -66,6 +80,13 @@ impl Options {
     /// The most multiprocessors to use. Ranks that share a GPU never take more than their share.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
+    }
+
+    /// Makes a [layer](crate::moe::Layer::run_over) run as one kernel, or as four, where it would
+    /// choose by itself. An exchange for the one kernel alone takes much less memory, but has no
+    /// area and no combine.
+    pub fn fused(self, is_fused: bool) -> Self {
+        Self { fused: Some(is_fused), ..self }
     }
 
     /// The device memory that each of so many `ranks` will take.
@@ -105,12 +126,13 @@ impl Options {
         );
         require!(HALVES.contains(&dtype), "dtype", "must be bf16 or fp16, not {dtype}");
         require!(self.sms != Some(0), "sms", "must be at least 1");
-        let rows = self.area_rows(ranks);
-        require!(
-            (1..=(1 << 26).min((1 << 36) / hidden)).contains(&rows),
-            "capacity",
-            "must be 1 to 2^26 rows, of at most 2^36 elements together, not {rows}"
-        );
+        for rows in [self.area_rows(ranks), self.contiguous_rows(ranks)] {
+            require!(
+                (1..=(1 << 26).min((1 << 36) / hidden)).contains(&rows),
+                "capacity",
+                "must be 1 to 2^26 rows, of at most 2^36 elements together, not {rows}"
+            );
+        }
         Ok(())
     }
 
@@ -123,7 +145,15 @@ impl Options {
         self.capacity.unwrap_or(ranks * self.max_tokens * self.top_k.min(self.local_experts(ranks)))
     }
 
-    pub(super) fn area_rows(&self, ranks: usize) -> usize {
+    /// What the fused layer needs of the area: a row for each slot and shard.
+    pub(crate) fn home_rows(&self) -> usize {
+        self.max_tokens * self.top_k * self.tp
+    }
+
+    pub(crate) fn area_rows(&self, ranks: usize) -> usize {
+        if self.fused == Some(true) {
+            return self.home_rows();
+        }
         self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
     }
 
@@ -151,6 +181,11 @@ impl Options {
     pub(super) fn scratch_bytes(&self, ranks: usize) -> usize {
         let [.., last] = self.parts(ranks);
         (last.start + last.bytes * last.copies).next_multiple_of(GRANULE)
+    }
+
+    /// Shared memory that is enough for the `Room` of dispatch.cuh.
+    pub(crate) fn room_bytes(&self, ranks: usize) -> usize {
+        (4 * (ranks + 1) * (self.local_experts(ranks) + 2)).next_multiple_of(16)
     }
 
     /// Of dispatch and of combine.

@@ -2,10 +2,14 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use super::{Options, options::Part};
+use super::{
+    Options,
+    options::{MAX_BLOCKS, Part},
+};
 use crate::{
     DType, Result, Target, TensorView,
     device::{Argument, Grid, RawSymmetric, RawView},
+    error::require,
     ops::{
         Work,
         rules::Checked,
@@ -100,16 +104,31 @@ impl Planner {
         }
     }
 
-    /// This rank's area, as rows.
+    /// This rank's area, as the experts' rows.
     pub fn area<'a>(&self, has_gaps: bool) -> Result<TensorView<'a>> {
-        let address = self.area.copies[self.seat.rank];
+        let has_area = self.options.fused != Some(true);
+        require!(has_area, "exchange", "has no area and no combine, as it is for the fused layer");
+        self.area_as(&self.rows_shape(has_gaps).1)
+    }
+
+    /// All of it, whatever it is for.
+    pub fn whole_area<'a>(&self) -> Result<TensorView<'a>> {
+        self.area_as(&[self.options.area_rows(self.ranks()), self.options.hidden])
+    }
+
+    fn area_as<'a>(&self, shape: &[usize]) -> Result<TensorView<'a>> {
         TensorView::new(
             self.device,
-            address,
+            self.area.copies[self.seat.rank],
             self.options.dtype,
-            &self.rows_shape(has_gaps).1,
+            shape,
             None,
         )
+    }
+
+    /// The fused layer's blocks each fill a multiprocessor.
+    pub fn fused_blocks(&self) -> usize {
+        self.seat.sms.min(MAX_BLOCKS)
     }
 
     pub(super) fn mail(&self) -> [Argument; 4] {

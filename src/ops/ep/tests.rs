@@ -1,9 +1,9 @@
 use proptest::prelude::*;
 
-use super::Options;
+use super::{Options, options::SIGNAL_BYTES};
 use crate::{
     DType, Target,
-    ops::signal::{SIGNAL_BYTES, testing::assert_system_scope},
+    ops::signal::testing::assert_system_scope,
     testing::{assert_refused, seeded},
 };
 

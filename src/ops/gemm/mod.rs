@@ -65,6 +65,7 @@ pub struct Gemm<'a> {
     names: [&'static str; 4],
     /// Overrides the planner, to check and time each tiling.
     tiling: Option<Tiling>,
+    is_part: bool,
 }
 
 impl<'a> Gemm<'a> {
@@ -85,6 +86,7 @@ impl<'a> Gemm<'a> {
             expected_rows: None,
             names: ["a", "b", "up", "out"],
             tiling: None,
+            is_part: false,
         }
     }
 
@@ -126,6 +128,11 @@ impl<'a> Gemm<'a> {
 
     pub(crate) fn tiled(self, tiling: Option<Tiling>) -> Self {
         Self { tiling, ..self }
+    }
+
+    /// Whether its launch will become a part of the fused layer's.
+    pub(crate) fn part(self, is_part: bool) -> Self {
+        Self { is_part, ..self }
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {

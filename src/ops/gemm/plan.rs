@@ -40,10 +40,24 @@ pub(crate) fn menu(shape: &Shape, rows_per_group: f32) -> &'static [Choice] {
 }
 
 pub(crate) fn choose(shape: &Shape, rows_per_group: f32, sms: usize) -> &'static Choice {
+    // Each pair of parts is a kernel, so only the anchors may make pairs.
+    let (rows_per_group, sms) = match shape.is_part {
+        true => (
+            anchors_for(rows_per_group).last().unwrap_or(rows_per_group),
+            shape.target.nominal_sms(),
+        ),
+        false => (rows_per_group, sms),
+    };
     let offered = menu(shape, rows_per_group);
     let (index, _) =
         cheapest(shape, offered.iter().map(|choice| &choice.tiling), rows_per_group, sms);
     &offered[index]
+}
+
+/// The anchors up to the one that stands for so many rows.
+pub(crate) fn anchors_for(rows_per_group: f32) -> impl Iterator<Item = f32> {
+    let passed = ANCHORS.partition_point(|anchor| 1.25 * anchor < rows_per_group);
+    ANCHORS.into_iter().take(passed + 1)
 }
 
 fn draw_up(shape: &Shape) -> Vec<Choice> {

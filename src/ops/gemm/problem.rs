@@ -50,6 +50,8 @@ pub(crate) struct Shape {
     pub biased: bool,
     /// Whether every tiling must add in the same order.
     pub is_batch_invariant: bool,
+    /// Of the fused layer, whose two products must have the same block.
+    pub is_part: bool,
 }
 
 impl Shape {
@@ -71,6 +73,7 @@ impl Shape {
             gate: None,
             biased: false,
             is_batch_invariant: false,
+            is_part: false,
         }
     }
 
@@ -261,6 +264,7 @@ impl<'a> Gemm<'a> {
             gate: up.map(|_| curve),
             biased: biases[0].is_some(),
             is_batch_invariant: work.is_batch_invariant,
+            is_part: self.is_part,
         };
         require!(
             shape.has_instruction(),

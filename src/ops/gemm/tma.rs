@@ -79,6 +79,7 @@ impl Tiling {
         self.wide(shape) <= 256
             && self.registers(shape) <= 200
             && stages >= 3
+            && (!shape.is_part || (self.math_groups() == 2 && self.cluster() == 1))
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)

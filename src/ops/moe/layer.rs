@@ -95,7 +95,11 @@ impl<'a> Layer<'a> {
         out: Operand<'_>,
         workspace: TensorView<'_>,
     ) -> Result<()> {
-        for (name, given) in [("expert_map", routing.expert_map), ("masked", routing.masked)] {
+        for (name, given) in [
+            ("expert_map", routing.expert_map),
+            ("masked", routing.masked),
+            ("received", routing.received),
+        ] {
             require!(given.is_none(), name, "applies only to a call over an exchange");
         }
         let (top_k, used) = self.check_tensors(work, x, routing, out, self.share.1)?;
@@ -117,7 +121,7 @@ impl<'a> Layer<'a> {
         path.input = self.experts.sorted_like(x, path.input);
         scatter::plan(work, x, Some(between.rows), path.input)?;
         let groups = (between.ends, slots.div_ceil(self.share.1));
-        self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups)?;
+        self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups, false)?;
         let shared = between.shared.map(|(_, output)| output);
         combine::plan(work, output, between.rows, weights, shared, out)
     }

@@ -112,6 +112,12 @@ impl<'a> Mlp<'a> {
         self.gate.values.dtype()
     }
 
+    /// Whether the weights are FP8, and what they multiply gets a scale for each block.
+    pub(super) fn is_block_scaled(&self) -> bool {
+        let is_packed = [self.gate, self.down].iter().any(|it| it.packed.is_some());
+        self.dtype().is_fp8() && !is_packed && self.static_scales.is_none()
+    }
+
     /// For checking weights without a stream. Whether the device has their FP8 format is checked
     /// by each call, which knows its target.
     pub(super) fn work_for(all: &[Self]) -> Work {
@@ -208,9 +214,10 @@ impl<'a> Mlp<'a> {
         path: Path<'_>,
         out: TensorView<'_>,
         (ends, rows): (TensorView<'_>, usize),
+        are_parts: bool,
     ) -> Result<()> {
         self.plan(work, names, path, out.into(), |it| {
-            it.grouped(Groups::Ends(ends)).expected_rows(rows)
+            it.grouped(Groups::Ends(ends)).expected_rows(rows).part(are_parts)
         })
     }
 

@@ -11,6 +11,7 @@
 //! | weighted sum, plus the shared experts | [`combine`] |
 
 mod combine;
+mod fused;
 mod layer;
 mod mlp;
 mod parallel;

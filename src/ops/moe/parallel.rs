@@ -1,7 +1,8 @@
 //! The layer over several ranks, each with its own tokens.
 
 use super::{
-    Layer, MAX_EXPERTS, Mlp, Routing,
+    Layer, MAX_EXPERTS, Routing,
+    fused::{self, Notes},
     layer::{EXPERT_NAMES, SHARED_NAMES},
     mlp::Path,
     routing::Chosen,
@@ -11,22 +12,27 @@ use crate::{
     DType, Operand, Result, Stream, TensorView,
     ep::{Combine, Dispatch, Exchange, Handle, plan::Planner},
     error::require,
-    ops::{Work, gemm::trial},
+    ops::{
+        Work,
+        gemm::{plan::anchors_for, trial},
+    },
     view::DeviceId,
 };
 
-/// The tensors between the stages. The routed experts' results go into the exchange's area.
+/// The tensors between the stages. The routed experts' results go into an exchange's area.
 struct Intermediates<'a> {
     chosen: Chosen<'a>,
     handle: Handle<'a>,
     ends: TensorView<'a>,
     routed: Path<'a>,
+    notes: Notes<'a>,
     shared: Option<(Path<'a>, TensorView<'a>)>,
 }
 
 impl<'a> Layer<'a> {
     /// Puts the whole layer on `stream` for this rank's own tokens, which may be none. They are
-    /// dispatched, multiplied by this rank's experts, and combined.
+    /// dispatched, multiplied by this rank's experts, and combined. For block-scaled FP8 experts
+    /// all that is one kernel, unless the exchange was made [otherwise](crate::ep::Options::fused).
     ///
     /// The routed experts are this rank's share under `exchange`. With TP, only one shard may have
     /// a bias on `down` that is not zero. Shared experts are whole on every rank. The tensors are as
@@ -91,9 +97,15 @@ impl<'a> Layer<'a> {
         let given = Routing::given(ids, memory.dense(DType::Fp32, &[tokens, options.top_k])?, None);
         let quantized = self.experts.cut(&mut memory, 0, tokens)?;
         let workspace = memory.dense(DType::Uint8, &[1 << 50])?;
-        self.plan_over(work, planner, x.into(), gate.unwrap_or(&given), x.into(), workspace)?;
-        if self.mlps().iter().all(|mlp| mlp.dtype().is_fp8()) {
-            self.plan_over(work, planner, quantized, &given, x.into(), workspace)?;
+        let takes_fp8 = self.mlps().iter().all(|mlp| mlp.dtype().is_fp8());
+        // A call that masks ranks is staged, whatever the others are.
+        let mut staged = *planner;
+        staged.options.fused = options.fused.or(Some(false));
+        for planner in [planner, &staged] {
+            self.plan_over(work, planner, x.into(), gate.unwrap_or(&given), x.into(), workspace)?;
+            if takes_fp8 {
+                self.plan_over(work, planner, quantized, &given, x.into(), workspace)?;
+            }
         }
         Ok(())
     }
@@ -126,21 +138,48 @@ impl<'a> Layer<'a> {
         path.input = self.experts.sorted_like(x, path.input);
         let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
-        dispatch.watch.masked = routing.masked;
-        dispatch.plan(work, planner)?;
-        let results = planner.area(false)?;
-        let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts);
-        self.experts.plan_routed(work, EXPERT_NAMES, path, results, (between.ends, rows.max(1)))?;
-
-        // Here it fills the time until the slowest rank's results are ready.
+        (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
+        let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts).max(1);
+        let plan_products = |work: &mut Work, results, rows, are_parts| {
+            self.experts.plan_routed(
+                work,
+                EXPERT_NAMES,
+                path,
+                results,
+                (between.ends, rows),
+                are_parts,
+            )
+        };
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
-        if let Some((mlp, (path, output))) = shared {
-            mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
+        let plan_shared = |work: &mut Work| {
+            shared.map_or(Ok(()), |(mlp, (path, output))| {
+                mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())
+            })
+        };
+        let plan_combine = |work: &mut Work, results, is_sent| {
+            let mut combine = Combine::new(results, weights, between.handle, out);
+            combine.shared = shared.map(|(_, (_, output))| output);
+            (combine.watch.masked, combine.is_sent) = (routing.masked, is_sent);
+            combine.plan(work, planner)
+        };
+
+        if !fused::is_chosen(planner, &self.experts, routing)? {
+            dispatch.plan(work, planner)?;
+            plan_products(work, planner.area(false)?, rows, false)?;
+            // Here it fills the time until the slowest rank's results are ready.
+            plan_shared(work)?;
+            return plan_combine(work, planner.area(false)?, false);
         }
-        let mut combine = Combine::new(results, weights, between.handle, out);
-        (combine.shared, combine.watch.masked) =
-            (shared.map(|(_, (_, output))| output), routing.masked);
-        combine.plan(work, planner)
+        plan_shared(work)?;
+        dispatch.homes = Some(between.notes.homes);
+        let fewer = anchors_for(rows as f32).filter(|_| work.is_listing()).map(|it| it as usize);
+        for rows in Vec::from_iter(fewer.chain([rows])) {
+            dispatch.plan(work, planner)?;
+            plan_products(work, fused::nowhere(planner, workspace)?, rows, true)?;
+            plan_combine(work, planner.whole_area()?, true)?;
+            fused::join(work, planner, between.notes)?;
+        }
+        Ok(())
     }
 
     /// A gate's logits cover `experts`.
@@ -167,17 +206,24 @@ impl<'a> Layer<'a> {
         let handle = Handle::new(places, cutter.dense(DType::Int64, &[count, planner.ranks()])?);
         let ends = cutter.dense(DType::Int32, &[count])?;
 
+        let notes = Notes::cut(cutter, rows)?;
+        let shared_out = cutter.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
+
         // The stages run one after another, so each tensor below is dead when the next is written.
         let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, experts))?;
-        let shared = |mlp: Mlp<'a>, cutter: &mut Cutter| {
-            Ok((mlp.cut_dense(cutter, tokens)?, cutter.matrix(options.dtype, tokens, hidden)?))
-        };
-        let shared =
-            self.shared.map(|mlp| cutter.briefly(|cutter| shared(mlp, cutter))).transpose()?;
+        let shared = self.shared.map(|mlp| cutter.briefly(|cutter| mlp.cut_dense(cutter, tokens)));
+        let shared = shared.transpose()?.map(|path| (path, shared_out));
         let routed = Path {
             input: self.experts.cut(cutter, 0, rows)?,
             hidden: self.experts.cut(cutter, 1, rows)?,
         };
-        Ok(Intermediates { chosen: Chosen { logits, ids, weights }, handle, ends, routed, shared })
+        Ok(Intermediates {
+            chosen: Chosen { logits, ids, weights },
+            handle,
+            ends,
+            routed,
+            notes,
+            shared,
+        })
     }
 }

@@ -15,6 +15,7 @@ pub struct Routing<'a> {
     is_weighted: bool,
     pub(super) expert_map: Option<TensorView<'a>>,
     pub(super) masked: Option<TensorView<'a>>,
+    pub(super) received: Option<TensorView<'a>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,12 +56,19 @@ impl<'a> Routing<'a> {
     }
 
     /// For calls over an exchange: see [`Dispatch::masked`](crate::ep::Dispatch::masked).
+    /// Such a call is never fused, so all ranks must give this or none.
     pub fn masked(self, ranks: impl Into<TensorView<'a>>) -> Self {
         Self { masked: Some(ranks.into()), ..self }
     }
 
+    /// For calls over an exchange: int32 `[local experts]`, which gains the number of slots, on all
+    /// ranks, that name each.
+    pub fn received(self, slots: impl Into<TensorView<'a>>) -> Self {
+        Self { received: Some(slots.into()), ..self }
+    }
+
     fn from(source: Source<'a>) -> Self {
-        Self { source, is_weighted: true, expert_map: None, masked: None }
+        Self { source, is_weighted: true, expert_map: None, masked: None, received: None }
     }
 
     /// Gives the top-k, and adds the caller's tensors to `used`. A gate must cover `experts`.

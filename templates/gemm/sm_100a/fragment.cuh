@@ -69,4 +69,11 @@ struct LoopState {
       drained[buffer].init(MATH_WARPS);
     }
   }
+
+  WS_INLINE void end() {
+    for (int buffer = 0; buffer < 2; ++buffer) {
+      filled[buffer].end();
+      drained[buffer].end();
+    }
+  }
 };

@@ -15,9 +15,9 @@ using Buffers = RingOf<BUFFERS>;
 constexpr bool HAS_ISSUING_WARP = true;
 
 // Called by the first math warp, before the block meets.
-WS_INLINE void prepare_math(Shared& shared) {
+WS_INLINE void prepare_math(Shared& shared, bool is_last_product) {
   tcgen05::allocate<MEMORY_COLUMNS>(shared.loop.memory);
-  tcgen05::stop_allocating();
+  if (is_last_product) tcgen05::stop_allocating();
   tcgen05::before_sync();
 }
 
@@ -114,7 +114,9 @@ WS_INLINE void drain_round(Shared& shared, const Ring& ring, const Buffers& buff
   if constexpr (LOADS_SCALES) release(shared.empty[ring.stage]);
 }
 
-WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Store& store) {
+template <class Link>
+WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Store& store,
+                             Link& link) {
   const int warpgroup = from_lane(thread_index() / WARPGROUP_SIZE, 0);
   Ring ring;
   Buffers buffers;
@@ -122,6 +124,7 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
     shared.loop.filled[buffers.stage].wait(buffers.parity);
     const Tile tile = shared.loop.tiles[buffers.stage];
     if (tile.rows < 0) break;
+    store.prepare(tile, link);
     epilogue.prepare(tile);
     Finished sums{warpgroup};
 #pragma unroll 1
@@ -131,7 +134,7 @@ WS_INLINE void compute_tiles(Shared& shared, const Epilogue& epilogue, const Sto
       buffers.advance();
     }
     epilogue.apply(sums, tile, shared.row_maxima);
-    store.write(sums, tile, shared.staging);
+    store.write(sums, tile, shared.staging, link);
     sync_warp();
   }
   store.drain();

@@ -138,4 +138,8 @@ struct LoopState {
   WS_INLINE void init() {
     if constexpr (SPLIT_K > 1) received.init(1);
   }
+
+  WS_INLINE void end() {
+    if constexpr (SPLIT_K > 1) received.end();
+  }
 };

@@ -5,8 +5,6 @@
 #include "gemm/tma/pipeline.cuh"
 
 constexpr int RECEIVED_BYTES = SPLIT_K * Finished::SIZE * MATH_THREADS * sizeof(float);
-// The barrier at which the math warps hand the stages back to the loaders. Teams use 1 and 2.
-constexpr int STAGES_READ = 3;
 
 static_assert(SPLIT_K == 1 || (SWAPPED && PAIR == Pair::none), "only a swapped tile can be split");
 static_assert(SPLIT_K == 1 || RECEIVED_BYTES <= sizeof(Shared::stages),

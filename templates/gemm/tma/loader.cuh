@@ -16,6 +16,19 @@ struct OperandLoader {
     if constexpr (GATED) prefetch_map(up);
   }
 
+  // Keeps the memory busy while a tile's rows are on their way.
+  WS_INLINE void prefetch_weights(const Tile& tile) const {
+    if (!IS_MXFP4 && elected()) {
+#pragma unroll 1
+      for (int step = 0; step < lesser(STEPS, STAGES); ++step) {
+        const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
+        prefetch_box(b, at);
+        if constexpr (GATED) prefetch_box(up, at);
+      }
+    }
+    sync_warp();
+  }
+
   WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
     const Steps steps;
     shared.empty[ring.stage].wait(ring.parity ^ 1);
@@ -94,6 +107,8 @@ struct ScaleLoader {
   WS_INLINE void prefetch_maps() const {
     if (maps_a() && elected()) prefetch_map(a_map);
   }
+
+  WS_INLINE void prefetch_weights(const Tile&) const {}
 
   WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
     const Steps steps;

@@ -9,6 +9,11 @@ constexpr int THREADS = MATH_THREADS + WARPGROUP_SIZE;
 constexpr bool TRADES_REGISTERS = MATH_GROUPS == 2;
 constexpr int LOADER_REGISTERS = 40;
 constexpr int MATH_REGISTERS = 232;
+// What every warp has before the trade.
+[[maybe_unused]] constexpr int EVEN_REGISTERS = (LOADER_REGISTERS + 2 * MATH_REGISTERS) / 3;
+
+// Barriers of some of the block's threads. Teams use 1 and 2.
+enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED };
 
 constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
@@ -64,6 +69,19 @@ struct Shared {
     }
     loop.init();
     publish_barriers();
+  }
+
+  // Also by one warp, before the memory serves anything else.
+  WS_INLINE void end_barriers() {
+    if (elected()) {
+#pragma unroll
+      for (int stage = 0; stage < STAGES; ++stage) {
+        full[stage].end();
+        empty[stage].end();
+      }
+      loop.end();
+    }
+    sync_warp();
   }
 };
 

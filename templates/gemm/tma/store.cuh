@@ -11,7 +11,19 @@ struct Store {
   // Whether rows start and end on 16-byte boundaries. If not, `map` is not set.
   bool is_aligned;
 
-  WS_INLINE void write(Finished& sums, const Tile& tile, uint8* all_staging) const {
+  // All math threads call this before a tile is multiplied.
+  template <class Link>
+  static WS_INLINE void prepare(const Tile& tile, Link& link) {
+    link.begin_tile(tile.group, tile.first_row, tile.rows, [] {
+      complete();
+      sync_warp();
+      sync_threads<MATH_THREADS>(TILES_WRITTEN);
+    });
+  }
+
+  template <class Link>
+  WS_INLINE void write(Finished& sums, const Tile& tile, uint8* all_staging,
+                       const Link& link) const {
     const Area staging{all_staging + sums.team() * (STAGING_BYTES / Finished::TEAMS)};
     const int rows = Finished::team_rows(tile, sums.warpgroup);
     const bool by_tensor_copy = !SWAPPED && is_aligned && rows == ROWS;
@@ -22,9 +34,11 @@ struct Store {
       drain();
       sums.sync_team();
       stage(sums, pass, staging);
-      if constexpr (!SWAPPED) fence_copy_engine();
+      if constexpr (!SWAPPED && !Link::SCATTERS) fence_copy_engine();
       sums.sync_team();
-      if (by_tensor_copy)
+      if constexpr (Link::SCATTERS)
+        staging.scatter<Finished::TEAM_THREADS>(link, corner.row, corner.column, rows);
+      else if (by_tensor_copy)
         start_tensor_copies(staging, corner);
       else
         staging.copy_out<Finished::TEAM_THREADS>(out, is_aligned, corner.batch, corner.row,
@@ -35,6 +49,11 @@ struct Store {
   // Returns, in the thread that starts them, once tensor copies have left the staging area.
   static WS_INLINE void drain() {
     if (!SWAPPED && team_thread() == 0) await_stores_read();
+  }
+
+  // The same, once they have arrived.
+  static WS_INLINE void complete() {
+    if (!SWAPPED && team_thread() == 0) await_stores();
   }
 
  private:

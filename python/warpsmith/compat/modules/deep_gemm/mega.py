@@ -1,4 +1,4 @@
-"""DeepGEMM's mega MoE interface, over the layer and an exchange."""
+"""DeepGEMM's mega MoE interface, over the fused layer."""
 
 from __future__ import annotations
 
@@ -30,15 +30,9 @@ class SymmBuffer(StandIn):
         self.group, self.num_experts, self.num_topk = group, experts, top_k
         self.num_max_tokens_per_rank, self.hidden, self.intermediate_hidden = tokens, hidden, inner
         ranks = join(group, _DEADLINE)
-        # Only the contiguous form is used, so it needs no room for the other.
-        rows = ranks.size * tokens * min(top_k, max(experts // ranks.size, 1))
         sizes = {"experts": experts, "top_k": top_k, "hidden": hidden, "max_tokens": tokens}
-        self._exchange: ep.Exchange | None = ep.Exchange(
-            ranks, **sizes, dtype="bf16", capacity=rows
-        )
-        self._sums: warpsmith.Collectives | None = warpsmith.Collectives(
-            ranks, ["int32"], scratch_bytes=2 << 20
-        )
+        self._exchange: ep.Exchange | None = ep.Exchange(ranks, **sizes, dtype="bf16", fused=True)
+        rows = self._exchange.capacity
         self._prepared: set[bool] = set()
 
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -55,9 +49,8 @@ class SymmBuffer(StandIn):
         )
         # The activations with their scales, and room for the routing.
         ends = [rows * hidden, rows * hidden // 32, rows * inner, rows * inner // 32]
-        self.buffer = zeros(
-            torch.int8, sum(ends) + tokens * (12 * top_k + 4 * experts + 16) + (1 << 20)
-        )
+        routing = 4 * rows + tokens * (12 * top_k + 4 * experts + 16) + (1 << 17)
+        self.buffer = zeros(torch.int8, sum(ends) + routing)
         parts = self.buffer[: sum(ends)].split(ends)
         self.l1_acts, self.l2_acts = (part.view(fp8).view(rows, -1) for part in parts[::2])
         self.l1_acts_sf, self.l2_acts_sf = (
@@ -65,7 +58,7 @@ class SymmBuffer(StandIn):
         )
 
     def destroy(self) -> None:
-        self._exchange = self._sums = None
+        self._exchange = None
         for name, value in list(vars(self).items()):
             if isinstance(value, Tensor):
                 setattr(self, name, None)
@@ -116,15 +109,10 @@ def fp8_mega_moe(
     if tuple(recipe) != (128, 128, 128) or activation != "swiglu":
         refuse(f"the recipe {recipe} with {activation}")
     buffer, tokens, stats = sym_buffer, len(y), cumulative_local_expert_recv_stats
-    if buffer._exchange is None or buffer._sums is None:
+    if buffer._exchange is None:
         raise RuntimeError("the buffer has been destroyed")
     if tokens > buffer.num_max_tokens_per_rank:
         raise ValueError(f"y: may have {buffer.num_max_tokens_per_rank} tokens, not {tokens}")
-    group, experts = buffer._exchange.group, buffer.num_experts
-    if stats is not None and (stats.dtype, stats.shape) != (torch.int32, (experts // group.size,)):
-        raise ValueError(
-            "cumulative_local_expert_recv_stats: must be an int32 for each local expert"
-        )
 
     curve: Activation = (
         "silu" if activation_clamp is None else warpsmith.LimitedSilu(activation_clamp)
@@ -132,18 +120,13 @@ def fp8_mega_moe(
     mlp = moe.Mlp.fused(
         (l1_weights[0], l1_weights[1]), (l2_weights[0], l2_weights[1]), activation=curve
     )
-    layer, options = (mlp, None, None, (buffer._exchange._native, None, None)), (None, False)
+    layer, options = (
+        (mlp, None, None, (buffer._exchange._native, (None, None, stats))),
+        (None, False),
+    )
     if (activation_clamp is None) not in buffer._prepared:
         _native.prepare(layer, None, y, options)
         buffer._prepared.add(activation_clamp is None)
     x, ids = (buffer.x[:tokens], buffer.x_sf[:tokens]), buffer.topk_idx[:tokens]
     routing = ids, buffer.topk_weights[:tokens], None
     _native.layer(layer, x, routing, True, y, buffer.buffer.view(torch.uint8), options)
-
-    if stats is not None:
-        # These count slots, where the exchange counts rows, of which a repeated expert gets one.
-        bins = (ids.flatten() + 1).clamp_(0, experts + 1)
-        slots = stats.new_zeros(experts + 2).scatter_add_(
-            0, bins, torch.ones_like(bins, dtype=torch.int32)
-        )
-        stats += buffer._sums.reduce_scatter(slots[1:-1])

@@ -1,0 +1,107 @@
+//! Dispatch, the two products and combine as one launch. Each is planned as it would be alone, and
+//! the four launches are then joined.
+
+use std::borrow::Cow;
+
+use super::{Mlp, Routing, workspace::Cutter};
+use crate::{
+    DType, Error, Result, TensorView,
+    device::{Argument, Grid},
+    ep::plan::Planner,
+    error::require,
+    jit::Variant,
+    ops::Work,
+    runtime::{Launch, Step},
+    target::MainLoop,
+    template::{Value, builtin},
+};
+
+/// Of `Waves` in fused.cuh: two stages of four, with a cache line each.
+const PROGRESS_WORDS: usize = 2 * 4 * 32;
+
+/// What the kernel keeps in the workspace beside the stages' tensors.
+#[derive(Clone, Copy)]
+pub(super) struct Notes<'a> {
+    pub homes: TensorView<'a>,
+    progress: TensorView<'a>,
+}
+
+impl Notes<'_> {
+    pub fn cut(cutter: &mut Cutter, rows: usize) -> Result<Self> {
+        let homes = cutter.dense(DType::Int32, &[rows])?;
+        Ok(Self { homes, progress: cutter.dense(DType::Int32, &[PROGRESS_WORDS])? })
+    }
+}
+
+/// Whether a call is fused. Every rank decides the same, as nothing here is its own.
+pub(super) fn is_chosen(
+    planner: &Planner,
+    experts: &Mlp<'_>,
+    routing: &Routing<'_>,
+) -> Result<bool> {
+    let options = planner.options;
+    let obstacle = if !experts.is_block_scaled() {
+        Some("takes only FP8 weights without static scales")
+    } else if routing.masked.is_some() {
+        // A rank that was left out could still send rows, into the results of a later call.
+        Some("cannot mask ranks")
+    } else {
+        None
+    };
+    match (options.fused, obstacle) {
+        (Some(true), Some(why)) => {
+            Err(Error::argument("exchange", format!("is for the fused layer, which {why}")))
+        }
+        (Some(is_fused), _) => Ok(is_fused),
+        (None, _) => {
+            Ok(obstacle.is_none() && options.area_rows(planner.ranks()) >= options.home_rows())
+        }
+    }
+}
+
+/// Stands for the second product's result, whose rows go to other places. No memory lies there.
+pub(super) fn nowhere<'a>(planner: &Planner, like: TensorView<'_>) -> Result<TensorView<'a>> {
+    let shape = [planner.contiguous_rows(), planner.options.hidden];
+    TensorView::new(like.device, 1 << 62, planner.options.dtype, &shape, None)
+}
+
+/// Replaces the last four launches of `work`.
+pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Result<()> {
+    let steps = work.steps.split_off(work.steps.len().saturating_sub(4));
+    let parts = Vec::from_iter(steps.into_iter().filter_map(|step| match step {
+        Step::Launch(launch) => Some(launch),
+        _ => None,
+    }));
+    require!(parts.len() == 4, "experts", "must make two products");
+    let (first, second) = (&parts[1], &parts[2]);
+
+    let room = planner.options.room_bytes(planner.ranks());
+    let (template, settings) = if work.main_loop == MainLoop::Warp {
+        let bytes = |part: &Launch| match part.variant.setting("SHARED_BYTES") {
+            Some(&Value::Int(bytes)) => bytes as usize,
+            _ => 0,
+        };
+        let most = room.max(bytes(first)).max(bytes(second));
+        (&*builtin::FUSED_WARP, vec![("SHARED_BYTES", most.into())])
+    } else {
+        let all = work.target.shared_bytes();
+        (
+            &*builtin::FUSED,
+            vec![("SHARED_BYTES", all.into()), ("first_SHARED_BYTES", (all - room).into())],
+        )
+    };
+    let variant = Variant::of_parts(template, settings, parts.iter().map(|part| &*part.variant));
+
+    let mut arguments = vec![notes.progress.into()];
+    arguments.extend(parts.iter().flat_map(|part| &part.arguments));
+    for (name, unused) in
+        [("second_out", None.into()), ("second_out_map", Argument::TensorMap(None))]
+    {
+        if let Some(index) = template.header.arguments.get_index_of(name) {
+            arguments[index] = unused;
+        }
+    }
+    let grid = Grid { blocks: planner.fused_blocks(), ..first.grid };
+    work.launch(Cow::Owned(variant), grid, arguments);
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Renders a template and the headers that it reaches.
+
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+};
+
+use handlebars::Context;
+use serde_json::json;
+
+use super::{ArgumentType, Bound, Value, builtin, render::Parsed, shown};
+use crate::{DType, Error, Result, Target};
+
+const MAX_HEADERS: usize = 128;
+
+/// Everything that a compiler needs, and nothing that depends on where it came from.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Source {
+    pub file: String,
+    pub text: String,
+    /// The headers that `text` reaches, rendered, by the names that include them.
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Source {
+    /// The name and text of the template, and then of each header.
+    pub fn files(&self) -> impl Iterator<Item = (&String, &String)> {
+        [(&self.file, &self.text)].into_iter().chain(&self.headers)
+    }
+
+    /// All of them, for reading.
+    pub fn listing(&self) -> String {
+        self.files()
+            .map(|(name, text)| format!("// ==== {name} ====\n{text}"))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+impl Bound<'_> {
+    pub fn render(&self, target: Target) -> Result<Source> {
+        let template = self.template;
+        template.check_target(target)?;
+        let values = self.context(target);
+        let text = self.render_file(&template.file, &template.body, &values)?;
+        let mut headers =
+            self.render_headers(includes(&text).collect(), &values, &BTreeMap::new())?;
+
+        // The parts share the headers that the whole has included for itself.
+        let mut of_parts = BTreeMap::new();
+        for part in &template.parts {
+            let (bound, prefix) = (part.bound(self), format!("{}/", part.name));
+            let named = headers.values().chain([&text]).flat_map(|text| includes(text));
+            let wanted = named.filter_map(|name| name.strip_prefix(&prefix).map(str::to_owned));
+            let own = bound.render_headers(wanted.collect(), &bound.context(target), &headers)?;
+            for (name, text) in &own {
+                let moved = includes(text).filter(|it| own.contains_key(it)).fold(
+                    text.clone(),
+                    |text, it| {
+                        text.replace(
+                            &format!("#include \"{it}\""),
+                            &format!("#include \"{prefix}{it}\""),
+                        )
+                    },
+                );
+                of_parts.insert(format!("{prefix}{name}"), moved);
+            }
+        }
+        headers.append(&mut of_parts);
+        Ok(Source { file: template.file.clone(), text, headers })
+    }
+
+    fn context(&self, target: Target) -> Context {
+        let mut values = json!(self.values);
+        values["arguments"] = self.signature(false).into();
+        values["target"] = target.name().into();
+        values["vendor"] = target.vendor().into();
+        // With these a kernel's body is a function, which another kernel can call.
+        let names = self.template.header.arguments.keys().cloned().collect::<Vec<_>>();
+        values["names"] = names.join(", ").into();
+        values["references"] = self.signature(true).into();
+        for part in &self.template.parts {
+            values[part.name] = json!({ "names": part.names() });
+        }
+        values.into()
+    }
+
+    fn refuse(&self, file: &str, message: String) -> Error {
+        Error::Template { file: shown(self.template.folder.as_deref(), file), message }
+    }
+
+    fn render_file(
+        &self,
+        file: &str,
+        parsed: &Result<Parsed, String>,
+        values: &Context,
+    ) -> Result<String> {
+        let rendered = parsed.as_ref().map_err(String::clone).and_then(|it| it.render(values));
+        rendered.map_err(|message| self.refuse(file, message))
+    }
+
+    /// The `wanted` headers and all that they reach, but for those that are `known`.
+    fn render_headers(
+        &self,
+        mut wanted: Vec<String>,
+        values: &Context,
+        known: &BTreeMap<String, String>,
+    ) -> Result<BTreeMap<String, String>> {
+        let (template, mut headers) = (self.template, BTreeMap::new());
+        while let Some(name) = wanted.pop() {
+            if headers.contains_key(&name) || known.contains_key(&name) {
+                continue;
+            }
+            // A compiler would read such a file behind the id's back, and a change would go unseen.
+            if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_))) {
+                return Err(self.refuse(
+                    &template.file,
+                    format!(
+                        "includes {name:?} by a path that does not lead straight down from its folder"
+                    ),
+                ));
+            }
+            if headers.len() == MAX_HEADERS {
+                return Err(
+                    self.refuse(&template.file, format!("includes over {MAX_HEADERS} headers"))
+                );
+            }
+            // The compiler reports a missing header with its line, unless an #if skips it.
+            let own = template.own_header(&name)?.map(|text| Parsed::new(&text));
+            let Some(parsed) = own.as_ref().or_else(|| builtin::header(&name)) else { continue };
+            let rendered = self.render_file(&name, parsed, values)?;
+            wanted.extend(includes(&rendered));
+            headers.insert(name, rendered);
+        }
+        Ok(headers)
+    }
+
+    /// The kernel's C++ parameter list, so that it cannot differ from the declaration.
+    fn signature(&self, by_reference: bool) -> String {
+        let (constant, by) = if by_reference { ("", "&") } else { ("__grid_constant__ ", "") };
+        let declare = |(name, argument): (&String, &ArgumentType)| match argument {
+            ArgumentType::Int32 => format!("const int {name}"),
+            ArgumentType::Fp32 => format!("const float {name}"),
+            ArgumentType::TensorMap => format!("const {constant}TensorMap{by} {name}"),
+            ArgumentType::Symmetric => format!("const {constant}Symmetric{by} {name}"),
+            ArgumentType::View { element, is_const } => {
+                let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
+                let dtype = dtype.parse::<DType>().map_or("void", DType::name);
+                let qualifier = if *is_const { "const " } else { "" };
+                format!("const View<{qualifier}{dtype}>{by} {name}")
+            }
+        };
+        self.template.header.arguments.iter().map(declare).collect::<Vec<_>>().join(", ")
+    }
+}
+
+fn includes(text: &str) -> impl Iterator<Item = String> {
+    text.lines().filter_map(|line| {
+        let directive =
+            line.trim_start().strip_prefix('#')?.trim_start().strip_prefix("include")?;
+        let (name, _) = directive.trim_start().strip_prefix(['"', '<'])?.split_once(['"', '>'])?;
+        Some(name.to_owned())
+    })
+}

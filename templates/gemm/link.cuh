@@ -1,0 +1,27 @@
+// A link ties a product to the rest of its kernel. This one is for a product that is the whole
+// kernel. Others derive from it and replace what they need.
+#pragma once
+#include "include/numeric.cuh"
+
+struct Alone {
+  // A part leaves the block as it found it, with its results written and all threads met.
+  static constexpr bool IS_PART = false;
+  // Whether no other product follows in this kernel.
+  static constexpr bool IS_LAST = true;
+  // Whether each row of results goes to `address_of(row)` in place of `out`. Null drops the row.
+  static constexpr bool SCATTERS = false;
+
+  // This block's place when tiles are dealt.
+  WS_INLINE int turn() const { return block_index(); }
+
+  // For the warps that load: whether they must call await_rows before they read a group's rows.
+  WS_INLINE bool may_lack_rows(int) const { return false; }
+  WS_INLINE void await_rows(int) {}
+
+  // For the warps that multiply, with a tile's group and rows. Once all of them have called
+  // `settle`, the block's earlier tiles are written.
+  template <class Settle>
+  WS_INLINE void begin_tile(int, int, int, Settle) {}
+
+  WS_INLINE void use_spare_warp(int) const {}
+};

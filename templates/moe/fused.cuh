@@ -1,0 +1,169 @@
+// What one block of the fused layer does. The template has put the products in `first` and
+// `second`.
+//
+// Ranks meet twice: when all have said what they send, and when all results are home. In between,
+// the experts go through each stage in waves, and a tile waits only for its own wave.
+#pragma once
+#include "gemm/link.cuh"
+#include "include/signal.cuh"
+
+namespace dispatch {
+#include "dispatch/ep/dispatch.cuh"
+}
+namespace combine {
+#include "combine/ep/combine.cuh"
+}
+
+using dispatch::LOCAL_EXPERTS;
+constexpr int WAVES = lesser(4, LOCAL_EXPERTS);
+WS_INLINE int wave_of(int expert) { return expert * WAVES / LOCAL_EXPERTS; }
+WS_INLINE int first_expert_of(int wave) { return ceil_div(wave * LOCAL_EXPERTS, WAVES); }
+
+// Counts who has finished each wave of one stage. Nobody passes a wave before the earlier ones.
+struct Waves {
+  // Each counter has a cache line.
+  static constexpr int PITCH = 32;
+
+  int* counters;
+  const Symmetric& scratch;
+  int rank;
+
+  WS_INLINE void pass(int wave) const { count_one_released(counters + wave * PITCH); }
+
+  // A block of a group that has failed may never come. The results then do not count.
+  WS_INLINE void await(int wave, int count) const {
+    for (uint32 polls = 1; acquire_count(counters + wave * PITCH) < count; ++polls)
+      if (polls % 64 == 0 && dispatch::ExchangeCall::has_failed(scratch, rank)) break;
+    sync_warp();
+  }
+};
+
+// The first product waits for the tokens, and its spare warps fetch those of the later waves.
+struct FirstLink : Alone {
+  static constexpr bool IS_PART = true, IS_LAST = false;
+
+  const dispatch::Fetcher& fetcher;
+  Waves fetched, multiplied;
+  // Otherwise all tokens come with wave 0.
+  bool fetches_in_waves;
+  int waves_fetched = 0, waves_passed = 0;
+
+  WS_INLINE int wave_bringing(int expert) const { return fetches_in_waves ? wave_of(expert) : 0; }
+  WS_INLINE bool may_lack_rows(int expert) const { return wave_bringing(expert) >= waves_fetched; }
+
+  WS_INLINE void await_rows(int expert) {
+    const int wave = wave_bringing(expert);
+    fetched.await(wave, block_count() * (wave == 0 ? 1 : first::SPARE_WARPS));
+    waves_fetched = wave + 1;
+  }
+
+  WS_INLINE void use_spare_warp(int index) const {
+#pragma unroll 1
+    for (int wave = 1; fetches_in_waves && wave < WAVES; ++wave) {
+      fetcher.fetch_between(first_expert_of(wave), first_expert_of(wave + 1),
+                            index * block_count() + block_index(),
+                            first::SPARE_WARPS * block_count(), 1);
+      sync_warp();
+      if (lane_index() == 0) fetched.pass(wave);
+    }
+  }
+
+  // Tiles are dealt in the order of their experts, so this block is done with the earlier waves.
+  template <class Settle>
+  WS_INLINE void begin_tile(int expert, int, int, Settle settle) {
+    if (wave_of(expert) <= waves_passed) return;
+    settle();
+    pass_waves_before(wave_of(expert));
+  }
+
+  WS_INLINE void pass_waves_before(int end) {
+    if (thread_index() >= waves_passed && thread_index() < end) multiplied.pass(thread_index());
+    sync_warp();
+    waves_passed = end;
+  }
+};
+
+// The second product waits for the first, and sends each row to the rank of its token.
+struct SecondLink : Alone {
+  static constexpr bool IS_PART = true, SCATTERS = true;
+
+  Waves multiplied;
+  const int* homes;
+  const Symmetric& area;
+  uint32 area_rows;
+  int waves_multiplied = 0;
+
+  // The blocks that got fewer tiles of the first product come first.
+  WS_INLINE int turn() const { return block_count() - 1 - block_index(); }
+  WS_INLINE bool may_lack_rows(int expert) const { return wave_of(expert) >= waves_multiplied; }
+
+  WS_INLINE void await_rows(int expert) {
+    multiplied.await(wave_of(expert), block_count());
+    waves_multiplied = wave_of(expert) + 1;
+  }
+
+  template <class Settle>
+  WS_INLINE void begin_tile(int, int first_row, int rows, Settle) const {
+    prefetch(homes + first_row + lesser(8 * lane_index(), rows - 1));
+  }
+
+  // In a group that has failed, `homes` may hold anything.
+  WS_INLINE second::Out* address_of(int row) const {
+    const uint32 home = homes[row];
+    const bool exists = home % MAX_RANKS < dispatch::RANKS && home / MAX_RANKS < area_rows;
+    return exists ? combine::row_of(area, home % MAX_RANKS, home / MAX_RANKS) : nullptr;
+  }
+};
+
+// clang-format off
+constexpr int SHARED_BYTES = {{SHARED_BYTES}};
+// clang-format on
+// Spare warps need the dispatch's room during the first product, so it comes after that one's.
+constexpr int ROOM_AT = first::SPARE_WARPS > 0 ? first::SHARED_BYTES : 0;
+
+static_assert(first::THREADS == second::THREADS, "both products need the same block");
+static_assert(ROOM_AT + sizeof(dispatch::Room) <= SHARED_BYTES &&
+                  first::SHARED_BYTES <= SHARED_BYTES && second::SHARED_BYTES <= SHARED_BYTES,
+              "SHARED_BYTES is too small for the parts");
+
+// clang-format off
+WS_INLINE void run_layer(uint8* memory, {{references}}) {
+  // clang-format on
+  const Waves fetched = {progress.data, dispatch_scratch, dispatch_rank};
+  const Waves multiplied = {progress.data + WAVES * Waves::PITCH, dispatch_scratch, dispatch_rank};
+  // The first meeting makes these zeros known.
+  await_previous_kernel();
+  if (block_index() == 0 && thread_index() < 2 * WAVES)
+    progress.data[thread_index() * Waves::PITCH] = 0;
+
+  const auto run_first = [&](const dispatch::Fetcher& fetcher) {
+    FirstLink link = {Alone(), fetcher, fetched, multiplied,
+                      first::SPARE_WARPS > 0 && !fetcher.is_little()};
+    fetcher.fetch(link.fetches_in_waves ? first_expert_of(1) : LOCAL_EXPERTS);
+    sync_block();
+    // A warp with little to do in the product waits for the block's writes to land.
+    if (thread_index() == first::THREADS - 1) fetched.pass(0);
+    sync_warp();
+    // clang-format off
+    first::run_product(memory, link, {{first.names}});
+    // clang-format on
+    link.pass_waves_before(WAVES);
+  };
+  SecondLink link = {Alone(), multiplied, dispatch_homes.data, combine_area,
+                     static_cast<uint32>(combine_area_rows)};
+  auto& room = *reinterpret_cast<dispatch::Room*>(memory + ROOM_AT);
+  {
+    // What never varies here is made constant, which spares registers and time to compile.
+    constexpr int dispatch_halves = dispatch::SEND | dispatch::RECEIVE,
+                  combine_halves = dispatch_halves;
+    constexpr int dispatch_has_gaps = false, dispatch_pieces = dispatch::HIDDEN / 16;
+    const View<int32> dispatch_masked = {}, dispatch_packed_scales = {}, dispatch_sources = {},
+                      dispatch_received = {}, combine_masked = {};
+    const View<int64> dispatch_waited = {}, combine_waited = {};
+    // clang-format off
+    if (!dispatch::run_dispatch(room, run_first, {{dispatch.names}})) return;
+    second::run_product(memory, link, {{second.names}});
+    combine::run_combine<true>(room.roll, {{combine.names}});
+    // clang-format on
+  }
+}
