@@ -46,12 +46,12 @@ class Side:
             self.layers = list(threads.map(make, groups))
         self.out = torch.full((len(groups), tokens, HIDDEN), torch.nan, device="cuda").bfloat16()
         self.graphs = [torch.cuda.CUDAGraph() for _ in groups]
-        for layer, graph, batch, out in zip(
-            self.layers, self.graphs, batches, self.out, strict=True
-        ):
+        size = self.layers[0].workspace_bytes(tokens, TOP_K)
+        self.rooms = [self.out.new_empty(size, dtype=torch.uint8) for _ in groups]
+        for rank, (layer, graph) in enumerate(zip(self.layers, self.graphs, strict=True)):
             with torch.cuda.graph(graph):
                 for _ in range(CALLS):
-                    layer(*batch, out=out)
+                    layer(*batches[rank], out=self.out[rank], workspace=self.rooms[rank])
 
     def time(self) -> float:
         """Microseconds for a call. The first replay brings the ranks into step."""
@@ -69,7 +69,7 @@ class Side:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 1024])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 128, 16, 1])
     arguments = parser.parse_args()
     print(describe_machine())
     torch.manual_seed(0)

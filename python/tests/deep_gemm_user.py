@@ -66,12 +66,24 @@ def layer(rank, group):
     buffer.destroy()
 
 
+def memory(group):
+    """Beside DeepGEMM's own layout on Hopper, without its counters and tables."""
+    for experts, tokens, top_k, hidden, inner in (16, 384, 8, 2048, 512), (4, 7680, 2, 1024, 512):
+        local = experts // RANKS
+        pool = deep_gemm.align(RANKS * tokens * min(top_k, local) + 191 * local, 384)
+        theirs = pool * (hidden + inner) * (1 + 16 / 32) + 2 * top_k * tokens * hidden
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, experts, tokens, top_k, hidden, inner)
+        assert buffer._exchange.bytes + buffer.buffer.nbytes <= theirs
+        buffer.destroy()
+
+
 def main(rank):
     warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
     _, _, group = init_dist(rank, RANKS)
     if rank == 0:
         products()
     layer(rank, group)
+    memory(group)
     torch.distributed.destroy_process_group()
     print("done")
 

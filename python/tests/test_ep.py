@@ -83,3 +83,13 @@ def test_a_layer_over_an_exchange_matches_the_plain_one(torch, on_ranks, calc_di
         return layer(x[group.rank], ids[group.rank], weights[group.rank])
 
     assert calc_diff(torch.cat(on_ranks(2, rank)), expected) < 1e-5
+
+
+def test_an_exchange_for_the_fused_layer_offers_nothing_else(torch, alone):
+    exchange = ep.Exchange(alone, **SIZES, fused=True)
+    x, ids = torch.ones(3, 256).bfloat16(), torch.zeros(3, 2, dtype=torch.int32)
+    with pytest.raises(ValueError, match="takes only FP8 weights"):
+        moe.Layer(moe.Mlp(*torch.ones(3, 4, 256, 256).bfloat16()), exchange=exchange)
+    for call in (exchange.area, lambda: exchange.dispatch(x, ids)):
+        with pytest.raises(ValueError, match=r"^exchange: is for the fused layer"):
+            call()

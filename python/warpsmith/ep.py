@@ -64,7 +64,7 @@ class Exchange:
         capacity: Makes room for only so many rows, in the contiguous form. More fail the group.
         sms: The most multiprocessors to use.
         fused: Makes a layer run as one kernel, or as four, where it would choose by itself. With
-            True the exchange takes much less memory, but has no `area` and no `combine`.
+            True the exchange takes much less memory, but offers nothing else.
 
     Attributes:
         bytes: The device memory that it holds.
@@ -142,7 +142,7 @@ class Exchange:
         A combine of any other tensor overwrites it.
         """
         if not self._areas:
-            raise ValueError("exchange: has no area, as it is for the fused layer")
+            raise ValueError("exchange: is for the fused layer, and offers nothing else")
         return self._areas[contiguous]
 
     @overload

@@ -193,6 +193,7 @@ impl Sizes {
                     is_static,
                 )?;
                 layer.plan_every_call(work, &planner, None)?;
+                layer.plan_every_call(work, &planner.sharing(), None)?;
             }
         }
         Ok(())

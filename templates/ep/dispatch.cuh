@@ -18,7 +18,8 @@ template <class Receive>
 WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
-  const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, call};
+  const int message_bytes = pieces == HIDDEN / 16 ? FP8_MESSAGE_BYTES : PLAIN_MESSAGE_BYTES;
+  const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, message_bytes, call};
   uint32 absent = call.ranks_in(masked);
   if (tokens > max_tokens) {
     call.refuse(TOO_MANY_TOKENS, rank);

@@ -86,7 +86,9 @@ WS_INLINE T* in_turn(const Symmetric& buffer, int holder, const ExchangeCall& ca
 
 // A token as it waits to be fetched: its values, and if they are FP8 then its scales.
 constexpr int SCALES = ceil_div(HIDDEN, SCALE_BLOCK);
-constexpr int MESSAGE_BYTES = HIDDEN * sizeof(Element);
+constexpr int PLAIN_MESSAGE_BYTES = HIDDEN * sizeof(Element);
+constexpr int FP8_MESSAGE_BYTES =
+    lesser(PLAIN_MESSAGE_BYTES, ceil_div(HIDDEN + 4 * SCALES, 128) * 128);
 
 // What dispatch leaves for the other ranks.
 struct Mail {
@@ -96,7 +98,7 @@ struct Mail {
   const Symmetric& places;
   // The holder's own tokens.
   const Symmetric& messages;
-  const int max_tokens;
+  const int max_tokens, message_bytes;
   const ExchangeCall& call;
 
   WS_INLINE int* lengths_at(int holder, int sender) const {
@@ -106,6 +108,6 @@ struct Mail {
     return in_turn<int>(places, holder, call) + (sender * max_tokens + token) * TOP_K;
   }
   WS_INLINE uint8* message_at(int holder, int token) const {
-    return in_turn<uint8>(messages, holder, call) + static_cast<int64>(token) * MESSAGE_BYTES;
+    return in_turn<uint8>(messages, holder, call) + static_cast<int64>(token) * message_bytes;
   }
 };

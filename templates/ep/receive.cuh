@@ -95,17 +95,20 @@ WS_INLINE int packed_exponents(const float* scales, int first) {
   return bytes;
 }
 
+WS_INLINE int first_lane_of(uint32 lanes) { return count_lanes(~lanes & (lanes - 1)); }
+
 // Calls `write(expert, row)` with the values of each lane in `slots`.
 template <class Write>
 WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
 #pragma unroll 1
   for (; slots != 0; slots &= slots - 1) {
-    const int slot = count_lanes(~slots & (slots - 1));
+    const int slot = first_lane_of(slots);
     write(from_lane(expert, slot), from_lane(row, slot));
   }
 }
 
-// A token is fetched with the first of this rank's experts that it names, for all of them.
+// A token crosses once, for the first of this rank's experts that it names. If experts are served
+// in turns, the later ones copy it from that row.
 struct Fetcher {
   const Layout& layout;
   const Mail& mail;
@@ -121,7 +124,8 @@ struct Fetcher {
     fetch_between(0, end, warp_number(), warp_count(), chunks());
   }
 
-  // Some `warps` of the grid do so from `first` on. They cut each token in so many `parts`.
+  // Some `warps` of the grid do so from `first` on, once the earlier experts have their rows.
+  // They cut each token in so many `parts`.
   WS_INLINE void fetch_between(int first, int end, int warp, int warps, int parts) const {
     const int rank = mail.call.rank, lane = lane_index(), items = most_tokens() * RANKS * parts;
 #pragma unroll 1
@@ -135,21 +139,26 @@ struct Fetcher {
       const int row = (results.has_gaps ? 0 : layout.experts[expert]) +
                       layout.starts[sender][expert] + position_at(place);
       const bool has_row = place >= 0 && row < results.capacity;
-      if (lanes_where(has_row && expert < first) || !lanes_where(has_row && expert < end)) continue;
+      const uint32 due = lanes_where(has_row && expert >= first && expert < end);
+      if (due == 0) continue;
 
-      if (part == 0 && has_row && results.sources.data) results.sources(expert, row) = token;
-      if (part == 0 && has_row && results.homes.data)
-        results.homes(row) = home_row(token, lane, rank % TP) * MAX_RANKS + sender;
-      if (part == 0 && place != -1 && results.slot_counts.data)
-        count_one(&results.slot_counts(expert));
-      const uint32 slots = lanes_where(has_row);
-      const uint8* message = mail.message_at(sender, token);
+      const uint8* source = mail.message_at(sender, token);
+      const uint32 served = lanes_where(has_row && expert < first);
+      if (served != 0) {
+        source = results.values.row(from_lane(row, first_lane_of(served)));
+      } else if (part == 0) {
+        if (has_row && results.sources.data) results.sources(expert, row) = token;
+        if (has_row && results.homes.data)
+          results.homes(row) = home_row(token, lane, rank % TP) * MAX_RANKS + sender;
+        if (place != -1 && results.slot_counts.data) count_one(&results.slot_counts(expert));
+      }
 #pragma unroll 1
       for (int chunk = part; chunk < chunks(); chunk += parts) {
-        const Chunk held(message, chunk, pieces);
-        // The last chunk is the shortest, so it also brings the scales.
-        if (chunk == chunks() - 1) copy_scales(message, slots, expert, row);
-        for_each_row(slots, expert, row,
+        const Chunk held(source, chunk, pieces);
+        // The last chunk is the shortest, so it also brings the scales, for all experts at once.
+        if (served == 0 && chunk == chunks() - 1)
+          copy_scales(source, lanes_where(has_row), expert, row);
+        for_each_row(due, expert, row,
                      [&](int expert, int row) { held.write_to(results.values.row(expert, row)); });
       }
     }
@@ -168,17 +177,26 @@ struct Fetcher {
     const int words = results.scales.data          ? SCALES
                       : results.packed_scales.data ? ceil_div(SCALES, 4)
                                                    : 0;
+    constexpr int AT_ONCE = lesser(2, ceil_div(SCALES, WARP_SIZE));
 #pragma unroll 1
-    for (int first = 0; first < words; first += WARP_SIZE) {
-      const int index = lesser(first + lane, words - 1);
-      const int word =
-          results.scales.data ? bit_cast<int>(scales[index]) : packed_exponents(scales, 4 * index);
+    for (int first = lane; first - lane < words; first += AT_ONCE * WARP_SIZE) {
+      int held[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const int index = lesser(first + i * WARP_SIZE, words - 1);
+        held[i] = results.packed_scales.data ? packed_exponents(scales, 4 * index)
+                                             : bit_cast<int>(scales[index]);
+      }
       for_each_row(slots, own_expert, own_row, [&](int expert, int row) {
-        if (first + lane >= words) return;
-        if (results.scales.data)
-          results.scales(expert, row, index) = bit_cast<float>(word);
-        else
-          results.packed_scales(expert, row, index) = word;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+          const int index = first + i * WARP_SIZE;
+          if (index >= words) continue;
+          if (results.packed_scales.data)
+            results.packed_scales(expert, row, index) = held[i];
+          else
+            results.scales(expert, row, index) = bit_cast<float>(held[i]);
+        }
       });
     }
   }

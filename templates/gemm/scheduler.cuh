@@ -6,11 +6,23 @@
 // All lanes of one warp run it together, and all get the same tile.
 class Scheduler {
  public:
-  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m, int turn)
-      : groups(groups), group_count(group_count), m(m), index(turn / CLUSTER) {}
+  // A unit is what one cluster computes.
+  static constexpr int UNIT_M = TILE_M * (PAIR == Pair::share_b ? 2 : 1);
+  static constexpr int UNIT_N = TILE_N * (PAIR == Pair::share_a ? 2 : 1);
+  static constexpr int COLUMN_UNITS = ceil_div(N, UNIT_N);
+
+  static WS_INLINE int units_of(int rows) { return ceil_div(rows, UNIT_M) * COLUMN_UNITS; }
+
+  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m, Deal deal)
+      : groups(groups),
+        group_count(group_count),
+        m(m),
+        early(deal.early / CLUSTER),
+        lead_units(early * deal.lead),
+        index(deal.turn / CLUSTER + (deal.turn / CLUSTER < early ? 0 : lead_units)) {}
 
   WS_INLINE bool next(Tile& tile) {
-    for (;; index += block_count() / CLUSTER) {
+    for (;; advance()) {
       Span span;
       if (!find_span(index / COLUMN_UNITS, span)) return false;
       tile = place(span, index - span.units_before * COLUMN_UNITS);
@@ -19,16 +31,12 @@ class Scheduler {
       }
       // The second block of a pair can lie past the last column. It still loads its share.
       if (PAIR == Pair::share_a && tile.first_column >= N) tile.rows = 0;
-      index += block_count() / CLUSTER;
+      advance();
       return true;
     }
   }
 
  private:
-  // A unit is what one cluster computes.
-  static constexpr int UNIT_M = TILE_M * (PAIR == Pair::share_b ? 2 : 1);
-  static constexpr int UNIT_N = TILE_N * (PAIR == Pair::share_a ? 2 : 1);
-  static constexpr int COLUMN_UNITS = ceil_div(N, UNIT_N);
   // Units run down a band of rows before moving right, so that the tiles in flight at one time
   // form a rough square and find their operands in the L2 cache.
   static constexpr int BAND = ceil_div(2048, UNIT_M);
@@ -42,6 +50,8 @@ class Scheduler {
   struct Span {
     int group, first_row, rows, units_before;
   };
+
+  WS_INLINE void advance() { index += index < lead_units ? early : block_count() / CLUSTER; }
 
   WS_INLINE bool find_span(int row_unit, Span& span) {
     if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::row_ids) {
@@ -103,6 +113,7 @@ class Scheduler {
   const View<const int32> groups;
   const int group_count;
   const int m;
+  const uint32 early, lead_units;
   int index;
 
   // The first group of the window, and this lane's group in it.

@@ -41,6 +41,7 @@ struct Waves {
 // The first product waits for the tokens, and its spare warps fetch those of the later waves.
 struct FirstLink : Alone {
   static constexpr bool IS_PART = true, IS_LAST = false;
+  static constexpr int SPARE_REGISTERS = 16;
 
   const dispatch::Fetcher& fetcher;
   Waves fetched, multiplied;
@@ -51,15 +52,19 @@ struct FirstLink : Alone {
   WS_INLINE int wave_bringing(int expert) const { return fetches_in_waves ? wave_of(expert) : 0; }
   WS_INLINE bool may_lack_rows(int expert) const { return wave_bringing(expert) >= waves_fetched; }
 
-  WS_INLINE void await_rows(int expert) {
-    const int wave = wave_bringing(expert);
+  WS_INLINE void await_wave(int wave) const {
     fetched.await(wave, block_count() * (wave == 0 ? 1 : first::SPARE_WARPS));
-    waves_fetched = wave + 1;
+  }
+
+  WS_INLINE void await_rows(int expert) {
+    await_wave(wave_bringing(expert));
+    waves_fetched = wave_bringing(expert) + 1;
   }
 
   WS_INLINE void use_spare_warp(int index) const {
 #pragma unroll 1
     for (int wave = 1; fetches_in_waves && wave < WAVES; ++wave) {
+      await_wave(wave - 1);
       fetcher.fetch_between(first_expert_of(wave), first_expert_of(wave + 1),
                             index * block_count() + block_index(),
                             first::SPARE_WARPS * block_count(), 1);
@@ -88,13 +93,37 @@ struct SecondLink : Alone {
   static constexpr bool IS_PART = true, SCATTERS = true;
 
   Waves multiplied;
+  View<const int32> ends;
   const int* homes;
   const Symmetric& area;
   uint32 area_rows;
   int waves_multiplied = 0;
 
-  // The blocks that got fewer tiles of the first product come first.
-  WS_INLINE int turn() const { return block_count() - 1 - block_index(); }
+  // The blocks that have no tile in the first product's last round come first, and get as much
+  // extra work here as that round takes. It must not be work that waits for that round.
+  WS_INLINE Deal deal() const {
+    // Lane w counts the units of each product up to the end of wave w.
+    int units[2] = {};
+#pragma unroll 1
+    for (int window = 0; window < LOCAL_EXPERTS; window += WARP_SIZE) {
+      const int expert = window + lane_index();
+      const int rows =
+          expert < LOCAL_EXPERTS ? ends(expert) - (expert > 0 ? ends(expert - 1) : 0) : 0;
+      const int own[2] = {first::Scheduler::units_of(rows), second::Scheduler::units_of(rows)};
+      const int last = lesser(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) units[i] += from_lane(running_sum(own[i]), last) * (last >= 0);
+    }
+    const int all = from_lane(units[0], WAVES - 1);
+    const int in_last_round = all % (block_count() / first::CLUSTER);
+    const int ready = warp_max(units[0] <= all - in_last_round ? units[1] : 0) * second::CLUSTER;
+    const uint32 early = block_count() - in_last_round * first::CLUSTER;
+    constexpr int ROUND =
+        first::STEPS * sizeof(first::Stage) / (second::STEPS * sizeof(second::Stage));
+    return {block_count() - 1 - block_index(), early,
+            static_cast<uint32>(clamp(ready / early, 0, ROUND))};
+  }
+
   WS_INLINE bool may_lack_rows(int expert) const { return wave_of(expert) >= waves_multiplied; }
 
   WS_INLINE void await_rows(int expert) {
@@ -104,7 +133,7 @@ struct SecondLink : Alone {
 
   template <class Settle>
   WS_INLINE void begin_tile(int, int first_row, int rows, Settle) const {
-    prefetch(homes + first_row + lesser(8 * lane_index(), rows - 1));
+    prefetch(homes + first_row + clamp(rows - 1, 0, 8 * lane_index()));
   }
 
   // In a group that has failed, `homes` may hold anything.
@@ -149,8 +178,9 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
     // clang-format on
     link.pass_waves_before(WAVES);
   };
-  SecondLink link = {Alone(), multiplied, dispatch_homes.data, combine_area,
-                     static_cast<uint32>(combine_area_rows)};
+  SecondLink link = {Alone(),       multiplied,
+                     second_groups, dispatch_homes.data,
+                     combine_area,  static_cast<uint32>(combine_area_rows)};
   auto& room = *reinterpret_cast<dispatch::Room*>(memory + ROOM_AT);
   {
     // What never varies here is made constant, which spares registers and time to compile.

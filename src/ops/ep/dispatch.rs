@@ -122,6 +122,9 @@ impl<'a> Dispatch<'a> {
 
     pub(crate) fn plan(&self, work: &mut Work, planner: &Planner) -> Result<()> {
         let (options, tokens, fp8) = (planner.options, self.tokens(), work.target.fp8());
+        if self.homes.is_none() {
+            planner.require_stages()?;
+        }
         let x = work
             .check("x", self.x.values)?
             .of_type(&[options.dtype, fp8])?

@@ -5,6 +5,7 @@ use crate::{
     device::sharing::MAX_RANKS,
     error::require,
     jit::Variant,
+    ops::SCALE_BLOCK,
     ops::{
         moe::{check_experts, check_slots},
         rules::HALVES,
@@ -83,8 +84,8 @@ impl Options {
     }
 
     /// Makes a [layer](crate::moe::Layer::run_over) run as one kernel, or as four, where it would
-    /// choose by itself. An exchange for the one kernel alone takes much less memory, but has no
-    /// area and no combine.
+    /// choose by itself. An exchange for the one kernel alone takes much less memory, but offers
+    /// nothing else.
     pub fn fused(self, is_fused: bool) -> Self {
         Self { fused: Some(is_fused), ..self }
     }
@@ -136,6 +137,10 @@ impl Options {
         Ok(())
     }
 
+    pub(super) fn is_only_fused(&self) -> bool {
+        self.fused == Some(true)
+    }
+
     pub(crate) fn local_experts(&self, ranks: usize) -> usize {
         self.experts / (ranks / self.tp)
     }
@@ -151,7 +156,7 @@ impl Options {
     }
 
     pub(crate) fn area_rows(&self, ranks: usize) -> usize {
-        if self.fused == Some(true) {
+        if self.is_only_fused() {
             return self.home_rows();
         }
         self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
@@ -163,12 +168,15 @@ impl Options {
 
     /// Combine's runs, and dispatch's lengths, places and messages, as exchange.cuh has them.
     pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
+        let plain = self.hidden * self.dtype.size();
+        let fp8 = (self.hidden + 4 * self.hidden.div_ceil(SCALE_BLOCK)).next_multiple_of(128);
+        // The fused layer sends only FP8, and its second meeting frees the messages.
+        let (message, copies) = if self.is_only_fused() { (fp8.min(plain), 1) } else { (plain, 2) };
         let sizes = [
             (8 * ranks * self.local_experts(ranks), 1),
             (4 * ranks * (self.experts + 1), 2),
             (4 * ranks * self.max_tokens * self.top_k, 2),
-            // FP8 and its scales never take more than this.
-            (self.max_tokens * self.hidden * self.dtype.size(), 2),
+            (self.max_tokens * message, copies),
         ];
         let mut end = SIGNAL_BYTES;
         sizes.map(|(bytes, copies)| {

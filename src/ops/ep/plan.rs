@@ -64,7 +64,7 @@ impl Planner {
             rank: 0,
             ranks,
             target,
-            sms: 1,
+            sms: 2,
             shares_gpu: false,
             deadline: Duration::ZERO,
             status: RawView::default(),
@@ -104,10 +104,15 @@ impl Planner {
         }
     }
 
+    pub(super) fn require_stages(&self) -> Result<()> {
+        let has_stages = !self.options.is_only_fused();
+        require!(has_stages, "exchange", "is for the fused layer, and offers nothing else");
+        Ok(())
+    }
+
     /// This rank's area, as the experts' rows.
     pub fn area<'a>(&self, has_gaps: bool) -> Result<TensorView<'a>> {
-        let has_area = self.options.fused != Some(true);
-        require!(has_area, "exchange", "has no area and no combine, as it is for the fused layer");
+        self.require_stages()?;
         self.area_as(&self.rows_shape(has_gaps).1)
     }
 
@@ -131,9 +136,19 @@ impl Planner {
         self.seat.sms.min(MAX_BLOCKS)
     }
 
+    /// Whether they are sure to run at once as pairs. Other ranks' blocks could leave only gaps.
+    pub fn fits_pairs(&self) -> bool {
+        !self.seat.shares_gpu && self.fused_blocks().is_multiple_of(2)
+    }
+
+    /// For listing: the same on a GPU that it shares.
+    pub fn sharing(self) -> Self {
+        Self { seat: Seat { shares_gpu: true, ..self.seat }, ..self }
+    }
+
     pub(super) fn mail(&self) -> [Argument; 4] {
         self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
-            let (pitch, span) = (bytes as u64, (bytes * copies) as u64);
+            let (pitch, span) = ((bytes * (copies - 1)) as u64, (bytes * copies) as u64);
             Argument::Symmetric(RawSymmetric { pitch, span, ..self.seat.scratch.after(start) })
         })
     }

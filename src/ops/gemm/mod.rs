@@ -13,7 +13,7 @@ pub(crate) mod trial;
 mod warp;
 
 pub use self::activation::Activation;
-use self::tiling::Tiling;
+use self::{problem::Role, tiling::Tiling};
 use super::{Operand, Work};
 use crate::{Result, Stream, TensorView};
 
@@ -65,7 +65,7 @@ pub struct Gemm<'a> {
     names: [&'static str; 4],
     /// Overrides the planner, to check and time each tiling.
     tiling: Option<Tiling>,
-    is_part: bool,
+    role: Role,
 }
 
 impl<'a> Gemm<'a> {
@@ -86,7 +86,7 @@ impl<'a> Gemm<'a> {
             expected_rows: None,
             names: ["a", "b", "up", "out"],
             tiling: None,
-            is_part: false,
+            role: Role::Whole,
         }
     }
 
@@ -130,9 +130,8 @@ impl<'a> Gemm<'a> {
         Self { tiling, ..self }
     }
 
-    /// Whether its launch will become a part of the fused layer's.
-    pub(crate) fn part(self, is_part: bool) -> Self {
-        Self { is_part, ..self }
+    pub(crate) fn in_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {

@@ -41,7 +41,7 @@ pub(crate) fn menu(shape: &Shape, rows_per_group: f32) -> &'static [Choice] {
 
 pub(crate) fn choose(shape: &Shape, rows_per_group: f32, sms: usize) -> &'static Choice {
     // Each pair of parts is a kernel, so only the anchors may make pairs.
-    let (rows_per_group, sms) = match shape.is_part {
+    let (rows_per_group, sms) = match shape.is_part() {
         true => (
             anchors_for(rows_per_group).last().unwrap_or(rows_per_group),
             shape.target.nominal_sms(),

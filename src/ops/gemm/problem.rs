@@ -31,6 +31,16 @@ impl Grouping {
     }
 }
 
+/// What a product is of its kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Whole,
+    /// Of the fused layer, whose two products must have the same block.
+    Part {
+        may_pair: bool,
+    },
+}
+
 /// All that is fixed about a product. The number of rows is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
@@ -50,8 +60,7 @@ pub(crate) struct Shape {
     pub biased: bool,
     /// Whether every tiling must add in the same order.
     pub is_batch_invariant: bool,
-    /// Of the fused layer, whose two products must have the same block.
-    pub is_part: bool,
+    pub role: Role,
 }
 
 impl Shape {
@@ -73,7 +82,7 @@ impl Shape {
             gate: None,
             biased: false,
             is_batch_invariant: false,
-            is_part: false,
+            role: Role::Whole,
         }
     }
 
@@ -83,6 +92,10 @@ impl Shape {
         let falls_back =
             self.is_mxfp4() && !self.is_scaled() && self.main_loop == MainLoop::Tcgen05;
         Self { main_loop: if falls_back { MainLoop::Warp } else { self.main_loop }, ..self }
+    }
+
+    pub fn is_part(&self) -> bool {
+        self.role != Role::Whole
     }
 
     pub fn is_mxfp4(&self) -> bool {
@@ -264,7 +277,7 @@ impl<'a> Gemm<'a> {
             gate: up.map(|_| curve),
             biased: biases[0].is_some(),
             is_batch_invariant: work.is_batch_invariant,
-            is_part: self.is_part,
+            role: self.role,
         };
         require!(
             shape.has_instruction(),

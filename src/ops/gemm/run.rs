@@ -39,7 +39,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         }
     };
     work.has_scaled_product |= shape.is_scaled();
-    if work.is_listing() && !shape.is_part {
+    if work.is_listing() && !shape.is_part() {
         work.could_choose(plan::menu(shape, *rows_per_group).iter().map(|choice| &choice.variant));
     }
 

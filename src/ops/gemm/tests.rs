@@ -193,7 +193,7 @@ fn any_shape() -> impl Strategy<Value = Shape> {
                 out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
                 gate: bool::then_some(gated, Curve::Silu),
                 is_batch_invariant,
-                is_part: false,
+                role: super::problem::Role::Whole,
                 ..plain
             };
             shape.settled()

@@ -2,7 +2,7 @@
 //! the authority on what is possible; tests compile what is offered here.
 
 use super::{
-    problem::{Grouping, Scaling, Shape},
+    problem::{Grouping, Role, Scaling, Shape},
     tiling::{Pair, Tiling, steps},
 };
 use crate::{jit::Variant, ops::SCALE_BLOCK, target::MainLoop, template::builtin};
@@ -79,7 +79,8 @@ impl Tiling {
         self.wide(shape) <= 256
             && self.registers(shape) <= 200
             && stages >= 3
-            && (!shape.is_part || (self.math_groups() == 2 && self.cluster() == 1))
+            && (!shape.is_part() || (self.math_groups() == 2 && self.split == 1))
+ && (shape.role != Role::Part { may_pair: false } || self.pair == Pair::None)
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)

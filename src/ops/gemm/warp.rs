@@ -21,7 +21,7 @@ impl Block {
         let held = cells * if shape.dtype.is_fp8() { 2 } else { 1 };
         let is_large = held > 16384;
         // FP8 also holds scales, which would make the smaller block spill.
-        let needs_more = is_large || shape.is_part || (shape.dtype.is_fp8() && held > 8192);
+        let needs_more = is_large || shape.is_part() || (shape.dtype.is_fp8() && held > 8192);
         let threads = if target.is_amd() || needs_more { 256 } else { 128 };
         // With fewer rows a thread holds fewer scales, both of `a` and of the result.
         let is_crowded =
@@ -40,7 +40,8 @@ impl Block {
         let (least, wanted, most) = if target.is_amd() { (1, 2, 2) } else { (2, 3, 4) };
         let half = (target.shared_bytes() - 1024) / 2;
         let results = tiling.rows * tiling.columns * shape.out.size();
-        let fills_registers = if target.is_amd() { is_large || shape.is_part } else { needs_more };
+        let fills_registers =
+            if target.is_amd() { is_large || shape.is_part() } else { needs_more };
         let per_sm = if !fills_registers && half >= results.max(wanted * stage) { 2 } else { 1 };
         let room = if per_sm == 2 { half } else { target.shared_bytes() };
         let stages = (room / stage).min(most);

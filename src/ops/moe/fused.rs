@@ -101,7 +101,8 @@ pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Resu
             arguments[index] = unused;
         }
     }
-    let grid = Grid { blocks: planner.fused_blocks(), ..first.grid };
+    let cluster = first.grid.cluster.max(second.grid.cluster);
+    let grid = Grid { blocks: planner.fused_blocks(), threads: first.grid.threads, cluster };
     work.launch(Cow::Owned(variant), grid, arguments);
     Ok(())
 }

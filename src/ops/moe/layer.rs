@@ -10,7 +10,7 @@ use super::{
 use crate::{
     DType, Operand, Result, Stream, TensorView,
     error::require,
-    ops::{Work, rules::Checked},
+    ops::{Work, gemm::problem::Role, rules::Checked},
     view::DeviceId,
 };
 
@@ -121,7 +121,7 @@ impl<'a> Layer<'a> {
         path.input = self.experts.sorted_like(x, path.input);
         scatter::plan(work, x, Some(between.rows), path.input)?;
         let groups = (between.ends, slots.div_ceil(self.share.1));
-        self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups, false)?;
+        self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups, Role::Whole)?;
         let shared = between.shared.map(|(_, output)| output);
         combine::plan(work, output, between.rows, weights, shared, out)
     }

@@ -6,6 +6,7 @@ use crate::{
     error::require,
     ops::{
         MAX_EXTENT, SCALE_BLOCK, Work,
+        gemm::problem::Role,
         operand::Scaling,
         rules::{Checked, HALVES},
     },
@@ -214,10 +215,10 @@ impl<'a> Mlp<'a> {
         path: Path<'_>,
         out: TensorView<'_>,
         (ends, rows): (TensorView<'_>, usize),
-        are_parts: bool,
+        role: Role,
     ) -> Result<()> {
         self.plan(work, names, path, out.into(), |it| {
-            it.grouped(Groups::Ends(ends)).expected_rows(rows).part(are_parts)
+            it.grouped(Groups::Ends(ends)).expected_rows(rows).in_role(role)
         })
     }
 

@@ -14,7 +14,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{plan::anchors_for, trial},
+        gemm::{plan::anchors_for, problem::Role, trial},
     },
     view::DeviceId,
 };
@@ -140,15 +140,8 @@ impl<'a> Layer<'a> {
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
         (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
         let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts).max(1);
-        let plan_products = |work: &mut Work, results, rows, are_parts| {
-            self.experts.plan_routed(
-                work,
-                EXPERT_NAMES,
-                path,
-                results,
-                (between.ends, rows),
-                are_parts,
-            )
+        let plan_products = |work: &mut Work, results, rows, role| {
+            self.experts.plan_routed(work, EXPERT_NAMES, path, results, (between.ends, rows), role)
         };
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
         let plan_shared = |work: &mut Work| {
@@ -165,7 +158,7 @@ impl<'a> Layer<'a> {
 
         if !fused::is_chosen(planner, &self.experts, routing)? {
             dispatch.plan(work, planner)?;
-            plan_products(work, planner.area(false)?, rows, false)?;
+            plan_products(work, planner.area(false)?, rows, Role::Whole)?;
             // Here it fills the time until the slowest rank's results are ready.
             plan_shared(work)?;
             return plan_combine(work, planner.area(false)?, false);
@@ -175,7 +168,12 @@ impl<'a> Layer<'a> {
         let fewer = anchors_for(rows as f32).filter(|_| work.is_listing()).map(|it| it as usize);
         for rows in Vec::from_iter(fewer.chain([rows])) {
             dispatch.plan(work, planner)?;
-            plan_products(work, fused::nowhere(planner, workspace)?, rows, true)?;
+            plan_products(
+                work,
+                fused::nowhere(planner, workspace)?,
+                rows,
+                Role::Part { may_pair: planner.fits_pairs() },
+            )?;
             plan_combine(work, planner.whole_area()?, true)?;
             fused::join(work, planner, between.notes)?;
         }

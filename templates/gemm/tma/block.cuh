@@ -45,8 +45,8 @@ WS_INLINE void meet_after_product() {
 template <class Link>
 WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
   // clang-format on
-  static_assert(!Link::IS_PART || (TRADES_REGISTERS && CLUSTER == 1),
-                "a part of a kernel has two math warpgroups and no cluster");
+  static_assert(!Link::IS_PART || (TRADES_REGISTERS && SPLIT_K == 1),
+                "a part of a kernel has two math warpgroups and no split");
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = from_lane(thread_index() / WARP_SIZE, 0);
   const OperandLoader operands{a, b, up};
@@ -64,14 +64,14 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
   if constexpr (!Link::IS_PART) admit_next_kernel();
 
   if (warp >= MATH_WARPS) {
-    if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS>();
+    if constexpr (TRADES_REGISTERS) lower_registers_to<LOADER_REGISTERS + Link::SPARE_REGISTERS>();
     if (HAS_ISSUING_WARP && warp == MATH_WARPS + LOADER_WARPS) issue_products(shared);
     if (warp >= MATH_WARPS + LOADER_WARPS) {
       if constexpr (!Link::IS_PART) return;
       if (warp >= FIRST_SPARE_WARP) link.use_spare_warp(warp - FIRST_SPARE_WARP);
     } else {
       await_previous_kernel();
-      const Scheduler scheduler{groups, group_count, m, link.turn()};
+      const Scheduler scheduler{groups, group_count, m, link.deal()};
       if (LOADS_SCALES && warp > MATH_WARPS)
         load_tiles(shared, scheduler, scales, link);
       else
@@ -82,7 +82,8 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
       raise_registers_to<EVEN_REGISTERS>();
     }
   } else {
-    if constexpr (TRADES_REGISTERS) raise_registers_to<MATH_REGISTERS>();
+    if constexpr (TRADES_REGISTERS)
+      raise_registers_to<MATH_REGISTERS - Link::SPARE_REGISTERS / 2>();
     await_previous_kernel();
     compute_tiles(
         shared, Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit},
@@ -91,7 +92,6 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
       Store::complete();
       meet_after_product();
       lower_registers_to<EVEN_REGISTERS>();
-      if (warp == 0) shared.end_barriers();
     }
   }
 
@@ -100,4 +100,5 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
     cluster_arrive();
     cluster_wait();
   }
+  if (Link::IS_PART && warp == 0) shared.end_barriers();
 }
