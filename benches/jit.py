@@ -53,6 +53,19 @@ def cold_gemms() -> Figures:
     return {name: statistics.median(times) for name, times in firsts.items()}
 
 
+def cold_fused_layers() -> Figures:
+    """Ours includes making the layer, which compiles the kernels of all smaller batches too."""
+    from moe import Case, one_rank, random_weights
+
+    with one_rank():
+        case = Case(128, random_weights())
+        exchange, peer = case.exchange(fused=True), case.peer()
+        return {
+            "Warpsmith": seconds(lambda: case.ours(exchange)(0)),
+            "DeepGEMM": seconds(lambda: peer(0)),
+        }
+
+
 def host_times() -> Figures:
     """The product is so small that the GPU keeps up, and the queue never fills."""
     x = torch.ones(64, device="cuda")
@@ -94,7 +107,7 @@ def first_layer_call() -> Figures:
     }
 
 
-MEASUREMENTS = {f.__name__: f for f in (cold_gemms, host_times, first_layer_call)}
+MEASUREMENTS = {f.__name__: f for f in (cold_gemms, cold_fused_layers, host_times, first_layer_call)}
 
 
 def measure(function: Callable[[], Figures], cache: str) -> Figures:
@@ -117,9 +130,10 @@ def main() -> None:
         host = measure(host_times, cache)
         listed = ", ".join(f"{name} {value * 1e6:.1f} us" for name, value in host.items())
         print(f"host time of a warm Python call: {listed}", flush=True)
-        ours, theirs = measure(cold_gemms, cache).values()
-        listed = f"Warpsmith {ours:.2f} s, DeepGEMM {theirs:.2f} s"
-        print(f"cold FP8 GEMM, median: {listed}, {theirs / ours:.1f}x")
+        for name, cold in (("FP8 GEMM, median", cold_gemms), ("fused layer", cold_fused_layers)):
+            ours, theirs = measure(cold, cache).values()
+            listed = f"Warpsmith {ours:.2f} s, DeepGEMM {theirs:.2f} s"
+            print(f"cold {name}: {listed}, {theirs / ours:.1f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import deep_gemm
 import torch
@@ -40,69 +41,86 @@ def reference(x: Pair, ids: Tensor, weights: Tensor, gate_up: Pair, down: Pair) 
     return out
 
 
-def make_exchange(group: Group, tokens: int, fused: bool) -> ep.Exchange:
-    sizes = {"experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": tokens}
-    return ep.Exchange(group, **sizes, dtype="bf16", fused=fused)
-
-
-def time_case(tokens: int, gate_up: Pair, down: Pair) -> dict[str, float]:
-    x = random_fp8((tokens, HIDDEN), 1)
-    weights, ids = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
-    out = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
-
-    def ours(exchange: ep.Exchange | None) -> Call:
-        layer = moe.Layer(moe.Mlp.fused(gate_up, down), exchange=exchange)
-        workspace = out.new_empty(layer.workspace_bytes(tokens, TOP_K), dtype=torch.uint8)
-        return lambda _: layer(x, ids, weights, out=out, workspace=workspace)
-
-    buffer = deep_gemm.get_symm_buffer_for_mega_moe(
-        torch.distributed.group.WORLD, EXPERTS, tokens, TOP_K, HIDDEN, INTERMEDIATE
-    )
-    transformed = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down)
-    fields = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
-    for field, values in zip(fields, (*x, ids, weights), strict=True):
-        field[:tokens] = values
-
-    (group,) = Group.of_threads(["cuda"])
-    sides: dict[str, Call] = {
-        "fused": ours(make_exchange(group, tokens, True)),
-        "staged": ours(make_exchange(group, tokens, False)),
-        "local": ours(None),
-        "DeepGEMM": lambda _: deep_gemm.fp8_mega_moe(out, *transformed, buffer),
-    }
-    expected = reference(x, ids, weights, gate_up, down)
-    for name, call in sides.items():
-        out.fill_(torch.nan)
-        started = time.perf_counter()
-        call(0)
-        if name == "DeepGEMM" and tokens == TOKENS[0]:
-            print(f"DeepGEMM's first call takes {time.perf_counter() - started:.2f} s")
-        require_close(name, out, expected, 0.003)
-    return time_alternately(sides, calls=4)
-
-
-def main() -> None:
-    print(describe_machine())
-    torch.manual_seed(0)
-    gate_up = random_fp8((EXPERTS, 2 * INTERMEDIATE, HIDDEN), 128, HIDDEN**-0.5)
-    down = random_fp8((EXPERTS, HIDDEN, INTERMEDIATE), 128, INTERMEDIATE**-0.5)
-
-    print(f"{EXPERTS} experts, top-{TOP_K}, hidden {HIDDEN}, intermediate {INTERMEDIATE}, us")
-    cases = []
-    for tokens in TOKENS:
-        cases.append(time_case(tokens, gate_up, down))
-        print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
-    for side in ("fused", "staged", "local"):
-        summarize(side, [case["DeepGEMM"] / case[side] for case in cases])
-
-
-if __name__ == "__main__":
+@contextmanager
+def one_rank() -> Iterator[None]:
+    """The process group that the peer needs."""
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         torch.distributed.init_process_group(
             "nccl", f"file://{folder}/store", rank=0, world_size=1, device_id=torch.device("cuda:0")
         )
         try:
-            main()
+            yield
         finally:
             torch.distributed.destroy_process_group()
+
+
+def random_weights() -> tuple[Pair, Pair]:
+    return (
+        random_fp8((EXPERTS, 2 * INTERMEDIATE, HIDDEN), 128, HIDDEN**-0.5),
+        random_fp8((EXPERTS, HIDDEN, INTERMEDIATE), 128, INTERMEDIATE**-0.5),
+    )
+
+
+class Case:
+    """One batch, and each side's call on it."""
+
+    def __init__(self, tokens: int, weights: tuple[Pair, Pair]) -> None:
+        self.tokens, self.weights = tokens, weights
+        choice = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
+        self.batch = random_fp8((tokens, HIDDEN), 1), choice.indices, choice.values
+        self.out = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
+
+    def exchange(self, fused: bool) -> ep.Exchange:
+        (group,) = Group.of_threads(["cuda"])
+        return ep.Exchange(
+            group, experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=self.tokens, fused=fused
+        )
+
+    def ours(self, exchange: ep.Exchange | None) -> Call:
+        layer = moe.Layer(moe.Mlp.fused(*self.weights), exchange=exchange)
+        room = self.out.new_empty(layer.workspace_bytes(self.tokens, TOP_K), dtype=torch.uint8)
+        return lambda _: layer(*self.batch, out=self.out, workspace=room)
+
+    def peer(self) -> Call:
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+            torch.distributed.group.WORLD, EXPERTS, self.tokens, TOP_K, HIDDEN, INTERMEDIATE
+        )
+        transformed = deep_gemm.transform_weights_for_mega_moe_sm90(*self.weights)
+        x, *routing = self.batch
+        fields = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+        for field, values in zip(fields, (*x, *routing), strict=True):
+            field[: self.tokens] = values
+        return lambda _: deep_gemm.fp8_mega_moe(self.out, *transformed, buffer)
+
+    def time(self) -> dict[str, float]:
+        sides = {
+            "fused": self.ours(self.exchange(fused=True)),
+            "staged": self.ours(self.exchange(fused=False)),
+            "local": self.ours(None),
+            "DeepGEMM": self.peer(),
+        }
+        expected = reference(*self.batch, *self.weights)
+        for name, call in sides.items():
+            self.out.fill_(torch.nan)
+            call(0)
+            require_close(name, self.out, expected, 0.003)
+        return time_alternately(sides, calls=4)
+
+
+def main() -> None:
+    print(describe_machine())
+    torch.manual_seed(0)
+    weights = random_weights()
+    print(f"{EXPERTS} experts, top-{TOP_K}, hidden {HIDDEN}, intermediate {INTERMEDIATE}, us")
+    cases = []
+    for tokens in TOKENS:
+        cases.append(Case(tokens, weights).time())
+        print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
+    for side in ("fused", "staged", "local"):
+        summarize(side, [case["DeepGEMM"] / case[side] for case in cases])
+
+
+if __name__ == "__main__":
+    with one_rank():
+        main()
