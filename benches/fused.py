@@ -12,7 +12,7 @@ from torch import Tensor
 from warpsmith import Group, ep, moe
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 32, 8, 7168, 2048
-CALLS, ROUNDS = 4, 11
+CALLS, ROUNDS = 4, 16
 
 
 class Side:
@@ -83,7 +83,9 @@ def main() -> None:
         choices = [torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K) for _ in groups]
         batches = [(random_fp8((tokens, HIDDEN), 1), it.indices, it.values) for it in choices]
         sides = [Side(groups, weights, batches, fused) for fused in (True, False)]
-        rounds = [[side.time() for side in sides] for _ in range(ROUNDS)]
+        # Each side goes first in every other round, as a card slows down while it heats up.
+        orders = [1, -1] * (ROUNDS // 2)
+        rounds = [[side.time() for side in sides[::order]][::order] for order in orders]
         groups[0].check()
         require_close("the fused layer", sides[0].out, sides[1].out, 1e-4)
         fused, staged = map(statistics.median, zip(*rounds, strict=True))

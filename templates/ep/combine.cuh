@@ -72,6 +72,13 @@ WS_INLINE int first_slot_with(int place) {
   return first;
 }
 
+// What a lane knows of its slot. Only one of the weights is given.
+struct Slot {
+  int place = -1;
+  float weight = 1.0f;
+  Element narrow_weight = {};
+};
+
 // IS_SENT says that this kernel has sent each row to its home row, so that none needs fetching.
 // clang-format off
 template <bool IS_SENT>
@@ -98,17 +105,27 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   // The fused layer has fewer warps, and the registers for more rows in flight.
   constexpr int BATCH = lesser(TOP_K, IS_SENT ? 8 : 4);
   constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE);
-  const int slot = lane_index();
+  const auto slot_of = [&](int item) {
+    const int token = item / CHUNKS, index = lane_index();
+    Slot slot;
+    if (index >= TOP_K || token >= tokens) return slot;
+    slot.place = places(token, index);
+    if (weights.data) slot.weight = weights(token, index);
+    if (narrow_weights.data) slot.narrow_weight = narrow_weights(token, index);
+    return slot;
+  };
+  // The next item's slots are loaded under this one's rows.
+  Slot next = slot_of(warp_number());
 #pragma unroll 1
   for (int item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
     const int token = item / CHUNKS, piece = item % CHUNKS * WARP_SIZE + lane_index();
     // Lanes past the row's end repeat its last piece, and store nothing.
     const int column = lesser(piece, PIECES - 1) * WIDTH;
-    const int place = slot < TOP_K ? places(token, slot) : -1;
+    const int place = next.place;
     const uint32 expert = expert_at(place);
-    float weight = 1.0f, sums[WIDTH] = {};
-    if (slot < TOP_K && weights.data) weight = weights(token, slot);
-    if (slot < TOP_K && narrow_weights.data) weight = widen(narrow_weights(token, slot));
+    const float weight = narrow_weights.data ? widen(next.narrow_weight) : next.weight;
+    next = slot_of(item + warp_count());
+    float sums[WIDTH] = {};
 #pragma unroll 1
     for (int shard = 0; shard < TP; ++shard) {
       if constexpr (IS_SENT) {

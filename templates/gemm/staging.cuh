@@ -36,23 +36,22 @@ struct Staging {
   WS_INLINE void scatter(const Link& link, int first_row, int first_column, int rows) const {
     using Piece = Vector<uint32, 4>;
     constexpr uint32 WIDTH = sizeof(Piece) / sizeof(Out), PER_ROW = COLUMNS / WIDTH;
-    // Addresses are looked up in batches, which share the wait.
-    constexpr int BATCH = lesser(4, ceil_div(ROWS * static_cast<int>(PER_ROW), THREADS));
+    constexpr uint32 WARPS = THREADS / WARP_SIZE, AT_ONCE = 4;
+    static_assert(ROWS <= THREADS, "each row needs a thread to look up its address");
+    // Rows are dealt to the warps in turn, and a warp's lanes look up one each.
+    const int warp = thread_index() % THREADS / WARP_SIZE, own_row = lane_index() * WARPS + warp;
+    const auto own_origin = bit_cast<Vector<uint32, 2>>(
+        own_row < rows ? link.address_of(first_row + own_row) : nullptr);
 #pragma unroll 1
-    for (uint32 first = thread_index() % THREADS; first < rows * PER_ROW;
-         first += BATCH * THREADS) {
-      Out* origins[BATCH];
+    for (uint32 first = 0; first / PER_ROW * WARPS + warp < rows; first += AT_ONCE * WARP_SIZE) {
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int row = (first + i * THREADS) / PER_ROW;
-        origins[i] = link.address_of(first_row + lesser(row, rows - 1));
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int row = (first + i * THREADS) / PER_ROW;
-        const int column = (first + i * THREADS) % PER_ROW * WIDTH;
-        if (origins[i] && row < rows && first_column + column < N)
-          *reinterpret_cast<Piece*>(origins[i] + first_column + column) = at<Piece>(row, column);
+      for (uint32 i = 0; i < AT_ONCE; ++i) {
+        const uint32 index = first + i * WARP_SIZE + lane_index(), lane = index / PER_ROW;
+        const int row = lane * WARPS + warp, column = index % PER_ROW * WIDTH;
+        Out* const origin = bit_cast<Out*>(Vector<uint32, 2>{from_lane(own_origin.at[0], lane),
+                                                             from_lane(own_origin.at[1], lane)});
+        if (origin && row < rows && first_column + column < N)
+          *reinterpret_cast<Piece*>(origin + first_column + column) = at<Piece>(row, column);
       }
     }
   }

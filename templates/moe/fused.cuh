@@ -19,6 +19,30 @@ constexpr int WAVES = lesser(4, LOCAL_EXPERTS);
 WS_INLINE int wave_of(int expert) { return expert * WAVES / LOCAL_EXPERTS; }
 WS_INLINE int first_expert_of(int wave) { return ceil_div(wave * LOCAL_EXPERTS, WAVES); }
 
+// Lane w gets a product's units of work up to the end of wave w.
+template <class Scheduler>
+WS_INLINE int units_through_wave(const int* ends) {
+  int units = 0;
+#pragma unroll 1
+  for (int window = 0; window < LOCAL_EXPERTS; window += WARP_SIZE) {
+    const int expert = window + lane_index();
+    const int rows =
+        expert < LOCAL_EXPERTS ? ends[expert] - (expert > 0 ? ends[expert - 1] : 0) : 0;
+    const int last = lesser(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
+    units += from_lane(running_sum(Scheduler::units_of(rows)), last) * (last >= 0);
+  }
+  return units;
+}
+
+// The waves that the whole grid fetches before it multiplies. Spare warps are few and slow, so they
+// need two rounds of tiles as a head start.
+WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher) {
+  if (first::SPARE_WARPS == 0 || fetcher.is_little()) return WAVES;
+  const int tiles =
+      units_through_wave<first::Scheduler>(fetcher.layout.experts + 1) * first::CLUSTER;
+  return lesser(count_lanes(lanes_where(tiles < 2 * block_count())) + 1, WAVES);
+}
+
 // Counts who has finished each wave of one stage. Nobody passes a wave before the earlier ones.
 struct Waves {
   // Each counter has a cache line.
@@ -45,11 +69,13 @@ struct FirstLink : Alone {
 
   const dispatch::Fetcher& fetcher;
   Waves fetched, multiplied;
-  // Otherwise all tokens come with wave 0.
-  bool fetches_in_waves;
+  // The tokens of the waves before this one all come with wave 0.
+  int first_late_wave;
   int waves_fetched = 0, waves_passed = 0;
 
-  WS_INLINE int wave_bringing(int expert) const { return fetches_in_waves ? wave_of(expert) : 0; }
+  WS_INLINE int wave_bringing(int expert) const {
+    return wave_of(expert) < first_late_wave ? 0 : wave_of(expert);
+  }
   WS_INLINE bool may_lack_rows(int expert) const { return wave_bringing(expert) >= waves_fetched; }
 
   WS_INLINE void await_wave(int wave) const {
@@ -63,8 +89,8 @@ struct FirstLink : Alone {
 
   WS_INLINE void use_spare_warp(int index) const {
 #pragma unroll 1
-    for (int wave = 1; fetches_in_waves && wave < WAVES; ++wave) {
-      await_wave(wave - 1);
+    for (int wave = first_late_wave; wave < WAVES; ++wave) {
+      await_wave(wave == first_late_wave ? 0 : wave - 1);
       fetcher.fetch_between(first_expert_of(wave), first_expert_of(wave + 1),
                             index * block_count() + block_index(),
                             first::SPARE_WARPS * block_count(), 1);
@@ -102,18 +128,8 @@ struct SecondLink : Alone {
   // The blocks that have no tile in the first product's last round come first, and get as much
   // extra work here as that round takes. It must not be work that waits for that round.
   WS_INLINE Deal deal() const {
-    // Lane w counts the units of each product up to the end of wave w.
-    int units[2] = {};
-#pragma unroll 1
-    for (int window = 0; window < LOCAL_EXPERTS; window += WARP_SIZE) {
-      const int expert = window + lane_index();
-      const int rows =
-          expert < LOCAL_EXPERTS ? ends(expert) - (expert > 0 ? ends(expert - 1) : 0) : 0;
-      const int own[2] = {first::Scheduler::units_of(rows), second::Scheduler::units_of(rows)};
-      const int last = lesser(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) units[i] += from_lane(running_sum(own[i]), last) * (last >= 0);
-    }
+    const int units[] = {units_through_wave<first::Scheduler>(ends.data),
+                         units_through_wave<second::Scheduler>(ends.data)};
     const int all = from_lane(units[0], WAVES - 1);
     const int in_last_round = all % (block_count() / first::CLUSTER);
     const int ready = warp_max(units[0] <= all - in_last_round ? units[1] : 0) * second::CLUSTER;
@@ -166,9 +182,8 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
     progress.data[thread_index() * Waves::PITCH] = 0;
 
   const auto run_first = [&](const dispatch::Fetcher& fetcher) {
-    FirstLink link = {Alone(), fetcher, fetched, multiplied,
-                      first::SPARE_WARPS > 0 && !fetcher.is_little()};
-    fetcher.fetch(link.fetches_in_waves ? first_expert_of(1) : LOCAL_EXPERTS);
+    FirstLink link = {Alone(), fetcher, fetched, multiplied, waves_to_fetch_at_once(fetcher)};
+    fetcher.fetch(first_expert_of(link.first_late_wave));
     sync_block();
     // A warp with little to do in the product waits for the block's writes to land.
     if (thread_index() == first::THREADS - 1) fetched.pass(0);

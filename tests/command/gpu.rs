@@ -138,23 +138,20 @@ fn serve_as_a_rank(
     expected: &[f64],
 ) -> Result<()> {
     let stream = Stream::new(group.device())?;
-    let exchange = Exchange::new(group, &stream, &Options::new(8 * EXPERTS, TOP_K, HIDDEN, 128))?;
-    let workspace =
-        Tensor::zeros(&stream, DType::Uint8, &[layer.workspace_bytes_over(&exchange)?])?;
     let own = 1000 * group.rank()..1018 * group.rank();
-    let out = Tensor::zeros(&stream, DType::Bf16, &[own.len(), HIDDEN])?;
     let [x, ids, weights] = all.map(|it| it.slice(0, own.clone()));
-    layer.prepare(&stream, &exchange, None)?;
-    layer.run_over(
-        &stream,
-        &exchange,
-        x?,
-        &Routing::given(ids?, weights?, None),
-        &out,
-        &workspace,
-    )?;
-    stream.synchronize()?;
-    assert_near(&out.to_values(&stream)?, &expected[own.start * HIDDEN..]);
+    let (x, routing) = (x?, Routing::given(ids?, weights?, None));
+    for is_fused in [true, false] {
+        let options = Options::new(8 * EXPERTS, TOP_K, HIDDEN, 128).fused(is_fused);
+        let exchange = Exchange::new(group, &stream, &options)?;
+        let workspace =
+            Tensor::zeros(&stream, DType::Uint8, &[layer.workspace_bytes_over(&exchange)?])?;
+        let out = Tensor::zeros(&stream, DType::Bf16, &[own.len(), HIDDEN])?;
+        layer.prepare(&stream, &exchange, None)?;
+        layer.run_over(&stream, &exchange, x, &routing, &out, &workspace)?;
+        stream.synchronize()?;
+        assert_near(&out.to_values(&stream)?, &expected[own.start * HIDDEN..]);
+    }
     group.check()
 }
 
