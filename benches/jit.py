@@ -107,7 +107,9 @@ def first_layer_call() -> Figures:
     }
 
 
-MEASUREMENTS = {f.__name__: f for f in (cold_gemms, cold_fused_layers, host_times, first_layer_call)}
+MEASUREMENTS = {
+    f.__name__: f for f in (cold_gemms, cold_fused_layers, host_times, first_layer_call)
+}
 
 
 def measure(function: Callable[[], Figures], cache: str) -> Figures:

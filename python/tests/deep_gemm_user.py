@@ -72,7 +72,9 @@ def memory(group):
         local = experts // RANKS
         pool = deep_gemm.align(RANKS * tokens * min(top_k, local) + 191 * local, 384)
         theirs = pool * (hidden + inner) * (1 + 16 / 32) + 2 * top_k * tokens * hidden
-        buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, experts, tokens, top_k, hidden, inner)
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+            group, experts, tokens, top_k, hidden, inner
+        )
         assert buffer._exchange.bytes + buffer.buffer.nbytes <= theirs
         buffer.destroy()
 

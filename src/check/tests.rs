@@ -51,7 +51,7 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
             needed.retain(|name| !(code.contains(name) || is_short && name.ends_with("dwordx4")));
         }
         let is_sound = made.resources.spill_bytes == 0
-            && made.resources.stack_bytes == 0
+            && !uses_stack(entry, machine.target)
             && made.warnings.is_empty()
             && needed.is_empty();
         (!is_sound).then(|| {
@@ -67,6 +67,16 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
     let mut faults = faults.into_inner().unwrap();
     faults.extend(flaws.into_iter().flatten());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// AMD's compiler can leave a frame for a spill that it has then done without.
+fn uses_stack(entry: &Entry, target: Target) -> bool {
+    let is_touched = || {
+        let code = disassemble(&entry.binary, target).unwrap();
+        ["scratch_load", "scratch_store", "src_private_base"].iter().any(|it| code.contains(it))
+    };
+    let is_amd = matches!(target, Target::Gfx942 | Target::Gfx950);
+    entry.description.resources.stack_bytes > 0 && (!is_amd || is_touched())
 }
 
 /// What a product's machine code must hold.

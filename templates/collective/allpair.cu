@@ -32,7 +32,7 @@ WS_INLINE void send(const Symmetric& scratch, const Packets<RANKS>& packets, int
                     const Payload& payload) {
   // clang-format off
 {{#if MULTICAST}}
-  Packet* everywhere = reinterpret_cast<Packet*>(scratch.everywhere + call.SIGNAL_BYTES) + packets.place(slot);
+  Packet* everywhere = reinterpret_cast<Packet*>(scratch.everywhere + Call<RANKS>::SIGNAL_BYTES) + packets.place(slot);
   store_everywhere(&everywhere->at[0], packets.wrap(payload).at[0]);
   store_everywhere(&everywhere->at[1], packets.wrap(payload).at[1]);
 {{else}}

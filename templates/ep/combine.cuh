@@ -102,7 +102,8 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   }
   if (!(halves & RECEIVE) || !call.await_arrivals(roll, absent, masked, waited)) return;
 
-  // The fused layer has fewer warps, and the registers for more rows in flight.
+  // The fused layer has fewer warps, and the registers to keep more in flight: more rows, and the
+  // next item's slots.
   constexpr int BATCH = lesser(TOP_K, IS_SENT ? 8 : 4);
   constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE);
   const auto slot_of = [&](int item) {
@@ -114,17 +115,17 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     if (narrow_weights.data) slot.narrow_weight = narrow_weights(token, index);
     return slot;
   };
-  // The next item's slots are loaded under this one's rows.
-  Slot next = slot_of(warp_number());
+  Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
 #pragma unroll 1
   for (int item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
     const int token = item / CHUNKS, piece = item % CHUNKS * WARP_SIZE + lane_index();
     // Lanes past the row's end repeat its last piece, and store nothing.
     const int column = lesser(piece, PIECES - 1) * WIDTH;
-    const int place = next.place;
+    const Slot slot = IS_SENT ? next : slot_of(item);
+    const int place = slot.place;
     const uint32 expert = expert_at(place);
-    const float weight = narrow_weights.data ? widen(next.narrow_weight) : next.weight;
-    next = slot_of(item + warp_count());
+    const float weight = narrow_weights.data ? widen(slot.narrow_weight) : slot.weight;
+    if constexpr (IS_SENT) next = slot_of(item + warp_count());
     float sums[WIDTH] = {};
 #pragma unroll 1
     for (int shard = 0; shard < TP; ++shard) {

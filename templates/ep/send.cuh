@@ -21,11 +21,14 @@ struct Choices {
 WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
 #pragma unroll 1
   for (int token = thread_index(); token < tokens; token += thread_count()) {
+    // Loads are this far ahead of their use. All of a long list would not fit the registers.
+    constexpr int AHEAD = 16;
     int experts[TOP_K];
 #pragma unroll
-    for (int slot = 0; slot < TOP_K; ++slot) experts[slot] = choices(token, slot);
+    for (int slot = 0; slot < lesser(AHEAD, TOP_K); ++slot) experts[slot] = choices(token, slot);
 #pragma unroll
     for (int slot = 0; slot < TOP_K; ++slot) {
+      if (slot + AHEAD < TOP_K) experts[slot + AHEAD] = choices(token, slot + AHEAD);
       bool is_new = experts[slot] >= 0;
 #pragma unroll
       for (int earlier = 0; earlier < slot; ++earlier) is_new &= experts[earlier] != experts[slot];

@@ -30,6 +30,8 @@ struct Alone {
   // `settle`, the block's earlier tiles are written.
   template <class Settle>
   WS_INLINE void begin_tile(int, int, int, Settle) {}
+  // For the same warps of a part, when all the block's tiles are written.
+  WS_INLINE void end_tiles() {}
 
   WS_INLINE void use_spare_warp(int) const {}
 };

@@ -23,6 +23,7 @@ WS_INLINE int block_count() {
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
 WS_INLINE uint32 opaque(uint32 value) { return value; }
+WS_INLINE int fresh(int value) { return value; }
 
 template <class T>
 WS_INLINE T* opaque(T* pointer) {

@@ -101,6 +101,13 @@ WS_INLINE T* opaque(T* pointer) {
   return same;
 }
 
+// The same value, but what follows from it is worked out here, and not kept from earlier.
+WS_INLINE int fresh(int value) {
+  int same;
+  asm volatile("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
+  return same;
+}
+
 WS_INLINE void count_one_shared(int* counter) {
   asm volatile("red.relaxed.cta.shared.add.s32 [%0], 1;" ::"r"(shared_address(counter)) : "memory");
 }

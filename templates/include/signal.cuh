@@ -127,7 +127,7 @@ class Call {
   WS_INLINE bool await_arrivals(Roll& is_missing, uint32& absent, View<int32> masked,
                                 View<int64> waited) {
     const uint64 meeting = ++counts.at[1];
-    const int thread = thread_index();
+    const int thread = fresh(thread_index());
     if (thread <= RANKS) is_missing[thread] = absent >> thread & 1;
     sync_block();
     // Blocks could disagree on who is late, so one decides for all.
@@ -204,7 +204,7 @@ class Call {
   WS_INLINE void finish_as_grid() const {
     sync_block();
 #pragma unroll 1
-    for (int block = block_index() + thread_index() * block_count(); block < MAX_BLOCKS;
+    for (int block = block_index() + fresh(thread_index()) * block_count(); block < MAX_BLOCKS;
          block += thread_count() * block_count())
       signals(rank).counts[block] = {counts.at[0] + 1, counts.at[1]};
   }

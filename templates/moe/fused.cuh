@@ -107,6 +107,8 @@ struct FirstLink : Alone {
     pass_waves_before(wave_of(expert));
   }
 
+  WS_INLINE void end_tiles() { pass_waves_before(WAVES); }
+
   WS_INLINE void pass_waves_before(int end) {
     if (thread_index() >= waves_passed && thread_index() < end) multiplied.pass(thread_index());
     sync_warp();
@@ -191,7 +193,6 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
     // clang-format off
     first::run_product(memory, link, {{first.names}});
     // clang-format on
-    link.pass_waves_before(WAVES);
   };
   SecondLink link = {Alone(),       multiplied,
                      second_groups, dispatch_homes.data,

@@ -64,6 +64,8 @@ impl Store {
         Machine::new()
             .with("WARPSMITH_REMOTE", "s3://kernels/fleet")
             .with("AWS_ENDPOINT_URL", format!("http://{}", self.endpoint))
+            // A store that has just started on a busy machine can take long to answer.
+            .with("WARPSMITH_REMOTE_TIMEOUT", "60")
             .with("AWS_ACCESS_KEY_ID", key)
             .with("AWS_SECRET_ACCESS_KEY", "test-secret")
     }

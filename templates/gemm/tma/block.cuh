@@ -91,6 +91,7 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
     if constexpr (Link::IS_PART) {
       Store::complete();
       meet_after_product();
+      link.end_tiles();
       lower_registers_to<EVEN_REGISTERS>();
     }
   }

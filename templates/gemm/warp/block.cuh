@@ -37,10 +37,13 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
     Fragment sums = {};
     multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, sums);
     epilogue.apply(sums, tile, reinterpret_cast<float*>(memory));
+    // Addresses that were worked out before the loop would take registers from the product.
+    const int first_column = fresh(sums.column(0));
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; i += 2) {
       const int r = i / Fragment::COLUMNS, c = i % Fragment::COLUMNS;
-      staging.at<Vector<Out, 2>>(sums.row(r), sums.column(c)) = pair_at(sums, r, c);
+      staging.at<Vector<Out, 2>>(sums.row(r), first_column + sums.column_offset(c)) =
+          pair_at(sums, r, c);
     }
     sync_block();
     if constexpr (Link::SCATTERS)
@@ -50,4 +53,5 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
                                 tile.first_column, tile.rows);
     sync_block();
   }
+  link.end_tiles();
 }
