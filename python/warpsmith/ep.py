@@ -228,7 +228,7 @@ class Exchange:
         return Pending(half, self.group._like, result, (x, ids, optional)) if split else result
 
     def _new_rows(self, like: Tensor, cast: Cast | None, contiguous: bool) -> Operand:
-        shape = self._areas[contiguous].shape
+        shape = self.area(contiguous=contiguous).shape
         if cast != "fp8_ue8m0":
             return new_operand(like, shape, self._fp8 if cast else like.dtype)
         *lead, rows, hidden = shape
