@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) all_gather({{arguments}}) 
     const int first_step = input.data == gathered.at[rank] + rank * gathered.pitch;
     for_each_index(from.pieces(), [&](int index) {
       const Piece piece = from.read(index);
-#pragma unroll
+#pragma unroll UNROLLED_RANKS < RANKS>
       for (int steps = 0; steps < RANKS; ++steps) {
         uint8* row = gathered.at[peer_after<RANKS>(rank, steps)] + rank * gathered.pitch;
         if (steps >= first_step) Span<4>(row, bytes).write(index, piece);

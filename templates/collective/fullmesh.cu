@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
       const Piece sum =
           sum_over_ranks<Sum, RANKS>([&](int peer) { return box(rank, TERMS, peer)[i]; });
       if (gathers) {
-#pragma unroll
+#pragma unroll UNROLLED_RANKS < RANKS>
         for (int steps = 0; steps < RANKS; ++steps)
           box(peer_after<RANKS>(rank, steps), SUMS, rank)[i] = sum;
       } else {

@@ -67,10 +67,14 @@ WS_INLINE int peer_after(int rank, int steps) {
   return rank + steps < RANKS ? rank + steps : rank + steps - RANKS;
 }
 
+// How far a loop over the ranks is unrolled. The addresses of more would not fit the registers.
+template <int RANKS>
+constexpr int UNROLLED_RANKS = RANKS <= 8 ? RANKS : 2;
+
 // Does `write(peer, read(peer))` for every rank, with several reads in flight.
 template <int RANKS, class Read, class Write>
 WS_INLINE void move_for_each_rank(int rank, Read read, Write write) {
-  constexpr int AT_ONCE = lesser(RANKS, 4);
+  constexpr int AT_ONCE = lesser(RANKS, RANKS <= 8 ? 4 : 3);
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += AT_ONCE) {
     Span<4>::Piece pieces[AT_ONCE];

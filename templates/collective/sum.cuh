@@ -3,9 +3,6 @@
 #pragma once
 #include "collective/fp8.cuh"
 
-// Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
-constexpr int BATCH = 8;
-
 // The running sum is rounded to an Accumulator after each addition.
 template <class T, class Accumulator, int WORDS>
 class FloatSum {
@@ -70,6 +67,8 @@ using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS
 // `piece_of(rank)` loads that rank's piece.
 template <class Sum, int RANKS, class Load>
 WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
+  // Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
+  constexpr int BATCH = RANKS <= 8 ? 8 : 4;
   Sum sum;
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += BATCH) {

@@ -54,7 +54,7 @@ WS_INLINE Piece sum_of(const Symmetric& terms, int index) {
 }
 
 WS_INLINE void deliver(const Symmetric& sums, int rank, int index, const Piece& sum) {
-#pragma unroll
+#pragma unroll UNROLLED_RANKS<RANKS>
   for (int steps = 0; steps < RANKS; ++steps) pieces(sums.at[peer_after<RANKS>(rank, steps)])[index] = sum;
 }
 {{/if}}

@@ -106,7 +106,7 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   // next item's slots.
   constexpr int BATCH = lesser(TOP_K, IS_SENT ? 8 : 4);
   constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE);
-  const auto slot_of = [&](int item) {
+  const auto slot_of = [&](uint32 item) {
     const int token = item / CHUNKS, index = lane_index();
     Slot slot;
     if (index >= TOP_K || token >= tokens) return slot;
@@ -117,7 +117,7 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   };
   Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
 #pragma unroll 1
-  for (int item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
+  for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
     const int token = item / CHUNKS, piece = item % CHUNKS * WARP_SIZE + lane_index();
     // Lanes past the row's end repeat its last piece, and store nothing.
     const int column = lesser(piece, PIECES - 1) * WIDTH;

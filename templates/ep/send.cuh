@@ -22,7 +22,7 @@ WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
 #pragma unroll 1
   for (int token = thread_index(); token < tokens; token += thread_count()) {
     // Loads are this far ahead of their use. All of a long list would not fit the registers.
-    constexpr int AHEAD = 16;
+    constexpr int AHEAD = 8;
     int experts[TOP_K];
 #pragma unroll
     for (int slot = 0; slot < lesser(AHEAD, TOP_K); ++slot) experts[slot] = choices(token, slot);
@@ -100,13 +100,15 @@ WS_INLINE Vector<NativeFp8, 16> to_fp8(const Vector<Element, 16>& piece, Cast ca
 WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast cast, int tokens,
                               int pieces, const Mail& mail) {
   const int first = warp_number() - block_count(), warps = warp_count() - block_count();
+  uint8* const messages = mail.message_at(mail.call.rank, 0);
+  const auto message_of = [&](int64 token) { return messages + token * mail.message_bytes; };
   const auto scales_in = [](uint8* message) { return reinterpret_cast<float*>(message + HIDDEN); };
   if (cast == COPY) {
     const int chunks = ceil_div(pieces, CHUNK);
 #pragma unroll 1
     for (int item = first; item < tokens * chunks; item += warps) {
       const int token = item / chunks, chunk = item % chunks;
-      uint8* message = mail.message_at(mail.call.rank, token);
+      uint8* message = message_of(token);
       Chunk(x.row(token), chunk, pieces).write_to(message);
 #pragma unroll 1
       for (int i = lane_index(); scales.data && chunk == 0 && i < SCALES; i += WARP_SIZE)
@@ -117,9 +119,9 @@ WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast
 
   constexpr int AT_ONCE = 2, STEP = 16 * WARP_SIZE, CHUNKS = ceil_div(HIDDEN, AT_ONCE * STEP);
 #pragma unroll 1
-  for (int item = first; item < tokens * CHUNKS; item += warps) {
+  for (uint32 item = first; item < tokens * CHUNKS; item += warps) {
     const int token = item / CHUNKS, start = item % CHUNKS * AT_ONCE * STEP + 16 * lane_index();
-    uint8* message = mail.message_at(mail.call.rank, token);
+    uint8* message = message_of(token);
     Vector<Element, 16> held[AT_ONCE] = {};
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
@@ -129,7 +131,7 @@ WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast
     for (int i = 0; i < AT_ONCE; ++i) {
       const int column = start + i * STEP;
       float scale = cast == GIVEN_SCALE ? scales(0) : 0.0f;
-      const Vector<NativeFp8, 16> values = to_fp8(held[i], cast, scale);
+      const Vector<NativeFp8, 16> values = to_fp8(held[i], static_cast<Cast>(fresh(cast)), scale);
       if (column >= HIDDEN) continue;
       store(reinterpret_cast<NativeFp8*>(message) + column, values);
       if (column % SCALE_BLOCK == 0) scales_in(message)[column / SCALE_BLOCK] = scale;

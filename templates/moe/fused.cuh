@@ -130,6 +130,8 @@ struct SecondLink : Alone {
   // The blocks that have no tile in the first product's last round come first, and get as much
   // extra work here as that round takes. It must not be work that waits for that round.
   WS_INLINE Deal deal() const {
+    // Where all warps multiply, they have no registers for this.
+    if constexpr (first::SPARE_WARPS == 0) return {block_count() - 1 - block_index()};
     const int units[] = {units_through_wave<first::Scheduler>(ends.data),
                          units_through_wave<second::Scheduler>(ends.data)};
     const int all = from_lane(units[0], WAVES - 1);
