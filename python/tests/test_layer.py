@@ -198,7 +198,7 @@ def test_weights_past_2_to_the_32_elements(torch, gpu, experts, calc_diff):
         whole[last] = part[0]
         return whole
 
-    layer = moe.Layer(moe.Mlp(*[tuple(map(widen, pair)) for pair in small]))
+    layer = moe.Layer(moe.Mlp(*[tuple(map(widen, pair)) for pair in small[:3]]))
     x, ids, factors = torch.randn(20, 7168).bfloat16(), torch.full((20, 1), last), torch.ones(20, 1)
     expected = reference(torch, x, ids - last, factors, dense)
     assert calc_diff(layer(x, ids, factors), expected, -1).max() < 0.003

@@ -37,6 +37,8 @@ WS_INLINE int units_through_wave(const int* ends) {
 // The waves that the whole grid fetches before it multiplies. Spare warps are few and slow, so they
 // need two rounds of tiles as a head start.
 WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher) {
+  // Such an exchange may keep its messages where the results will go.
+  if constexpr (dispatch::RANKS == 1 && dispatch::TOP_K <= 2) return WAVES;
   if (first::SPARE_WARPS == 0 || fetcher.is_little()) return WAVES;
   const int tiles =
       units_through_wave<first::Scheduler>(fetcher.layout.experts + 1) * first::CLUSTER;

@@ -55,6 +55,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         // Hopper multiplies these rows in pairs of blocks.
         spec(1, Options::new(4, 4, 1024, 1300).sms(6), 1024),
         spec(1, Options::new(16, 6, 512, 3), 256),
+        spec(1, Options::new(8, 1, 256, 200).sms(2), 256),
         spec(4, Options::new(24, 8, 256, 20), 128),
         spec(8, Options::new(8, 2, 256, 5).dtype(DType::Fp16), 384),
     ];

@@ -141,6 +141,12 @@ impl Options {
         self.fused == Some(true)
     }
 
+    /// With so few rows for each token, messages would be much of the memory. One rank can leave them
+    /// in its area, as fused.cuh then reads them all before it writes a result.
+    pub(super) fn keeps_messages_in_area(&self, ranks: usize) -> bool {
+        self.is_only_fused() && ranks == 1 && self.top_k <= 2
+    }
+
     pub(crate) fn local_experts(&self, ranks: usize) -> usize {
         self.experts / (ranks / self.tp)
     }
@@ -176,7 +182,10 @@ impl Options {
             (8 * ranks * self.local_experts(ranks), 1),
             (4 * ranks * (self.experts + 1), 2),
             (4 * ranks * self.max_tokens * self.top_k, 2),
-            (self.max_tokens * message, copies),
+            (
+                if self.keeps_messages_in_area(ranks) { 0 } else { self.max_tokens * message },
+                copies,
+            ),
         ];
         let mut end = SIGNAL_BYTES;
         sizes.map(|(bytes, copies)| {

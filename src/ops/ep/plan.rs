@@ -147,10 +147,14 @@ impl Planner {
     }
 
     pub(super) fn mail(&self) -> [Argument; 4] {
-        self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
+        let mut mail = self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
             let (pitch, span) = ((bytes * (copies - 1)) as u64, (bytes * copies) as u64);
             Argument::Symmetric(RawSymmetric { pitch, span, ..self.seat.scratch.after(start) })
-        })
+        });
+        if self.options.keeps_messages_in_area(self.ranks()) {
+            mail[3] = Argument::Symmetric(RawSymmetric { pitch: 0, ..self.area });
+        }
+        mail
     }
 
     /// It follows from the agreed sizes alone, as all ranks must have the same.

@@ -27,6 +27,13 @@ proptest! {
 }
 
 #[test]
+fn one_rank_with_few_slots_holds_little_but_its_results() {
+    let results = 7680 * 7168 * 2;
+    let bytes = Options::new(8, 1, 7168, 7680).fused(true).bytes(1).unwrap();
+    assert!((results..results + (4 << 20)).contains(&bytes), "{bytes}");
+}
+
+#[test]
 fn the_buffers_of_deep_eps_test_take_a_quarter_of_its_memory() {
     let options = Options::new(288, 8, 7168, 128);
     assert_eq!(options.bytes(8).unwrap(), 532_676_608);

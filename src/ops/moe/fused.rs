@@ -54,7 +54,7 @@ pub(super) fn is_chosen(
         }
         (Some(is_fused), _) => Ok(is_fused),
         (None, _) => {
-            // One rank has no transfer to hide, and its stages are a little faster.
+            // One rank has no transfer to hide, and its stages are as fast.
             let is_faster = planner.ranks() > 1;
             let has_room = options.area_rows(planner.ranks()) >= options.home_rows();
             Ok(obstacle.is_none() && is_faster && has_room)
