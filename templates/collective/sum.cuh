@@ -9,6 +9,9 @@ class FloatSum {
  public:
   using Piece = Vector<uint32, WORDS>;
 
+  // AMD widens most kinds of FP8 without an instruction for it.
+  static constexpr bool IS_COSTLY = sizeof(T) == 1 && WARP_SIZE == 64;
+
   // Only a negative zero changes nothing that it is added to.
   WS_INLINE FloatSum() {
 #pragma unroll
@@ -44,6 +47,8 @@ class IntegerSum {
  public:
   using Piece = Vector<uint32, WORDS>;
 
+  static constexpr bool IS_COSTLY = false;
+
   WS_INLINE void add(const Piece& piece) {
     // The top bits of bytes are added apart, so that nothing carries into the next byte.
     constexpr uint32 TOPS = sizeof(T) == 1 ? 0x80808080 : 0;
@@ -68,7 +73,7 @@ using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS
 template <class Sum, int RANKS, class Load>
 WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
   // Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
-  constexpr int BATCH = RANKS <= 8 ? 8 : 4;
+  constexpr int BATCH = RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4;
   Sum sum;
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += BATCH) {

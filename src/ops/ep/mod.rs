@@ -69,7 +69,9 @@ impl Exchange {
             ("fused", options.fused.map_or("none".into(), |it| it.to_string())),
         ];
         group.agree(step, &terms)?;
-        let loaded = device.kernels().get(device.backend(), options.variants(ranks).iter());
+        let variants = options.variants(ranks);
+        let used = variants.iter().filter(|_| !options.is_only_fused());
+        let loaded = device.kernels().get(device.backend(), used);
         group.together("loading kernels", loaded)?;
 
         let scratch = group.allocate(stream, options.scratch_bytes(ranks), true, false)?;
