@@ -3,7 +3,7 @@
 //! Open a [`Device`], make a [`Stream`], and run a [`Gemm`] or a [`moe::Layer`] on it. Ops take
 //! [`TensorView`]s, of a [`Tensor`] or of memory allocated elsewhere. They check their arguments
 //! on the host, and never allocate device memory or wait for the device, so all of them can be
-//! captured in a [`Graph`].
+//! captured in a [`Graph`]. A [`kernel::Kernel`] is one of your own.
 //!
 //! The driver and the compiler are found at run time: the crate builds and loads without either.
 
@@ -21,6 +21,7 @@ mod fp8;
 mod fp8_tests;
 mod group;
 mod jit;
+pub mod kernel;
 mod model;
 mod ops;
 mod parallel;

@@ -41,7 +41,12 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
             format!("line {line} is not UTF-8; save the file as UTF-8")
         })?,
     };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(plain(&text))
+}
+
+/// With `\n` line ends and no byte order mark.
+pub(crate) fn plain(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 #[cfg(test)]

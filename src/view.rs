@@ -10,7 +10,7 @@ pub(crate) enum DeviceId {
     Cuda(u32),
     Hip(u32),
     Emulator(Target),
-    /// No device: kernels are being listed, not launched.
+    /// No device: kernels are being listed or calls checked, and nothing is launched.
     Imaginary,
 }
 

@@ -35,6 +35,9 @@ pub(crate) struct Description {
 }
 
 impl Description {
+    /// The `compiler` of an entry that holds a choice of parameters, and no code.
+    pub const AUTOTUNER: &str = "autotuner";
+
     /// From the first bytes of an entry, whose checksum is therefore not checked.
     pub(super) fn peek(head: &[u8]) -> Option<Self> {
         Some(Self::split(head.get(BODY..)?).ok()?.0)

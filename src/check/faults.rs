@@ -5,7 +5,7 @@ use std::{fs, path::Path, thread};
 use crate::{
     DType, Device, Gemm, Result, Stream, Target, Tensor,
     cache::Disk,
-    device::{Argument, Grid, recorder},
+    device::{Argument, Grid, imaginary::recorder},
     jit::Builder,
     ops::{Work, gemm::trial},
     runtime::Step,
@@ -155,8 +155,8 @@ fn a_wrong_fragment_layout_is_caught() {
         Target::Gfx950,
         MainLoop::Warp,
         "include/amd_matrix.cuh",
-        "mfma<Element>(b, a,",
-        "mfma<Element>(a, b,",
+        "mfma(b, a,",
+        "mfma(a, b,",
     );
     assert_caught(
         Target::Sm90a,
@@ -198,13 +198,7 @@ fn run_body(stream: &Stream, blocks: usize, x: &Tensor, body: &str) -> Result<()
         "/* warpsmith\nformat = 1\nkernel = \"planted\"\n[arguments]\nx = \"View<int32>\"\n*/\n#include \"include/numeric.cuh\"\n\
          extern \"C\" __global__ void planted({{{{arguments}}}}) {{ volatile int* flags = x.data; {body} }}"
     );
-    launch(
-        stream,
-        &[("planted.cu", text)],
-        &[],
-        Grid { blocks, threads: 128, cluster: 1 },
-        &[x.view().into()],
-    )
+    launch(stream, &[("planted.cu", text)], &[], Grid::new(blocks, 128), &[x.view().into()])
 }
 
 #[test]
@@ -258,7 +252,7 @@ fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
     assert_eq!(trial::main_loop(stream_on(Target::Sm100a).device()), MainLoop::Tcgen05);
 
     // On a device that computes nothing it fails, once, and products go to the other loop.
-    let (device, record) = recorder::device(Builder::new(Disk::new(None)).into(), Target::Sm100a);
+    let (device, record) = recorder(Builder::new(Disk::new(None)).into(), Target::Sm100a);
     let stream = Stream::new(&device).unwrap();
     let [a, b, out] = [(); 3].map(|()| Tensor::zeros(&stream, DType::Bf16, &[8, 8]).unwrap());
     (0..2).for_each(|_| Gemm::new(&a, &b, &out).run(&stream).unwrap());
@@ -272,6 +266,6 @@ fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
     for target in [Target::Sm100a, Target::Gfx950] {
         trial::require_scaled(stream_on(target).device()).unwrap();
     }
-    let (device, _) = recorder::device(Builder::new(Disk::new(None)).into(), Target::Gfx950);
+    let (device, _) = recorder(Builder::new(Disk::new(None)).into(), Target::Gfx950);
     assert_refused(trial::require_scaled(&device), "weights", "gave wrong results in a trial");
 }

@@ -5,7 +5,7 @@ use crate::{
     DType, Target,
     cache::{Disk, Entry},
     compiler::{Compiler, disassemble, locate::Kind},
-    device::recorder,
+    device::imaginary::recorder,
     jit::Builder,
     parallel,
     target::MainLoop,
@@ -24,7 +24,7 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
         |compiler: &Compiler| compiler.found.kind != Kind::Nvrtc || compiler.found.major == nvrtc;
     let compilers = Compiler::discover().into_iter().filter(is_wanted).collect();
     let builder = Builder::with_compilers(Disk::new(Some(folder.path().into())), compilers);
-    let (device, _) = recorder::device(Arc::new(builder), machine.target);
+    let (device, _) = recorder(Arc::new(builder), machine.target);
     let cases: Vec<_> = cases(machine)
         .into_iter()
         .enumerate()

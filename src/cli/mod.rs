@@ -16,13 +16,14 @@ mod serve;
 
 use std::{
     env,
+    ffi::OsString,
     io::{self, Write},
     process::ExitCode,
     sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     Error,
@@ -63,6 +64,11 @@ enum Command {
     /// Compile and cache for a fleet, whose machines name it in WARPSMITH_REMOTE.
     #[cfg(feature = "serve")]
     Serve(serve::Arguments),
+    /// Print the script that completes this command in a shell.
+    Completions {
+        /// The shell that will read it.
+        shell: clap_complete::Shell,
+    },
     #[command(name = worker::COMMAND, hide = true)]
     Worker,
 }
@@ -92,7 +98,16 @@ impl Report {
 
 /// Runs the command line. The status is 0, 1 for failed work, or 2 for a wrong call or bad input.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    execute(&Cli::parse()).into()
+}
+
+/// The same inside a program that has just started, and that `host` starts again.
+pub fn main_within(host: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    worker::HOST.get_or_init(|| host);
+    execute(&Cli::parse_from(["warpsmith".into()].into_iter().chain(arguments)))
+}
+
+fn execute(cli: &Cli) -> u8 {
     // By default streams share eight queues, and a rank could get stuck behind one that waits for it.
     for name in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
         if matches!(cli.command, Command::Check(_) | Command::Bench(_))
@@ -103,7 +118,7 @@ pub fn main() -> ExitCode {
         }
     }
     crate::log::to_stderr();
-    let (output, status) = match run(&cli) {
+    let (output, status) = match run(cli) {
         Ok(report) => {
             let output = if cli.json && !report.json.is_null() {
                 format!("{}\n", report.json).into_bytes()
@@ -128,15 +143,15 @@ pub fn main() -> ExitCode {
         // A reader that has seen enough, such as `head`, is no failure.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             note(format!("error: the result could not be written: {error}"));
-            ExitCode::FAILURE
+            1
         }
-        _ => ExitCode::from(status),
+        _ => status,
     }
 }
 
 fn run(cli: &Cli) -> Outcome<Report> {
     // A job only warns of a variable that makes no sense. Here someone is at hand to mend it.
-    if !matches!(cli.command, Command::Doctor | Command::Worker)
+    if !matches!(cli.command, Command::Doctor | Command::Completions { .. } | Command::Worker)
         && let Some(problem) = Settings::from_environment().1.pop()
     {
         return Err(problem.into());
@@ -151,6 +166,12 @@ fn run(cli: &Cli) -> Outcome<Report> {
         Command::Bench(benchmark) => bench::run(benchmark),
         #[cfg(feature = "serve")]
         Command::Serve(arguments) => serve::run(arguments, cli.json),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "warpsmith", &mut script);
+            let json = serde_json::json!({ "script": String::from_utf8_lossy(&script) });
+            Ok(Report { plain: script, json, succeeded: true })
+        }
         // Its only failure is a parent that has gone, and so there is nobody to tell.
         Command::Worker => Ok(Report::silent().succeeded_if(worker::work().is_ok())),
     }

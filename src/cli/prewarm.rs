@@ -1,6 +1,7 @@
 //! `warpsmith prewarm`.
 
 use std::{
+    collections::HashMap,
     fs,
     path::{Path, PathBuf},
     sync::{Mutex, PoisonError},
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, Model, Result, Target,
-    cache::{Id, bundle::Writer},
+    cache::{Id, Maker, bundle::Writer},
     check::{Failure, Outcome},
     jit::{Builder, Built, Origin, identify},
     model::{
@@ -65,7 +66,11 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let started = Instant::now();
-    let jobs = list(arguments)?;
+    let mut list = list(arguments)?;
+    let (choices, jobs) = (std::mem::take(&mut list.choices), list.into_jobs());
+    if jobs.is_empty() {
+        return Err(Error::argument("--target", "matches no kernel of the manifest").into());
+    }
     let bundle = arguments.bundle.as_deref().map(Writer::new).transpose()?.map(Mutex::new);
     if let Some(folder) = &arguments.dump {
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
@@ -78,6 +83,17 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         outcome
     });
     bar.finish();
+    // Of two choices for one occasion, the later stands.
+    let choices: HashMap<_, _> = choices.iter().map(|it| (&it.description.id, it)).collect();
+    for (id, choice) in choices {
+        if arguments.pin {
+            pin(&builder, id)?;
+        }
+        builder.disk().put(choice, Maker::Elsewhere);
+        if let Some(bundle) = &bundle {
+            bundle.lock().unwrap_or_else(PoisonError::into_inner).add(choice)?;
+        }
+    }
 
     // A running job can do without the cache, but filling it may be all that this command is for.
     let is_lost =
@@ -115,7 +131,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     Ok(Report::new(lines, json).succeeded_if(failed == 0))
 }
 
-fn list(arguments: &Arguments) -> Result<Vec<(Target, Bound<'static>)>> {
+fn list(arguments: &Arguments) -> Result<List> {
     let options = Options {
         targets: arguments.target.clone(),
         max_tokens: arguments.max_tokens,
@@ -133,9 +149,14 @@ fn list(arguments: &Arguments) -> Result<Vec<(Target, Bound<'static>)>> {
         }
         list.add_manifest(path, &options)?;
     }
-    Some(list.into_jobs())
-        .filter(|jobs| !jobs.is_empty())
-        .ok_or_else(|| Error::argument("--target", "matches no kernel of the manifest"))
+    Ok(list)
+}
+
+fn pin(builder: &Builder, id: &Id) -> Outcome<()> {
+    builder
+        .disk()
+        .pin(id)
+        .map_err(|error| Failure::Wrong(format!("pinning failed: {}", error.kind())))
 }
 
 fn build(
@@ -148,8 +169,7 @@ fn build(
     let platform = platform(target);
     if arguments.pin {
         // First, so that the new entry cannot be evicted meanwhile.
-        let pinned = builder.disk().pin(&identify(bound, platform)?.1);
-        pinned.map_err(|error| Failure::Wrong(format!("pinning failed: {}", error.kind())))?;
+        pin(builder, &identify(bound, platform)?.1)?;
     }
     let built = builder.build(bound, platform)?;
     if let Some(folder) = &arguments.dump {

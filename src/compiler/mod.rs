@@ -218,6 +218,8 @@ impl Compiler {
             options.extend(
                 ["--no-source-include", "--minimal", "--ptxas-options=--verbose"].map(String::from),
             );
+            // NVRTC would take a lambda with `auto` parameters for a host function.
+            options.push("--device-as-default-execution-space".into());
             // NVRTC's hidden cache would duplicate ours, and returns no resource report.
             options.extend((library.version >= (12, 9)).then(|| "--no-cache".into()));
         } else {
@@ -244,7 +246,10 @@ impl Compiler {
             Kind::Clang => clang::compile(&self.found.path, source, platform),
             Kind::Nvrtc | Kind::Hiprtc => {
                 let library = self.library()?;
-                library.compile(source, &self.rtc_options(library, platform), platform.output)
+                library
+                    .compile(source, &self.rtc_options(library, platform), platform.output)
+                    .map(|(binary, log)| (binary, with_own_names(&log)))
+                    .map_err(|log| with_own_names(&log))
             }
         }
         .map_err(refuse)?;
@@ -264,6 +269,14 @@ impl Compiler {
             warnings: resources::warnings(&log),
         })
     }
+}
+
+/// hipRTC calls each file by its copy in a temporary folder, such as /tmp/comgr-5e91/input/add.cu.
+fn with_own_names(log: &str) -> String {
+    fn shorten(word: &str) -> &str {
+        word.split_once("/comgr-").and_then(|it| it.1.splitn(3, '/').nth(2)).unwrap_or(word)
+    }
+    log.split_inclusive(char::is_whitespace).map(shorten).collect()
 }
 
 /// Hashes a library's length and both of its ends. They hold the linker's build id and the address

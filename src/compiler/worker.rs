@@ -6,6 +6,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     io::{self, BufRead, BufReader, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
@@ -14,7 +15,7 @@ use std::{
     path::PathBuf,
     process::{Child, Command, Stdio},
     sync::{
-        Mutex, PoisonError,
+        Mutex, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -28,6 +29,8 @@ use crate::template::Source;
 
 /// The hidden subcommand that runs [`work`].
 pub(crate) const COMMAND: &str = "worker";
+/// What starts the command, if it runs inside another program, such as Python.
+pub(crate) static HOST: OnceLock<Vec<OsString>> = OnceLock::new();
 /// Compilers leak, so a worker is replaced after this many compiles.
 const MAX_COMPILES: usize = 200;
 
@@ -75,8 +78,12 @@ impl Worker {
         socket.set_write_timeout(Some(deadline))?;
         // By this name it is the same program, even if an upgrade has replaced its file. In a group
         // of its own it is spared a terminal's Ctrl-C, and can be ended with its children.
-        let child = Command::new("/proc/self/exe")
-            .arg0("warpsmith")
+        let host = HOST.get().and_then(|words| words.split_first());
+        let (name, first_arguments) =
+            host.map_or(("warpsmith".as_ref(), &[][..]), |it| (it.0.as_os_str(), it.1));
+        let child = Command::new(if host.is_some() { name } else { "/proc/self/exe".as_ref() })
+            .arg0(name)
+            .args(first_arguments)
             .arg(COMMAND)
             .process_group(0)
             .stdin(OwnedFd::from(other_end))

@@ -11,6 +11,16 @@ pub(crate) struct Grid {
     pub threads: usize,
     /// Blocks to a cluster. It divides `blocks`.
     pub cluster: usize,
+    /// Blocks along the second and third axes.
+    pub layers: [usize; 2],
+    /// Whether the kernel waits for the previous one itself, and so may start before that ends.
+    pub may_overlap: bool,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks, threads, cluster: 1, layers: [1; 2], may_overlap: true }
+    }
 }
 
 /// The kernels' `View<T>`, and after it what only the emulator reads.
@@ -21,6 +31,38 @@ pub(crate) struct RawView {
     pub strides: [u64; 3],
     /// Bytes from the first element to the end of the last.
     pub span: u64,
+}
+
+/// The kernels' `Tensor<T>`, and after it what only the emulator reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct RawTensor {
+    pub shape: [u64; 3],
+    pub view: RawView,
+}
+
+/// The kernels' `Peers<T>`, and after it what only the emulator reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct RawPeers {
+    /// By rank, and then zeros.
+    pub copies: [u64; MAX_RANKS],
+    pub rank: u32,
+    pub ranks: u32,
+    pub own: RawTensor,
+}
+
+impl From<TensorView<'_>> for RawView {
+    fn from(view: TensorView<'_>) -> Self {
+        let strides = view.steps().map(|step| step as u64);
+        Self { address: view.address, strides, span: view.span() as u64 }
+    }
+}
+
+impl From<TensorView<'_>> for RawTensor {
+    fn from(view: TensorView<'_>) -> Self {
+        Self { shape: view.extents().map(|extent| extent as u64), view: view.into() }
+    }
 }
 
 /// The kernels' `Symmetric`, and after it what only the emulator reads.
@@ -36,8 +78,6 @@ pub(crate) struct RawSymmetric {
 }
 
 impl RawSymmetric {
-    pub const KERNEL_BYTES: u64 = std::mem::offset_of!(Self, span) as u64;
-
     /// The same memory from `offset` on.
     pub fn after(self, offset: usize) -> Self {
         let advance = |address| if address == 0 { 0 } else { address + offset as u64 };
@@ -88,8 +128,11 @@ impl TensorMap {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Argument {
     Int32(i32),
+    Int64(i64),
     Fp32(f32),
     View(RawView),
+    Tensor(RawTensor),
+    Peers(RawPeers),
     Symmetric(RawSymmetric),
     /// `None` for a map that this launch does not use.
     TensorMap(Option<TensorMap>),
@@ -104,11 +147,23 @@ impl Argument {
 
     /// Where a driver reads it from. A tensor map has to be encoded first.
     pub fn pointer(&self) -> Option<*mut c_void> {
+        self.place().map(|(pointer, _)| pointer)
+    }
+
+    /// The same, with the size of the kernel's parameter.
+    pub fn place(&self) -> Option<(*mut c_void, usize)> {
+        fn of<T>(value: &T, hidden_bytes: usize) -> Option<(*mut c_void, usize)> {
+            Some((ptr::from_ref(value) as *mut c_void, size_of::<T>() - hidden_bytes))
+        }
+        const SPAN: usize = size_of::<u64>();
         match self {
-            Self::Int32(value) => Some(ptr::from_ref(value) as *mut c_void),
-            Self::Fp32(value) => Some(ptr::from_ref(value) as *mut c_void),
-            Self::View(view) => Some(ptr::from_ref(view) as *mut c_void),
-            Self::Symmetric(all) => Some(ptr::from_ref(all) as *mut c_void),
+            Self::Int32(value) => of(value, 0),
+            Self::Int64(value) => of(value, 0),
+            Self::Fp32(value) => of(value, 0),
+            Self::View(view) => of(view, SPAN),
+            Self::Tensor(tensor) => of(tensor, SPAN),
+            Self::Peers(peers) => of(peers, SPAN),
+            Self::Symmetric(all) => of(all, SPAN),
             Self::TensorMap(_) => None,
         }
     }
@@ -130,11 +185,7 @@ impl From<bool> for Argument {
 
 impl From<TensorView<'_>> for Argument {
     fn from(view: TensorView<'_>) -> Self {
-        Self::View(RawView {
-            address: view.address,
-            strides: view.steps().map(|step| step as u64),
-            span: view.span() as u64,
-        })
+        Self::View(view.into())
     }
 }
 

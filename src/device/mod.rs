@@ -3,16 +3,17 @@
 pub(crate) mod cuda;
 pub(crate) mod emulator;
 pub(crate) mod hip;
+pub(crate) mod imaginary;
 mod launch;
-#[cfg(test)]
-pub(crate) mod recorder;
 pub(crate) mod sharing;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-pub(crate) use self::launch::{Argument, Grid, RawSymmetric, RawView, TensorMap};
+pub(crate) use self::launch::{
+    Argument, Grid, RawPeers, RawSymmetric, RawTensor, RawView, TensorMap,
+};
 use crate::{Error, Result, Target, compiler::Platform, error::one_of, view::DeviceId};
 
 /// What plans may know about a device.
@@ -66,6 +67,8 @@ pub(crate) trait Backend: sharing::Sharing + Send + Sync {
     /// The same, towards the host.
     unsafe fn download(&self, stream: Handle, rows: Rows, bytes: &mut [u8]) -> Result<()>;
     unsafe fn fill(&self, stream: Handle, rows: Rows, byte: u8) -> Result<()>;
+    /// Within the device, in the stream's order.
+    unsafe fn duplicate(&self, stream: Handle, from: u64, to: u64, bytes: usize) -> Result<()>;
 
     fn create_stream(&self) -> Result<Handle>;
     unsafe fn destroy_stream(&self, stream: Handle);
@@ -91,6 +94,7 @@ pub(crate) trait Backend: sharing::Sharing + Send + Sync {
     fn beside_capture(&self, work: &mut dyn FnMut()) {
         work();
     }
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool>;
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()>;
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle>;
     unsafe fn replay(&self, graph: Handle, stream: Handle) -> Result<()>;

@@ -24,7 +24,7 @@ fn exercise(backend: &dyn Backend, copy: Function) {
         3.into(),
         Argument::Fp32(2.0),
     ];
-    let grid = Grid { blocks: 1, threads: 256, cluster: 1 };
+    let grid = Grid::new(1, 256);
     let padded = |address| Rows { address, width: 12, pitch: 16, count: 2 };
 
     // SAFETY: every handle and address is this backend's, and the rows lie in the allocations.
@@ -45,7 +45,9 @@ fn exercise(backend: &dyn Backend, copy: Function) {
 
         // A graph runs nothing while it is recorded, and reads its inputs when it is replayed.
         backend.fill(stream, padded(target), 0).unwrap();
+        assert!(!backend.is_capturing(stream).unwrap());
         backend.begin_capture(stream).unwrap();
+        assert!(backend.is_capturing(stream).unwrap());
         backend.launch(stream, copy, grid, &arguments).unwrap();
         assert_refused(read(padded(target)), "stream: ", "captures a graph");
         let graph = backend.end_capture(stream).unwrap();
@@ -54,6 +56,9 @@ fn exercise(backend: &dyn Backend, copy: Function) {
         backend.replay(graph, stream).unwrap();
         backend.synchronize(stream).unwrap();
         assert_eq!(read(Rows::one(target, 8)).unwrap(), floats(&[14.0, 4.0]));
+
+        backend.duplicate(stream, source, target, 4).unwrap();
+        assert_eq!(read(Rows::one(target, 8)).unwrap(), floats(&[7.0, 4.0]));
 
         assert!(backend.load(b"neither code nor bitcode", "pack", 0).is_err());
         backend.destroy_graph(graph);

@@ -5,7 +5,7 @@ use std::{collections::HashMap, hash::BuildHasher};
 use crate::{Target, template::Bound};
 
 /// Variants of a template that may differ in one parameter alone.
-pub(super) const BUDGET: u32 = 64;
+pub(crate) const BUDGET: u32 = 64;
 
 /// Counts, for each parameter, the variants that agree in all the others.
 #[derive(Default)]

@@ -7,13 +7,13 @@ use std::{
 };
 
 use super::{
-    OnMiss, Settings, Stats,
+    Occasion, OnMiss, Settings, Stats,
     budget::{BUDGET, Budget},
     miss,
     record::Recorder,
 };
 use crate::{
-    Error, Result,
+    Error, Result, Target,
     cache::{Description, Disk, Entry, Id, Layer, Maker, Remote, Turn, Wanted},
     compiler::{self, Compiler, Platform, worker::Pool},
     template::{Bound, Source},
@@ -145,7 +145,7 @@ impl Builder {
         let (template, target) = (bound.template.name(), platform.target);
         let _span = tracing::debug_span!("build", template, %target).entered();
         let (source, id) = identify(bound, platform)?;
-        self.recorder.note(bound, target);
+        self.recorder.note(bound, target, None);
         let wanted = Wanted { id: &id, bound, platform, refused };
         let (entry, origin) = match self.look_up(&wanted).or_else(|| self.fetch(&wanted)) {
             Some(found) => found,
@@ -173,6 +173,26 @@ impl Builder {
     /// All that this machine has under an id, from any compiler.
     pub fn entries(&self, id: &Id) -> impl Iterator<Item = Entry> {
         self.layers.iter().flat_map(|layer| layer.all(id)).chain(self.disk.all(id))
+    }
+
+    /// Which of the `candidates` won when they were last tuned for this occasion.
+    pub fn recall<'a, 'b>(
+        &self,
+        candidates: &'a [Bound<'b>],
+        target: Target,
+        occasion: &Occasion,
+    ) -> Result<Option<&'a Bound<'b>>> {
+        let Some(first) = candidates.first() else { return Ok(None) };
+        let chosen = self.entries(&occasion.id(first, target)?).find_map(|entry| {
+            candidates.iter().find(|candidate| candidate.values == entry.description.parameters)
+        });
+        Ok(chosen.inspect(|chosen| self.recorder.note(chosen, target, Some(occasion))))
+    }
+
+    pub fn remember(&self, chosen: &Bound<'_>, target: Target, occasion: &Occasion) -> Result<()> {
+        self.recorder.note(chosen, target, Some(occasion));
+        self.disk.put(&occasion.entry(chosen, target)?, Maker::Elsewhere);
+        Ok(())
     }
 
     fn fetch(&self, wanted: &Wanted<'_>) -> Option<(Entry, Origin)> {

@@ -4,11 +4,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use dashmap::DashMap;
 
-use super::{Builder, Built, Origin, Platform, Variant};
+use super::{Builder, Built, Origin, Variant};
 use crate::{
     Result,
+    cache::Id,
     device::{Backend, Function},
     parallel,
+    template::Bound,
+    view::DeviceId,
 };
 
 #[derive(Default)]
@@ -22,14 +25,21 @@ struct Slot {
 pub(crate) struct Kernels {
     builder: Arc<Builder>,
     slots: DashMap<Variant, Arc<Slot>, foldhash::fast::RandomState>,
+    /// Of users' templates, so that opening one again loads nothing again.
+    by_id: DashMap<Id, Function>,
 }
 
 impl Kernels {
     pub fn new(builder: Arc<Builder>) -> Self {
-        Self { builder, slots: DashMap::default() }
+        Self { builder, slots: DashMap::default(), by_id: DashMap::default() }
     }
 
-    /// The loaded kernel of each variant. Those that are missing are built side by side.
+    pub fn builder(&self) -> &Builder {
+        &self.builder
+    }
+
+    /// The loaded kernel of each variant. Those that are missing are built side by side. An
+    /// imaginary device has none.
     pub fn get<'a>(
         &self,
         backend: &dyn Backend,
@@ -49,6 +59,9 @@ impl Kernels {
         variants: impl Iterator<Item = &'a Variant>,
     ) -> Result<Vec<Function>> {
         let facts = backend.facts();
+        if facts.id == DeviceId::Imaginary {
+            return Ok(Vec::new());
+        }
         let platform = facts.platform;
         let wanted: Vec<(&Variant, Arc<Slot>)> = variants
             .map(|variant| (variant, self.slots.entry(variant.clone()).or_default().clone()))
@@ -66,36 +79,49 @@ impl Kernels {
         builds.into_iter().collect::<Result<()>>()?;
 
         // On the caller's thread, which is the one that may be capturing a graph.
-        wanted.iter().map(|(variant, slot)| self.load(backend, variant, slot, platform)).collect()
+        let load = |(variant, slot): &(&Variant, Arc<Slot>)| {
+            let mut held = slot.built.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(function) = slot.function.get() {
+                return Ok(*function);
+            }
+            let function = self.load(backend, &variant.bind()?, held.take())?;
+            Ok(*slot.function.get_or_init(|| function))
+        };
+        wanted.iter().map(load).collect()
+    }
+
+    /// The kernels of a user's template, built side by side. It is slow, so keep them.
+    pub fn load_each(&self, backend: &dyn Backend, bounds: &[Bound<'_>]) -> Vec<Result<Function>> {
+        let build = |bound: &Bound<'_>| self.builder.build(bound, backend.facts().platform);
+        let load = |(bound, built): (&Bound<'_>, Result<Built>)| {
+            let built = built?;
+            let slot = self.by_id.entry(built.entry.description.id.clone());
+            Ok(*slot.or_try_insert_with(|| self.load(backend, bound, Some(built)))?)
+        };
+        bounds.iter().zip(parallel::map(bounds, parallel::compilers(), build)).map(load).collect()
     }
 
     fn load(
         &self,
         backend: &dyn Backend,
-        variant: &Variant,
-        slot: &Slot,
-        platform: Platform,
+        bound: &Bound<'_>,
+        mut next: Option<Built>,
     ) -> Result<Function> {
-        let mut held = slot.built.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(function) = slot.function.get() {
-            return Ok(*function);
-        }
-        let _span = tracing::debug_span!("load", template = variant.template.name()).entered();
-        let (mut next, mut refused) = (held.take(), Vec::new());
+        let _span = tracing::debug_span!("load", template = bound.template.name()).entered();
+        let mut refused = Vec::new();
         loop {
             let Built { entry, origin, .. } = match next.take() {
                 Some(built) => built,
-                None => self.builder.build_except(&variant.bind()?, platform, &refused)?,
+                None => self.builder.build_except(bound, backend.facts().platform, &refused)?,
             };
             let made = &entry.description;
             // SAFETY: the bytes come straight from the compiler, or have passed their checksum.
             match unsafe { backend.load(&entry.binary, &made.kernel, made.dynamic_shared_bytes) } {
-                Ok(function) => return Ok(*slot.function.get_or_init(|| function)),
-                Err(refusal) if origin == Origin::Compiler => return Err(refusal),
-                Err(refusal) => {
+                Err(refusal) if origin != Origin::Compiler => {
                     tracing::warn!("the stored code of {} did not load: {refusal}", made.kernel);
                     refused.push(entry.binary);
                 }
+                loaded => return loaded,
             }
         }
     }

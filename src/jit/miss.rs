@@ -22,8 +22,8 @@ pub(super) fn explain(wanted: &Wanted<'_>, cached: &[Description]) -> String {
         let apart = apart.fold(0, u64::saturating_add);
         (other.id != *wanted.id, differences.len(), other.target != target, apart)
     };
-    let Some(nearest) = cached.iter().filter(|other| other.kernel == name).min_by_key(distance)
-    else {
+    let is_variant = |it: &&Description| it.kernel == name && it.compiler != Description::AUTOTUNER;
+    let Some(nearest) = cached.iter().filter(is_variant).min_by_key(distance) else {
         return format!("no variant of {name} is cached");
     };
 

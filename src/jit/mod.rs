@@ -2,6 +2,7 @@
 
 mod budget;
 mod builder;
+mod choice;
 mod kernels;
 mod miss;
 mod record;
@@ -14,7 +15,9 @@ mod variant;
 
 pub use self::stats::{Stats, stats};
 pub(crate) use self::{
+    budget::BUDGET,
     builder::{Builder, Built, Origin, identify},
+    choice::Occasion,
     kernels::Kernels,
     settings::{OnMiss, Settings},
     variant::Variant,

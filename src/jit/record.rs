@@ -12,10 +12,11 @@ use std::{
 
 use serde_json::json;
 
+use super::Occasion;
 use crate::{
     Target,
     cache::partial_file,
-    template::{Bound, Value},
+    template::{Bound, Home, Value},
 };
 
 const HEADING: &str =
@@ -31,10 +32,10 @@ impl Recorder {
         Self { path: Mutex::new(path) }
     }
 
-    pub fn note(&self, bound: &Bound<'_>, target: Target) {
+    pub fn note(&self, bound: &Bound<'_>, target: Target, chosen_for: Option<&Occasion>) {
         let mut path = self.path.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(file) = &*path
-            && let Err(why) = append(file, &table(bound, target))
+            && let Err(why) = append(file, &table(bound, target, chosen_for))
         {
             tracing::warn!("kernels are not being recorded in {}: {why}", file.display());
             *path = None;
@@ -42,20 +43,25 @@ impl Recorder {
     }
 }
 
-fn table(bound: &Bound<'_>, target: Target) -> String {
+fn table(bound: &Bound<'_>, target: Target, chosen_for: Option<&Occasion>) -> String {
     let template = bound.template;
-    let (key, name) = if template.is_built_in() {
-        ("template", template.name().to_owned())
-    } else {
-        let path = PathBuf::from(template.path());
-        ("file", std::path::absolute(&path).unwrap_or(path).display().to_string())
+    let (key, name) = match &template.home {
+        Home::BuiltIn => ("template", template.name().to_owned()),
+        Home::Text(text) => ("source", text.clone()),
+        Home::Folder(_) => {
+            let path = PathBuf::from(template.path());
+            ("file", std::path::absolute(&path).unwrap_or(path).display().to_string())
+        }
     };
     // Names and words are identifiers, which JSON and TOML spell alike.
     let pair = |(name, value): (&String, &Value)| format!("{name} = {}", json!(value));
     let parameters = bound.values.iter().map(pair).collect::<Vec<_>>().join(", ");
     let name = toml::Value::from(name);
+    let choice = chosen_for.map_or(String::new(), |Occasion { gpu, key }| {
+        format!("chosen_for = {{ gpu = {}, key = {key:?} }}\n", toml::Value::from(gpu.as_str()))
+    });
     format!(
-        "\n[[kernel]]\n{key} = {name}\ntarget = \"{target}\"\nparameters = {{ {parameters} }}\n"
+        "\n[[kernel]]\n{key} = {name}\ntarget = \"{target}\"\n{choice}parameters = {{ {parameters} }}\n"
     )
 }
 

@@ -17,7 +17,7 @@ use crate::{
         Compiler, OPTIONS, Output,
         locate::{Found, Kind},
     },
-    device::recorder,
+    device::imaginary::recorder,
     template::{Template, Value, builtin},
     testing::{HOPPER, assert_refused},
 };
@@ -295,7 +295,7 @@ fn pack_variants() -> [Variant; 2] {
 #[test]
 fn threads_that_want_the_same_kernels_compile_and_load_each_once() {
     let builder = Arc::new(Builder::new(Disk::new(None)));
-    let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
+    let (device, record) = recorder(builder.clone(), Target::Sm90a);
     let start = Barrier::new(16);
     thread::scope(|scope| {
         for index in 0..16 {
@@ -317,7 +317,7 @@ fn each_device_loads_its_own_copy_and_a_refused_entry_is_compiled_again() {
     let folder = tempfile::tempdir().unwrap();
     let builder = Arc::new(Builder::new(Disk::new(Some(folder.path().into()))));
     for (refusals, compiled, cached) in [(0, 1, 0), (0, 1, 1), (1, 2, 2)] {
-        let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
+        let (device, record) = recorder(builder.clone(), Target::Sm90a);
         record.lock().unwrap().refusals = refusals;
         for _ in 0..2 {
             device.kernels().get(device.backend(), pack_variants()[..1].iter()).unwrap();
@@ -349,7 +349,7 @@ fn a_shipped_kernel_that_the_driver_cannot_load_is_a_miss_that_says_why() {
 
     let load = |on_miss| {
         let builder = Arc::new(builder(on_miss));
-        let (device, record) = recorder::device(builder.clone(), Target::Sm90a);
+        let (device, record) = recorder(builder.clone(), Target::Sm90a);
         record.lock().unwrap().refusals = 1;
         device.kernels().get(device.backend(), [variant].into_iter()).map(|_| builder.stats())
     };

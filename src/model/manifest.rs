@@ -7,13 +7,14 @@ use serde_json::Value as Json;
 use super::{MAX_RANKS, MAX_TOKENS, Model, product::Product};
 use crate::{
     Error, Result, Target,
+    cache::Entry,
     collective::algorithm::{SUMMED_TYPES, variants},
     config::Config,
     device::sharing,
     error::one_of,
-    jit::Variant,
+    jit::{Occasion, Variant},
     ops::{Work, gemm::trial},
-    template::{Bound, Template, Value, builtin},
+    template::{Bound, Home, Template, Value, builtin},
 };
 
 const FORMAT: usize = 1;
@@ -33,16 +34,24 @@ pub(crate) struct Options {
 
 /// Variants to build, each once, in the order in which they were named.
 #[derive(Default)]
-pub(crate) struct List(indexmap::IndexMap<(Target, String, String), Bound<'static>>);
+pub(crate) struct List {
+    variants: indexmap::IndexMap<(Target, String, String), Bound<'static>>,
+    /// The autotuner's, to be stored with them.
+    pub choices: Vec<Entry>,
+}
 
 impl List {
     pub fn into_jobs(self) -> Vec<(Target, Bound<'static>)> {
-        self.0.into_iter().map(|((target, ..), bound)| (target, bound)).collect()
+        self.variants.into_iter().map(|((target, ..), bound)| (target, bound)).collect()
     }
 
     fn add(&mut self, from: &Config, target: Target, bound: Bound<'static>) -> Result<()> {
-        self.0.insert((target, bound.template.path(), bound.describe()), bound);
-        if self.0.len() > MAX_VARIANTS { Err(too_many(from)) } else { Ok(()) }
+        let template = match &bound.template.home {
+            Home::Text(text) => blake3::hash(text.as_bytes()).to_string(),
+            _ => bound.template.path(),
+        };
+        self.variants.insert((target, template, bound.describe()), bound);
+        if self.variants.len() > MAX_VARIANTS { Err(too_many(from)) } else { Ok(()) }
     }
 
     fn add_all(&mut self, from: &Config, target: Target, variants: &[Variant]) -> Result<()> {
@@ -121,7 +130,7 @@ impl List {
             self.add_collectives(table, &given.over(table, &top)?.targets())?;
         }
         for table in &kernels {
-            table.only(&["template", "file", "parameters", "target"])?;
+            table.only(&["template", "file", "source", "parameters", "target", "chosen_for"])?;
             // Its parameters may suit only the targets that it names, so no others replace them.
             let mut targets = targets(table)?;
             if targets.is_empty() {
@@ -164,14 +173,21 @@ impl List {
 
     fn add_kernel(&mut self, table: &Config, folder: &Path, targets: &[Target]) -> Result<()> {
         let file = table.optional(&["file"], "a path", Json::as_str)?;
-        let template = match (table.word(&["template"])?, file) {
-            (Some(name), None) => builtin::named(&name).ok_or_else(|| {
+        let source = table.optional(&["source"], "a template's text", Json::as_str)?;
+        let refuse = |error: Error| table.refuse_whole(format!("does not suit {error}"));
+        let template = match (table.word(&["template"])?, file, source) {
+            (Some(name), None, None) => builtin::named(&name).ok_or_else(|| {
                 table.refuse("template", format!("must be {}, not {name:?}", builtin::names()))
             })?,
+            (None, Some(""), None) => return Err(table.refuse("file", "is empty")),
             // The command builds what it has listed, and ends.
-            (None, Some(file)) => Box::leak(Box::new(Template::open(&folder.join(file))?)),
-            _ => return Err(table.refuse_whole("needs either a template or a file")),
+            (None, Some(file), None) => Box::leak(Box::new(Template::open(&folder.join(file))?)),
+            (None, None, Some(text)) => {
+                Box::leak(Box::new(Template::of_text(text).map_err(refuse)?))
+            }
+            _ => return Err(table.refuse_whole("needs either a template, a file or a source")),
         };
+        let occasion = table.section("chosen_for")?.as_ref().map(occasion).transpose()?;
 
         // A parameter with a list of values multiplies the variants.
         let mut combinations: Vec<Vec<(String, Value)>> = vec![Vec::new()];
@@ -194,15 +210,41 @@ impl List {
                 combinations = combinations.into_iter().flat_map(extended).collect();
             }
         }
-        let refuse = |error: Error| table.refuse_whole(format!("does not suit {error}"));
         for settings in &combinations {
+            let bound = template.bind(settings).map_err(refuse)?;
+            let autotune = template.header.autotune.as_ref();
+            let candidates = autotune.map(|it| it.candidates(&bound)).unwrap_or_default();
+            let is_open =
+                autotune.is_some_and(|it| it.is_left_open_by(settings.iter().map(|it| &*it.0)));
+            if occasion.is_some()
+                && (is_open
+                    || combinations.len() > 1
+                    || candidates.iter().all(|it| it.values != bound.values))
+            {
+                let rule =
+                    "needs parameters that are one configuration of the template's [autotune]";
+                return Err(table.refuse("chosen_for", rule));
+            }
             for &target in targets {
                 template.check_target(target).map_err(refuse)?;
-                self.add(table, target, template.bind(settings).map_err(refuse)?)?;
+                for bound in if is_open { &candidates[..] } else { std::slice::from_ref(&bound) } {
+                    self.add(table, target, bound.clone())?;
+                }
+                self.choices
+                    .extend(occasion.as_ref().map(|it| it.entry(&bound, target)).transpose()?);
             }
         }
         Ok(())
     }
+}
+
+fn occasion(table: &Config) -> Result<Occasion> {
+    table.only(&["gpu", "key"])?;
+    let gpu = table.optional(&["gpu"], "a GPU's name", Json::as_str)?;
+    Ok(Occasion {
+        gpu: gpu.ok_or_else(|| table.refuse("gpu", "is missing"))?.into(),
+        key: table.list(&["key"], "a whole number", Json::as_i64)?,
+    })
 }
 
 fn too_many(from: &Config) -> Error {

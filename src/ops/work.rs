@@ -189,7 +189,7 @@ impl Work {
         const THREADS_PER_SM: usize = 2048;
         let blocks = items.min(self.sms * (THREADS_PER_SM / threads));
         if blocks > 0 {
-            self.launch(Cow::Owned(variant), Grid { blocks, threads, cluster: 1 }, arguments);
+            self.launch(Cow::Owned(variant), Grid::new(blocks, threads), arguments);
         }
     }
 

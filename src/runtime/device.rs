@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     DType, Result, Target, TensorView,
-    device::{self, Backend, Facts},
+    device::{self, Backend, Facts, imaginary::Imaginary},
     jit::{Builder, Kernels},
     target::MainLoop,
     view::DeviceId,
@@ -41,6 +41,27 @@ impl Device {
         Self::open(DeviceId::Emulator(target.parse()?))
     }
 
+    /// A GPU of `target` that is not there. An op on it checks its arguments and does nothing, so
+    /// it says whether a problem is supported, and why not. Its tensors take no memory.
+    ///
+    /// ```
+    /// use warpsmith::{DType, Device, Gemm, Stream, Tensor};
+    ///
+    /// let stream = Stream::new(&Device::imaginary("gfx942")?)?;
+    /// let [a, b, out] = [[64, 100], [32, 100], [64, 32]]
+    ///     .map(|shape| Tensor::zeros(&stream, DType::Bf16, &shape));
+    /// let refusal = Gemm::new(&a?, &b?, &out?).run(&stream).unwrap_err();
+    /// assert!(refusal.to_string().contains("multiple of"));
+    /// # Ok::<(), warpsmith::Error>(())
+    /// ```
+    pub fn imaginary(target: &str) -> Result<Self> {
+        let target: Target = target.parse()?;
+        let device = Self::new(Box::new(Imaginary::new(target)), Builder::shared().clone());
+        device.trusted_loop().get_or_init(|| target.main_loop());
+        device.trusts_scaled().get_or_init(|| true);
+        Ok(device)
+    }
+
     pub(crate) fn open(id: DeviceId) -> Result<Self> {
         static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -55,6 +76,11 @@ impl Device {
     /// The FP8 format that this device multiplies: e4m3fnuz on gfx942, and e4m3fn elsewhere.
     pub fn fp8(&self) -> DType {
         self.target().fp8()
+    }
+
+    /// The name of its target, such as `"sm_90a"`.
+    pub fn target_name(&self) -> &'static str {
+        self.target().name()
     }
 
     pub(crate) fn target(&self) -> Target {

@@ -9,7 +9,7 @@ use crate::{
     error::require,
     jit::Variant,
     target::MainLoop,
-    template::ArgumentType,
+    template::{ArgumentType, Form},
 };
 
 /// One kernel to run.
@@ -30,7 +30,7 @@ impl Launch {
                     pair,
                     (ArgumentType::Int32, Argument::Int32(_))
                         | (ArgumentType::Fp32, Argument::Fp32(_))
-                        | (ArgumentType::View { .. }, Argument::View(_))
+                        | (ArgumentType::Elements { form: Form::View, .. }, Argument::View(_))
                         | (ArgumentType::Symmetric, Argument::Symmetric(_))
                         | (ArgumentType::TensorMap, Argument::TensorMap(_))
                 )

@@ -2,7 +2,7 @@
 
 use std::sync::{LazyLock, OnceLock};
 
-use super::{Template, render::Parsed};
+use super::{Home, Template, render::Parsed};
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => {
@@ -14,7 +14,6 @@ const FILES: &[(&str, &str)] = embed![
     "collective/all_gather.cu",
     "collective/allpair.cu",
     "collective/barrier.cu",
-    "collective/fp8.cuh",
     "collective/fullmesh.cu",
     "collective/packet.cu",
     "collective/packets.cuh",
@@ -59,6 +58,7 @@ const FILES: &[(&str, &str)] = embed![
     "include/amd.cuh",
     "include/amd_matrix.cuh",
     "include/amd_system.cuh",
+    "include/fp8.cuh",
     "include/keywords.cuh",
     "include/mxfp4.cuh",
     "include/numeric.cuh",
@@ -67,6 +67,9 @@ const FILES: &[(&str, &str)] = embed![
     "include/nvidia_system.cuh",
     "include/signal.cuh",
     "include/tcgen05.cuh",
+    "include/tensor.cuh",
+    "include/tile.cuh",
+    "include/tile_product.cuh",
     "include/tma.cuh",
     "include/types.cuh",
     "include/wgmma.cuh",
@@ -97,7 +100,7 @@ pub(super) fn header(name: &str) -> Option<&'static Result<Parsed, String>> {
 /// Tests parse every built-in template, so this cannot fail in a release.
 fn parse(name: &str) -> Template {
     let text = file(name).expect("the template is embedded");
-    Template::parse(name, text, None).expect("a built-in template is well formed")
+    Template::parse(name, text, Home::BuiltIn).expect("a built-in template is well formed")
 }
 
 macro_rules! templates {

@@ -1,5 +1,6 @@
 //! Kernel templates: declared parameters, their checks, and rendering to source.
 
+mod autotune;
 pub(crate) mod builtin;
 mod header;
 mod part;
@@ -16,54 +17,84 @@ use std::{
 
 use indexmap::IndexMap;
 
+pub use self::value::Value;
 pub(crate) use self::{
-    header::{ArgumentType, Header},
+    autotune::Autotune,
+    header::{ArgumentType, Form, Header, Layout},
     source::Source,
-    value::{Value, is_identifier},
+    value::is_identifier,
 };
 use self::{part::Part, render::Parsed};
-use crate::{Error, Result, Target, error::one_of, text};
+use crate::{
+    Error, Result, Target,
+    error::{one_of, require},
+    text,
+};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// Where a template comes from.
+#[derive(Debug)]
+pub(crate) enum Home {
+    BuiltIn,
+    /// Which also holds its own headers.
+    Folder(PathBuf),
+    Text(String),
+}
+
+impl Home {
+    fn shown(&self, file: &str) -> String {
+        match self {
+            Self::Folder(folder) => folder.join(file).display().to_string(),
+            Self::BuiltIn | Self::Text(_) => file.into(),
+        }
+    }
+}
 
 /// A parsed template, built in or from a user's file.
 #[derive(Debug)]
 pub(crate) struct Template {
     /// The name that the compiler sees. It holds no folder of this machine.
     file: String,
-    /// Where a user's template and its own headers lie.
-    folder: Option<PathBuf>,
+    pub home: Home,
     pub header: Header,
     /// What is wrong with it shows when it is rendered.
     body: Result<Parsed, String>,
     parts: Vec<Part>,
+    /// Whether its function is written with the header's name and `{{arguments}}`.
+    pub follows_header: bool,
 }
 
 /// A template with a checked value for each parameter, in the order declared.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Bound<'a> {
     pub template: &'a Template,
     pub values: IndexMap<String, Value>,
 }
 
 impl Template {
-    fn parse(file: &str, text: &str, folder: Option<&Path>) -> Result<Self> {
+    fn parse(file: &str, text: &str, home: Home) -> Result<Self> {
         let (header, body) = Header::split(text)
-            .map_err(|message| Error::Template { file: shown(folder, file), message })?;
-        Ok(Self {
-            file: file.into(),
-            folder: folder.map(Path::to_owned),
-            header,
-            body: Parsed::new(&body),
-            parts: Vec::new(),
-        })
+            .map_err(|message| Error::Template { file: home.shown(file), message })?;
+        let unspaced: String = body.split_whitespace().collect();
+        let follows_header = unspaced.contains(&format!("{}({{{{arguments}}}})", header.kernel));
+        let body = Parsed::new(&body);
+        Ok(Self { file: file.into(), home, header, body, parts: Vec::new(), follows_header })
     }
 
     /// Reads a user's template. Its includes are looked up beside it, then among the built-ins.
     pub fn open(path: &Path) -> Result<Self> {
         let text = text::read(path, MAX_FILE_BYTES)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        Self::parse(&name, &text, path.parent())
+        Self::parse(&name, &text, Home::Folder(path.parent().unwrap_or(path).into()))
+    }
+
+    /// A user's template that has no file. Messages call it by its kernel's name.
+    pub fn of_text(text: &str) -> Result<Self> {
+        require!(text.len() <= MAX_FILE_BYTES, "source", "may have {MAX_FILE_BYTES} bytes");
+        let text = text::plain(text);
+        let template = Self::parse("the source", &text, Home::Text(text.clone()))?;
+        Ok(Self { file: format!("{}.cu", template.name()), ..template })
     }
 
     pub fn name(&self) -> &str {
@@ -71,12 +102,12 @@ impl Template {
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.folder.is_none()
+        matches!(self.home, Home::BuiltIn)
     }
 
     /// The file as its author knows it.
     pub fn path(&self) -> String {
-        shown(self.folder.as_deref(), &self.file)
+        self.home.shown(&self.file)
     }
 
     pub fn check_target(&self, target: Target) -> Result<()> {
@@ -118,13 +149,10 @@ impl Template {
 
     /// A header that lies beside a user's template.
     fn own_header(&self, name: &str) -> Result<Option<String>> {
-        let path = self.folder.as_ref().map(|folder| folder.join(name)).filter(|it| it.is_file());
+        let Home::Folder(folder) = &self.home else { return Ok(None) };
+        let path = Some(folder.join(name)).filter(|it| it.is_file());
         path.map(|path| text::read(&path, MAX_FILE_BYTES)).transpose()
     }
-}
-
-fn shown(folder: Option<&Path>, file: &str) -> String {
-    folder.map_or(file.into(), |folder| folder.join(file).display().to_string())
 }
 
 impl Bound<'_> {
@@ -137,12 +165,21 @@ impl Bound<'_> {
 
     /// Dynamic shared memory that a launch needs.
     pub fn shared_bytes(&self) -> u32 {
-        let declared = match &self.template.header.shared_bytes {
+        self.size(self.template.header.shared_bytes.as_ref())
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.size(Some(&self.template.header.threads))
+    }
+
+    /// `declared` is a number, or the name of a parameter.
+    fn size(&self, declared: Option<&Value>) -> u32 {
+        let value = match declared {
             Some(Value::Word(name)) => self.values.get(name.as_ref()),
-            other => other.as_ref(),
+            other => other,
         };
-        match declared {
-            Some(&Value::Int(bytes)) => bytes.clamp(0, u32::MAX.into()) as u32,
+        match value {
+            Some(&Value::Int(size)) => size.clamp(0, u32::MAX.into()) as u32,
             _ => 0,
         }
     }

@@ -24,7 +24,7 @@ impl Template {
             .extend(own.parameters.iter().map(|(key, it)| (prefixed(key), it.clone())));
         header.arguments.extend(own.arguments.iter().map(|(key, argument)| {
             let mut argument = argument.clone();
-            if let ArgumentType::View { element, .. } = &mut argument
+            if let ArgumentType::Elements { element, .. } = &mut argument
                 && own.parameters.contains_key(element)
             {
                 *element = prefixed(element);

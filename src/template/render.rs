@@ -8,8 +8,10 @@ use handlebars::{
 };
 
 /// Names that parameters cannot have, because the renderer uses them.
-pub(super) const RESERVED: [&str; 12] = [
+pub(super) const RESERVED: [&str; 14] = [
     "arguments",
+    "threads",
+    "any_aligned",
     "names",
     "references",
     "target",

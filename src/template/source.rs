@@ -8,7 +8,7 @@ use std::{
 use handlebars::Context;
 use serde_json::json;
 
-use super::{ArgumentType, Bound, Value, builtin, render::Parsed, shown};
+use super::{ArgumentType, Bound, Form, Layout, Value, builtin, render::Parsed};
 use crate::{DType, Error, Result, Target};
 
 const MAX_HEADERS: usize = 128;
@@ -73,6 +73,10 @@ impl Bound<'_> {
     fn context(&self, target: Target) -> Context {
         let mut values = json!(self.values);
         values["arguments"] = self.signature(false).into();
+        values["threads"] = self.threads().into();
+        let mut layouts =
+            self.template.header.arguments.keys().filter_map(|name| self.layout(name));
+        values["any_aligned"] = layouts.any(|layout| *layout == Layout::Aligned.into()).into();
         values["target"] = target.name().into();
         values["vendor"] = target.vendor().into();
         // With these a kernel's body is a function, which another kernel can call.
@@ -85,8 +89,18 @@ impl Bound<'_> {
         values.into()
     }
 
+    /// Of an argument that has a shape.
+    fn layout(&self, argument: &str) -> Option<&Value> {
+        match self.template.header.arguments[argument] {
+            ArgumentType::Elements { form: Form::Tensor | Form::Peers, .. } => {
+                self.values.get(&Layout::parameter_of(argument))
+            }
+            _ => None,
+        }
+    }
+
     fn refuse(&self, file: &str, message: String) -> Error {
-        Error::Template { file: shown(self.template.folder.as_deref(), file), message }
+        Error::Template { file: self.template.home.shown(file), message }
     }
 
     fn render_file(
@@ -140,14 +154,25 @@ impl Bound<'_> {
         let (constant, by) = if by_reference { ("", "&") } else { ("__grid_constant__ ", "") };
         let declare = |(name, argument): (&String, &ArgumentType)| match argument {
             ArgumentType::Int32 => format!("const int {name}"),
+            ArgumentType::Int64 => format!("const long long {name}"),
             ArgumentType::Fp32 => format!("const float {name}"),
             ArgumentType::TensorMap => format!("const {constant}TensorMap{by} {name}"),
             ArgumentType::Symmetric => format!("const {constant}Symmetric{by} {name}"),
-            ArgumentType::View { element, is_const } => {
+            ArgumentType::Elements { form, element, is_const } => {
                 let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
                 let dtype = dtype.parse::<DType>().map_or("void", DType::name);
                 let qualifier = if *is_const { "const " } else { "" };
-                format!("const View<{qualifier}{dtype}>{by} {name}")
+                let mut inside = format!("{qualifier}{dtype}");
+                if let Some(layout) = self.layout(name) {
+                    inside += &format!(", TensorLayout::{layout}");
+                }
+                match form {
+                    Form::View => format!("const View<{inside}>{by} {name}"),
+                    Form::Tensor => format!("const Tensor<{inside}>{by} {name}"),
+                    Form::Peers => {
+                        format!("const {constant}Peers<{inside}>{by} {name}")
+                    }
+                }
             }
         };
         self.template.header.arguments.iter().map(declare).collect::<Vec<_>>().join(", ")

@@ -2,7 +2,7 @@ use std::fs;
 
 use proptest::prelude::*;
 
-use super::{Template, Value, builtin};
+use super::{Home, Template, Value, builtin};
 use crate::{Result, Target, testing::assert_refused};
 
 const HEADER: &str = r#"/* warpsmith
@@ -21,7 +21,7 @@ n = "int32"
 
 fn render(body: &str, settings: &[(&str, &str)]) -> Result<String> {
     let settings: Vec<_> = settings.iter().map(|(name, text)| (name, Value::parse(text))).collect();
-    let template = Template::parse("scale.cu", &format!("{HEADER}{body}"), None)?;
+    let template = Template::parse("scale.cu", &format!("{HEADER}{body}"), Home::BuiltIn)?;
     Ok(template.bind(&settings)?.render(Target::Sm90a)?.text.trim_start().to_owned())
 }
 
@@ -71,7 +71,7 @@ fn a_faulty_header_is_refused_with_its_cause() {
         ("/* warpsmith", "/*", "has no header"),
     ] {
         assert_refused(
-            Template::parse("scale.cu", &HEADER.replace(from, to), None),
+            Template::parse("scale.cu", &HEADER.replace(from, to), Home::BuiltIn),
             "scale.cu: ",
             part,
         );
@@ -145,7 +145,7 @@ proptest! {
         cut in 0..HEADER.len(),
     ) {
         let damaged = format!("{}{}{}", &HEADER[..cut], pieces.concat(), &HEADER[cut..]);
-        let errors = [render(&pieces.concat(), &[("N", "8")]).err(), Template::parse("scale.cu", &damaged, None).err()];
+        let errors = [render(&pieces.concat(), &[("N", "8")]).err(), Template::parse("scale.cu", &damaged, Home::BuiltIn).err()];
         for error in errors.into_iter().flatten() {
             prop_assert!(error.to_string().starts_with("scale.cu: "));
         }

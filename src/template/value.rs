@@ -9,8 +9,11 @@ use crate::{DType, error::one_of};
 /// A parameter's value. There is no free text, so nothing that a caller passes becomes code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(untagged, expecting = "a whole number, true, false or a word")]
-pub(crate) enum Value {
+#[non_exhaustive]
+pub enum Value {
+    /// For an int.
     Int(i64),
+    /// For a bool.
     Bool(bool),
     /// A dtype's name or one of a declared list of identifiers.
     Word(Cow<'static, str>),
@@ -19,6 +22,12 @@ pub(crate) enum Value {
 impl From<usize> for Value {
     fn from(value: usize) -> Self {
         Self::Int(i64::try_from(value).unwrap_or(i64::MAX))
+    }
+}
+
+impl From<i32> for Value {
+    fn from(value: i32) -> Self {
+        Self::Int(value.into())
     }
 }
 
@@ -42,7 +51,7 @@ impl From<DType> for Value {
 
 impl Value {
     /// Reads a value from a command line. The parameter decides later whether it fits.
-    pub fn parse(text: &str) -> Self {
+    pub(crate) fn parse(text: &str) -> Self {
         let flag = || text.to_ascii_lowercase().parse().map(Self::Bool);
         text.parse()
             .map(Self::Int)
@@ -86,6 +95,19 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
+    /// The first of `words` is its default.
+    pub fn choice(about: String, words: &[Value]) -> Self {
+        Self {
+            kind: Kind::Choice,
+            about,
+            default: words.first().cloned(),
+            min: None,
+            max: None,
+            multiple_of: None,
+            one_of: Some(words.into()),
+        }
+    }
+
     /// Checks the declaration itself, and spells its dtypes the usual way.
     pub fn validate(&mut self) -> Result<(), String> {
         let has_range = self.min.is_some() || self.max.is_some() || self.multiple_of.is_some();

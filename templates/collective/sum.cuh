@@ -1,7 +1,7 @@
 // Adds the ranks' pieces. They are always added from rank 0 up, so every rank and every algorithm
 // gets the same bits.
 #pragma once
-#include "collective/fp8.cuh"
+#include "include/fp8.cuh"
 
 // The running sum is rounded to an Accumulator after each addition.
 template <class T, class Accumulator, int WORDS>

@@ -20,9 +20,21 @@ WS_INLINE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 WS_INLINE int block_count() {
   return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
 }
+WS_INLINE int block_index(int axis) {
+  return axis == 0   ? block_index()
+         : axis == 1 ? __builtin_amdgcn_workgroup_id_y()
+                     : __builtin_amdgcn_workgroup_id_z();
+}
+// A block is one thread deep along the other axes.
+WS_INLINE int block_count(int axis) {
+  return axis == 0   ? block_count()
+         : axis == 1 ? __builtin_amdgcn_grid_size_y()
+                     : __builtin_amdgcn_grid_size_z();
+}
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
 WS_INLINE uint32 opaque(uint32 value) { return value; }
+WS_INLINE int64 opaque_wide(int64 value) { return value; }
 WS_INLINE int fresh(int value) { return value; }
 
 template <class T>
@@ -97,6 +109,8 @@ WS_INLINE float max_of(float a, float b) { return __builtin_fmaxf(a, b); }
 WS_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
 WS_INLINE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950408889634f); }
 WS_INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+WS_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+WS_INLINE float logarithm(float x) { return __builtin_logf(x); }
 WS_INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WS_INLINE uint32 byte_of(uint32 word, int index) { return word >> 8 * index & 0xff; }
 

@@ -5,21 +5,20 @@
 
 namespace atom {
 
-// clang-format off
-using Element = {{DTYPE}};
-// clang-format on
-
 template <class T, int COUNT>
 using Lanes = T __attribute__((ext_vector_type(COUNT)));
 
 // A lane takes 16 bytes of row lane % 16 at a time. The instructions number the depth differently,
 // which does no harm, since both operands are cut up in the same way.
 #ifdef __gfx942__
+template <class T>
 constexpr int PIECES = 1;
 #else
-constexpr int PIECES = is_fp8<Element> ? 2 : 1;
+template <class T>
+constexpr int PIECES = is_fp8<T> ? 2 : 1;
 #endif
-constexpr int DEPTH_BYTES = 64 * PIECES;
+template <class T>
+constexpr int DEPTH_BYTES = 64 * PIECES<T>;
 
 // MFMA gives a lane four consecutive rows of its first operand. That is `b` here, so that they are
 // four consecutive channels of one token.
@@ -28,29 +27,32 @@ constexpr int FIRST_ROW_MATE = 16;
 constexpr int END_ROW_MATE = 64;
 using Sums = float[4];
 
+WS_INLINE constexpr int row_offset(int) { return 0; }
 WS_INLINE int row(int) { return lane_index() % 16; }
 WS_INLINE constexpr int column_offset(int c) { return c; }
 WS_INLINE int column(int c) { return lane_index() / 16 * 4 + c; }
 WS_INLINE constexpr int index_of(int, int c) { return c; }
 
+template <class T>
 struct Operand {
-  Lanes<uint64, 2> pieces[PIECES];
+  Lanes<uint64, 2> pieces[PIECES<T>];
 };
 
-template <bool IS_B, int PITCH, int COUNT, class Piece>
-WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
+template <bool IS_B, int PITCH, class T, int COUNT, class Piece>
+WS_INLINE void load(Operand<T> (&x)[COUNT], Piece piece) {
 #pragma unroll
-  for (int i = 0; i < COUNT * PIECES; ++i)
-    x[i / PIECES].pieces[i % PIECES] = *reinterpret_cast<const Lanes<uint64, 2>*>(
-        piece(lane_index() % 16, i % PIECES * 4 + lane_index() / 16) + i / PIECES * PITCH);
+  for (int i = 0; i < COUNT * PIECES<T>; ++i)
+    x[i / PIECES<T>].pieces[i % PIECES<T>] = *reinterpret_cast<const Lanes<uint64, 2>*>(
+        piece(lane_index() % 16, i % PIECES<T> * 4 + lane_index() / 16) + i / PIECES<T> * PITCH);
 }
 
-WS_INLINE Operand of_pairs(const uint32 (&pairs)[4]) {
+template <class T>
+WS_INLINE Operand<T> of_pairs(const uint32 (&pairs)[4]) {
   return {bit_cast<Lanes<uint64, 2>>(Lanes<uint32, 4>{pairs[0], pairs[1], pairs[2], pairs[3]})};
 }
 
 template <class T>
-WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 4> d) {
+WS_INLINE Lanes<float, 4> mfma(const Operand<T>& x, const Operand<T>& y, Lanes<float, 4> d) {
 #ifdef __gfx942__
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -87,8 +89,9 @@ WS_INLINE Lanes<float, 4> mfma(const Operand& x, const Operand& y, Lanes<float, 
 #endif
 }
 
-WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
-  const Lanes<float, 4> sums = mfma<Element>(b, a, Lanes<float, 4>{d[0], d[1], d[2], d[3]});
+template <class T>
+WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Operand<T>& b) {
+  const Lanes<float, 4> sums = mfma(b, a, Lanes<float, 4>{d[0], d[1], d[2], d[3]});
 #pragma unroll
   for (int i = 0; i < 4; ++i) d[i] = sums[i];
 }
@@ -101,7 +104,8 @@ struct Block {
   int scale;
 };
 
-WS_INLINE void multiply(Sums& d, const Operand& a, const Block& b) {
+template <class T>
+WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Block& b) {
   // Format 4 is e2m1.
   using Words = Lanes<int, 8>;
   Words terms = {};

@@ -30,6 +30,21 @@ WS_INLINE int block_count() {
   return count;
 }
 
+// Along any of the grid's three axes.
+WS_INLINE int block_index(int axis) {
+  int y, z;
+  asm("mov.u32 %0, %%ctaid.y;" : "=r"(y));
+  asm("mov.u32 %0, %%ctaid.z;" : "=r"(z));
+  return axis == 0 ? block_index() : axis == 1 ? y : z;
+}
+
+WS_INLINE int block_count(int axis) {
+  int y, z;
+  asm("mov.u32 %0, %%nctaid.y;" : "=r"(y));
+  asm("mov.u32 %0, %%nctaid.z;" : "=r"(z));
+  return axis == 0 ? block_count() : axis == 1 ? y : z;
+}
+
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
 // ---- Ordering
@@ -50,7 +65,7 @@ WS_INLINE void arrive_at(int id) {
 }
 
 // From sm_90 on, a kernel may start before the previous one in the stream has ended.
-// Every thread calls this before it touches global memory.
+// Every thread of a built-in kernel calls this before it touches global memory.
 WS_INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -91,6 +106,12 @@ WS_INLINE uint32 shared_address(const void* shared) {
 WS_INLINE uint32 opaque(uint32 value) {
   uint32 same;
   asm("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
+  return same;
+}
+
+WS_INLINE int64 opaque_wide(int64 value) {
+  int64 same;
+  asm("mov.b64 %0, %1;" : "=l"(same) : "l"(value));
   return same;
 }
 
@@ -201,6 +222,17 @@ WS_INLINE float exponential(float x) {
 WS_INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+WS_INLINE float square_root(float x) {
+  asm("sqrt.rn.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The natural one. Near 1 it is within 2^-21, which is many ulp.
+WS_INLINE float logarithm(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x * 0.6931471805599453f;
 }
 
 // ---- Conversions. Narrowing rounds to nearest even; FP8 saturates at 448 and keeps NaN.

@@ -6,6 +6,7 @@
 namespace atom {
 
 // Bytes of depth that one `multiply` takes from each row.
+template <class T>
 constexpr int DEPTH_BYTES = 32;
 
 // A lane holds four columns of ROWS rows. The lanes that share a row differ in the bits from
@@ -15,21 +16,23 @@ constexpr int FIRST_ROW_MATE = 1;
 constexpr int END_ROW_MATE = 4;
 using Sums = float[4 * ROWS];
 
-WS_INLINE int row(int r) { return r * 8 + lane_index() / 4; }
+WS_INLINE constexpr int row_offset(int r) { return r * 8; }
+WS_INLINE int row(int r) { return row_offset(r) + lane_index() / 4; }
 WS_INLINE constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
 WS_INLINE int column(int c) { return lane_index() % 4 * 2 + column_offset(c); }
 WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
 
 // Four matrices of 8 rows by 16 bytes. The instruction wants its registers adjacent: for `a` rows
 // first, and for `b` depth first.
+template <class T>
 struct Operand {
   uint32 words[4];
 };
 
 // Loads COUNT operands that lie PITCH bytes apart. `piece(row, index)` gives the address of the
 // index-th 16 bytes in a row of the first.
-template <bool IS_B, int PITCH, int COUNT, class Piece>
-WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
+template <bool IS_B, int PITCH, class T, int COUNT, class Piece>
+WS_INLINE void load(Operand<T> (&x)[COUNT], Piece piece) {
   const int inner = lane_index() / 8 % 2, outer = lane_index() / 16;
   const uint32 first =
       shared_address(piece(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer));
@@ -44,24 +47,26 @@ WS_INLINE void load(Operand (&x)[COUNT], Piece piece) {
 }
 
 // The operand `b` from decoded pairs, which come in the order of `a`.
-WS_INLINE Operand of_pairs(const uint32 (&pairs)[4]) {
+template <class T>
+WS_INLINE Operand<T> of_pairs(const uint32 (&pairs)[4]) {
   return {pairs[0], pairs[2], pairs[1], pairs[3]};
 }
 
 // d += a times b transposed, as two instructions of eight columns.
-WS_INLINE void multiply(Sums& d, const Operand& a, const Operand& b) {
+template <class T>
+WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Operand<T>& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float* const four = d + 4 * half;
     // clang-format off
-    asm volatile(
-        "mma.sync.aligned.m16n8"
-        {{#if (eq DTYPE "e4m3fn")}} "k32.row.col.f32.e4m3.e4m3" {{/if}}
-        {{#if (eq DTYPE "bf16")}} "k16.row.col.f32.bf16.bf16" {{/if}}
-        {{#if (eq DTYPE "fp16")}} "k16.row.col.f32.f16.f16" {{/if}}
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : {{operands "+f" "four" 4}}
-        : {{operands "r" "a.words" 4}}, "r"(b.words[2 * half]), "r"(b.words[2 * half + 1]));
+    {{#each [["e4m3fn", "k32.row.col.f32.e4m3.e4m3"], ["bf16", "k16.row.col.f32.bf16.bf16"], ["fp16", "k16.row.col.f32.f16.f16"]]}}
+    if constexpr (is_same<T, {{this.[0]}}>)
+      asm volatile(
+          "mma.sync.aligned.m16n8{{this.[1]}}"
+          ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : {{operands "+f" "four" 4}}
+          : {{operands "r" "a.words" 4}}, "r"(b.words[2 * half]), "r"(b.words[2 * half + 1]));
+    {{/each}}
     // clang-format on
   }
 }

@@ -1,7 +1,7 @@
 //! LLVM's intrinsics for CDNA3 and CDNA4. A frame's operand 0 is the result.
 
 use super::{
-    Architecture, MEETING, Model, barrier, flushed, give, give_all,
+    Architecture, MEETING, Model, barrier, flushed, give, give_all, give_block,
     matrix::{self, Format},
 };
 use crate::{
@@ -17,9 +17,9 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
     let is_cdna4 = architecture == Architecture::Cdna4;
     Some(match intrinsic.strip_prefix("llvm.amdgcn.")? {
         "workitem.id.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
-        "workgroup.id.x" => {
-            Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
-        }
+        "workgroup.id.x" => Thread(|machine, f| give_block(machine, f, 0)),
+        "workgroup.id.y" => Thread(|machine, f| give_block(machine, f, 1)),
+        "workgroup.id.z" => Thread(|machine, f| give_block(machine, f, 2)),
         "dispatch.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.dispatch)),
         "implicitarg.ptr" => Thread(|machine, f| point(f, &machine.grid_tables.hidden_arguments)),
 
@@ -90,10 +90,10 @@ pub struct GridTables {
 
 impl GridTables {
     pub fn new(launch: &Launch) -> Self {
-        let (blocks, threads) = (launch.blocks, launch.threads);
+        let ([x, y, z], threads) = (launch.extents, launch.threads);
         Self {
-            dispatch: [0, 1 << 16 | threads, 1, blocks.wrapping_mul(threads), 1, 1, 0, 0],
-            hidden_arguments: [blocks, 1, 1, 1 << 16 | threads, 1, 0, 0, 0],
+            dispatch: [0, 1 << 16 | threads, 1, x.wrapping_mul(threads), y, z, 0, 0],
+            hidden_arguments: [x, y, z, 1 << 16 | threads, 1, 0, 0, 0],
         }
     }
 

@@ -80,6 +80,15 @@ fn give(frame: Frame, value: u32) -> Result<Flow> {
     Ok(Flow::Continue)
 }
 
+/// Gives a thread its block's index along an axis.
+fn give_block(machine: &Machine<'_>, frame: Frame, axis: usize) -> Result<Flow> {
+    let (extents, block) = (machine.launch.extents, machine.threads[frame.thread].block);
+    give(
+        frame,
+        machine.blocks[block].index / extents[..axis].iter().product::<u32>() % extents[axis],
+    )
+}
+
 fn give_all(lanes: &[Frame], value: impl Fn(usize, &Frame) -> u32) -> Result<Flow> {
     lanes.iter().enumerate().for_each(|(lane, frame)| frame.set(0, value(lane, frame)));
     Ok(Flow::Continue)

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{
-    MEETING, Model, NO_EFFECT, flushed, give, give_all,
+    MEETING, Model, NO_EFFECT, flushed, give, give_all, give_block,
     matrix::{self, Format},
 };
 use crate::{
@@ -18,16 +18,20 @@ pub fn find(opcode: &str) -> Option<Model> {
     Some(match opcode {
         // "Special Registers"
         "mov.u32 %tid.x" => Thread(|machine, f| give(f, machine.threads[f.thread].index as u32)),
-        "mov.u32 %ctaid.x" => {
-            Thread(|machine, f| give(f, machine.blocks[machine.threads[f.thread].block].index))
-        }
+        "mov.u32 %ctaid.x" => Thread(|machine, f| give_block(machine, f, 0)),
+        "mov.u32 %ctaid.y" => Thread(|machine, f| give_block(machine, f, 1)),
+        "mov.u32 %ctaid.z" => Thread(|machine, f| give_block(machine, f, 2)),
         "mov.u32 %ntid.x" => Thread(|machine, f| give(f, machine.launch.threads)),
-        "mov.u32 %nctaid.x" => Thread(|machine, f| give(f, machine.launch.blocks)),
+        "mov.u32 %nctaid.x" => Thread(|machine, f| give(f, machine.launch.extents[0])),
+        "mov.u32 %nctaid.y" => Thread(|machine, f| give(f, machine.launch.extents[1])),
+        "mov.u32 %nctaid.z" => Thread(|machine, f| give(f, machine.launch.extents[2])),
 
         // "Floating-Point Instructions" and "Integer Arithmetic Instructions"
         "max.f32" => Thread(|_, f| give(f, f.f32(1).max(f.f32(2)).to_bits())),
         "abs.f32" => Thread(|_, f| give(f, f.f32(1).abs().to_bits())),
         "ex2.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
+        "lg2.approx.f32" => Thread(|_, f| give(f, f.f32(1).log2().to_bits())),
+        "sqrt.rn.f32" => Thread(|_, f| give(f, f.f32(1).sqrt().to_bits())),
         "rcp.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
         "fma.rn.f32" => Thread(|_, f| give(f, f.f32(1).mul_add(f.f32(2), f.f32(3)).to_bits())),
         "fma.rn.bf16x2" => Thread(|_, f| give(f, fma_pairs([1, 2, 3].map(|i| f.u32(i))))),

@@ -52,17 +52,16 @@ pub(super) unsafe fn launch(
 
     // SAFETY: zero is a valid attribute, the one that the driver ignores.
     let mut attributes: [CUlaunchAttribute; 2] = unsafe { mem::zeroed() };
-    // Every kernel waits for its predecessor itself, after its set-up.
     attributes[0].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[0].value.programmaticStreamSerializationAllowed = 1;
+    attributes[0].value.programmaticStreamSerializationAllowed = grid.may_overlap.into();
     attributes[1].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[1].value.clusterDim.x = grid.cluster as u32;
     attributes[1].value.clusterDim.y = 1;
     attributes[1].value.clusterDim.z = 1;
     let config = CUlaunchConfig {
         gridDimX: grid.blocks as u32,
-        gridDimY: 1,
-        gridDimZ: 1,
+        gridDimY: grid.layers[0] as u32,
+        gridDimZ: grid.layers[1] as u32,
         blockDimX: grid.threads as u32,
         blockDimY: 1,
         blockDimZ: 1,

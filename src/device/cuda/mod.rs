@@ -12,7 +12,7 @@ use std::{
 
 use cudarc::driver::sys::{
     CUDA_MEMCPY2D, CUdevice_attribute as Attribute, CUevent_flags, CUfunction_attribute,
-    CUmemorytype, CUstream_flags, CUstreamCaptureMode,
+    CUmemorytype, CUstream_flags, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
 use self::driver::call;
@@ -133,11 +133,8 @@ impl Cuda {
         // SAFETY: the caller vouches for both sides, and the copy ends before this returns. Under
         // capture it would be recorded instead and touch `host` later, so that is refused.
         self.context.current(|| unsafe {
-            let mut capture =
-                cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            call!(cuStreamIsCapturing(stream, &mut capture))?;
             crate::error::require!(
-                capture as u32 == 0,
+                !self.is_capturing(Handle(stream as usize))?,
                 "stream",
                 "cannot copy to or from the host while it captures a graph"
             );
@@ -192,6 +189,12 @@ impl Backend for Cuda {
                 _ => call!(cuMemsetD2D8Async(address, pitch, byte, width, count, stream.0 as _)),
             }
         })
+    }
+
+    unsafe fn duplicate(&self, stream: Handle, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: by the trait's contract.
+        self.context
+            .current(|| unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream.0 as _)) })
     }
 
     fn create_stream(&self) -> Result<Handle> {
@@ -297,6 +300,14 @@ impl Backend for Cuda {
         let relaxed = exchange();
         work();
         let _ = relaxed.and_then(|()| exchange());
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: by the trait's contract, and `status` outlives the call.
+        let ask = || unsafe { call!(cuStreamIsCapturing(stream.0 as _, &mut status)) };
+        self.context.current(ask)?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 /// Changes whenever anything here does.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];
@@ -43,6 +43,8 @@ pub struct TensorMap {
 #[repr(C)]
 pub struct Launch {
     pub blocks: u32,
+    /// The blocks along each axis. The first changes fastest.
+    pub extents: [u32; 3],
     pub threads: u32,
     pub cluster: u32,
     pub shared_bytes: u32,

@@ -20,7 +20,10 @@ use libloading::Library;
 use memmap2::{MmapMut, MmapOptions};
 
 use self::abi::Region;
-use super::{Argument, Backend, Facts, Function, Grid, Handle, RawSymmetric, Rows, TensorMap};
+use super::{
+    Argument, Backend, Facts, Function, Grid, Handle, RawPeers, RawSymmetric, RawTensor, Rows,
+    TensorMap,
+};
 use crate::{
     Error, Result, Target,
     compiler::{Output, Platform, locate},
@@ -36,6 +39,7 @@ const SMS: usize = 4;
 enum Task {
     Launch(Function, Grid, Vec<Argument>),
     Fill(Rows, u8),
+    Duplicate { from: u64, to: u64, bytes: usize },
 }
 
 #[derive(Default)]
@@ -137,6 +141,9 @@ impl Emulator {
                 Task::Fill(rows, byte) => {
                     row_starts(*rows).for_each(|row| row.write_bytes(*byte, rows.width))
                 }
+                Task::Duplicate { from, to, bytes } => {
+                    ptr::copy(*from as *const u8, *to as _, *bytes)
+                }
             }
         }
         Ok(())
@@ -159,23 +166,21 @@ impl Emulator {
                 }
             })
             .collect();
-        let place =
-            |(argument, map): (&Argument, &abi::TensorMap)| match (argument, argument.pointer()) {
-                (Argument::View(_), Some(view)) => Region { address: view as u64, bytes: 32 },
-                (Argument::Symmetric(_), Some(all)) => {
-                    Region { address: all as u64, bytes: RawSymmetric::KERNEL_BYTES }
-                }
-                (_, Some(number)) => Region { address: number as u64, bytes: 4 },
-                (_, None) => {
-                    Region { address: ptr::from_ref(map) as u64, bytes: size_of_val(map) as u64 }
-                }
-            };
+        let place = |(argument, map): (&Argument, &abi::TensorMap)| {
+            let (address, bytes) =
+                argument.place().unwrap_or((ptr::from_ref(map) as _, size_of_val(map)));
+            Region { address: address as u64, bytes: bytes as u64 }
+        };
         let places: Vec<Region> = arguments.iter().zip(&maps).map(place).collect();
         let (mut regions, mut teams) = (Vec::new(), Vec::new());
         for argument in arguments {
             match *argument {
-                Argument::View(view) => {
+                Argument::View(view) | Argument::Tensor(RawTensor { view, .. }) => {
                     regions.push(Region { address: view.address, bytes: view.span })
+                }
+                Argument::Peers(RawPeers { copies, ranks, own, .. }) => {
+                    let present = copies.into_iter().take(ranks as usize);
+                    regions.extend(present.map(|address| Region { address, bytes: own.view.span }));
                 }
                 Argument::Symmetric(RawSymmetric { copies, everywhere, span: bytes, .. }) => {
                     let present = copies.into_iter().filter(|&address| address != 0);
@@ -186,8 +191,12 @@ impl Emulator {
                 _ => {}
             }
         }
+        let extents = [grid.blocks, grid.layers[0], grid.layers[1]];
+        let blocks = u32::try_from(extents.iter().product::<usize>())
+            .map_err(|_| Error::argument("grid", "must have under 2^32 blocks on the emulator"))?;
         let launch = abi::Launch {
-            blocks: grid.blocks as u32,
+            blocks,
+            extents: extents.map(|extent| extent as u32),
             threads: grid.threads as u32,
             cluster: grid.cluster as u32,
             shared_bytes: function.shared_bytes,
@@ -281,6 +290,11 @@ impl Backend for Emulator {
         unsafe { self.submit(stream, &Task::Fill(rows, byte)) }
     }
 
+    unsafe fn duplicate(&self, stream: Handle, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: by the trait's contract.
+        unsafe { self.submit(stream, &Task::Duplicate { from, to, bytes }) }
+    }
+
     fn create_stream(&self) -> Result<Handle> {
         Ok(self.new_handle())
     }
@@ -330,6 +344,10 @@ impl Backend for Emulator {
         );
         // SAFETY: by the trait's contract.
         unsafe { self.submit(stream, &Task::Launch(function, grid, arguments.into())) }
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        Ok(self.state().captures.contains_key(&stream.0))
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {

@@ -73,6 +73,7 @@ constants! {
     MULTIPROCESSORS: Attribute = 63 as hipDeviceAttributeMultiprocessorCount;
     TO_DEVICE: CopyKind = 1 as hipMemcpyHostToDevice;
     TO_HOST: CopyKind = 2 as hipMemcpyDeviceToHost;
+    WITHIN_DEVICE: CopyKind = 3 as hipMemcpyDeviceToDevice;
     THREAD_LOCAL: CaptureMode = 1 as hipStreamCaptureModeThreadLocal;
     RELAXED: CaptureMode = 2 as hipStreamCaptureModeRelaxed;
     NOT_CAPTURING: CaptureStatus = 0 as hipStreamCaptureStatusNone;

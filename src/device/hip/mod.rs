@@ -112,13 +112,12 @@ impl Hip {
     ) -> Result<()> {
         let sides = [(rows.address as *mut c_void, rows.pitch), (host.cast(), rows.width)];
         let [to, from] = if kind == api::TO_DEVICE { sides } else { [sides[1], sides[0]] };
-        let (stream, mut capture) = (api::Stream(stream.0), api::NOT_CAPTURING);
+        let stream = api::Stream(stream.0);
         // SAFETY: the caller vouches for both sides, and the copy ends before this returns. Under
         // capture it would be recorded instead and touch `host` later, so that is refused.
         self.current(|api| unsafe {
-            call!(api, hipStreamIsCapturing(stream, &mut capture))?;
             require!(
-                capture == api::NOT_CAPTURING,
+                !self.is_capturing(Handle(stream.0))?,
                 "stream",
                 "cannot copy to or from the host while it captures a graph"
             );
@@ -172,6 +171,14 @@ impl Backend for Hip {
                     hipMemset2DAsync(address as _, pitch, byte.into(), width, count, stream)
                 ),
             }
+        })
+    }
+
+    unsafe fn duplicate(&self, stream: Handle, from: u64, to: u64, bytes: usize) -> Result<()> {
+        let stream = api::Stream(stream.0);
+        // SAFETY: by the trait's contract.
+        self.current(|api| unsafe {
+            call!(api, hipMemcpyAsync(to as _, from as _, bytes, api::WITHIN_DEVICE, stream))
         })
     }
 
@@ -270,8 +277,8 @@ impl Backend for Hip {
                 hipModuleLaunchKernel(
                     kernel,
                     blocks,
-                    1,
-                    1,
+                    grid.layers[0] as u32,
+                    grid.layers[1] as u32,
                     threads,
                     1,
                     1,
@@ -292,6 +299,13 @@ impl Backend for Hip {
         let relaxed = exchange();
         work();
         let _ = relaxed.and_then(|()| exchange());
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        let (stream, mut status) = (api::Stream(stream.0), api::NOT_CAPTURING);
+        // SAFETY: by the trait's contract, and `status` outlives the call.
+        self.current(|api| unsafe { call!(api, hipStreamIsCapturing(stream, &mut status)) })?;
+        Ok(status != api::NOT_CAPTURING)
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {

@@ -134,7 +134,7 @@ impl Planner {
             "nblocks",
             "must be 1 to {resident}, the blocks of {threads} threads that can wait at once, not {blocks}"
         );
-        Ok(Grid { blocks, threads, cluster: 1 })
+        Ok(Grid::new(blocks, threads))
     }
 
     fn launch<const N: usize>(
@@ -152,7 +152,7 @@ impl Planner {
     }
 
     pub fn barrier(&self, work: &mut Work) {
-        let grid = Grid { blocks: 1, threads: self.seat.target.warp_size(), cluster: 1 };
+        let grid = Grid::new(1, self.seat.target.warp_size());
         self.launch(work, &plain_variant(&builtin::BARRIER, self.seat.ranks), grid, &[], []);
     }
 

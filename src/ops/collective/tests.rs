@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
-    device::{Argument, RawSymmetric, RawView, Rows, recorder},
+    device::{Argument, RawSymmetric, RawView, Rows, imaginary::recorder},
     group::Located,
     jit::Builder,
     ops::{
@@ -187,7 +187,7 @@ fn bad_tensors_are_refused_before_any_launch() {
 #[test]
 fn nvls_that_fails_its_trial_is_not_used() {
     // This device computes nothing.
-    let (device, _) = recorder::device(Builder::shared().clone(), Target::Sm90a);
+    let (device, _) = recorder(Builder::shared().clone(), Target::Sm90a);
     let rank = |group: Group| {
         let options = small().algorithm(Algorithm::NvlsPacket);
         let collectives = Collectives::new(&group, &Stream::new(&device)?, &options)?;

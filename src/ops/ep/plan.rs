@@ -163,7 +163,7 @@ impl Planner {
         let pieces = max_tokens * top_k * hidden / 8;
         let threads = if pieces >= MAX_THREADS * self.seat.sms { MAX_THREADS } else { 256 };
         let blocks = pieces.div_ceil(threads).min(self.seat.resident_blocks(MAX_THREADS));
-        Grid { blocks, threads, cluster: 1 }
+        Grid::new(blocks, threads)
     }
 
     /// `kernel` is 0 for dispatch and 1 for combine.

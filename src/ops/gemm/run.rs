@@ -86,7 +86,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
 
     let cluster = tiling.cluster();
     let clusters = units.min(blocks / cluster).max(1);
-    work.launch(variant, Grid { blocks: clusters * cluster, threads, cluster }, arguments);
+    work.launch(variant, Grid { cluster, ..Grid::new(clusters * cluster, threads) }, arguments);
     Ok(())
 }
 

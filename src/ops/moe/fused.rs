@@ -105,7 +105,7 @@ pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Resu
         }
     }
     let cluster = first.grid.cluster.max(second.grid.cluster);
-    let grid = Grid { blocks: planner.fused_blocks(), threads: first.grid.threads, cluster };
+    let grid = Grid { cluster, ..Grid::new(planner.fused_blocks(), first.grid.threads) };
     work.launch(Cow::Owned(variant), grid, arguments);
     Ok(())
 }

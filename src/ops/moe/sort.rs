@@ -50,11 +50,8 @@ pub(super) fn plan(
     let slots = tokens * top_k;
     let warp_slots =
         slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
-    let grid = Grid {
-        blocks: slots.div_ceil(warp_slots * WARPS).max(1),
-        threads: WARPS * work.target.warp_size(),
-        cluster: 1,
-    };
+    let grid =
+        Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
     let settings =
         vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
     let (first, all) = share.unwrap_or((0, experts));

@@ -13,27 +13,28 @@ constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
 
 // A stage is multiplied in slices of one instruction's depth.
-constexpr int SLICES = ROW_BYTES / atom::DEPTH_BYTES;
+constexpr int SLICES = ROW_BYTES / atom::DEPTH_BYTES<In>;
 
 // Atoms of 16 rows from `first_row` on.
 template <bool IS_B, int COUNT>
-WS_INLINE void load_atoms(atom::Operand (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES], int first_row,
-                          int slice) {
+WS_INLINE void load_atoms(atom::Operand<In> (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES],
+                          int first_row, int slice) {
   atom::load<IS_B, 16 * ROW_BYTES>(atoms, [=](int row, int piece) {
-    return piece_at(rows + first_row, row, slice * atom::DEPTH_BYTES / 16 + piece);
+    return piece_at(rows + first_row, row, slice * atom::DEPTH_BYTES<In> / 16 + piece);
   });
 }
 
 template <int COUNT>
-WS_INLINE void decode_atoms(atom::Operand (&atoms)[COUNT], const mxfp4::Unit* units, int slice) {
+WS_INLINE void decode_atoms(atom::Operand<In> (&atoms)[COUNT], const mxfp4::Unit* units,
+                            int slice) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i)
-    atoms[i] = atom::of_pairs(mxfp4::Codes::of(units[i]).decode(slice).pairs);
+    atoms[i] = atom::of_pairs<In>(mxfp4::Codes::of(units[i]).decode(slice).pairs);
 }
 
 // A warp's operands for one slice, in registers.
 struct Slice {
-  atom::Operand a[ATOMS_M], b[MATRICES][ATOMS_N];
+  atom::Operand<In> a[ATOMS_M], b[MATRICES][ATOMS_N];
 
   WS_INLINE void load(Stage& stage, int slice) {
     load_atoms<false>(a, stage.a, Fragment::first_row(), slice);

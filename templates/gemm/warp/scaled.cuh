@@ -3,7 +3,7 @@
 #include "gemm/warp/loader.cuh"
 
 struct ScaledSlice {
-  atom::Operand a[ATOMS_M];
+  atom::Operand<In> a[ATOMS_M];
   atom::Block b[MATRICES][ATOMS_N];
 
   WS_INLINE void load(Stage& stage, int) {

@@ -1,7 +1,7 @@
-//! A device for tests that runs nothing, and notes what it is asked to load and launch.
+//! A device that runs nothing: for checking arguments, and for tests of what is loaded and launched.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -10,9 +10,8 @@ use super::{
     sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
 };
 use crate::{
-    Device, Error, Result, Target,
+    Error, Result, Target,
     compiler::{Output, Platform},
-    jit::Builder,
     view::DeviceId,
 };
 
@@ -25,24 +24,39 @@ pub struct Record {
     allocated: u64,
 }
 
-struct Recorder {
+pub(crate) struct Imaginary {
     facts: Facts,
     record: Arc<Mutex<Record>>,
 }
 
-pub fn device(builder: Arc<Builder>, target: Target) -> (Device, Arc<Mutex<Record>>) {
-    let platform = Platform { target, output: Output::MachineCode, driver: None };
-    let facts = Facts {
-        id: DeviceId::Cuda(0),
-        name: "recorder".into(),
-        platform,
-        sms: target.nominal_sms(),
-    };
-    let record = Arc::<Mutex<Record>>::default();
-    (Device::new(Box::new(Recorder { facts, record: record.clone() }), builder), record)
+impl Imaginary {
+    pub fn new(target: Target) -> Self {
+        let platform = Platform { target, output: Output::MachineCode, driver: None };
+        let (name, sms) = (format!("an imaginary {target}"), target.nominal_sms());
+        Self {
+            facts: Facts { id: DeviceId::Imaginary, name, platform, sms },
+            record: Arc::default(),
+        }
+    }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-impl Sharing for Recorder {
+/// It passes for a GPU, so that kernels are built for it.
+#[cfg(test)]
+pub fn recorder(
+    builder: Arc<crate::jit::Builder>,
+    target: Target,
+) -> (crate::Device, Arc<Mutex<Record>>) {
+    let mut backend = Imaginary::new(target);
+    backend.facts.id = DeviceId::Cuda(0);
+    let record = backend.record.clone();
+    (crate::Device::new(Box::new(backend), builder), record)
+}
+
+impl Sharing for Imaginary {
     fn link(&self) -> Result<Link> {
         let has_multicast = self.facts.platform.target.has_multicast();
         Ok(Link { gpu: None, page_bytes: 4096, has_multicast })
@@ -71,15 +85,15 @@ impl Sharing for Recorder {
     }
 }
 
-impl Backend for Recorder {
+impl Backend for Imaginary {
     fn facts(&self) -> &Facts {
         &self.facts
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let mut record = self.record.lock().unwrap();
+        let mut record = self.record();
         let address = record.allocated + 256;
-        record.allocated = address + bytes.next_multiple_of(256) as u64;
+        record.allocated = (address + bytes.next_multiple_of(256) as u64) % (1 << 62);
         Ok(address)
     }
 
@@ -95,6 +109,10 @@ impl Backend for Recorder {
     }
 
     unsafe fn fill(&self, _: Handle, _: Rows, _: u8) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn duplicate(&self, _: Handle, _: u64, _: u64, _: usize) -> Result<()> {
         Ok(())
     }
 
@@ -117,7 +135,7 @@ impl Backend for Recorder {
     }
 
     unsafe fn load(&self, binary: &[u8], kernel: &str, shared_bytes: u32) -> Result<Function> {
-        let mut record = self.record.lock().unwrap();
+        let mut record = self.record();
         if record.refusals > 0 {
             record.refusals -= 1;
             return Err(Error::Device { call: "load", message: "refused by the test".into() });
@@ -133,10 +151,14 @@ impl Backend for Recorder {
         grid: Grid,
         _: &[Argument],
     ) -> Result<()> {
-        let mut record = self.record.lock().unwrap();
+        let mut record = self.record();
         let kernel = record.loaded[function.handle.0].0.clone();
         record.launches.push((kernel, grid));
         Ok(())
+    }
+
+    unsafe fn is_capturing(&self, _: Handle) -> Result<bool> {
+        Ok(false)
     }
 
     unsafe fn begin_capture(&self, _: Handle) -> Result<()> {
