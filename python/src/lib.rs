@@ -1,14 +1,18 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
 mod detached;
+mod devices;
 mod engram;
 mod ep;
 mod gemm;
 mod group;
+mod kernel;
 mod model;
 mod moe;
 mod mxfp4;
 mod tensor;
+
+use std::ffi::OsString;
 
 use pyo3::{
     create_exception,
@@ -34,9 +38,9 @@ create_exception!(
 
 fn to_python(error: warpsmith::Error) -> PyErr {
     match error {
-        warpsmith::Error::Argument { .. } | warpsmith::Error::File { .. } => {
-            PyValueError::new_err(error.to_string())
-        }
+        warpsmith::Error::Argument { .. }
+        | warpsmith::Error::File { .. }
+        | warpsmith::Error::Template { .. } => PyValueError::new_err(error.to_string()),
         warpsmith::Error::Rank { rank, .. } => Python::attach(|py| {
             let raised = RankError::new_err(error.to_string());
             raised.value(py).setattr("rank", rank).err().unwrap_or(raised)
@@ -58,17 +62,24 @@ fn stats() -> (u64, u64, u64, u64, u64, u64, f64) {
     (compiled, cached, fetched, misses, damaged, evicted, compile_time.as_secs_f64())
 }
 
+#[pyfunction]
+fn command(py: Python<'_>, host: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| warpsmith::cli::main_within(host, arguments))
+}
+
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
     use crate::{
-        Error, RankError,
+        Error, RankError, command,
+        devices::{emulate, imagine},
         engram::Table,
         ep::{Exchange, Half, exchange_bytes},
         gemm::{gemm, pack, quantize, to_fnuz},
         group::{Collectives, Group, Memory},
+        kernel::{Kernel, Peers},
         model::{load, preload},
         moe::{
             combine, layer, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,
@@ -76,7 +87,7 @@ mod _native {
         },
         mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize},
         stats,
-        tensor::{emulate, takes_fnuz},
+        tensor::{takes_fnuz, target_of},
     };
 
     #[pymodule_init]

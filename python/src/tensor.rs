@@ -1,12 +1,11 @@
 //! Reads a framework's tensors without linking to the framework.
 //!
 //! PyTorch 2.10 and later offer DLPack's C exchange table, which gives a tensor's layout and the
-//! current stream without a Python call. Anything else goes through `warpsmith._torch`.
+//! current stream without a Python call. Older ones, and other producers, go through `warpsmith._torch`.
 
 use std::{
     ffi::{c_int, c_void},
     ptr, slice,
-    sync::{OnceLock, PoisonError, RwLock},
 };
 
 use pyo3::{
@@ -17,12 +16,11 @@ use pyo3::{
 };
 use warpsmith::{DType, Device, Operand, Stream, TensorView, mxfp4};
 
-use crate::to_python;
+use crate::{
+    devices::{self, CPU, CUDA, ROCM},
+    to_python,
+};
 
-// DLPack's kinds of device.
-const CPU: i32 = 1;
-const CUDA: i32 = 2;
-const ROCM: i32 = 10;
 const MAX_RANK: usize = 3;
 
 /// `DLTensor` of dlpack.h.
@@ -77,27 +75,8 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    /// GPUs are remembered here, to keep the library's lock off the hot path.
     fn device(&self, name: &str) -> PyResult<&'static Device> {
-        static OPEN: [[OnceLock<Device>; 256]; 2] = [const { [const { OnceLock::new() }; 256] }; 2];
-        let refuse = |place: &str| {
-            PyValueError::new_err(format!("{name}: must be on a GPU, not on {place}"))
-        };
-        if self.kind == CPU {
-            return EMULATOR
-                .read()
-                .unwrap_or_else(PoisonError::into_inner)
-                .ok_or_else(|| refuse("cpu"));
-        }
-        let slot = OPEN[usize::from(self.kind == ROCM)]
-            .get(self.ordinal as usize)
-            .ok_or_else(|| refuse("that device"))?;
-        if let Some(device) = slot.get() {
-            return Ok(device);
-        }
-        let device =
-            if self.kind == ROCM { Device::hip(self.ordinal) } else { Device::cuda(self.ordinal) };
-        device.map(|device| slot.get_or_init(|| device)).map_err(to_python)
+        devices::at(name, self.kind, self.ordinal)
     }
 
     fn view<'py>(&self, name: &str) -> PyResult<TensorView<'py>> {
@@ -121,20 +100,32 @@ impl Layout<'_> {
     }
 }
 
-/// What CPU tensors run on, if anything.
-static EMULATOR: RwLock<Option<&'static Device>> = RwLock::new(None);
-
-#[pyfunction]
-pub fn emulate(target: Option<&str>) -> PyResult<()> {
-    // Other threads may still be using the last one, so each is kept.
-    static OPEN: [OnceLock<Device>; 16] = [const { OnceLock::new() }; 16];
-    let kept = |device: Device| {
-        let mut slots = OPEN.iter().map(|slot| slot.get_or_init(|| device.clone()));
-        slots.find(|open| open.to_string() == device.to_string())
-    };
-    let device = target.map(Device::emulator).transpose().map_err(to_python)?;
-    *EMULATOR.write().unwrap_or_else(PoisonError::into_inner) = device.and_then(kept);
-    Ok(())
+impl DlTensor {
+    /// `None` if its type or its device is of no use here. `dense` has room for strides.
+    ///
+    /// # Safety
+    /// A producer has filled it in, and keeps its shape and strides alive.
+    unsafe fn layout<'a>(&'a self, dense: &'a mut Vec<i64>) -> Option<Layout<'a>> {
+        let list = |values: *const i64| match values.is_null() {
+            true => &[][..],
+            // SAFETY: each list has `rank` entries.
+            false => unsafe { slice::from_raw_parts(values, self.rank as usize) },
+        };
+        let (shape, mut strides) = (list(self.shape), list(self.strides));
+        // Older producers leave out the strides of a contiguous tensor.
+        if strides.is_empty() {
+            dense.extend((1..=shape.len()).map(|next| shape[next..].iter().product::<i64>()));
+            strides = dense;
+        }
+        Some(Layout {
+            kind: Some(self.device_type).filter(|kind| matches!(*kind, CPU | CUDA | ROCM))?,
+            ordinal: self.device_id as u32,
+            address: self.data as u64 + self.byte_offset,
+            dtype: dtype(self)?,
+            shape,
+            strides,
+        })
+    }
 }
 
 /// Gives `then` the layout of a tensor of a supported type and device, or explains why it is not one.
@@ -151,23 +142,30 @@ fn with_layout<T>(
             if describe(tensor.as_ptr(), &mut raw) != 0 {
                 // The slow way below gives a message that names the argument.
                 ffi::PyErr_Clear();
-            } else if let (kind @ (CPU | CUDA | ROCM), Some(dtype)) = (raw.device_type, dtype(&raw))
-            {
-                let list = |values: *const i64| match values.is_null() {
-                    true => &[][..],
-                    false => slice::from_raw_parts(values, raw.rank as usize),
-                };
-                let address = raw.data as u64 + raw.byte_offset;
-                return then(Layout {
-                    kind,
-                    ordinal: raw.device_id as u32,
-                    address,
-                    dtype,
-                    shape: list(raw.shape),
-                    strides: list(raw.strides),
-                });
+            } else if let Some(layout) = raw.layout(&mut Vec::new()) {
+                return then(layout);
             }
         }
+    }
+    let capsule =
+        helpers(tensor.py())?.call_method1(intern!(tensor.py(), "export"), (name, tensor))?;
+    if !capsule.is_none() {
+        let mut dense = Vec::new();
+        // SAFETY: a capsule of this name holds a DLTensor that lives as long as the capsule does.
+        // The memory is not a copy, so it lives as long as the tensor.
+        let layout = unsafe {
+            let raw = ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dltensor".as_ptr());
+            raw.cast::<DlTensor>()
+                .as_ref()
+                .ok_or_else(|| PyErr::fetch(tensor.py()))?
+                .layout(&mut dense)
+        };
+        return then(layout.ok_or_else(|| {
+            let dtype = tensor.getattr("dtype").map_or("this".into(), |dtype| dtype.to_string());
+            PyValueError::new_err(format!(
+                "{name}: has a dtype ({dtype}) or device that is not supported"
+            ))
+        })?);
     }
     let described = helpers(tensor.py())?.call_method1("describe", (name, tensor))?;
     let (kind, ordinal, address, dtype, shape, strides): (
@@ -286,7 +284,7 @@ pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyR
     })?;
     let mut handle = ptr::null_mut();
     let handle = match exchange(&tensor).and_then(|table| table.current_stream) {
-        _ if kind == CPU => 0,
+        _ if !devices::has_streams(kind) => 0,
         // SAFETY: the function writes one pointer, and sets a Python error if it fails.
         Some(current) => match unsafe { current(kind, ordinal as i32, &mut handle) } {
             0 => handle as usize,
@@ -313,4 +311,9 @@ pub fn stream_with(name: &str, operand: &Bound<'_, PyAny>, options: Options) -> 
 #[pyfunction]
 pub fn takes_fnuz(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     with_layout(name, tensor, |layout| Ok(layout.device(name)?.fp8() == DType::E4m3fnuz))
+}
+
+#[pyfunction]
+pub fn target_of(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<&'static str> {
+    with_layout(name, tensor, |layout| Ok(layout.device(name)?.target_name()))
 }

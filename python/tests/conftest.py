@@ -34,6 +34,18 @@ def gpu(torch):
 
 
 @pytest.fixture
+def cpu(torch):
+    """For what needs the emulator, which a machine with a GPU may lack."""
+    torch.set_default_device(None)
+    try:
+        warpsmith.emulate("gfx942")
+    except warpsmith.Error as error:
+        if not torch.cuda.is_available():
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
 def fp8(torch):
     """Block quantisation written with PyTorch alone."""
 

@@ -1,6 +1,9 @@
 """What holds without a GPU."""
 
+import importlib.metadata
 import importlib.resources
+import subprocess
+import sys
 
 import pytest
 import warpsmith
@@ -14,6 +17,15 @@ maps = open("/proc/self/maps").read()
 print("torch" in sys.modules, "libcuda" in maps, "libnvrtc" in maps, warpsmith.stats().compiled)
 """
     assert python(program) == "False False False 0"
+
+
+def test_the_wheel_has_the_command_and_extras_for_nvrtc():
+    wheel = importlib.metadata.distribution("warpsmith")
+    assert [it.name for it in wheel.entry_points.select(group="console_scripts")] == ["warpsmith"]
+    assert wheel.metadata.get_all("Provides-Extra") == ["cuda12", "cuda13"]
+    command = [sys.executable, "-m", "warpsmith"]
+    assert "prewarm" in subprocess.check_output([*command, "completions", "zsh"], text=True)
+    assert subprocess.run([*command, "compile", "nothing"], capture_output=True).returncode == 2
 
 
 def test_the_package_is_typed():

@@ -5,17 +5,6 @@ import warpsmith
 from warpsmith import moe
 
 
-@pytest.fixture
-def cpu(torch):
-    torch.set_default_device(None)
-    try:
-        warpsmith.emulate("gfx942")
-    except warpsmith.Error as error:
-        if not torch.cuda.is_available():
-            raise
-        pytest.skip(str(error))
-
-
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "gfx942", "gfx950"])
 def test_a_checkpoints_layer_runs_on_each_target(torch, cpu, fp8, calc_diff, target):
     warpsmith.emulate(target)

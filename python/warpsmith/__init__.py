@@ -9,14 +9,17 @@ from . import _native, engram, ep, moe, mxfp4
 from ._collectives import Collectives
 from ._gemm import ClampedSilu, LimitedSilu, gemm, pack, quantize, to_fnuz
 from ._group import Group
-from ._kernels import Stats, preload, stats
+from ._kernel import Kernel
 from ._native import Error, RankError, __version__
+from ._preload import Stats, preload, stats
+from ._support import why_unsupported
 
 __all__ = [
     "ClampedSilu",
     "Collectives",
     "Error",
     "Group",
+    "Kernel",
     "LimitedSilu",
     "RankError",
     "Stats",
@@ -30,8 +33,10 @@ __all__ = [
     "pack",
     "preload",
     "quantize",
+    "register_transformers",
     "stats",
     "to_fnuz",
+    "why_unsupported",
 ]
 
 
@@ -41,3 +46,10 @@ def emulate(target: str | None) -> None:
     It is for testing, not for speed. With None, which is the default, CPU tensors are refused.
     """
     _native.emulate(target)
+
+
+def register_transformers() -> None:
+    """Lets transformers' models take `experts_implementation="warpsmith"`."""
+    from ._transformers import register
+
+    register()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _native
 from ._group import Group, require_group
-from ._torch import require_counts, torch, values_of
+from ._torch import calls, is_compiling, link, require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -55,6 +55,7 @@ class Collectives:
         }
         self._group = require_group(group)
         self._native = _native.Collectives(group._native, group._like, settings)
+        self._link = link(self, group._like)
 
     @property
     def scratch_bytes(self) -> int:
@@ -69,7 +70,7 @@ class Collectives:
         `dtype` says what the bytes of uint8 tensors stand for, such as "e4m3b15".
         """
         out = input if out is None else out
-        self._native.all_reduce(input, out, dtype)
+        self._run("all_reduce", input, out, dtype)
         return out
 
     def all_gather(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -82,7 +83,7 @@ class Collectives:
             out = input.new_empty((first * self._group.size, *rest))
         if values_of("out", out).dtype != values_of("input", input).dtype:
             raise ValueError(f"out: must be {input.dtype}, not {out.dtype}")
-        self._native.all_gather(_as_known("input", input), _as_known("out", out))
+        self._run("all_gather", input, out, None)
         return out
 
     def reduce_scatter(
@@ -97,12 +98,27 @@ class Collectives:
             if first % size:
                 raise ValueError(f"input: must have a multiple of {size} rows, not {first}")
             out = input.new_empty((first // size, *rest))
-        self._native.reduce_scatter(input, out, dtype)
+        self._run("reduce_scatter", input, out, dtype)
         return out
 
     def barrier(self) -> None:
         """Later work on the stream waits until every rank has come here. The host does not wait."""
-        self._native.barrier(self._group._like)
+        if is_compiling():
+            calls().barrier(*self._link)
+        else:
+            self._native.barrier(self._group._like)
+
+    def _run(self, name: str, input: Tensor, out: Tensor, dtype: str | None) -> None:
+        if is_compiling():
+            calls().collective(name, *self._link, None if input is out else input, out, dtype)
+        else:
+            self._launch(name, input, out, dtype)
+
+    def _launch(self, name: str, input: Tensor, out: Tensor, dtype: str | None) -> None:
+        if name == "all_gather":
+            self._native.all_gather(_as_known("input", input), _as_known("out", out))
+        else:
+            getattr(self._native, name)(input, out, dtype)
 
 
 def _as_known(name: str, tensor: Tensor) -> Tensor:

@@ -4,8 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from . import _native
-from ._torch import Operand, Packed, Weights, new_operand, padded, result_type, torch, values_of
+from ._torch import (
+    Operand,
+    Packed,
+    Weights,
+    calls,
+    new_operand,
+    padded,
+    result_type,
+    torch,
+    values_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -74,7 +83,7 @@ def gemm(
     elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
         raise ValueError(f"out: must have out_dtype, {out_dtype}")
     epilogue, groups = (up, activation, bias, up_bias), (ends, row_ids, counts)
-    _native.gemm(a, b, out, epilogue, groups, expected_rows, (sms, batch_invariant))
+    calls().gemm(a, b, out, epilogue, groups, expected_rows, (sms, batch_invariant))
     return out
 
 
@@ -85,9 +94,9 @@ def quantize(x: Tensor, *, out: Operand | None = None, sms: int | None = None) -
     """
     if out is None:
         shape = values_of("x", x).shape
-        fp8 = torch().float8_e4m3fnuz if _native.takes_fnuz("x", x) else torch().float8_e4m3fn
+        fp8 = torch().float8_e4m3fnuz if calls().takes_fnuz("x", x) else torch().float8_e4m3fn
         out = new_operand(x, shape, fp8)
-    _native.quantize(x, out, sms)
+    calls().quantize(x, out, sms)
     return out
 
 
@@ -99,7 +108,7 @@ def pack(source: Tensor, *, out: Tensor | None = None) -> Tensor:
     """
     if out is None:
         out = padded(source, values_of("source", source).shape, source.dtype)
-    _native.pack(source, out)
+    calls().pack(source, out)
     return out
 
 
@@ -114,5 +123,5 @@ def to_fnuz(source: tuple[Tensor, Tensor], *, out: Operand | None = None) -> Ope
             raise TypeError("source: must be a (values, scales) pair")
         scales = torch().empty_like(values_of("scales of source", source[1]))
         out = padded(values, values.shape, torch().float8_e4m3fnuz), scales
-    _native.to_fnuz(source, out)
+    calls().to_fnuz(source, out)
     return out

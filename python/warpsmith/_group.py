@@ -81,6 +81,10 @@ class Group:
         memory = self._native.zeros(self._like, min(math.prod(extents) * dtype.itemsize, 1 << 62))
         return lend(memory, memory.address, extents, dtype, self.device)
 
+    def peers(self, tensor: torch.Tensor) -> object:
+        """A tensor of `zeros`, or a part of one, as the `Peers` argument of a `Kernel`."""
+        return _native.Peers(self._native, tensor)
+
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size} on {self.device})"
 

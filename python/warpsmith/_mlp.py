@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
 from ._gemm import Activation
-from ._torch import SCALE_BLOCK, Operand, Out, Packed, Weights, result_type, torch, values_of
+from ._torch import (
+    SCALE_BLOCK,
+    Operand,
+    Out,
+    Packed,
+    Weights,
+    calls,
+    is_compiling,
+    result_type,
+    torch,
+    values_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,14 +98,18 @@ class Mlp(NamedTuple):
         sms: int | None = None,
     ) -> Out | Tensor:
         """The result of a dense MLP. The arguments are those of a `Layer`."""
-        values = values_of("x", x)
         if out is None:
+            values = values_of("x", x)
             out = values.new_empty(values.shape, dtype=result_type(values))
-        if workspace is None:
-            size = self.workspace_bytes(values.shape[0] if values.dim() else 0)
-            workspace = values.new_empty(size, dtype=torch().uint8)
-        _native.mlp(self, x, out, workspace, (sms, batch_invariant))
+        if workspace is None and not is_compiling():
+            workspace = new_workspace(x, self.workspace_bytes)
+        calls().mlp(self, x, out, workspace, (sms, batch_invariant))
         return out
+
+
+def new_workspace(x: Operand, bytes_for: Callable[[int], int]) -> Tensor:
+    values = values_of("x", x)
+    return values.new_empty(bytes_for(values.shape[0] if values.dim() else 0), dtype=torch().uint8)
 
 
 def _scales_are_cut(values: Tensor, scales: Tensor, interleaved: bool) -> bool:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+from . import _native
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -37,6 +41,8 @@ Out = TypeVar("Out", bound="Operand")
 
 SCALE_BLOCK = 128
 _ROW_ALIGNMENT = 16
+# DLPack's kinds of device, and one for tensors with no memory.
+_META, _CPU, _CUDA, _ROCM = 0, 1, 2, 10
 
 
 def torch() -> ModuleType:
@@ -44,10 +50,46 @@ def torch() -> ModuleType:
     return sys.modules["torch"]
 
 
+def is_compiling() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
+
+
+def calls() -> Any:
+    """The native functions; or, under torch.compile, PyTorch ops that take the same arguments."""
+    if not is_compiling():
+        return _native
+    from . import _ops
+
+    return _ops
+
+
+class Link(NamedTuple):
+    """How a PyTorch op finds an object of several ranks.
+
+    Its ops all claim to write `order`, so that no compiler moves or drops one.
+    """
+
+    number: int
+    order: Tensor
+
+
+linked: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_numbers = itertools.count(2)
+
+
+def link(owner: object, like: Tensor) -> Link:
+    number = next(_numbers)
+    linked[number] = owner
+    return Link(number, like.new_empty(1))
+
+
 def values_of(name: str, operand: Weights) -> Tensor:
     values = operand[0] if isinstance(operand, tuple) and operand else operand
     if "torch" not in sys.modules or not isinstance(values, torch().Tensor):
-        raise TypeError(f"{name}: must be a torch tensor, not {type(values).__name__}")
+        kind = type(values).__name__
+        if hasattr(values, "__dlpack__"):
+            kind += ", unless the call is given its out and any workspace"
+        raise TypeError(f"{name}: must be a torch tensor, not {kind}")
     return values
 
 
@@ -57,20 +99,42 @@ def require_counts(least: int, **counts: object) -> None:
             raise ValueError(f"{name}: must be a whole number from {least} up, not {count!r}")
 
 
+def export(name: str, tensor: Any) -> object:
+    """The DLPack capsule of another library's tensor, which is then ready on the current stream."""
+    is_torch = "torch" in sys.modules and isinstance(tensor, torch().Tensor)
+    if is_torch or not hasattr(tensor, "__dlpack__"):
+        return None
+    kind, index = tensor.__dlpack_device__()
+    # For CUDA, the protocol calls the default stream 1.
+    stream = current_stream(index) or int(kind == _CUDA) if kind in (_CUDA, _ROCM) else None
+    try:
+        return tensor.__dlpack__(stream=stream)
+    except BufferError as refusal:
+        raise ValueError(f"{name}: cannot be shared: {refusal}") from None
+
+
 def describe(name: str, tensor: Tensor) -> tuple[int, int, int, str, Sequence[int], Sequence[int]]:
     """A tensor's DLPack device kind and index, address, dtype, shape and strides."""
     if values_of(name, tensor) is not tensor:
         raise TypeError(f"{name}: must be one tensor, without scales")
-    kind = {"cpu": 1, "cuda": 10 if torch().version.hip else 2}.get(tensor.device.type)
+    gpu = _ROCM if torch().version.hip else _CUDA
+    kind = {"meta": _META, "cpu": _CPU, "cuda": gpu}.get(tensor.device.type)
     if kind is None:
         raise ValueError(f"{name}: must be on a GPU, not on {tensor.device}")
     if tensor.layout != torch().strided:
         raise ValueError(f"{name}: must be a dense tensor, not {tensor.layout}")
-    index = tensor.device.index or 0
-    return kind, index, tensor.data_ptr(), str(tensor.dtype), tensor.shape, tensor.stride()
+    index, address = tensor.device.index or 0, tensor.data_ptr()
+    if kind == _META:
+        # Rules about overlap need each storage to lie apart.
+        base = (tensor.untyped_storage()._cdata // 16 % 4_194_301 + 1) << 40
+        address = base + tensor.storage_offset() * tensor.element_size()
+    return kind, index, address, str(tensor.dtype), tensor.shape, tensor.stride()
 
 
 def current_stream(device: int) -> int:
+    """PyTorch's, or the default one where that is not in use."""
+    if "torch" not in sys.modules or not torch().cuda.is_initialized():
+        return 0
     return int(torch().cuda.current_stream(device).cuda_stream)
 
 

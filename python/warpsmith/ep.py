@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 from . import _native
 from ._group import Group, lend, require_group
 from ._pending import Pending
-from ._torch import SCALE_BLOCK, Operand, new_operand, padded, require_counts, torch, values_of
+from ._torch import (
+    SCALE_BLOCK,
+    Operand,
+    link,
+    new_operand,
+    padded,
+    require_counts,
+    torch,
+    values_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -98,6 +107,7 @@ class Exchange:
             sms=sms,
         )
         self._native = _native.Exchange(group._native, group._like, sizes)
+        self._link = link(self, group._like)
         self.bytes, self.capacity = self._native.bytes_and_capacity()
         self._local_experts = experts * tp // group.size
         element = torch().bfloat16 if "bf" in str(dtype).lower() else torch().float16

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _native
 from ._checkpoint import Share
-from ._mlp import Mlp
-from ._torch import Operand, Out, new_operand, result_type, torch, values_of
+from ._mlp import Mlp, new_workspace
+from ._torch import Operand, Out, calls, is_compiling, new_operand, result_type, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
@@ -94,8 +94,10 @@ class Layer:
         self._own_routing = None if gate is None or router is None else ((gate, gate_bias), router)
         self._weighted, self._batch_invariant = weighted, batch_invariant
         self._share: Share | None = None
+        self._exchange = exchange
         # Refuses bad weights now, not at the first call.
-        self.workspace_bytes(0, 1)
+        if not is_compiling():
+            self.workspace_bytes(0, 1)
         if exchange is not None:
             options = None, batch_invariant
             _native.prepare(self._parts, self._own_routing, exchange.group._like, options)
@@ -181,20 +183,24 @@ class Layer:
             invalid_ids: One int32, which gains the number of other `ids` that name no expert.
             sms: The most multiprocessors to use. An exchange has its own limit.
         """
-        values = values_of("x", x)
         routing: _native.Routing
         if ids is not None and weights is not None:
-            routing, top_k = (ids, weights, invalid_ids), _slots("ids", ids)[1]
+            routing = ids, weights, invalid_ids
         elif ids is None and weights is None and self._own_routing is not None:
-            routing, top_k = self._own_routing, self._own_routing[1].top_k
+            routing = self._own_routing
         else:
             raise ValueError("ids and weights: must both be given, or neither if there is a router")
         if out is None:
+            values = values_of("x", x)
             out = values.new_empty(values.shape, dtype=result_type(values))
-        if workspace is None:
-            size = self.workspace_bytes(values.shape[0] if values.dim() else 0, top_k)
-            workspace = values.new_empty(size, dtype=torch().uint8)
         options = sms, self._batch_invariant
+        if is_compiling():
+            link = None if self._exchange is None else self._exchange._link
+            calls().layer(self._parts, x, routing, self._weighted, out, workspace, options, link)
+            return out
+        if workspace is None:
+            top_k = None if ids is None else _slots("ids", ids)[1]
+            workspace = new_workspace(x, lambda tokens: self.workspace_bytes(tokens, top_k))
         _native.layer(self._parts, x, routing, self._weighted, out, workspace, options)
         return out
 
@@ -220,7 +226,7 @@ def route(
             logits.new_empty(shape, dtype=torch().int32),
             logits.new_empty(shape, dtype=torch().float32),
         )
-    _native.route(router, logits, *out, sms)
+    calls().route(router, logits, *out, sms)
     return out
 
 
@@ -239,9 +245,9 @@ def sort(
     if out is None:
         shape, int32 = _slots("ids", ids), torch().int32
         out = ids.new_empty(shape, dtype=int32), ids.new_empty(experts, dtype=int32)
-    elif values_of("ends", out[1]).shape != (experts,):
+    elif hasattr(out[1], "shape") and tuple(out[1].shape) != (experts,):
         raise ValueError(f"ends: must have the shape [{experts}], not {list(out[1].shape)}")
-    _native.sort(ids, *out, invalid_ids, sms)
+    calls().sort(ids, *out, invalid_ids, sms)
     return out
 
 
@@ -259,7 +265,7 @@ def scatter(
         out = new_operand(values, (tokens * top_k, *values.shape[-1:]), out_dtype or values.dtype)
     elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
         raise ValueError(f"out: must have out_dtype, {out_dtype}")
-    _native.scatter(x, rows, out, sms)
+    calls().scatter(x, rows, out, sms)
     return out
 
 
@@ -279,5 +285,5 @@ def combine(
     if out is None:
         hidden = values_of("sorted", sorted).shape[-1:]
         out = sorted.new_empty((_slots("rows", rows)[0], *hidden))
-    _native.combine(sorted, rows, weights, shared, out, sms)
+    calls().combine(sorted, rows, weights, shared, out, sms)
     return out

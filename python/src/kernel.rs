@@ -1,0 +1,181 @@
+//! Users' kernels.
+
+use std::path::PathBuf;
+
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    types::{PyBool, PyDict, PyFloat, PyInt, PyString, PyTuple},
+};
+use warpsmith::{
+    DType,
+    kernel::{self, Argument, Parameters, Value},
+};
+
+use crate::{
+    Object,
+    group::Group,
+    tensor::{stream, view},
+    to_python,
+};
+
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Kernel(kernel::Kernel);
+
+/// A symmetric tensor, for a kernel that reaches the other ranks' copies.
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Peers {
+    group: Py<Group>,
+    tensor: Py<PyAny>,
+}
+
+#[pymethods]
+impl Peers {
+    #[new]
+    fn new(group: Py<Group>, tensor: Py<PyAny>) -> Self {
+        Self { group, tensor }
+    }
+}
+
+#[pymethods]
+impl Kernel {
+    #[staticmethod]
+    fn open(path: PathBuf) -> PyResult<Self> {
+        kernel::Kernel::open(path).map(Self).map_err(to_python)
+    }
+
+    #[staticmethod]
+    fn from_source(source: &str) -> PyResult<Self> {
+        kernel::Kernel::from_source(source).map(Self).map_err(to_python)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
+    #[pyo3(signature = (grid, /, *positional, **named))]
+    fn launch<'py>(
+        &self,
+        grid: &Object<'py>,
+        positional: &Bound<'py, PyTuple>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<()> {
+        let named =
+            named.into_iter().flatten().map(|(key, it)| Ok((key.cast_into::<PyString>()?, it)));
+        let named = named.collect::<PyResult<Vec<_>>>()?;
+        let mut given: Vec<_> = positional.iter().map(Some).collect();
+        given.resize(given.len().max(self.0.arguments().len()), None);
+        let mut settings = Vec::new();
+        for (name, value) in &named {
+            let name = name.to_str()?;
+            match self.0.arguments().position(|known| known == name) {
+                None => settings.push((name, setting(name, value)?)),
+                Some(index) if given[index].is_none() => given[index] = Some(value.clone()),
+                Some(_) => return Err(PyTypeError::new_err(format!("{name}: is given twice"))),
+            }
+        }
+        if given.len() > self.0.arguments().len() || given.iter().any(Option::is_none) {
+            let names = self.0.arguments().collect::<Vec<_>>().join(", ");
+            let count = given.iter().flatten().count();
+            return Err(PyTypeError::new_err(format!(
+                "the kernel's arguments are {names}; it was given {count}"
+            )));
+        }
+
+        let pairs = || self.0.arguments().zip(given.iter().flatten());
+        let arguments =
+            pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
+        let stream = pairs().zip(&arguments).find_map(|((name, it), argument)| match argument {
+            Argument::Tensor(_) => Some(stream(name, it, None)),
+            _ => Some(stream(name, it.cast::<Peers>().ok()?.get().tensor.bind(it.py()), None)),
+        });
+        let stream = stream.ok_or_else(|| {
+            PyTypeError::new_err("a kernel needs a tensor, to say which device it runs on")
+        })??;
+
+        let fixed = if grid.is_callable() { None } else { Some(extents(grid)?) };
+        let (function, mut raised) = (grid.as_unbound(), None);
+        let grid_of = |parameters: &Parameters| {
+            let call = || {
+                Python::attach(|py| extents(&function.bind(py).call1((dict(py, parameters)?,))?))
+            };
+            fixed.map_or_else(call, Ok).map_err(|error| {
+                raised = Some(error);
+                warpsmith::Error::Unavailable(String::new())
+            })
+        };
+        // SAFETY: the tensors live through the call. What the kernel does is its author's to vouch
+        // for, as with any native code that a Python program loads.
+        let launched =
+            grid.py().detach(|| unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) });
+        launched.map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+    }
+}
+
+fn refuse(name: &str, wanted: &str, given: &Object<'_>) -> PyErr {
+    let kind = given.get_type().name().map_or("that".into(), |name| name.to_string());
+    PyTypeError::new_err(format!("{name}: must be {wanted}, not {kind}"))
+}
+
+fn argument<'a>(name: &str, given: &'a Object<'_>) -> PyResult<Argument<'a>> {
+    if given.is_instance_of::<PyInt>() {
+        let too_large = |_| PyValueError::new_err(format!("{name}: must fit in 64 bits"));
+        return given.extract().map(Argument::Int).map_err(too_large);
+    }
+    if !given.is_instance_of::<PyFloat>() && given.hasattr(intern!(given.py(), "__dlpack__"))? {
+        return view(name, given).map(Argument::Tensor);
+    }
+    if let Ok(peers) = given.cast::<Peers>() {
+        let Peers { group, tensor } = peers.get();
+        return Ok(Argument::Peers(&group.get().0, view(name, tensor.bind(given.py()))?));
+    }
+    let whole = || given.extract().map(Argument::Int);
+    let number = if given.is_instance_of::<PyFloat>() { None } else { whole().ok() };
+    number
+        .or_else(|| given.extract().map(Argument::Float).ok())
+        .ok_or_else(|| refuse(name, "a tensor or a number", given))
+}
+
+fn setting(name: &str, given: &Object<'_>) -> PyResult<Value> {
+    if let Ok(flag) = given.cast::<PyBool>() {
+        return Ok(flag.is_true().into());
+    }
+    if let Ok(word) = given.cast::<PyString>() {
+        return Ok(Value::Word(word.to_str()?.to_owned().into()));
+    }
+    let dtype = || given.str().ok()?.to_str().ok()?.parse::<DType>().ok().map(Value::from);
+    let value = given.extract().map(Value::Int).ok().or_else(dtype);
+    value.ok_or_else(|| {
+        refuse(name, "an argument, or a parameter's whole number, bool, word or dtype", given)
+    })
+}
+
+fn dict<'py>(py: Python<'py>, parameters: &Parameters) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    for (name, value) in parameters.iter() {
+        match value {
+            Value::Int(number) => dict.set_item(name, number),
+            Value::Bool(flag) => dict.set_item(name, flag),
+            word => dict.set_item(name, word.to_string()),
+        }?;
+    }
+    Ok(dict)
+}
+
+fn extents(grid: &Object<'_>) -> PyResult<[usize; 3]> {
+    let listed = match grid.is_instance_of::<PyInt>() {
+        true => grid.extract().map(|blocks| vec![blocks]),
+        false => {
+            grid.extract::<Vec<usize>>().or_else(|_| grid.extract().map(|blocks| vec![blocks]))
+        }
+    };
+    match listed.as_deref() {
+        Ok(listed @ ([_] | [_, _] | [_, _, _])) => {
+            Ok([0, 1, 2].map(|axis| listed.get(axis).copied().unwrap_or(1)))
+        }
+        _ => Err(PyValueError::new_err(format!(
+            "grid: must be one to three whole numbers from 0 up, not {grid:?}"
+        ))),
+    }
+}

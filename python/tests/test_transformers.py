@@ -1,0 +1,98 @@
+"""Whole models of transformers, with their experts on Warpsmith."""
+
+import copy
+
+import pytest
+import warpsmith
+
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 64,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    },
+    "gpt_oss": {"num_local_experts": 4},
+}
+
+
+@pytest.fixture
+def model(torch):
+    transformers = pytest.importorskip("transformers")
+    warpsmith.register_transformers()
+
+    def make(family, dtype=torch.bfloat16, **changes):
+        config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+        made = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, experts_implementation="warpsmith"
+        )
+        for name, parameter in made.named_parameters():
+            if name.endswith("proj_bias"):
+                parameter.data.normal_(0, 0.5)
+        return made.eval()
+
+    return make
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_those_of_the_eager_experts(torch, model, family):
+    ours, tokens = model(family), torch.randint(64, (2, 9))
+    eager = copy.deepcopy(ours)
+    eager.set_experts_implementation("eager")
+
+    # A rounding could tip a router, so both take the experts that the first model chose.
+    chosen, hooks = (
+        [],
+        {
+            ours: lambda _, given: chosen.append(given[1:]),
+            eager: lambda _, given: (given[0], *chosen.pop(0)),
+        },
+    )
+    for it, hook in hooks.items():
+        for layer in it.model.layers:
+            layer.mlp.experts.register_forward_pre_hook(hook)
+    with torch.inference_mode():
+        got, expected = (it(tokens).logits.float() for it in hooks)
+    assert not torch.equal(got, expected), "both ran the same experts"
+    assert (got - expected).abs().max() < 2**-5 * expected.abs().max()
+    assert (got - expected).norm() < 2**-6 * expected.norm()
+    for (name, value), same in zip(
+        ours.state_dict().items(), eager.state_dict().values(), strict=True
+    ):
+        assert torch.equal(value, same), name
+
+
+def test_experts_compile_whole_and_see_new_weights(torch, model):
+    experts = model("gpt_oss").model.layers[0].mlp.experts
+    given = torch.randn(5, 128).bfloat16(), torch.randint(5, (5, 2)), torch.rand(5, 2).bfloat16()
+    with torch.no_grad():
+        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")(*given)
+        assert torch.equal(compiled, experts(*given)) and compiled.any()
+        experts.down_proj.zero_()
+        experts.down_proj_bias.zero_()
+        assert not experts(*given).any()
+
+
+def test_what_it_cannot_run_is_refused(torch, model):
+    tokens = torch.randint(64, (1, 3))
+    with pytest.raises(ValueError, match="not torch.float32"):
+        model("mixtral", torch.float32)(tokens)
+    with pytest.raises(NotImplementedError, match="not ReLU"):
+        model("mixtral", hidden_act="relu")(tokens)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        model("mixtral")(tokens).logits.sum().backward()
