@@ -26,6 +26,8 @@ use crate::{
 const STACK_BYTES: usize = 256 << 10;
 /// Threads that only poll may be waiting for a launch on another host thread, for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// And for so many rounds, as a busy host can let that time pass without running them.
+const PATIENT_ROUNDS: u32 = 100;
 
 /// Part of one mapping: a mapping for each fiber would exhaust the system's.
 struct Slab(Region);
@@ -186,7 +188,7 @@ impl<'a> Scheduler<'a> {
     }
 
     fn run(&mut self) -> Result<()> {
-        let mut last_progress = (0, Instant::now());
+        let (mut last_progress, mut idle_rounds) = ((0, Instant::now()), 0u32);
         loop {
             let machine = self.machine();
             // Now and then a copy is early, so that code cannot rely on its being late either.
@@ -202,15 +204,17 @@ impl<'a> Scheduler<'a> {
                     .map_err(|fault| format!("{} {fault}", self.machine().describe(thread)))?;
             } else if machine.polling.is_empty()
                 || (machine.progress == last_progress.0
+                    && idle_rounds > PATIENT_ROUNDS
                     && last_progress.1.elapsed() > PATIENCE
                     && !machine.watches_clock)
             {
                 return deadlock(machine).map_or(Ok(()), Err);
             } else {
                 if machine.progress == last_progress.0 {
+                    idle_rounds = idle_rounds.saturating_add(1);
                     std::thread::yield_now();
                 } else {
-                    last_progress = (machine.progress, Instant::now());
+                    (last_progress, idle_rounds) = ((machine.progress, Instant::now()), 0);
                 }
                 std::mem::swap(&mut machine.ready, &mut machine.polling);
             }

@@ -13,6 +13,7 @@ mod lower;
 mod machine;
 mod memory;
 mod models;
+mod nccl;
 mod site;
 
 use std::{

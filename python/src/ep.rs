@@ -28,6 +28,7 @@ pub struct Sizes {
     dtype: String,
     tp: usize,
     capacity: Option<usize>,
+    node_capacity: Option<usize>,
     sms: Option<usize>,
     fused: Option<bool>,
 }
@@ -37,14 +38,15 @@ impl Sizes {
         let options = ep::Options::new(self.experts, self.top_k, self.hidden, self.max_tokens);
         let options = options.dtype(self.dtype.parse()?).tp(self.tp);
         let options = self.capacity.into_iter().fold(options, ep::Options::capacity);
+        let options = self.node_capacity.into_iter().fold(options, ep::Options::node_capacity);
         let options = self.fused.into_iter().fold(options, ep::Options::fused);
         Ok(self.sms.into_iter().fold(options, ep::Options::sms))
     }
 }
 
 #[pyfunction]
-pub fn exchange_bytes(sizes: Sizes, ranks: usize) -> PyResult<usize> {
-    sizes.options().and_then(|options| options.bytes(ranks)).map_err(to_python)
+pub fn exchange_bytes(sizes: Sizes, ranks: usize, nodes: usize) -> PyResult<usize> {
+    sizes.options().and_then(|options| options.bytes(ranks, nodes)).map_err(to_python)
 }
 
 type Rest = Box<dyn FnOnce(&Stream) -> warpsmith::Result<()> + Send>;

@@ -65,8 +65,8 @@ impl Group {
         Ok(groups.map_err(to_python)?.into_iter().map(|it| Self(it.into())).collect())
     }
 
-    fn rank_and_size(&self) -> (usize, usize) {
-        (self.0.rank(), self.0.size())
+    fn rank_size_and_nodes(&self) -> (usize, usize, usize) {
+        (self.0.rank(), self.0.size(), self.0.nodes())
     }
 
     fn check(&self) -> PyResult<()> {

@@ -17,19 +17,20 @@ Device: TypeAlias = "torch.device | str | int"
 
 
 class Group:
-    """One rank's part in a group of 1 to 16 on one machine. Ranks may share a GPU.
+    """One rank's part in a group of 1 to 256, with up to 16 on each node. Ranks may share a GPU.
 
     Whatever is made from a group, all its ranks make together and in the same order.
 
     Args:
-        ranks: A torch.distributed process group, or an mpi4py communicator. It is used for one
-            all-gather. Default: torch.distributed's default group.
+        ranks: A torch.distributed process group, or an mpi4py communicator. It is used only
+            while the group forms. Default: torch.distributed's default group.
         deadline: Seconds that a kernel waits for another rank, after which `check` raises.
         setup_deadline: Seconds that the host waits, during which others may be compiling.
 
     Attributes:
         rank: This rank's number, from zero.
         size: The number of ranks.
+        nodes: The number of nodes. Each has the same number of consecutive ranks.
         device: This rank's device.
     """
 
@@ -58,7 +59,7 @@ class Group:
 
     def _adopt(self, native: _native.Group, like: torch.Tensor) -> None:
         self._native, self._like = native, like
-        self.rank, self.size = native.rank_and_size()
+        self.rank, self.size, self.nodes = native.rank_size_and_nodes()
         self.device = like.device
 
     def check(self) -> None:
@@ -70,7 +71,7 @@ class Group:
         self._native.check()
 
     def zeros(self, shape: int | Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
-        """A symmetric tensor, whose copies on the other ranks ops can reach directly.
+        """A symmetric tensor, whose copies on the ranks of this node ops can reach directly.
 
         It takes whole pages, of 2 MiB on NVIDIA GPUs, and freeing it waits for the device. So make
         a few large ones at the start, and use parts of them.

@@ -18,10 +18,13 @@ __all__ = ["Pending", "Table"]
 class Table:
     """One rank's access to a table of zeros. Index `i` is row `i % rows` of rank `i // rows`.
 
+    On one node a fetch is one-sided. On several it is collective: all ranks make it, each with the
+    same number of indices.
+
     Args:
         rows: On each rank.
         columns: They make a multiple of 4 bytes.
-        memory: Host memory that all ranks map, or each shard on its rank's GPU.
+        memory: Host memory that a node's ranks map, or each shard on its rank's GPU.
     """
 
     def __init__(

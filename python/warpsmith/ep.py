@@ -71,9 +71,12 @@ class Exchange:
         dtype: bfloat16 or float16.
         tp: Consecutive ranks that hold shards of the same experts.
         capacity: Makes room for only so many rows, in the contiguous form. More fail the group.
+        node_capacity: Makes room for only so many of a rank's tokens to go to any one node, which
+            shortens the messages between nodes. More fail the group.
         sms: The most multiprocessors to use.
         fused: Makes a layer run as one kernel, or as four, where it would choose by itself. With
-            True the exchange takes much less memory, but offers nothing else.
+            True the exchange takes much less memory, but offers nothing else. On several nodes
+            the layer always runs in stages.
 
     Attributes:
         bytes: The device memory that it holds.
@@ -91,6 +94,7 @@ class Exchange:
         dtype: dtype | str = "bfloat16",
         tp: int = 1,
         capacity: int | None = None,
+        node_capacity: int | None = None,
         sms: int | None = None,
         fused: bool | None = None,
     ) -> None:
@@ -104,6 +108,7 @@ class Exchange:
             max_tokens=max_tokens,
             tp=tp,
             capacity=capacity,
+            node_capacity=node_capacity,
             sms=sms,
         )
         self._native = _native.Exchange(group._native, group._like, sizes)
@@ -123,16 +128,18 @@ class Exchange:
     def bytes_for(
         ranks: int,
         *,
+        nodes: int = 1,
         experts: int,
         top_k: int,
         hidden: int,
         max_tokens: int,
         tp: int = 1,
         capacity: int | None = None,
+        node_capacity: int | None = None,
         fused: bool | None = None,
     ) -> int:
         """The device memory that such an exchange will hold on each rank."""
-        require_counts(1, ranks=ranks)
+        require_counts(1, ranks=ranks, nodes=nodes)
         sizes = _sizes(
             "bfloat16",
             fused,
@@ -142,9 +149,10 @@ class Exchange:
             max_tokens=max_tokens,
             tp=tp,
             capacity=capacity,
+            node_capacity=node_capacity,
             sms=None,
         )
-        return _native.exchange_bytes(sizes, ranks)
+        return _native.exchange_bytes(sizes, ranks, nodes)
 
     def area(self, *, contiguous: bool = False) -> Tensor:
         """Where the experts can write their results so that a combine need not copy them.
@@ -215,9 +223,9 @@ class Exchange:
             expert_map: int32 [any]: the expert that serves each id, or -1 for none.
             invalid_ids: One int32, which gains the number of other ids that name no expert.
             received: int32 [local experts], which gains each expert's rows.
-            waited: int64 [ranks], which gains the nanoseconds spent waiting for each.
+            waited: int64 [ranks], which gains the nanoseconds spent waiting for each of this node.
             masked: int32 [ranks]. A rank whose entry is not zero is left out, and one that misses
-                the deadline gets a 1 there instead of failing the group.
+                the deadline gets a 1 there instead of failing the group. Only on one node.
             split: Only sends. Other work can run before the rest, but no call of this exchange.
         """
         if cast not in (None, "fp8", "fp8_rounded", "fp8_ue8m0"):
@@ -304,7 +312,7 @@ class Exchange:
 
 def _sizes(dtype: dtype | str, fused: bool | None, **counts: int | None) -> dict[str, object]:
     for name, count in counts.items():
-        if count is not None or name not in ("capacity", "sms"):
+        if count is not None or name not in ("capacity", "node_capacity", "sms"):
             require_counts(1, **{name: count})
     return {**counts, "dtype": str(dtype), "fused": fused}
 

@@ -5,23 +5,28 @@ use fastrand::Rng;
 use super::{
     Case, Outcome, ensure,
     host::Host,
+    nodes::describe,
     placed::{Placed, Placement},
-    ranks::{self, on_ranks},
+    ranks::{self, on_nodes},
 };
 use crate::{
     DType, Device, Tensor,
     engram::{Fetch, Memory, Table},
+    group::Topology,
 };
 
-const RANKS: usize = 3;
 const ROWS: usize = 101;
 const WORDS: usize = 2;
+/// So few that a fetch between nodes goes in parts.
+const BOX_BYTES: usize = 64 << 10;
 
 pub(super) fn cases() -> Vec<Case> {
     let case = |(memory, dtype, columns): (Memory, DType, usize)| {
         let name = format!("engram {columns} {dtype} in {memory:?} memory");
-        Case::new(name, move |stream, rng| run(stream.device(), rng, memory, dtype, columns))
-            .alone_on_gpu()
+        Case::new(name, move |stream, rng| {
+            run(stream.device(), rng, Topology::one_node(3), memory, dtype, columns)
+        })
+        .alone_on_gpu()
     };
     [
         (Memory::Host, DType::Bf16, 128),
@@ -32,16 +37,36 @@ pub(super) fn cases() -> Vec<Case> {
     .into()
 }
 
-fn run(device: &Device, rng: &mut Rng, memory: Memory, dtype: DType, columns: usize) -> Outcome {
+pub(super) fn cases_on_nodes() -> [Case; 2] {
+    [(3, 2, Memory::Host, DType::E4m3fn, 12), (2, 2, Memory::Gpu, DType::Bf16, 128)].map(
+        |(nodes, node_size, memory, dtype, columns)| {
+            let topology = Topology { nodes, node_size };
+            let name = format!("{} engram in {memory:?} memory", describe(topology));
+            Case::new(name, move |stream, rng| {
+                run(stream.device(), rng, topology, memory, dtype, columns)
+            })
+        },
+    )
+}
+
+fn run(
+    device: &Device,
+    rng: &mut Rng,
+    topology: Topology,
+    memory: Memory,
+    dtype: DType,
+    columns: usize,
+) -> Outcome {
     let (row_bytes, seed) = (columns * dtype.size(), rng.u64(..));
-    let mut rows = vec![0; RANKS * ROWS * row_bytes];
+    let all_rows = topology.ranks() * ROWS;
+    let mut rows = vec![0; all_rows * row_bytes];
     rng.fill(&mut rows);
-    let scales = Host::normal(rng, DType::Fp32, &[RANKS * ROWS, WORDS], 1.0);
-    on_ranks(device, RANKS, ranks::deadlines(device), |group, stream| {
-        let table = Table::new(group, stream, dtype, [ROWS, columns], memory)?;
+    let scales = Host::normal(rng, DType::Fp32, &[all_rows, WORDS], 1.0);
+    on_nodes(device, topology, ranks::deadlines(device), |group, stream| {
+        let table = Table::with_boxes(group, stream, dtype, [ROWS, columns], memory, BOX_BYTES)?;
         let shard = Tensor::zeros(stream, dtype, &[ROWS, columns])?;
         shard.write_bytes(stream, &rows[group.rank() * ROWS * row_bytes..][..ROWS * row_bytes])?;
-        for part in [0..40 * group.rank(), 40 * group.rank()..ROWS] {
+        for part in [0..group.rank() % 3 * 40, group.rank() % 3 * 40..ROWS] {
             table.write(stream, part.start, shard.view().slice(0, part)?)?;
         }
         let all_scales = Placed::new(stream, &scales, Placement::Padded)?;
@@ -52,8 +77,8 @@ fn run(device: &Device, rng: &mut Rng, memory: Memory, dtype: DType, columns: us
         {
             let far = if index_type == DType::Int64 { 2f64.powi(32) } else { i32::MAX.into() };
             let indices = Host::generate(index_type, &[tokens, entries], || {
-                match rng.usize(..RANKS * ROWS + 30) {
-                    index if index <= RANKS * ROWS => index as f64,
+                match rng.usize(..all_rows + 30) {
+                    index if index <= all_rows => index as f64,
                     other => [-1.0, far][other % 2],
                 }
             });
@@ -77,9 +102,8 @@ fn run(device: &Device, rng: &mut Rng, memory: Memory, dtype: DType, columns: us
                 }
             }
 
-            let found = |index: f64| {
-                (0.0..(RANKS * ROWS) as f64).contains(&index).then_some(index as usize)
-            };
+            let found =
+                |index: f64| (0.0..all_rows as f64).contains(&index).then_some(index as usize);
             let row = |index| {
                 found(index)
                     .map_or(vec![0; row_bytes], |it| rows[it * row_bytes..][..row_bytes].into())

@@ -11,6 +11,7 @@ mod invariance;
 mod layer;
 pub(crate) mod mlp;
 mod mxfp4;
+pub(crate) mod nodes;
 pub(crate) mod placed;
 pub(crate) mod product;
 pub(crate) mod ranks;

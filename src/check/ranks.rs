@@ -1,9 +1,14 @@
 //! Runs the ranks of a group as threads.
 
-use std::{panic, thread, time::Duration};
+use std::{
+    panic,
+    sync::{Barrier, Mutex, PoisonError},
+    thread,
+    time::Duration,
+};
 
 use super::{Failure, Outcome};
-use crate::{Deadlines, Device, Error, Group, Stream, view::DeviceId};
+use crate::{Deadlines, Device, Error, Group, Result, Stream, group::Topology, view::DeviceId};
 
 pub(crate) fn is_emulated(device: &Device) -> bool {
     matches!(device.facts().id, DeviceId::Emulator(_))
@@ -23,6 +28,33 @@ pub(crate) fn on_ranks<T: Send>(
     on_devices(&vec![device.clone(); ranks], deadlines, |group, stream| body(group, stream))
 }
 
+/// The same on pretended nodes, of which only the emulator can have several.
+pub(crate) fn on_nodes<T: Send>(
+    device: &Device,
+    topology: Topology,
+    deadlines: Deadlines,
+    body: impl Fn(&Group, &Stream) -> Outcome<T> + Sync,
+) -> Outcome<Vec<T>> {
+    let ranks = topology.ranks();
+    if topology.is_one_node() {
+        return on_ranks(device, ranks, deadlines, body);
+    }
+    let (barrier, said) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
+    let all_gather = |rank: usize, own: &[u8]| {
+        let said = || said.lock().unwrap_or_else(PoisonError::into_inner);
+        barrier.wait();
+        said()[rank] = own.into();
+        barrier.wait();
+        Ok(said().clone())
+    };
+    let join = |rank: usize| {
+        let node = (rank / topology.node_size).to_string();
+        move || Group::on_node(node, device, deadlines, |own| all_gather(rank, own))
+    };
+    let streams = (0..ranks).map(|_| Stream::new(device)).collect::<Result<_>>()?;
+    on_threads((0..ranks).map(join), streams, |group, stream| body(group, stream))
+}
+
 /// Each rank's result. Of several failures it gives one that is not the echo of another.
 pub(crate) fn on_devices<T: Send>(
     devices: &[Device],
@@ -30,15 +62,23 @@ pub(crate) fn on_devices<T: Send>(
     body: impl Fn(&Group, &mut Stream) -> Outcome<T> + Sync,
 ) -> Outcome<Vec<T>> {
     let groups = Group::of_threads(devices, deadlines)?;
-    let mut streams = devices.iter().map(Stream::new).collect::<Result<Vec<_>, _>>()?;
+    let streams = devices.iter().map(Stream::new).collect::<Result<_>>()?;
+    on_threads(groups.into_iter().map(|group| || Ok(group)), streams, body)
+}
+
+fn on_threads<T: Send, Join: FnOnce() -> Result<Group> + Send>(
+    joins: impl Iterator<Item = Join>,
+    mut streams: Vec<Stream>,
+    body: impl Fn(&Group, &mut Stream) -> Outcome<T> + Sync,
+) -> Outcome<Vec<T>> {
     let mut outcomes: Vec<Outcome<T>> = thread::scope(|scope| {
         let body = &body;
-        let start = |(group, stream): (Group, _)| {
+        let start = |(join, stream): (Join, _)| {
             thread::Builder::new()
                 .stack_size(crate::parallel::STACK_BYTES)
-                .spawn_scoped(scope, move || body(&group, stream))
+                .spawn_scoped(scope, move || body(&join()?, stream))
         };
-        let threads: Vec<_> = groups.into_iter().zip(&mut streams).map(start).collect();
+        let threads: Vec<_> = joins.zip(&mut streams).map(start).collect();
         let end = |thread: std::io::Result<thread::ScopedJoinHandle<'_, Outcome<T>>>| match thread {
             Ok(thread) => thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
             Err(error) => {

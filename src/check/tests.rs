@@ -4,9 +4,13 @@ use super::{Case, Failure, Machine, cases, reference::Expected, run};
 use crate::{
     DType, Target,
     cache::{Disk, Entry},
+    collective::{Accumulation, algorithm},
     compiler::{Compiler, disassemble, locate::Kind},
     device::imaginary::recorder,
-    jit::Builder,
+    engram::relay,
+    ep::{Options, plan::Planner},
+    group::Topology,
+    jit::{Builder, Variant},
     parallel,
     target::MainLoop,
     template::Value,
@@ -36,6 +40,11 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
         Err(Failure::Wrong(_)) => {}
         other => faults.lock().unwrap().push(format!("{}: {other:?}", case.name)),
     });
+
+    let of_nodes = between_nodes()
+        .into_iter()
+        .filter(|_| nvrtc == 13 && machine.main_loop == machine.target.main_loop());
+    device.kernels().get(device.backend(), Vec::from_iter(of_nodes).iter()).unwrap();
 
     let flaws = parallel::map(&entries(folder.path()), parallel::cores(), |entry| {
         let made = &entry.description;
@@ -67,6 +76,23 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
     let mut faults = faults.into_inner().unwrap();
     faults.extend(flaws.into_iter().flatten());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// Only the emulator has cases for these.
+fn between_nodes() -> Vec<Variant> {
+    let [small, large] = [(2, 2), (32, 8)].map(|(nodes, node_size)| Topology { nodes, node_size });
+    let widest = Topology { nodes: 4, node_size: 16 };
+    let sums = |topology, dtypes: &[DType]| {
+        algorithm::variants(topology, dtypes, Accumulation::Fp32, false)
+    };
+    [
+        Planner::variants(Options::new(256, 8, 7168, 128), large),
+        Planner::variants(Options::new(1024, 32, 2880, 128).tp(2).dtype(DType::Fp16), small),
+        sums(large, &[DType::Bf16, DType::E4m3fnuz]),
+        sums(widest, &[DType::Int32, DType::E4m3fn]),
+        relay::variants(256).into(),
+    ]
+    .concat()
 }
 
 /// AMD's compiler can leave a frame for a spill that it has then done without.
@@ -133,7 +159,8 @@ compile_tests! {
 
 #[test]
 fn cases_have_distinct_names() {
-    let cases = cases(Machine::new(Target::Sm90a));
+    let machine = Machine::new(Target::Sm90a);
+    let cases = Vec::from_iter(cases(machine).into_iter().chain(super::nodes::cases(machine)));
     assert_eq!(cases.iter().map(|case| &case.name).collect::<HashSet<_>>().len(), cases.len());
 }
 

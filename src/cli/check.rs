@@ -37,10 +37,16 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let options = &arguments.device;
-    let target =
-        options.named_target().map_or_else(|| options.open().map(|device| device.target()), Ok)?;
+    let (target, is_emulated) = match options.named_target() {
+        Some(target) => (target, true),
+        None => {
+            options.open().map(|device| (device.target(), check::ranks::is_emulated(&device)))?
+        }
+    };
     let main_loop = trial::preferred(target);
-    let mut cases = check::cases(Machine { target, main_loop });
+    let machine = Machine { target, main_loop };
+    let mut cases = check::cases(machine);
+    cases.extend(is_emulated.then(|| check::nodes::cases(machine)).into_iter().flatten());
     cases.retain(|case| {
         case.name.contains(&arguments.filter) && (case.in_cover || !arguments.pairwise)
     });

@@ -16,8 +16,10 @@ use crate::{
         Facts,
         cuda::{self, driver},
         emulator, hip,
+        nccl::Nccl,
     },
     jit::{Builder, Settings, settings},
+    view::DeviceId,
 };
 
 /// A finding, as a line and as JSON.
@@ -37,6 +39,7 @@ pub(super) fn run() -> Report {
             "disassemblers",
             [Target::Sm90a, Target::Gfx942].map(|target| file(disassembler(target))).into(),
         ),
+        ("nccl", vec![nccl()]),
         ("emulator", vec![file(emulator::locate())]),
         (
             "cache",
@@ -102,6 +105,16 @@ fn compilers() -> Vec<Finding> {
     found
         .chain(chosen.iter().filter_map(|(_, chosen)| chosen.as_ref().err().map(problem)))
         .collect()
+}
+
+/// RCCL, if the GPUs are AMD's.
+fn nccl() -> Finding {
+    let is_amd = driver::device_count().is_err() && hip::device_count().is_ok();
+    let found = Nccl::open_for(if is_amd { DeviceId::Hip(0) } else { DeviceId::Cuda(0) });
+    found.map_or_else(problem, |Nccl { version, path, .. }| {
+        let path = path.display().to_string();
+        (format!("{version} at {path}"), json!({ "version": version, "path": path }))
+    })
 }
 
 fn file(found: Result<PathBuf>) -> Finding {

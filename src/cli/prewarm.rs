@@ -19,6 +19,7 @@ use crate::{
     Error, Model, Result, Target,
     cache::{Id, Maker, bundle::Writer},
     check::{Failure, Outcome},
+    device::sharing,
     jit::{Builder, Built, Origin, identify},
     model::{
         MAX_RANKS, MAX_TOKENS,
@@ -45,6 +46,9 @@ pub(super) struct Arguments {
     /// Ranks that share out each expert's channels; a list builds for each [default: 1].
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = from_one_to(MAX_RANKS as u64))]
     tp: Vec<usize>,
+    /// Ranks on each node, for groups that have more [default: 8].
+    #[arg(long, value_name = "N", value_parser = from_one_to(sharing::MAX_RANKS as u64))]
+    node_size: Option<usize>,
     /// The most tokens that one rank brings to a call [default: 8192].
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_TOKENS as u64))]
     max_tokens: Option<usize>,
@@ -137,6 +141,7 @@ fn list(arguments: &Arguments) -> Result<List> {
         max_tokens: arguments.max_tokens,
         ep: arguments.ep.clone(),
         tp: arguments.tp.clone(),
+        node_size: arguments.node_size,
         is_batch_invariant: arguments.batch_invariant,
     };
     let mut list = List::default();

@@ -199,7 +199,7 @@ const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
 /// Where NVIDIA's CUDA 13 and CUDA 12 wheels unpack.
 fn wheels(packages: &Path) -> impl Iterator<Item = PathBuf> {
-    ["nvidia/cu13", "nvidia/cuda_nvrtc"]
+    ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/nccl"]
         .into_iter()
         .map(|wheel| packages.join(wheel))
         .filter(|wheel| wheel.is_dir())

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    Argument, Backend, Facts, Function, Grid, Handle, Rows,
-    sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
+    Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows,
+    sharing::{Binder, HOST_WORDS, Link, Mapping, Release, Sharing, Ticket},
 };
 use crate::{
     Error, Result, Target,
@@ -79,9 +79,9 @@ impl Sharing for Imaginary {
         Ok(Box::new(|_| mapping))
     }
 
-    fn host_word(&self) -> Result<Mapping> {
-        let mut word = vec![0u64];
-        Ok(Mapping::new(word.as_mut_ptr() as u64, [Release::new(move || drop(word))]))
+    fn host_words(&self) -> Result<Mapping> {
+        let mut words = vec![0u64; HOST_WORDS];
+        Ok(Mapping::new(words.as_mut_ptr() as u64, [Release::new(move || drop(words))]))
     }
 }
 
@@ -155,6 +155,10 @@ impl Backend for Imaginary {
         let kernel = record.loaded[function.handle.0].0.clone();
         record.launches.push((kernel, grid));
         Ok(())
+    }
+
+    unsafe fn call_library(&self, _: Handle, _: LibraryCall) -> Result<()> {
+        Err(Error::argument("device", "is imaginary, and cannot reach other nodes"))
     }
 
     unsafe fn is_capturing(&self, _: Handle) -> Result<bool> {

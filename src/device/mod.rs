@@ -5,11 +5,12 @@ pub(crate) mod emulator;
 pub(crate) mod hip;
 pub(crate) mod imaginary;
 mod launch;
+pub(crate) mod nccl;
 pub(crate) mod sharing;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 pub(crate) use self::launch::{
     Argument, Grid, RawPeers, RawSymmetric, RawTensor, RawView, TensorMap,
@@ -51,6 +52,9 @@ impl Rows {
     }
 }
 
+/// Another library's work on the stream that it is given.
+pub(crate) type LibraryCall = Arc<dyn Fn(Handle) -> Result<()> + Send + Sync>;
+
 /// Any thread may call these, whatever device it has current.
 ///
 /// # Safety of the `unsafe` methods
@@ -89,6 +93,9 @@ pub(crate) trait Backend: sharing::Sharing + Send + Sync {
         grid: Grid,
         arguments: &[Argument],
     ) -> Result<()>;
+
+    /// Makes the call with this device current. A graph of the stream repeats its work.
+    unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()>;
 
     /// Runs `work`, which may allocate and wait for its own streams while another is captured.
     fn beside_capture(&self, work: &mut dyn FnMut()) {

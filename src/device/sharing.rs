@@ -10,6 +10,8 @@ use crate::{Error, Result};
 /// The most ranks that map each other's memory. Kernels have a constant of the same name.
 pub(crate) const MAX_RANKS: usize = 16;
 
+pub(crate) const HOST_WORDS: usize = 512;
+
 /// What lets another rank map some memory.
 #[derive(Debug, Default)]
 pub(crate) struct Ticket {
@@ -111,8 +113,8 @@ pub(crate) trait Sharing {
         Ok(Mapping::new(memory.as_mut_ptr() as u64, [Release::new(move || drop(memory))]))
     }
 
-    /// Eight aligned bytes of host memory, which have the same address on the device.
-    fn host_word(&self) -> Result<Mapping>;
+    /// [`HOST_WORDS`] of 64 bits in host memory, which have the same address on the device.
+    fn host_words(&self) -> Result<Mapping>;
 }
 
 fn no_multicast() -> Error {

@@ -3,7 +3,7 @@
 use std::env;
 
 use super::{
-    Deadlines, Group, check_size,
+    Deadlines, Group, Topology,
     mesh::{Address, Mesh},
 };
 use crate::{Device, Error, Result, error::require};
@@ -41,8 +41,12 @@ impl Launched {
             // Schedulers set the first two for jobs of one process as well, but not the third.
             let Some(local) = number(local_name)? else { continue };
             let Some((rank, ranks)) = number(rank_name)?.zip(number(size_name)?) else { continue };
-            require!(local == ranks, size_name, "is {ranks}, but only {local} are on this machine");
-            check_size(ranks)?;
+            require!(
+                local == ranks,
+                size_name,
+                "is {ranks}, but only {local} are on this machine; the command runs on one node"
+            );
+            Topology::new(ranks, 1)?;
             require!(rank < ranks, rank_name, "must be under {ranks}, not {rank}");
             return Ok(Some(Self { rank, ranks }));
         }

@@ -1,4 +1,4 @@
-//! Symmetric memory: every rank has a copy of the same size, and maps all the others.
+//! Symmetric memory: every rank has a copy of the same size, and maps the others of its node.
 
 use std::sync::{Arc, MutexGuard, PoisonError, Weak};
 
@@ -15,7 +15,7 @@ use crate::{
 
 pub(crate) struct Region {
     pub raw: RawSymmetric,
-    rank: usize,
+    local_rank: usize,
     _mappings: Vec<Mapping>,
 }
 
@@ -23,7 +23,7 @@ impl Region {
     /// Fills part of this rank's copy, and waits.
     pub fn fill(&self, stream: &Stream, bytes: std::ops::Range<usize>, byte: u8) -> Result<()> {
         assert!(bytes.end as u64 <= self.raw.span);
-        let rows = Rows::one(self.raw.copies[self.rank] + bytes.start as u64, bytes.len());
+        let rows = Rows::one(self.raw.copies[self.local_rank] + bytes.start as u64, bytes.len());
         // SAFETY: the bytes lie in this rank's copy, and the fill ends before `self` does.
         unsafe { stream.device().backend().fill(stream.handle(), rows, byte)? };
         stream.synchronize()
@@ -47,15 +47,17 @@ pub(crate) struct Located {
 }
 
 impl Group {
-    /// A symmetric tensor of zeros. Ops read and write the other ranks' copies of it, and of its
-    /// parts, without passing through their scratch. It takes whole pages, of 2 MiB on NVIDIA GPUs.
+    /// A symmetric tensor of zeros. On one node, ops read and write the other ranks' copies of it,
+    /// and of its parts, without passing through their scratch.
+    ///
+    /// It takes whole pages, of 2 MiB on NVIDIA GPUs.
     pub fn zeros(&self, stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let step = "making a tensor";
         let view = TensorView::new(self.device().facts().id, 0, dtype, shape, None);
         let mut view = self.together(step, self.check_stream(stream).and(view))?;
         self.agree(step, &[("dtype", dtype.to_string()), ("shape", format!("{shape:?}"))])?;
         let region = self.allocate(stream, view.span(), false, self.has_multicast())?;
-        view.address = region.raw.copies[self.rank()];
+        view.address = region.raw.copies[self.local_rank()];
         let mut registry = self.registry();
         registry.made += 1;
         let entry = (registry.made, region.raw, Arc::downgrade(&region));
@@ -77,7 +79,7 @@ impl Group {
     /// Where `view` lies, if it is in a tensor of [`Self::zeros`].
     pub(crate) fn locate(&self, view: &TensorView<'_>) -> Option<Located> {
         self.registry().live.iter().find_map(|(number, raw, region)| {
-            let offset = view.address.checked_sub(raw.copies[self.rank()])?;
+            let offset = view.address.checked_sub(raw.copies[self.local_rank()])?;
             (offset + view.span() as u64 <= raw.span && region.strong_count() > 0)
                 .then(|| Located { name: [*number, offset], raw: raw.after(offset as usize) })
         })
@@ -91,7 +93,7 @@ impl Group {
         is_polled: bool,
         wants_multicast: bool,
     ) -> Result<Arc<Region>> {
-        let (backend, rank) = (self.device().backend(), self.rank());
+        let (backend, rank) = (self.device().backend(), self.local_rank());
         let bytes = bytes.max(1).next_multiple_of(self.page_bytes());
         let (own, ticket) = match backend.create_shared(bytes, is_polled) {
             Ok((own, ticket)) => (Some(own), Ok(ticket)),
@@ -116,7 +118,7 @@ impl Group {
                 Err(why) => tracing::info!("this memory does without multicast: {why}"),
             }
         }
-        let region = Arc::new(Region { raw, rank, _mappings: mappings });
+        let region = Arc::new(Region { raw, local_rank: rank, _mappings: mappings });
         self.together("clearing memory", region.fill(stream, 0..bytes, 0))?;
         Ok(region)
     }
@@ -125,7 +127,7 @@ impl Group {
     pub(crate) fn allocate_on_host(&self, bytes: usize) -> Result<Arc<Region>> {
         let (backend, bytes) = (self.device().backend(), bytes.next_multiple_of(self.page_bytes()));
         // Such a file takes its pages only when they are pinned, and the kernel then kills at random.
-        let (all, free) = (bytes.saturating_mul(self.size()), parallel::available_bytes());
+        let (all, free) = (bytes.saturating_mul(self.mates().len()), parallel::available_bytes());
         let ticket = || {
             require!(
                 all <= free,
@@ -139,7 +141,7 @@ impl Group {
         let mappings: Vec<Mapping> = self.together("mapping memory", mappings.collect())?;
         Ok(Arc::new(Region {
             raw: addresses(&mappings, bytes),
-            rank: self.rank(),
+            local_rank: self.local_rank(),
             _mappings: mappings,
         }))
     }
@@ -155,9 +157,11 @@ impl Group {
         self.together("binding it", bind(own))
     }
 
+    /// Those of this node.
     fn share_tickets(&self, step: &str, own: Result<Ticket>) -> Result<Vec<Ticket>> {
         let all = self.share_with_descriptor(step, own.map(|it| (it.bytes, it.descriptor)))?;
-        Ok(all.into_iter().map(|(bytes, descriptor)| Ticket { bytes, descriptor }).collect())
+        let of_node = all.into_iter().take(self.mates().end).skip(self.mates().start);
+        Ok(of_node.map(|(bytes, descriptor)| Ticket { bytes, descriptor }).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! A Unix socket between every two ranks, for set-up: short messages, and file descriptors.
+//! A Unix socket between every two ranks of a node, for set-up: short messages, and file descriptors.
 
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
@@ -69,8 +69,10 @@ fn is_same_user(stream: &UnixStream) -> bool {
 
 #[derive(Debug)]
 pub(super) struct Mesh {
-    /// By rank. This rank's own place is empty.
+    /// By rank in the node. This rank's own place is empty.
     peers: Vec<Option<UnixStream>>,
+    /// The node's first rank in the group.
+    first: usize,
     patience: Duration,
     /// After a failure the ranks no longer agree on whose turn it is.
     failure: Option<Error>,
@@ -90,11 +92,11 @@ impl Mesh {
     }
 
     fn empty(ranks: usize, patience: Duration) -> Self {
-        Self { peers: (0..ranks).map(|_| None).collect(), patience, failure: None }
+        Self { peers: (0..ranks).map(|_| None).collect(), first: 0, patience, failure: None }
     }
 
     /// Calls the lower ranks, and is called by the higher ones. Unless `all_listen`, a rank that
-    /// refuses the call may still be starting.
+    /// refuses the call may still be starting. The `addresses` are those of `rank`'s node.
     pub fn connect(
         listener: &UnixListener,
         rank: usize,
@@ -104,6 +106,8 @@ impl Mesh {
     ) -> Result<Self> {
         let (mut mesh, started) = (Self::empty(addresses.len(), patience), Instant::now());
         let mut callers = Vec::new();
+        let (first, rank) = (rank - rank % addresses.len(), rank % addresses.len());
+        mesh.first = first;
         while let Some(absent) =
             (0..addresses.len()).find(|&peer| peer != rank && mesh.peers[peer].is_none())
         {
@@ -114,7 +118,10 @@ impl Mesh {
                         thread::sleep(PAUSE);
                     }
                     Err(error) => {
-                        return Err(Error::rank(absent, format!("cannot be reached: {error}")));
+                        return Err(Error::rank(
+                            first + absent,
+                            format!("cannot be reached: {error}"),
+                        ));
                     }
                 }
             } else {
@@ -127,7 +134,10 @@ impl Mesh {
                 callers = mesh.admit(callers, rank, &addresses[rank]);
             }
             if mesh.peers[absent].is_none() && started.elapsed() > patience {
-                return Err(Error::rank(absent, format!("did not join within {patience:?}")));
+                return Err(Error::rank(
+                    first + absent,
+                    format!("did not join within {patience:?}"),
+                ));
             }
         }
         Ok(mesh)
@@ -170,7 +180,7 @@ impl Mesh {
                 _ => Error::rank(rank, "has left the group"),
             }),
         };
-        let all: Result<_> = self.peers.iter().enumerate().map(from).collect();
+        let all: Result<_> = (self.first..).zip(&self.peers).map(from).collect();
         all.inspect_err(|error| self.failure = Some(error.clone()))
     }
 }

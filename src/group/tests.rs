@@ -6,8 +6,14 @@ use std::{
     time::Duration,
 };
 
-use super::{Deadlines, Group, Hello};
-use crate::{DType, Device, Error, Result, Stream, testing::assert_refused};
+use proptest::prelude::*;
+
+use super::{Deadlines, Group, Topology, forming::Hello};
+use crate::{
+    DType, Device, Error, Result, Stream,
+    check::{Failure, ranks::on_nodes},
+    testing::{assert_refused, seeded},
+};
 
 fn device() -> Device {
     Device::emulator("sm_90a").unwrap()
@@ -95,9 +101,9 @@ fn ranks_that_differ_are_refused_together_and_can_try_again() {
 }
 
 #[test]
-fn another_version_or_machine_is_refused_on_every_rank() {
+fn another_version_or_a_lone_node_is_refused_on_every_rank() {
     for (key, part) in
-        [("version", "its version"), ("machine", "machine"), ("address", "understood")]
+        [("version", "its version"), ("node", "consecutive"), ("address", "understood")]
     {
         let meddle = |rank, all: &mut Vec<Vec<u8>>| {
             let mut hello: serde_json::Value = serde_json::from_slice(&all[1]).unwrap();
@@ -106,7 +112,8 @@ fn another_version_or_machine_is_refused_on_every_rank() {
             if rank == 1 { Err(Error::Unavailable(String::new())) } else { Ok(()) }
         };
         let outcomes = joined(3, Deadlines::default(), meddle, Ok);
-        [0, 2].into_iter().for_each(|rank| assert_blames(&outcomes[rank], 1, part));
+        let culprit = if key == "node" { 2 } else { 1 };
+        [0, 2].into_iter().for_each(|rank| assert_blames(&outcomes[rank], culprit, part));
     }
     let mixed = [device(), Device::emulator("gfx942").unwrap()];
     assert_blames(&Group::of_threads(&mixed, Deadlines::default()), 1, "its GPU: gfx942");
@@ -148,5 +155,56 @@ fn a_caller_without_the_secret_is_not_let_in() {
         joined(2, Deadlines::default(), meddle, |group| group.share("a step", Ok(group.rank())))
     {
         assert_eq!(ranks.unwrap(), [0, 1]);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn only_equal_nodes_of_consecutive_ranks_are_taken(
+        sizes in prop::collection::vec(1..19usize, 1..40), is_equal: bool, revisits: bool,
+    ) {
+        let size = |node: usize| sizes[if is_equal { 0 } else { node }];
+        let revisits = revisits && sizes.len() > 2;
+        let name = |node: usize| if revisits && node == 2 { "0".into() } else { node.to_string() };
+        let names = Vec::from_iter((0..sizes.len()).flat_map(|node| vec![name(node); size(node)]));
+        let found = Topology::of_names(&Vec::from_iter(names.iter().map(String::as_str)));
+        let is_even = (0..sizes.len()).all(|node| size(node) == size(0));
+        let suits = is_even && !revisits && size(0) <= 16 && names.len() <= 256;
+        prop_assert_eq!(found.ok(), suits.then_some(Topology { nodes: sizes.len(), node_size: size(0) }));
+    }
+}
+
+const THREE_PAIRS: Topology = Topology { nodes: 3, node_size: 2 };
+
+#[test]
+fn nodes_share_long_values_and_failures_and_can_try_again() {
+    let text = |rank: usize| rank.to_string().repeat(1500 * rank);
+    let outcome = on_nodes(&device(), THREE_PAIRS, Deadlines::default(), |group, stream| {
+        let all = group.share("a step", Ok(text(group.rank())))?;
+        assert_eq!(all, Vec::from_iter((0..6).map(text)));
+        let refused = group.zeros(stream, DType::Bf16, &[4 + usize::from(group.rank() == 5)]);
+        assert_blames(&refused, 5, "its shape: [5], not [4]");
+        let tensor = group.zeros(stream, DType::Bf16, &[4])?;
+        let copies = group.locate(&tensor.view()).unwrap().raw.copies;
+        assert_eq!((copies[group.rank() % 2], copies[2]), (tensor.view().address(), 0));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn a_rank_that_leaves_set_up_is_named_on_every_node() {
+    let brief = Deadlines::default().set_up(Duration::from_secs(2));
+    let told = on_nodes(&device(), THREE_PAIRS, brief, |group, _| {
+        Ok::<_, Failure>((group.rank() != 3).then(|| group.together("a step", Ok(()))))
+    });
+    for (rank, told) in told.unwrap().iter().enumerate().filter(|(rank, _)| *rank != 3) {
+        assert_blames(
+            told.as_ref().unwrap(),
+            3,
+            if rank % 2 == 0 { "has left" } else { "deadline" },
+        );
     }
 }

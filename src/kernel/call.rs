@@ -208,6 +208,8 @@ fn layout(view: TensorView<'_>) -> Layout {
 
 fn peers(name: &str, group: &Group, view: TensorView<'_>) -> Result<RawPeers> {
     group.check()?;
+    let nodes = group.nodes();
+    require!(nodes == 1, name, "must be of a group on one node, not on {nodes}");
     let copies = match group.locate(&view) {
         Some(located) => located.raw.copies,
         None if view.is_empty() => Default::default(),

@@ -6,6 +6,7 @@ use super::imaginary::Imaginary;
 use crate::{
     Activation, DType, Gemm, Result, TensorView,
     ep::{Options, plan::Planner},
+    group::Topology,
     moe::{Layer, Mlp, Router, Routing, Scoring},
     mxfp4,
     ops::{SCALE_BLOCK, Work, gemm::problem::Scaling, pack},
@@ -176,15 +177,17 @@ impl Sizes {
     pub fn plan_exchange(
         &self,
         work: &mut Work,
-        [ep, tp]: [usize; 2],
+        (topology, tp): (Topology, usize),
         tokens: usize,
     ) -> Result<()> {
         // More tokens or rows choose no other kernels.
-        let options = Options::new(self.experts, self.top_k, self.hidden, tokens.min(1 << 17));
+        let (ep, tokens) =
+            (topology.ranks() / tp, tokens.min((1 << 21) / topology.ranks().max(16)));
+        let options = Options::new(self.experts, self.top_k, self.hidden, tokens);
         let options = options.dtype(self.dtype).tp(tp);
         let options = options.capacity(options.contiguous_rows(ep * tp).min(1 << 22));
         // Sizes that no exchange takes need none of its kernels.
-        let Ok(planner) = Planner::imaginary(work.target, ep * tp, options) else { return Ok(()) };
+        let Ok(planner) = Planner::imaginary(work.target, topology, options) else { return Ok(()) };
         for shard in self.shards(ep, tp).unwrap_or_default() {
             for is_static in [false, self.routed.scaling == Scaling::Tensor] {
                 let layer = Self { shared: self.shared, ..shard }.layer(

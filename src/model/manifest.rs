@@ -12,6 +12,7 @@ use crate::{
     config::Config,
     device::sharing,
     error::one_of,
+    group::{Topology, topology},
     jit::{Occasion, Variant},
     ops::{Work, gemm::trial},
     template::{Bound, Home, Template, Value, builtin},
@@ -29,6 +30,7 @@ pub(crate) struct Options {
     pub max_tokens: Option<usize>,
     pub ep: Vec<usize>,
     pub tp: Vec<usize>,
+    pub node_size: Option<usize>,
     pub is_batch_invariant: bool,
 }
 
@@ -65,6 +67,7 @@ impl List {
         }
         for (&ep, &tp) in ep.iter().flat_map(|ep| tp.iter().map(move |tp| (ep, tp))) {
             let shard = model.sharded(ep, tp)?.batch_invariant(options.is_batch_invariant);
+            let shard = Model { node_size: options.node_size, ..shard };
             for target in options.targets() {
                 self.add_all(
                     &model.config,
@@ -92,6 +95,7 @@ impl List {
             "target",
             "max_tokens",
             "batch_invariant",
+            "node_size",
             "model",
             "gemm",
             "kernel",
@@ -107,7 +111,7 @@ impl List {
         }
 
         for table in &models {
-            table.only(&["config", "ep", "tp", "target", "max_tokens"])?;
+            table.only(&["config", "ep", "tp", "node_size", "target", "max_tokens"])?;
             let model = match table.get("config") {
                 Some(Json::String(file)) => Model::open(folder.join(file))?,
                 _ => Model::read(table.required_section("config")?)?,
@@ -127,7 +131,7 @@ impl List {
             }
         }
         for table in &collectives {
-            self.add_collectives(table, &given.over(table, &top)?.targets())?;
+            self.add_collectives(table, &given.over(table, &top)?)?;
         }
         for table in &kernels {
             table.only(&["template", "file", "source", "parameters", "target", "chosen_for"])?;
@@ -143,8 +147,8 @@ impl List {
         Ok(())
     }
 
-    fn add_collectives(&mut self, table: &Config, targets: &[Target]) -> Result<()> {
-        table.only(&["ranks", "dtype", "accumulation", "nvls", "target"])?;
+    fn add_collectives(&mut self, table: &Config, options: &Options) -> Result<()> {
+        table.only(&["ranks", "node_size", "dtype", "accumulation", "nvls", "target"])?;
         let summed =
             |name: &Json| name.as_str()?.parse().ok().filter(|it| SUMMED_TYPES.contains(it));
         let dtypes = table.list(&["dtype"], &one_of(SUMMED_TYPES), summed)?;
@@ -152,19 +156,25 @@ impl List {
         let accumulation = table
             .optional(&["accumulation"], "fp32, fp16 or native", |it| it.as_str()?.parse().ok())?;
         let (sizes, nvls) =
-            (table.counts(&["ranks"], 1..=sharing::MAX_RANKS)?, table.flag("nvls")?);
+            (table.counts(&["ranks"], 1..=topology::MAX_RANKS)?, table.flag("nvls")?);
         if sizes.is_empty() {
             return Err(table.refuse("ranks", "is missing"));
         }
         let dtypes: Vec<_> = SUMMED_TYPES.into_iter().filter(|it| dtypes.contains(it)).collect();
-        for ranks in (1..=sharing::MAX_RANKS).filter(|ranks| sizes.contains(ranks)) {
-            for &target in targets {
+        for ranks in (1..=topology::MAX_RANKS).filter(|ranks| sizes.contains(ranks)) {
+            let topology = Topology::expected(ranks, options.node_size).ok_or_else(|| {
+                table.refuse(
+                    "ranks",
+                    format!("has {ranks}, which need a node_size that divides them"),
+                )
+            })?;
+            for target in options.targets() {
                 let with_multicast = nvls == Some(true) && target.has_multicast() && ranks > 1;
                 let accumulation = accumulation.unwrap_or_default();
                 self.add_all(
                     table,
                     target,
-                    &variants(ranks, &dtypes, accumulation, with_multicast),
+                    &variants(topology, &dtypes, accumulation, with_multicast),
                 )?;
             }
         }
@@ -264,11 +274,13 @@ impl Options {
     fn over(&self, table: &Config, top: &Config) -> Result<Self> {
         let ranks = |key| table.counts(&[key], 1..=MAX_RANKS);
         let tokens = |table: &Config| table.count_in(&["max_tokens"], 1..=MAX_TOKENS);
+        let node_size = |table: &Config| table.count_in(&["node_size"], 1..=sharing::MAX_RANKS);
         Ok(Self {
             targets: first_of([&self.targets, &targets(table)?, &targets(top)?]),
             max_tokens: self.max_tokens.or(tokens(table)?).or(tokens(top)?),
             ep: first_of([&self.ep, &ranks("ep")?]),
             tp: first_of([&self.tp, &ranks("tp")?]),
+            node_size: self.node_size.or(node_size(table)?).or(node_size(top)?),
             is_batch_invariant: self.is_batch_invariant
                 || top.flag("batch_invariant")? == Some(true),
         })

@@ -23,8 +23,8 @@ use crate::{
     Device, Error, Result, Target,
     collective::{Accumulation, algorithm},
     config::Config,
-    device::sharing,
     error::require,
+    group::Topology,
     jit::Variant,
     ops::{Work, gemm::trial},
     target::MainLoop,
@@ -50,6 +50,8 @@ pub struct Model {
     layers: Vec<Sizes>,
     ep: usize,
     tp: usize,
+    /// For listing the kernels between ranks.
+    node_size: Option<usize>,
     is_batch_invariant: bool,
     has_own_tokens: bool,
 }
@@ -67,6 +69,7 @@ impl Model {
             config,
             ep: 1,
             tp: 1,
+            node_size: None,
             is_batch_invariant: false,
             has_own_tokens: false,
         })
@@ -113,6 +116,10 @@ impl Model {
         self.variants_of_loop(target, trial::preferred(target), max_tokens)
     }
 
+    fn topology_of(&self, ranks: usize) -> Option<Topology> {
+        Topology::expected(ranks, self.node_size).filter(|_| ranks > 1)
+    }
+
     fn variants_of_loop(
         &self,
         target: Target,
@@ -130,8 +137,8 @@ impl Model {
             work.is_batch_invariant = self.is_batch_invariant;
             for layer in &self.layers {
                 layer.plan_routing(work, max_tokens)?;
-                if self.ep * self.tp > 1 {
-                    layer.plan_exchange(work, [self.ep, self.tp], max_tokens)?;
+                if let Some(topology) = self.topology_of(self.ep * self.tp) {
+                    layer.plan_exchange(work, (topology, self.tp), max_tokens)?;
                 }
                 let shards = layer.shards(self.ep, self.tp).unwrap_or_default();
                 shards.iter().try_for_each(|shard| shard.plan_every_form(work, received))?;
@@ -141,9 +148,9 @@ impl Model {
         let mut variants = Work::list(target, main_loop, plan).map_err(|error: Error| {
             self.config.refuse_whole(format!("describes a layer that cannot run: {error}"))
         })?;
-        if (2..=sharing::MAX_RANKS).contains(&self.tp) {
+        if let Some(topology) = self.topology_of(self.tp) {
             let dtypes = [self.layers[0].dtype];
-            variants.extend(algorithm::variants(self.tp, &dtypes, Accumulation::Fp32, false));
+            variants.extend(algorithm::variants(topology, &dtypes, Accumulation::Fp32, false));
         }
         Ok(variants)
     }

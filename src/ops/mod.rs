@@ -1,6 +1,7 @@
 //! The operations. Each checks its arguments, plans without touching a device, then launches.
 
 pub mod collective;
+mod crossing;
 pub mod engram;
 pub mod ep;
 pub(crate) mod gemm;

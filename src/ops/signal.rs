@@ -17,7 +17,7 @@ pub(super) const UNFLAGGED: u8 = 0x80;
 const MAX_BLOCKS: usize = 128;
 pub(super) const MAX_THREADS: usize = 1024;
 
-/// A rank's place in an op. All but `rank` and the addresses are the same on every rank.
+/// A rank's place in an op, among the ranks of its node. All but `rank` and the addresses are the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Seat {
     pub rank: usize,
@@ -40,8 +40,8 @@ impl Seat {
         flagged_bytes: usize,
     ) -> Self {
         Self {
-            rank: group.rank(),
-            ranks: group.size(),
+            rank: group.local_rank(),
+            ranks: group.topology().node_size,
             target: group.device().target(),
             sms: group.sms().min(sms.unwrap_or(usize::MAX)),
             shares_gpu: group.sharers() > 1,
@@ -59,19 +59,23 @@ impl Seat {
 
     /// The kernel fails the group unless all ranks give the same `terms`.
     pub fn arguments(&self, terms: impl IntoIterator<Item = u64>) -> Vec<Argument> {
-        let mix = |hash: u64, term: u64| {
-            (hash ^ term).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
-        };
         vec![
             Argument::Symmetric(self.scratch),
             Argument::View(self.status),
             self.rank.into(),
-            Argument::Int32(terms.into_iter().fold(1, mix) as i32),
+            signature(terms),
             (self.deadline.as_millis() as usize).into(),
             self.shares_gpu.into(),
             (self.flagged_bytes / 8).into(),
         ]
     }
+}
+
+/// Stands for all that the ranks must agree on.
+pub(super) fn signature(terms: impl IntoIterator<Item = u64>) -> Argument {
+    let mix =
+        |hash: u64, term: u64| (hash ^ term).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
+    Argument::Int32(terms.into_iter().fold(1, mix) as i32)
 }
 
 #[cfg(test)]

@@ -1,15 +1,23 @@
 //! An ordered queue of work on a device, and graphs recorded from one.
 
-use std::{borrow::Cow, marker::PhantomData, sync::Mutex};
+use std::{
+    borrow::Cow,
+    marker::PhantomData,
+    sync::{Arc, Mutex},
+};
 
 use super::Device;
 use crate::{
     Result,
-    device::{Argument, Grid, Handle, Rows},
+    device::{
+        Argument, Grid, Handle, Rows,
+        nccl::{Communicator, Crossing},
+    },
     error::require,
     jit::Variant,
     target::MainLoop,
     template::{ArgumentType, Form},
+    view::DeviceId,
 };
 
 /// One kernel to run.
@@ -42,13 +50,15 @@ impl Launch {
 pub(crate) enum Step {
     Launch(Launch),
     Zero(Rows),
+    Copy { from: u64, to: u64, bytes: usize },
+    Cross(Arc<Communicator>, Crossing),
 }
 
 impl Step {
     pub fn variant(&self) -> Option<&Variant> {
         match self {
             Self::Launch(launch) => Some(&launch.variant),
-            Self::Zero(_) => None,
+            _ => None,
         }
     }
 }
@@ -77,6 +87,12 @@ impl Stream {
             is_batch_invariant: false,
             main_loop: None,
         })
+    }
+
+    /// For work that overlaps other streams'. The emulator has nothing to overlap.
+    pub(crate) fn beside_others(device: &Device) -> Result<Option<Self>> {
+        let has_queues = !matches!(device.facts().id, DeviceId::Emulator(_));
+        has_queues.then(|| Self::new(device)).transpose()
     }
 
     /// Uses a `CUstream` that was made elsewhere. Zero is the default stream.
@@ -195,6 +211,19 @@ impl Stream {
                 }
                 // SAFETY: the caller vouches for the memory.
                 Step::Zero(rows) => unsafe { backend.fill(self.handle, *rows, 0)? },
+                // SAFETY: as above.
+                &Step::Copy { from, to, bytes } => unsafe {
+                    backend.duplicate(self.handle, from, to, bytes)?
+                },
+                // SAFETY: as above, and the backend makes its device current.
+                Step::Cross(communicator, crossing) => unsafe {
+                    let (communicator, crossing) = (communicator.clone(), *crossing);
+                    let cross = move |stream| {
+                        communicator.cross(stream, crossing);
+                        Ok(())
+                    };
+                    backend.call_library(self.handle, Arc::new(cross))?
+                },
             }
         }
         Ok(())

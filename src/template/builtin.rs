@@ -21,12 +21,22 @@ const FILES: &[(&str, &str)] = embed![
     "collective/sum.cuh",
     "collective/zero_copy.cu",
     "engram/fetch.cu",
+    "engram/gather.cuh",
+    "engram/relay.cu",
     "ep/combine.cu",
     "ep/combine.cuh",
     "ep/dispatch.cu",
     "ep/dispatch.cuh",
     "ep/exchange.cuh",
+    "ep/mail.cuh",
+    "ep/nodes/gather.cu",
+    "ep/nodes/pack.cu",
+    "ep/nodes/parcel.cuh",
+    "ep/nodes/stage.cu",
+    "ep/nodes/sum.cu",
+    "ep/nodes/unpack.cu",
     "ep/receive.cuh",
+    "ep/rows.cuh",
     "ep/send.cuh",
     "gemm/activation.cuh",
     "gemm/epilogue.cuh",
@@ -83,6 +93,11 @@ const FILES: &[(&str, &str)] = embed![
     "mxfp4/dequantize.cu",
     "mxfp4/pack.cu",
     "mxfp4/quantize.cu",
+    "nodes/cross.cu",
+    "nodes/reduce.cu",
+    "nodes/slices.cuh",
+    "nodes/spread.cu",
+    "nodes/sum.cu",
 ];
 
 fn file(name: &str) -> Option<&'static str> {
@@ -137,6 +152,16 @@ templates! {
     FUSED_WARP = "moe/fused_warp.cu",
         dispatch: EP_DISPATCH, first: GEMM_WARP, second: GEMM_WARP, combine: EP_COMBINE;
     ENGRAM_FETCH = "engram/fetch.cu";
+    NODES_CROSS = "nodes/cross.cu";
+    NODES_REDUCE = "nodes/reduce.cu";
+    NODES_SUM = "nodes/sum.cu";
+    NODES_SPREAD = "nodes/spread.cu";
+    EP_STAGE = "ep/nodes/stage.cu";
+    EP_PACK = "ep/nodes/pack.cu";
+    EP_UNPACK = "ep/nodes/unpack.cu";
+    EP_GATHER = "ep/nodes/gather.cu";
+    EP_SUM = "ep/nodes/sum.cu";
+    ENGRAM_RELAY = "engram/relay.cu";
 }
 
 pub(crate) fn named(name: &str) -> Option<&'static Template> {

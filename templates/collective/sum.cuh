@@ -18,8 +18,21 @@ class FloatSum {
     for (int i = 0; i < COUNT; ++i) sums[i] = -0.0f;
   }
 
-  WS_INLINE void add(const Piece& piece) {
-    const auto terms = bit_cast<Vector<T, COUNT>>(piece);
+  WS_INLINE void add(const Piece& piece) { add_terms<T>(piece); }
+  WS_INLINE Piece result() const { return rounded_to<T, Piece>(); }
+
+  // One node's sum, on its way to the others. FP8 would be too coarse for it, and could saturate.
+  using Wide = Either<sizeof(T) == 1, fp16, T>;
+  using Partial = Vector<uint32, WORDS * sizeof(Wide) / sizeof(T)>;
+  WS_INLINE void add_partial(const Partial& partial) { add_terms<Wide>(partial); }
+  WS_INLINE Partial partial() const { return rounded_to<Wide, Partial>(); }
+
+ private:
+  static constexpr int COUNT = sizeof(Piece) / sizeof(T);
+
+  template <class Term, class Words>
+  WS_INLINE void add_terms(const Words& words) {
+    const auto terms = bit_cast<Vector<Term, COUNT>>(words);
 #pragma unroll
     for (int i = 0; i < COUNT; i += 2) {
       const Vector<Accumulator, 2> rounded = narrow_to_any<Accumulator>(
@@ -29,15 +42,14 @@ class FloatSum {
     }
   }
 
-  WS_INLINE Piece result() const {
-    Vector<Vector<T, 2>, COUNT / 2> pairs;
+  template <class To, class Words>
+  WS_INLINE Words rounded_to() const {
+    Vector<Vector<To, 2>, COUNT / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < COUNT; i += 2) pairs.at[i / 2] = narrow_to_any<T>(sums[i], sums[i + 1]);
-    return bit_cast<Piece>(pairs);
+    for (int i = 0; i < COUNT; i += 2) pairs.at[i / 2] = narrow_to_any<To>(sums[i], sums[i + 1]);
+    return bit_cast<Words>(pairs);
   }
 
- private:
-  static constexpr int COUNT = sizeof(Piece) / sizeof(T);
   float sums[COUNT];
 };
 
@@ -61,6 +73,10 @@ class IntegerSum {
 
   WS_INLINE Piece result() const { return sums; }
 
+  using Partial = Piece;
+  WS_INLINE void add_partial(const Partial& partial) { add(partial); }
+  WS_INLINE Partial partial() const { return sums; }
+
  private:
   Piece sums = {};
 };
@@ -71,7 +87,7 @@ using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS
 
 // `piece_of(rank)` loads that rank's piece.
 template <class Sum, int RANKS, class Load>
-WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
+WS_INLINE Sum add_ranks(Load piece_of) {
   // Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
   constexpr int BATCH = RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4;
   Sum sum;
@@ -85,5 +101,10 @@ WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
     for (int i = 0; i < BATCH; ++i)
       if (first + i < RANKS) sum.add(pieces[i]);
   }
-  return sum.result();
+  return sum;
+}
+
+template <class Sum, int RANKS, class Load>
+WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
+  return add_ranks<Sum, RANKS>(piece_of).result();
 }

@@ -21,19 +21,8 @@ scales = "View<const int32>"
 out_scales = "View<int32>"
 scale_words = "int32"
 */
-#include "include/numeric.cuh"
+#include "engram/gather.cuh"
 
-constexpr int ROW_BYTES = {{ROW_BYTES}};
-// clang-format on
-
-constexpr int WORDS = power_of_two_factor(ROW_BYTES, 16) / 4;
-using Piece = Vector<uint32, WORDS>;
-constexpr int PIECES = ROW_BYTES / sizeof(Piece);
-constexpr int THREADS = 256;
-// Pieces that a thread has in flight.
-constexpr int BATCH = 4;
-
-// clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) engram_fetch_impl({{arguments}}) {
   // clang-format on
   admit_next_kernel();
@@ -43,35 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) engram_fetch_impl({{argume
     return indices.data ? read_index(&indices(entry), indices_are_wide) : entry;
   };
 
-  const uint32 pieces = count * PIECES;
-  for (uint32 first = block_index() * BATCH * THREADS + thread_index(); first < pieces;
-       first += block_count() * BATCH * THREADS) {
-    uint32 rows[BATCH];
-    Piece held[BATCH] = {};
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      rows[i] = first + i * THREADS < pieces ? index_of((first + i * THREADS) / PIECES) : ~0u;
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (rows[i] >= all_rows) continue;
-      const uint8* row = table.at[rows[i] / shard_rows] + rows[i] % shard_rows * table.pitch;
-      held[i] = load<WORDS>(reinterpret_cast<const uint32*>(row) +
-                            (first + i * THREADS) % PIECES * WORDS);
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const uint32 piece = first + i * THREADS;
-      if (piece >= pieces) continue;
-      store(reinterpret_cast<Piece*>(out.data)[piece].at, held[i]);
-      if (rows[i] >= all_rows && piece % PIECES == 0 && invalid.data) count_one(invalid.data);
-    }
-  }
-
-  for (int i = block_index() * THREADS + thread_index(); i < count * scale_words;
-       i += block_count() * THREADS) {
-    const int entry = i / scale_words, word = i % scale_words;
-    const uint32 row = index_of(entry);
-    out_scales(entry / per_token, entry % per_token * scale_words + word) =
-        row < all_rows ? scales(row, word) : 0;
-  }
+  gather(
+      count, all_rows, index_of, [&](uint32 row, uint32) { return row_in(table, shard_rows, row); },
+      Deliver{reinterpret_cast<Piece*>(out.data), invalid});
+  gather_scales(0, count, all_rows, index_of, {scales, out_scales, scale_words, per_token});
 }

@@ -1,5 +1,6 @@
 // What one block of dispatch.cu does.
 #pragma once
+#include "ep/mail.cuh"
 #include "ep/receive.cuh"
 #include "ep/send.cuh"
 
@@ -12,13 +13,50 @@ struct Room {
   ExchangeCall::Roll roll;
 };
 
+using Fetcher = FetcherOf<Mail>;
+
+WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Results& results) {
+  const int rank = mail.call.rank, first_expert = rank / TP * LOCAL_EXPERTS;
+  const auto length = [&](int sender, int index) {
+    return absent >> sender & 1 ? 0
+                                : clamp(mail.lengths_at(rank, sender)[index], 0, mail.max_tokens);
+  };
+  if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
+#pragma unroll 1
+  for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
+    int rows = 0;
+#pragma unroll
+    for (int sender = 0; sender < RANKS; ++sender) {
+      layout.starts[sender][expert] = rows;
+      rows += length(sender, first_expert + expert);
+    }
+    layout.experts[expert] = rows;
+  }
+  close_gaps(layout, results.has_gaps);
+
+  // The products of a fused layer read the counts at once, so every block writes the same.
+#pragma unroll 1
+  for (int expert = thread_index(); results.homes.data && expert < LOCAL_EXPERTS;
+       expert += thread_count())
+    results.counts(expert) = lesser(layout.experts[expert + 1], results.capacity);
+
+  // The last block has the fewest tokens to fetch.
+  if (block_index() != block_count() - 1) return;
+  report_runs(layout, results);
+  // Every rank has all the lengths, and so finds the same rank that lacks room.
+#pragma unroll 1
+  for (int owner = 0; !results.has_gaps && thread_index() < WARP_SIZE && owner < RANKS; owner += TP)
+    if (rows_for(owner, length) > results.capacity && lane_index() == WARP_SIZE - 1)
+      mail.call.refuse(TOO_MANY_ROWS, owner);
+}
+
 // Calls `receive` with a Fetcher once all ranks have sent, and says whether it has.
 // clang-format off
 template <class Receive>
 WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
-  const int message_bytes = pieces == HIDDEN / 16 ? FP8_MESSAGE_BYTES : PLAIN_MESSAGE_BYTES;
+  const int message_bytes = message_bytes_of(pieces);
   const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, message_bytes, call};
   uint32 absent = call.ranks_in(masked);
   if (tokens > max_tokens) {
@@ -27,24 +65,20 @@ WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   }
 
   if (halves & SEND) {
-    // A block places the slots of a range of tokens. It counts those before for itself, which
-    // costs less than a wait between blocks.
     int* const lengths = room.lengths;
-    const Choices choices = {ids, ids_are_wide != 0, expert_map, known_ids};
-    const int share = ceil_div(tokens, block_count()),
-              first = lesser(block_index() * share, tokens);
+    const auto tell = [&](int token, int slot, int expert, int told) {
 #pragma unroll 1
-    for (int i = thread_index(); i <= EXPERTS; i += thread_count())
-      lengths[i] = i < EXPERTS ? 0 : tokens;
-    sync_block();
-    count_rows(choices, first, lengths);
-    sync_block();
-    if (thread_index() < WARP_SIZE)
-      place_slots(choices, first, lesser(first + share, tokens), lengths, mail, absent, places,
-                  invalid_ids);
-    else
-      write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces, mail);
-    sync_block();
+      for (int peer = 0; peer < RANKS; ++peer)
+        if (!(absent >> peer & 1))
+          mail.places_at(peer, call.rank, token)[slot] =
+              expert >= 0 && expert / LOCAL_EXPERTS == peer / TP ? told : -1;
+    };
+    const auto write = [&] {
+      write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces,
+                     mail.message_at(call.rank, 0), message_bytes);
+    };
+    place_share({ids, ids_are_wide != 0, expert_map, known_ids}, tokens, lengths, places,
+                invalid_ids, tell, write);
 #pragma unroll 1
     for (int i = thread_index(); block_index() == block_count() - 1 && i < RANKS * (EXPERTS + 1);
          i += thread_count()) {

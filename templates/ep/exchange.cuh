@@ -18,7 +18,7 @@ static_assert(RANKS % TP == 0 && EXPERTS % (RANKS / TP) == 0, "ranks must share 
 constexpr int LOCAL_EXPERTS = EXPERTS / (RANKS / TP);
 
 // The fused layer has a block on each multiprocessor.
-using ExchangeCall = Call<RANKS, 320>;
+constexpr int MAX_EXCHANGE_BLOCKS = 320;
 
 // Bits of the argument `halves`.
 enum Half { SEND = 1, RECEIVE = 2 };
@@ -33,6 +33,15 @@ WS_INLINE int position_at(int place) { return place & ((1 << POSITION_BITS) - 1)
 // What a holder is told of a slot whose expert an earlier slot of the token has named. The same
 // turns it back into the expert.
 WS_INLINE int repeat_of(int expert) { return -2 - expert; }
+
+// The first slot of the warp's token that has this lane's place. It has the row for them all.
+WS_INLINE int first_slot_with(int place) {
+  int first = 0;
+#pragma unroll
+  for (int slot = TOP_K - 1; slot >= 0; --slot)
+    if (from_lane(place, slot) == place) first = slot;
+  return first;
+}
 
 // In the fused layer results are sent back, to a row of the home rank's area for each slot and
 // shard.
@@ -56,6 +65,16 @@ WS_INLINE int warp_count() { return block_count() * thread_count() / WARP_SIZE; 
 // Neighbours are in different blocks, so that a few items still reach many multiprocessors.
 WS_INLINE int warp_number() { return thread_index() / WARP_SIZE * block_count() + block_index(); }
 
+// For a whole warp. None of the `counts` is negative.
+template <int COUNT>
+WS_INLINE int greatest_of(const int* counts) {
+  int most = lane_index() < COUNT ? counts[lane_index()] : 0;
+#pragma unroll
+  for (int first = WARP_SIZE; first < COUNT; first += WARP_SIZE)
+    most = greater(most, counts[lesser(first + lane_index(), COUNT - 1)]);
+  return warp_max(most);
+}
+
 // One warp's part of a row of `pieces`.
 struct Chunk {
   WS_INLINE Chunk(const void* row, int index, int pieces)
@@ -78,36 +97,13 @@ struct Chunk {
   Piece held[DEPTH] = {};
 };
 
-// A buffer of which calls use two in turn, `pitch` bytes apart.
-template <class T>
-WS_INLINE T* in_turn(const Symmetric& buffer, int holder, const ExchangeCall& call) {
-  return reinterpret_cast<T*>(buffer.at[holder] + call.epoch() % 2 * buffer.pitch);
-}
-
 // A token as it waits to be fetched: its values, and if they are FP8 then its scales.
 constexpr int SCALES = ceil_div(HIDDEN, SCALE_BLOCK);
 constexpr int PLAIN_MESSAGE_BYTES = HIDDEN * sizeof(Element);
 constexpr int FP8_MESSAGE_BYTES =
     lesser(PLAIN_MESSAGE_BYTES, ceil_div(HIDDEN + 4 * SCALES, 128) * 128);
 
-// What dispatch leaves for the other ranks.
-struct Mail {
-  // By sender: the length of its run for each of all experts, and then its number of tokens.
-  const Symmetric& lengths;
-  // By sender, token and slot: the place, if the holder has its expert.
-  const Symmetric& places;
-  // The holder's own tokens.
-  const Symmetric& messages;
-  const int max_tokens, message_bytes;
-  const ExchangeCall& call;
-
-  WS_INLINE int* lengths_at(int holder, int sender) const {
-    return in_turn<int>(lengths, holder, call) + sender * (EXPERTS + 1);
-  }
-  WS_INLINE int* places_at(int holder, int sender, int token) const {
-    return in_turn<int>(places, holder, call) + (sender * max_tokens + token) * TOP_K;
-  }
-  WS_INLINE uint8* message_at(int holder, int token) const {
-    return in_turn<uint8>(messages, holder, call) + static_cast<int64>(token) * message_bytes;
-  }
-};
+// For values of so many `pieces`.
+WS_INLINE int message_bytes_of(int pieces) {
+  return pieces == HIDDEN / 16 ? FP8_MESSAGE_BYTES : PLAIN_MESSAGE_BYTES;
+}

@@ -30,36 +30,15 @@ struct Results {
   int capacity;
 };
 
-WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Results& results) {
-  const int rank = mail.call.rank, first_expert = rank / TP * LOCAL_EXPERTS;
-  const auto length = [&](int sender, int index) {
-    return absent >> sender & 1 ? 0
-                                : clamp(mail.lengths_at(rank, sender)[index], 0, mail.max_tokens);
-  };
-  if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
-#pragma unroll 1
-  for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
-    int rows = 0;
-#pragma unroll
-    for (int sender = 0; sender < RANKS; ++sender) {
-      layout.starts[sender][expert] = rows;
-      rows += length(sender, first_expert + expert);
-    }
-    layout.experts[expert] = rows;
-  }
+// For the whole block, once it has counted each expert's rows.
+WS_INLINE void close_gaps(Layout& layout, bool has_gaps) {
   sync_block();
-  if (!results.has_gaps && thread_index() < WARP_SIZE)
-    counts_to_starts<LOCAL_EXPERTS>(layout.experts);
+  if (!has_gaps && thread_index() < WARP_SIZE) counts_to_starts<LOCAL_EXPERTS>(layout.experts);
   sync_block();
+}
 
-  // The products of a fused layer read the counts at once, so every block writes the same.
-#pragma unroll 1
-  for (int expert = thread_index(); results.homes.data && expert < LOCAL_EXPERTS;
-       expert += thread_count())
-    results.counts(expert) = lesser(layout.experts[expert + 1], results.capacity);
-
-  // The last block has the fewest tokens to fetch.
-  if (block_index() != block_count() - 1) return;
+// One block tells the caller of the layout.
+WS_INLINE void report_runs(const Layout& layout, const Results& results) {
 #pragma unroll 1
   for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
     const int start = results.has_gaps ? 0 : layout.experts[expert];
@@ -73,17 +52,16 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
       results.runs(expert, sender) = run_of(first, next - first);
     }
   }
-  // Every rank has all the lengths, and so finds the same rank that lacks room.
+}
+
+// A warp adds `length(sender, expert)` over the runs for `owner`. Its last lane gets the sum.
+template <class Length>
+WS_INLINE int rows_for(int owner, Length length) {
+  int rows = 0;
 #pragma unroll 1
-  for (int owner = 0; !results.has_gaps && thread_index() < WARP_SIZE && owner < RANKS;
-       owner += TP) {
-    int rows = 0;
-#pragma unroll 1
-    for (int i = lane_index(); i < RANKS * LOCAL_EXPERTS; i += WARP_SIZE)
-      rows += length(i / LOCAL_EXPERTS, owner / TP * LOCAL_EXPERTS + i % LOCAL_EXPERTS);
-    if (running_sum(rows) > results.capacity && lane_index() == WARP_SIZE - 1)
-      mail.call.refuse(TOO_MANY_ROWS, owner);
-  }
+  for (int i = lane_index(); i < RANKS * LOCAL_EXPERTS; i += WARP_SIZE)
+    rows += length(i / LOCAL_EXPERTS, owner / TP * LOCAL_EXPERTS + i % LOCAL_EXPERTS);
+  return running_sum(rows);
 }
 
 // The exponents of four scales from `first` on, the first in the lowest byte.
@@ -109,12 +87,18 @@ WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
 
 // A token crosses once, for the first of this rank's experts that it names. If experts are served
 // in turns, the later ones copy it from that row.
-struct Fetcher {
+//
+// The mail gives a whole warp what it is `told` of a slot for each lane, and a token's `index_of`
+// on its sender.
+template <class Mail>
+struct FetcherOf {
   const Layout& layout;
   const Mail& mail;
   const Results& results;
   // The size of a message's values.
   int pieces;
+
+  WS_INLINE int chunks() const { return ceil_div(pieces, CHUNK); }
 
   // Whether one chunk for each warp of the grid is all that there is.
   WS_INLINE bool is_little() const { return most_tokens() * RANKS * chunks() <= warp_count(); }
@@ -127,13 +111,13 @@ struct Fetcher {
   // Some `warps` of the grid do so from `first` on, once the earlier experts have their rows.
   // They cut each token in so many `parts`.
   WS_INLINE void fetch_between(int first, int end, int warp, int warps, int parts) const {
-    const int rank = mail.call.rank, lane = lane_index(), items = most_tokens() * RANKS * parts;
+    const int rank = mail.rank(), lane = lane_index(), items = most_tokens() * RANKS * parts;
 #pragma unroll 1
     for (int item = warp; item < items; item += warps) {
       const int part = item % parts, token = item / parts / RANKS,
                 sender = (item / parts + rank) % RANKS;
       if (token >= layout.tokens[sender]) continue;
-      const int place = lane < TOP_K ? mail.places_at(rank, sender, token)[lane] : -1;
+      const int place = mail.told(sender, token, lane);
       const int expert =
           (place >= 0 ? expert_at(place) : greater(repeat_of(place), 0)) % LOCAL_EXPERTS;
       const int row = (results.has_gaps ? 0 : layout.experts[expert]) +
@@ -147,7 +131,8 @@ struct Fetcher {
       if (served != 0) {
         source = results.values.row(from_lane(row, first_lane_of(served)));
       } else if (part == 0) {
-        if (has_row && results.sources.data) results.sources(expert, row) = token;
+        if (has_row && results.sources.data)
+          results.sources(expert, row) = mail.index_of(sender, token);
         if (has_row && results.homes.data)
           results.homes(row) = home_row(token, lane, rank % TP) * MAX_RANKS + sender;
         if (place != -1 && results.slot_counts.data) count_one(&results.slot_counts(expert));
@@ -165,10 +150,7 @@ struct Fetcher {
   }
 
  private:
-  WS_INLINE int chunks() const { return ceil_div(pieces, CHUNK); }
-  WS_INLINE int most_tokens() const {
-    return warp_max(lane_index() < RANKS ? layout.tokens[lane_index()] : 0);
-  }
+  WS_INLINE int most_tokens() const { return greatest_of<RANKS>(layout.tokens); }
 
   WS_INLINE void copy_scales(const uint8* message, uint32 slots, int own_expert,
                              int own_row) const {

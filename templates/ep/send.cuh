@@ -37,10 +37,11 @@ WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
   }
 }
 
-// One warp goes on from there, with a lane for each slot, and tells the other ranks.
+// One warp goes on from there, with a lane for each slot. It calls `tell(token, slot, expert,
+// told)` with what the expert's holders must know.
+template <class Tell>
 WS_INLINE void place_slots(const Choices& choices, int first, int end, int* lengths,
-                           const Mail& mail, uint32 absent, View<int32> places,
-                           View<int32> invalid_ids) {
+                           View<int32> places, View<int32> invalid_ids, Tell tell) {
   constexpr int AHEAD = 4;
   const int slot = lane_index();
 #pragma unroll 1
@@ -63,14 +64,29 @@ WS_INLINE void place_slots(const Choices& choices, int first, int end, int* leng
       if (slot >= TOP_K || token >= end) continue;
       if (expert < -1 && invalid_ids.data) count_one(invalid_ids.data);
       places(token, slot) = place;
-      const int told = is_new ? place : repeat_of(expert);
-#pragma unroll 1
-      for (int peer = 0; peer < RANKS; ++peer)
-        if (!(absent >> peer & 1))
-          mail.places_at(peer, mail.call.rank, token)[slot] =
-              expert >= 0 && expert / LOCAL_EXPERTS == peer / TP ? told : -1;
+      tell(token, slot, expert, is_new ? place : repeat_of(expert));
     }
   }
+}
+
+// A block places the slots of a range of tokens, while all its warps but the first do `meanwhile`.
+// It counts those before for itself, which costs less than a wait between blocks. The last block's
+// `lengths` are then those of all runs, followed by the number of tokens.
+template <class Tell, class Meanwhile>
+WS_INLINE void place_share(const Choices& choices, int tokens, int* lengths, View<int32> places,
+                           View<int32> invalid_ids, Tell tell, Meanwhile meanwhile) {
+  const int share = ceil_div(tokens, block_count()), first = lesser(block_index() * share, tokens);
+#pragma unroll 1
+  for (int i = thread_index(); i <= EXPERTS; i += thread_count())
+    lengths[i] = i < EXPERTS ? 0 : tokens;
+  sync_block();
+  count_rows(choices, first, lengths);
+  sync_block();
+  if (thread_index() < WARP_SIZE)
+    place_slots(choices, first, lesser(first + share, tokens), lengths, places, invalid_ids, tell);
+  else
+    meanwhile();
+  sync_block();
 }
 
 // How tokens become messages.
@@ -98,10 +114,9 @@ WS_INLINE Vector<NativeFp8, 16> to_fp8(const Vector<Element, 16>& piece, Cast ca
 
 // For all warps of the grid but each block's first. `pieces` is the size of a message's values.
 WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast cast, int tokens,
-                              int pieces, const Mail& mail) {
+                              int pieces, uint8* messages, int message_bytes) {
   const int first = warp_number() - block_count(), warps = warp_count() - block_count();
-  uint8* const messages = mail.message_at(mail.call.rank, 0);
-  const auto message_of = [&](int64 token) { return messages + token * mail.message_bytes; };
+  const auto message_of = [&](int64 token) { return messages + token * message_bytes; };
   const auto scales_in = [](uint8* message) { return reinterpret_cast<float*>(message + HIDDEN); };
   if (cast == COPY) {
     const int chunks = ceil_div(pieces, CHUNK);

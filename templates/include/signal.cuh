@@ -27,7 +27,18 @@ struct SignalsFor {
 // Just short of wrapping, so that every group wraps in its first calls and not only after hours.
 constexpr uint32 FIRST_EPOCH = -8u;
 
-enum Cause { LATE = 1, OTHER_CALL = 2, TOO_MANY_TOKENS = 3, TOO_MANY_ROWS = 4 };
+enum Cause {
+  LATE = 1,
+  OTHER_CALL = 2,
+  TOO_MANY_TOKENS = 3,
+  TOO_MANY_ROWS = 4,
+  TOO_MANY_FOR_NODE = 5,
+  SILENT = 6
+};
+
+// A failure is its cause, the rank that reports it and the rank at fault, in a byte each. With this
+// bit they are numbered in the group, and else in their node.
+constexpr uint32 OF_GROUP = 1 << 24;
 
 // One launch's dealings with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
@@ -167,6 +178,12 @@ class Call {
     store_relaxed(status, load_relaxed(&signals(rank).failure));
   }
 
+  // The same for a rank of any node. This node's ranks start at `first`.
+  WS_INLINE void refuse(Cause cause, int culprit, int first) const {
+    tell_all(OF_GROUP | cause << 16 | (first + rank) << 8 | culprit);
+    store_relaxed(status, load_relaxed(&signals(rank).failure));
+  }
+
   // Repeats `poll` while it gives the rank that it is waiting for, and not -1. A lenient wait
   // ends at the deadline without failing the group.
   template <class Poll>
@@ -253,12 +270,15 @@ class Call {
     return awaited;
   }
 
-  // Tells every rank, unless there is an earlier failure to tell of.
   WS_INLINE void fail(Cause cause, int culprit) const {
+    tell_all(cause << 16 | rank << 8 | culprit);
+  }
+
+  // Unless there is an earlier failure to tell of.
+  WS_INLINE void tell_all(int failure) const {
     if (load_relaxed(&signals(rank).failure) != 0) return;
 #pragma unroll 1
-    for (int peer = 0; peer < RANKS; ++peer)
-      store_relaxed(&signals(peer).failure, cause << 16 | rank << 8 | culprit);
+    for (int peer = 0; peer < RANKS; ++peer) store_relaxed(&signals(peer).failure, failure);
   }
 
   // A flag that stayed for 2^32 calls would pass for a new one. So now and then a call looks at a

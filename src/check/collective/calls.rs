@@ -8,17 +8,18 @@ use crate::{
     check::{
         Failure, Outcome, ensure,
         host::normal,
-        ranks::{self, on_ranks},
+        ranks::{self, on_nodes},
     },
     collective::{
         Accumulation, Algorithm, Collectives,
         plan::{Choice, Geometry},
     },
+    group::Topology,
     parallel,
 };
 
 /// A prime, after which random values repeat.
-const DISTINCT: usize = 10_007;
+pub(super) const DISTINCT: usize = 10_007;
 const POISON: u8 = 0xa5;
 /// Poisoned bytes around each tensor.
 const GUARD: usize = 64;
@@ -65,7 +66,7 @@ pub(super) struct Call {
 }
 
 /// Mostly values whose sums round, and some of any bits at all.
-fn random_bytes(rng: &mut Rng, dtype: DType, count: usize, is_tame: bool) -> Vec<u8> {
+pub(super) fn random_bytes(rng: &mut Rng, dtype: DType, count: usize, is_tame: bool) -> Vec<u8> {
     let mut bytes = vec![0; count.min(DISTINCT) * dtype.size()];
     rng.fill(&mut bytes);
     for element in bytes.chunks_exact_mut(dtype.size()) {
@@ -79,16 +80,19 @@ fn random_bytes(rng: &mut Rng, dtype: DType, count: usize, is_tame: bool) -> Vec
 pub(super) fn every_call(
     stream: &Stream,
     rng: &mut Rng,
-    ranks: usize,
+    topology: Topology,
     dtype: DType,
     accumulation: Accumulation,
 ) -> Outcome {
-    let device = stream.device();
+    let (device, ranks) = (stream.device(), topology.ranks());
     let (scratch_bytes, is_emulated) = (small_options(device, &[])?.1, ranks::is_emulated(device));
     let mut calls = Vec::new();
     let ops =
         Algorithm::ALL.map(Op::AllReduce).into_iter().chain([Op::AllGather, Op::ReduceScatter]);
-    for op in ops {
+    // Several nodes have no algorithms to choose from.
+    let skipped = if topology.is_one_node() { 0 } else { Algorithm::ALL.len() };
+    let their_own = (skipped > 0).then_some(Op::AllReduce(Algorithm::Fullmesh));
+    for op in their_own.into_iter().chain(ops.skip(skipped)) {
         // Just enough for several launches, or several rounds.
         let beyond_scratch = match op {
             Op::AllReduce(Algorithm::AllpairPacket | Algorithm::NvlsPacket) => {
@@ -96,6 +100,7 @@ pub(super) fn every_call(
             }
             Op::AllReduce(Algorithm::Packet) => scratch_bytes / 16,
             Op::ReduceScatter => scratch_bytes / 2 / ranks,
+            Op::AllGather if !topology.is_one_node() => scratch_bytes / ranks,
             _ => scratch_bytes * 3 / 4,
         };
         let first = rng.usize(..PLACEMENTS.len());
@@ -120,26 +125,27 @@ pub(super) fn every_call(
             calls.push(Call { op, placement, geometry, inputs, period: DISTINCT });
         }
     }
-    run(device, dtype, accumulation, &calls)
+    run(device, topology, dtype, accumulation, &calls)
 }
 
 /// Makes the calls in one group, one after another.
 pub(super) fn run(
     device: &Device,
+    topology: Topology,
     dtype: DType,
     accumulation: Accumulation,
     calls: &[Call],
 ) -> Outcome {
-    let ranks = calls[0].inputs.len();
     let options = small_options(device, &[dtype])?.0.accumulation(accumulation).trying_multicast();
     let sums_of = |call: &Call| {
         let periods = call.inputs.iter().map(|it| &it[..it.len().min(call.period * dtype.size())]);
-        (call.op != Op::AllGather).then(|| Sums::new(dtype, accumulation, &Vec::from_iter(periods)))
+        let sums = || Sums::on_nodes(dtype, accumulation, &Vec::from_iter(periods), topology.nodes);
+        (call.op != Op::AllGather).then(sums)
     };
     let sums = parallel::map(calls, parallel::cores(), sums_of);
     let room =
         calls.iter().map(|call| call.extents(dtype).1.next_multiple_of(16)).max().unwrap_or(0);
-    let digests = on_ranks(device, ranks, ranks::deadlines(device), |group, stream| {
+    let digests = on_nodes(device, topology, ranks::deadlines(device), |group, stream| {
         let collectives = Collectives::new(group, stream, &options)?;
         let shape = [room / dtype.size()];
         let ordinary = Tensor::zeros(stream, dtype, &shape)?;

@@ -25,6 +25,21 @@ fn round(dtype: DType, value: f64) -> f64 {
 impl Sums {
     /// Adds from rank 0 up.
     pub fn new(dtype: DType, accumulation: Accumulation, inputs: &[impl AsRef<[u8]>]) -> Self {
+        Self::on_nodes(dtype, accumulation, inputs, 1)
+    }
+
+    /// Adds each node's ranks so, and then the nodes' sums, as they are when they have travelled.
+    pub fn on_nodes(
+        dtype: DType,
+        accumulation: Accumulation,
+        inputs: &[impl AsRef<[u8]>],
+        nodes: usize,
+    ) -> Self {
+        let travel = |sum: f64| match dtype {
+            _ if nodes == 1 => sum,
+            DType::Int32 | DType::Uint8 => sum,
+            _ => round(if dtype.size() == 1 { DType::Fp16 } else { dtype }, sum),
+        };
         let (size, accumulator) = (dtype.size(), accumulation.of(dtype));
         let add = |sum: f64, term: f64| match dtype {
             DType::Int32 => (sum as i32).wrapping_add(term as i32).into(),
@@ -35,7 +50,9 @@ impl Sums {
         let mut sums = Self { dtype, bytes, unrounded: Vec::new(), slack: Vec::new() };
         for (index, element) in sums.bytes.chunks_exact_mut(size).enumerate() {
             let terms = inputs.iter().map(|it| dtype.decode(&it.as_ref()[index * size..][..size]));
-            let sum = terms.clone().reduce(add).unwrap_or(0.0);
+            let size = inputs.len() / nodes;
+            let of_node = |node| terms.clone().skip(node * size).take(size).reduce(add);
+            let sum = (0..nodes).filter_map(of_node).map(travel).reduce(add).unwrap_or(0.0);
             dtype.encode(sum, element);
             sums.unrounded.push(sum);
             let total: f64 = terms.map(f64::abs).sum();

@@ -9,10 +9,11 @@ use crate::{
         host::Host,
         mlp::{Format, Weights},
         placed::{Placed, Placement},
-        ranks::{self, on_ranks},
+        ranks::{self, on_nodes},
         reference::compare_layer_row,
     },
     ep::{Exchange, Options},
+    group::Topology,
     moe::{Layer, Router, Routing, Scoring},
     ops::gemm::problem::Scaling,
 };
@@ -23,7 +24,13 @@ const HIDDEN: usize = 256;
 const INTERMEDIATE: usize = 512;
 const COUNTS: [usize; 4] = [5, 0, 9, 1];
 
-pub(super) fn run(stream: &Stream, rng: &mut Rng, tp: usize, dtype: DType) -> Outcome {
+pub(super) fn run(
+    stream: &Stream,
+    rng: &mut Rng,
+    nodes: usize,
+    tp: usize,
+    dtype: DType,
+) -> Outcome {
     let (device, all) = (stream.device(), COUNTS.iter().sum::<usize>());
     let format = Format::plain(dtype, if dtype.is_fp8() { Scaling::Block } else { Scaling::None });
     let mut weights =
@@ -46,45 +53,53 @@ pub(super) fn run(stream: &Stream, rng: &mut Rng, tp: usize, dtype: DType) -> Ou
     let expected = expected.read(stream)?;
     ensure!(expected.iter().all(f64::is_finite), "the layer on one GPU gives NaN");
 
-    on_ranks(device, COUNTS.len(), ranks::deadlines(device), |group, stream| {
-        let (rank, ep) = (group.rank(), COUNTS.len() / tp);
-        let (first, tokens) = (COUNTS[..rank].iter().sum::<usize>(), COUNTS[rank]);
-        // The map moves each expert on by one rank's worth.
-        let (count, channels) = (EXPERTS / ep, INTERMEDIATE / tp);
-        let map = Vec::from_iter((0..EXPERTS).map(|id| ((id + count) % EXPERTS) as i32));
-        let map = Tensor::from_values(stream, DType::Int32, &[EXPERTS], &map)?;
-        let (held, shard) = ((rank / tp + ep - 1) % ep * count, rank % tp * channels);
-        let layer = Layer::new(
-            routed.shard(held..held + count, shard..shard + channels)?,
-            Some(shared.mlp()),
-        )?;
+    on_nodes(
+        device,
+        Topology::new(COUNTS.len(), nodes)?,
+        ranks::deadlines(device),
+        |group, stream| {
+            let (rank, ep) = (group.rank(), COUNTS.len() / tp);
+            let (first, tokens) = (COUNTS[..rank].iter().sum::<usize>(), COUNTS[rank]);
+            // The map moves each expert on by one rank's worth.
+            let (count, channels) = (EXPERTS / ep, INTERMEDIATE / tp);
+            let map = Vec::from_iter((0..EXPERTS).map(|id| ((id + count) % EXPERTS) as i32));
+            let map = Tensor::from_values(stream, DType::Int32, &[EXPERTS], &map)?;
+            let (held, shard) = ((rank / tp + ep - 1) % ep * count, rank % tp * channels);
+            let layer = Layer::new(
+                routed.shard(held..held + count, shard..shard + channels)?,
+                Some(shared.mlp()),
+            )?;
 
-        let exchange = Exchange::new(
-            group,
-            stream,
-            &Options::new(EXPERTS, TOP_K, HIDDEN, 9).tp(tp).fused(false),
-        )?;
-        let room = [layer.workspace_bytes_over(&exchange)?];
-        let workspace = Placed::poisoned(stream, DType::Uint8, &room, Placement::Dense)?;
-        let out = Placed::poisoned(stream, DType::Bf16, &[tokens, HIDDEN], Placement::Padded)?;
-        let routing = routing.expert_map(&map);
-        // Emulated ranks hold nothing up while they wait, and need few of the kernels.
-        if !ranks::is_emulated(device) {
-            layer.prepare(stream, &exchange, Some(&routing))?;
-        }
-        let own = x.view().slice(0, first..first + tokens)?;
-        let launched =
-            layer.run_over(stream, &exchange, own, &routing, out.view(), workspace.view());
-        group.together("finishing", launched.and(stream.synchronize()).and(group.check()))?;
-        let got = out.read(stream)?;
-        (0..tokens).try_for_each(|it| {
-            compare_layer_row(
-                first + it,
-                &got.row(0, it),
-                &expected.row(0, first + it),
-                dtype.is_fp8(),
-            )
-        })
-    })
+            let exchange = Exchange::new(
+                group,
+                stream,
+                &Options::new(EXPERTS, TOP_K, HIDDEN, 9)
+                    // On several nodes even this falls back to the stages.
+                    .tp(tp)
+                    .fused(nodes > 1),
+            )?;
+            let room = [layer.workspace_bytes_over(&exchange)?];
+            let workspace = Placed::poisoned(stream, DType::Uint8, &room, Placement::Dense)?;
+            let out = Placed::poisoned(stream, DType::Bf16, &[tokens, HIDDEN], Placement::Padded)?;
+            let routing = routing.expert_map(&map);
+            // Emulated ranks hold nothing up while they wait, and need few of the kernels.
+            if !ranks::is_emulated(device) {
+                layer.prepare(stream, &exchange, Some(&routing))?;
+            }
+            let own = x.view().slice(0, first..first + tokens)?;
+            let launched =
+                layer.run_over(stream, &exchange, own, &routing, out.view(), workspace.view());
+            group.together("finishing", launched.and(stream.synchronize()).and(group.check()))?;
+            let got = out.read(stream)?;
+            (0..tokens).try_for_each(|it| {
+                compare_layer_row(
+                    first + it,
+                    &got.row(0, it),
+                    &expected.row(0, first + it),
+                    dtype.is_fp8(),
+                )
+            })
+        },
+    )
     .map(drop)
 }

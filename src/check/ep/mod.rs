@@ -15,11 +15,13 @@ use self::{
 };
 use super::{
     Case, Failure, Machine, Outcome, ensure,
-    ranks::{self, on_ranks},
+    nodes::describe,
+    ranks::{self, on_nodes},
 };
 use crate::{
-    DType, Deadlines, Device, Error, Stream, Tensor,
+    DType, Deadlines, Device, Error, Stream, Target, Tensor,
     ep::{Dispatch, Exchange, Handle, Options},
+    group::Topology,
 };
 
 const WIRES: [Wire; 6] = [
@@ -32,26 +34,34 @@ const WIRES: [Wire; 6] = [
 ];
 
 /// The faults' cases share its kernels.
-fn small() -> Options {
+pub(super) fn small() -> Options {
     Options::new(6, 3, 272, 7)
 }
 
-pub(super) fn cases(machine: Machine) -> Vec<Case> {
-    let rounds = |ranks: usize, options: Options, rounds: usize| {
-        let Options { experts, top_k, hidden, max_tokens, dtype, tp, .. } = options;
-        let name = format!(
-            "ep {ranks} ranks tp={tp} {dtype} experts={experts} top_k={top_k} hidden={hidden} tokens={max_tokens}"
-        );
-        Case::new(name, move |stream, rng| {
-            random_rounds(stream.device(), rng, ranks, options, rounds)
-        })
+fn rounds_on(topology: Topology, options: Options, rounds: usize) -> Case {
+    let Options { experts, top_k, hidden, max_tokens, dtype, tp, .. } = options;
+    let ranks = match topology {
+        Topology { nodes: 1, node_size } => format!("ep {node_size} ranks"),
+        _ => format!("{} ep", describe(topology)),
     };
+    let name = format!(
+        "{ranks} tp={tp} {dtype} experts={experts} top_k={top_k} hidden={hidden} tokens={max_tokens}"
+    );
+    Case::new(name, move |stream, rng| {
+        random_rounds(stream.device(), rng, topology, options, rounds)
+    })
+}
+
+pub(super) fn cases(machine: Machine) -> Vec<Case> {
+    let rounds = |ranks, options, rounds| rounds_on(Topology::one_node(ranks), options, rounds);
     let mut cases = vec![
         rounds(3, small(), 12),
         Case::new("ep with a rank that is masked".into(), |stream, rng| {
             masking(stream.device(), rng)
         }),
-        Case::new("ep with too many tokens or rows".into(), |stream, _| too_many(stream.device())),
+        Case::new("ep with too many tokens or rows".into(), |stream, _| {
+            too_many(stream.device(), Topology::one_node(3))
+        }),
     ];
     let mut others = vec![
         rounds(8, Options::new(32, 8, 1040, 5), 6),
@@ -72,7 +82,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         [1, 2, 4].into_iter().flat_map(|tp| [(tp, DType::Bf16), (tp, machine.target.fp8())])
     {
         let name = format!("ep layer of {dtype} over tp={tp} ep={}", 4 / tp);
-        others.push(Case::new(name, move |stream, rng| layer::run(stream, rng, tp, dtype)));
+        others.push(Case::new(name, move |stream, rng| layer::run(stream, rng, 1, tp, dtype)));
     }
     // In the cover, each target has one more size and one layer.
     let (turn, first_layer) = (machine.target as usize % 4, others.len() - 6);
@@ -87,11 +97,50 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     cases.into_iter().map(Case::alone_on_gpu).collect()
 }
 
+pub(super) fn cases_on_nodes(machine: Machine) -> Vec<Case> {
+    let on = |nodes, node_size| Topology { nodes, node_size };
+    let layer = |nodes: usize, tp, dtype| {
+        let name = format!("{} layer of {dtype} with tp={tp}", describe(on(nodes, 4 / nodes)));
+        Case::new(name, move |stream, rng| layer::run(stream, rng, nodes, tp, dtype))
+    };
+    let mut cases = vec![
+        rounds_on(on(3, 2), small(), 12),
+        Case::new("nodes with too many tokens or rows".into(), move |stream, _| {
+            too_many(stream.device(), on(3, 2))
+        }),
+    ];
+    // In the cover, each target has two of these.
+    let others = [
+        rounds_on(on(2, 4), Options::new(32, 8, 1040, 5), 6),
+        rounds_on(on(2, 3), Options::new(3, 2, 16, 600).tp(2).dtype(DType::Fp16), 3),
+        rounds_on(on(2, 1), Options::new(70, 32, 4240, 3).capacity(200), 6),
+        rounds_on(on(4, 2), Options::new(6, 2, 64, 9).tp(4), 6),
+        layer(2, 1, machine.target.fp8()),
+        layer(2, 2, DType::Bf16),
+        layer(4, 1, DType::Bf16),
+        layer(2, 4, machine.target.fp8()),
+    ];
+    let is_turn = |index: usize| index % 4 == machine.target as usize % 4;
+    cases.extend(
+        others.into_iter().enumerate().map(|(index, it)| Case { in_cover: is_turn(index), ..it }),
+    );
+    let large =
+        [(on(32, 8), Target::Sm90a), (on(4, 16), Target::Gfx942), (on(128, 1), Target::Gfx950)];
+    cases.extend(large.map(|(topology, target)| {
+        let case = rounds_on(topology, Options::new(256, 8, 32, 2).sms(1), 1).alone();
+        Case { in_cover: machine.target == target, ..case }
+    }));
+    cases
+}
+
 fn run_rounds(device: &Device, deadlines: Deadlines, rounds: &[(Traffic, Manner)]) -> Outcome {
     let (options, ranks) = (rounds[0].0.options, rounds[0].0.batches.len());
-    on_ranks(device, ranks, deadlines, |group, stream| {
+    on_nodes(device, Topology::new(ranks, rounds[0].0.nodes)?, deadlines, |group, stream| {
         let exchange = Exchange::new(group, stream, &options)?;
-        ensure!(exchange.bytes() == options.bytes(ranks)?, "it takes other memory than it says");
+        ensure!(
+            exchange.bytes() == options.bytes(ranks, group.nodes())?,
+            "it takes other memory than it says"
+        );
         rounds.iter().try_for_each(|(traffic, manner)| {
             round::run(stream, &exchange, traffic, *manner).map_err(|failure| match failure {
                 Failure::Wrong(what) => {
@@ -119,11 +168,11 @@ fn manner(rng: &mut Rng, options: Options, wire: Wire) -> Manner {
 fn random_rounds(
     device: &Device,
     rng: &mut Rng,
-    ranks: usize,
+    topology: Topology,
     options: Options,
     count: usize,
 ) -> Outcome {
-    let most = options.max_tokens;
+    let (most, ranks) = (options.max_tokens, topology.ranks());
     let round = |round: usize| {
         let count = |rank| match round {
             0 | 3 => most,
@@ -134,9 +183,19 @@ fn random_rounds(
         let counts = Vec::from_iter((0..ranks).map(count));
         let choice = [Choice::Wild, Choice::Mapped, Choice::Wild, Choice::OneExpert][round % 4];
         let manner = manner(rng, options, WIRES[round % WIRES.len()]);
-        (Traffic::random(rng, options, &counts, choice, manner.is_wide), manner)
+        let mut traffic = Traffic::random(rng, options, &counts, choice, manner.is_wide);
+        traffic.nodes = topology.nodes;
+        (traffic, Manner { masks: manner.masks && topology.is_one_node(), ..manner })
     };
-    run_rounds(device, ranks::deadlines(device), &Vec::from_iter((0..count).map(round)))
+    let mut rounds = Vec::from_iter((0..count).map(round));
+    run_rounds(device, ranks::deadlines(device), &rounds)?;
+    if topology.is_one_node() || count < 3 {
+        return Ok(());
+    }
+    // Again, with parcels that are only just large enough.
+    let tight = &mut rounds[2..3];
+    tight[0].0.options = options.node_capacity(tight[0].0.most_for_a_node().max(1));
+    run_rounds(device, ranks::deadlines(device), tight)
 }
 
 /// The others wait out the deadline once, and carry on without it.
@@ -152,22 +211,29 @@ fn masking(device: &Device, rng: &mut Rng) -> Outcome {
 }
 
 /// One token, or one row, more than there is room for. All ranks name the same one.
-fn too_many(device: &Device) -> Outcome {
+fn too_many(device: &Device, topology: Topology) -> Outcome {
     // All ids are zero, so rank 0 gets a row for each token.
-    for (counts, blame) in [
-        ([7, 7, 6], None),
-        ([7, 7, 7], Some((0, "more rows"))),
-        ([0, 8, 1], Some((1, "max_tokens"))),
-    ] {
-        on_ranks(device, 3, ranks::deadlines(device), |group, stream: &Stream| {
-            let exchange = Exchange::new(group, stream, &small().capacity(20))?;
-            let (tokens, zeros) = (counts[group.rank()], |dtype, shape: &[usize]| {
-                Tensor::zeros(stream, dtype, shape)
-            });
+    let (ranks, options) = (topology.ranks(), small().capacity(20));
+    let mut trials = vec![
+        (options, [7, 7, 6], None),
+        (options, [7, 7, 7], Some((0, "more rows"))),
+        (options, [0, 8, 1], Some((1, "max_tokens"))),
+    ];
+    if !topology.is_one_node() {
+        trials.push((options.node_capacity(4), [4, 0, 5], Some((2, "node_capacity"))));
+    }
+    for (options, counts, blame) in trials {
+        on_nodes(device, topology, ranks::deadlines(device), |group, stream: &Stream| {
+            let exchange = Exchange::new(group, stream, &options)?;
+            let (tokens, zeros) =
+                (counts.get(group.rank()).copied().unwrap_or(0), |dtype, shape: &[usize]| {
+                    Tensor::zeros(stream, dtype, shape)
+                });
             let (x, out) = (zeros(DType::Bf16, &[tokens, 272])?, zeros(DType::Bf16, &[20, 272])?);
             let [ids, places] = [(); 2].map(|()| zeros(DType::Int32, &[tokens, 3]));
             let (ids, places) = (ids?, places?);
-            let (ends, runs) = (zeros(DType::Int32, &[2])?, zeros(DType::Int64, &[2, 3])?);
+            let (ends, runs) =
+                (zeros(DType::Int32, &[6 / ranks])?, zeros(DType::Int64, &[6 / ranks, ranks])?);
             group.together("preparing", Ok(()))?;
             let launched = exchange.dispatch(
                 stream,

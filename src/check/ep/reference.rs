@@ -1,5 +1,7 @@
 //! One dispatch and its combine on the CPU, for all ranks.
 
+use std::collections::BTreeSet;
+
 use fastrand::Rng;
 
 use crate::{DType, check::host::normal, ep::Options, ops::SCALE_BLOCK};
@@ -49,6 +51,7 @@ pub(super) struct Traffic {
     pub map: Option<Vec<i64>>,
     /// It sends nothing, and its experts give nothing.
     pub absent: Option<usize>,
+    pub nodes: usize,
     seed: u64,
 }
 
@@ -109,7 +112,7 @@ impl Traffic {
             batch
         };
         let batches = counts.iter().map(&mut batch).collect();
-        Self { options, batches, map, absent: None, seed: rng.u64(..) }
+        Self { options, batches, map, absent: None, nodes: 1, seed: rng.u64(..) }
     }
 
     /// The expert, or whether the id counts as invalid.
@@ -146,19 +149,46 @@ impl Traffic {
     /// What the expert makes of a row: any values that differ from those of all other rows.
     pub fn result(&self, holder: usize, Row { expert, sender, token }: Row) -> Vec<f32> {
         let mut rng = Rng::with_seed(
-            self.seed ^ (((expert * 16 + holder) * 16 + sender) << 24 | token) as u64,
+            self.seed ^ (((expert * 256 + holder) * 256 + sender) << 24 | token) as u64,
         );
         (0..self.options.hidden).map(|_| f32::from(rng.i8(..)) / 64.0).collect()
     }
 
+    /// The most tokens that a rank has for one node.
+    pub fn most_for_a_node(&self) -> usize {
+        let node_size = self.batches.len() / self.nodes;
+        let for_node = |node: usize| {
+            let rows = (0..node_size).flat_map(|mate| self.rows(node * node_size + mate));
+            let tokens = BTreeSet::from_iter(rows.map(|row| (row.sender, row.token)));
+            let tokens = Vec::from_iter(tokens);
+            tokens.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).max()
+        };
+        (0..self.nodes).filter_map(for_node).max().unwrap_or(0)
+    }
+
     pub fn combined(&self, sender: usize, token: usize) -> Vec<f32> {
+        let of_node = |node| self.summed_on(node, sender, token);
+        let mut sums = vec![0.0; self.options.hidden];
+        for node in 0..self.nodes {
+            for (sum, term) in sums.iter_mut().zip(of_node(node)) {
+                *sum = if self.nodes == 1 {
+                    term
+                } else {
+                    *sum + rounded(self.options.dtype, term.into())
+                };
+            }
+        }
+        sums
+    }
+
+    fn summed_on(&self, node: usize, sender: usize, token: usize) -> Vec<f32> {
         let (batch, tp) = (&self.batches[sender], self.options.tp);
         let mut sums = vec![0.0; self.options.hidden];
         for shard in 0..tp {
             for (&id, weight) in batch.ids[token].iter().zip(&batch.weights[token]) {
                 let Ok(expert) = self.expert(id) else { continue };
                 let holder = expert / self.local_experts() * tp + shard;
-                if Some(holder) != self.absent {
+                if Some(holder) != self.absent && holder * self.nodes / self.batches.len() == node {
                     let result = self.result(holder, Row { expert, sender, token });
                     sums.iter_mut()
                         .zip(result)

@@ -16,7 +16,7 @@ use cudarc::driver::sys::{
 };
 
 use self::driver::call;
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows};
 use crate::{
     Error, Result, Target,
     compiler::{Output, Platform},
@@ -288,6 +288,10 @@ impl Backend for Cuda {
                 self.facts.platform.target != Target::Sm89,
             )
         })
+    }
+
+    unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()> {
+        self.context.current(|| call(stream))
     }
 
     fn beside_capture(&self, work: &mut dyn FnMut()) {

@@ -19,7 +19,7 @@ use memmap2::MmapMut;
 use super::{Context, Cuda, driver::call};
 use crate::{
     Result,
-    device::sharing::{Binder, Link, Mapping, Release, Sharing, Ticket},
+    device::sharing::{Binder, HOST_WORDS, Link, Mapping, Release, Sharing, Ticket},
 };
 
 const AS_DESCRIPTOR: CUmemAllocationHandleType =
@@ -180,11 +180,11 @@ impl Sharing for Cuda {
         })
     }
 
-    fn host_word(&self) -> Result<Mapping> {
+    fn host_words(&self) -> Result<Mapping> {
         let (context, mut word) = (self.context, ptr::null_mut());
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: `word` outlives the call.
-        context.current(|| unsafe { call!(cuMemHostAlloc(&mut word, 8, flags)) })?;
+        context.current(|| unsafe { call!(cuMemHostAlloc(&mut word, 8 * HOST_WORDS, flags)) })?;
         let address = word as u64;
         // SAFETY: it was allocated above, and is freed once the device has nothing left to run.
         let free =

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_void};
 
-/// Changes whenever anything here does.
-pub const VERSION: u32 = 3;
+/// Changes whenever anything here does, or the library's other functions.
+pub const VERSION: u32 = 4;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];

@@ -21,8 +21,8 @@ use memmap2::{MmapMut, MmapOptions};
 
 use self::abi::Region;
 use super::{
-    Argument, Backend, Facts, Function, Grid, Handle, RawPeers, RawSymmetric, RawTensor, Rows,
-    TensorMap,
+    Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, RawPeers, RawSymmetric,
+    RawTensor, Rows, TensorMap,
 };
 use crate::{
     Error, Result, Target,
@@ -40,6 +40,7 @@ enum Task {
     Launch(Function, Grid, Vec<Argument>),
     Fill(Rows, u8),
     Duplicate { from: u64, to: u64, bytes: usize },
+    Library(LibraryCall),
 }
 
 #[derive(Default)]
@@ -138,6 +139,7 @@ impl Emulator {
                 Task::Launch(function, grid, arguments) => {
                     return self.run_kernel(*function, *grid, arguments);
                 }
+                Task::Library(call) => return call(stream),
                 Task::Fill(rows, byte) => {
                     row_starts(*rows).for_each(|row| row.write_bytes(*byte, rows.width))
                 }
@@ -344,6 +346,11 @@ impl Backend for Emulator {
         );
         // SAFETY: by the trait's contract.
         unsafe { self.submit(stream, &Task::Launch(function, grid, arguments.into())) }
+    }
+
+    unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()> {
+        // SAFETY: by the trait's contract.
+        unsafe { self.submit(stream, &Task::Library(call)) }
     }
 
     unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {

@@ -5,7 +5,7 @@ use memmap2::{MmapMut, MmapOptions};
 use super::Emulator;
 use crate::{
     Result,
-    device::sharing::{Binder, Link, Mapping, Sharing, Ticket, host_failure},
+    device::sharing::{Binder, HOST_WORDS, Link, Mapping, Sharing, Ticket, host_failure},
 };
 
 impl Sharing for Emulator {
@@ -35,7 +35,7 @@ impl Sharing for Emulator {
         Ok(Box::new(|_| mapping))
     }
 
-    fn host_word(&self) -> Result<Mapping> {
-        self.register(MmapMut::map_anon(8).map_err(host_failure)?)
+    fn host_words(&self) -> Result<Mapping> {
+        self.register(MmapMut::map_anon(8 * HOST_WORDS).map_err(host_failure)?)
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use self::api::{Api, call};
-use super::{Argument, Backend, Facts, Function, Grid, Handle, Rows};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows};
 use crate::{
     Error, Result,
     compiler::{Output, Platform},
@@ -289,6 +289,10 @@ impl Backend for Hip {
                 )
             )
         })
+    }
+
+    unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()> {
+        self.current(|_| call(stream))
     }
 
     fn beside_capture(&self, work: &mut dyn FnMut()) {

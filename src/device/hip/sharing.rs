@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    device::sharing::{Link, Mapping, Release, Sharing, Ticket},
+    device::sharing::{HOST_WORDS, Link, Mapping, Release, Sharing, Ticket},
 };
 
 /// The runtime gives smaller allocations a part of a larger one, which cannot be shared alone.
@@ -129,12 +129,12 @@ impl Sharing for Hip {
         })
     }
 
-    fn host_word(&self) -> Result<Mapping> {
+    fn host_words(&self) -> Result<Mapping> {
         let mut word = ptr::null_mut();
         let flags = api::Flags(api::PORTABLE.0 | api::MAPPED.0 | api::COHERENT.0);
         // SAFETY: `word` outlives the call, and the mapping alone frees it.
         self.current(|api| unsafe {
-            call!(api, hipHostMalloc(&mut word, 8, flags))?;
+            call!(api, hipHostMalloc(&mut word, 8 * HOST_WORDS, flags))?;
             Ok(self.mapping(word, |api, word| call!(api, hipHostFree(word))))
         })
     }

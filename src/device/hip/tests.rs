@@ -119,5 +119,5 @@ fn ranks_share_memory_within_a_process_and_between_processes() {
         drop(opened);
         second.map_shared(&ticket, 64).unwrap();
     }
-    assert_ne!(first.host_word().unwrap().address, 0);
+    assert_ne!(first.host_words().unwrap().address, 0);
 }

@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use crate::{
     DType, Error, Result,
     error::one_of,
+    group::Topology,
     jit::Variant,
     template::{Template, builtin},
 };
@@ -151,11 +152,15 @@ pub(super) fn plain_variant(template: &'static Template, ranks: usize) -> Varian
 
 /// Every kernel that the collectives of so many ranks can launch.
 pub(crate) fn variants(
-    ranks: usize,
+    topology: Topology,
     dtypes: &[DType],
     accumulation: Accumulation,
     with_multicast: bool,
 ) -> Vec<Variant> {
+    let ranks = topology.node_size;
+    if !topology.is_one_node() {
+        return super::nodes::variants(ranks, dtypes, accumulation);
+    }
     let sums = dtypes.iter().flat_map(|&dtype| {
         Algorithm::ALL
             .into_iter()

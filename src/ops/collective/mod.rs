@@ -14,6 +14,7 @@
 //! ```
 
 pub(crate) mod algorithm;
+mod nodes;
 mod options;
 pub(crate) mod plan;
 pub(crate) mod table;
@@ -34,6 +35,7 @@ use self::{
 };
 use super::{
     Work,
+    crossing::Post,
     signal::{SIGNAL_BYTES, Seat, UNFLAGGED},
 };
 use crate::{
@@ -52,6 +54,8 @@ pub struct Collectives {
     group: Group,
     scratch: Arc<Region>,
     planner: Planner,
+    /// If there are several nodes, it plans every call.
+    across: Option<nodes::Planner>,
     dtypes: Vec<DType>,
     has_multicast: bool,
     forced: Option<Algorithm>,
@@ -68,18 +72,26 @@ impl Collectives {
         let settled = group.together(step, settled)?;
         group.agree(step, &options.terms(&settled))?;
         let Options { dtypes, accumulation, .. } = options;
+        let topology = group.topology();
         let variants =
-            algorithm::variants(group.size(), dtypes, *accumulation, settled.wants_multicast);
+            algorithm::variants(topology, dtypes, *accumulation, settled.wants_multicast);
         let device = group.device();
         group
             .together("loading kernels", device.kernels().get(device.backend(), variants.iter()))?;
 
         let scratch =
             group.allocate(stream, settled.scratch_bytes, true, settled.wants_multicast)?;
-        let packet_bytes = Planner::packet_bytes(settled.scratch_bytes);
+        let packet_bytes =
+            if topology.is_one_node() { Planner::packet_bytes(settled.scratch_bytes) } else { 0 };
         let seat = Seat::new(group, options.sms, scratch.raw, packet_bytes);
         let planner = Planner { seat, accumulation: *accumulation };
+        let across = (!topology.is_one_node()).then(|| {
+            let (memory, room) = nodes::Planner::boxes(topology, scratch.raw);
+            Post::new(group, seat, memory, room)
+                .map(|post| nodes::Planner { within: planner, post })
+        });
         let mut this = Self {
+            across: across.transpose()?,
             group: group.clone(),
             planner,
             dtypes: dtypes.clone(),
@@ -145,7 +157,11 @@ impl Collectives {
         let (input, out) = (input.into(), out.into());
         self.run(stream, |work| {
             let [out_part, whole] = self.buffers(work, ("out", out), ("input", input), true)?;
-            self.planner.reduce_scatter(work, self.summed(input.dtype())?, [whole, out_part])
+            let dtype = self.summed(input.dtype())?;
+            match &self.across {
+                Some(across) => across.reduce_scatter(work, dtype, [whole, out_part]),
+                None => self.planner.reduce_scatter(work, dtype, [whole, out_part]),
+            }
         })
     }
 
@@ -153,7 +169,10 @@ impl Collectives {
     /// wrote before. The host does not wait.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.run(stream, |work| {
-            self.planner.barrier(work);
+            match &self.across {
+                Some(across) => across.barrier(work),
+                None => self.planner.barrier(work),
+            }
             Ok(())
         })
     }
@@ -168,6 +187,9 @@ impl Collectives {
         self.run(stream, |work| {
             let buffers = self.buffers(work, ("input", input), ("out", out), false)?;
             let dtype = self.summed(input.dtype())?;
+            if let Some(across) = &self.across {
+                return across.all_reduce(work, dtype, buffers);
+            }
             let is_symmetric = buffers.iter().all(|it| it.symmetric.is_some());
             let choice = choice.unwrap_or_else(|| self.choice(dtype, input.span(), is_symmetric));
             let Choice { algorithm, .. } = choice;
@@ -185,6 +207,9 @@ impl Collectives {
     ) -> Result<()> {
         self.run(stream, |work| {
             let buffers = self.buffers(work, ("input", input), ("out", out), true)?;
+            if let Some(across) = &self.across {
+                return across.all_gather(work, buffers);
+            }
             let tuned = || self.gather_geometry(input.span(), buffers[1].symmetric.is_some());
             self.planner.all_gather(work, geometry.unwrap_or_else(tuned), buffers)
         })

@@ -66,7 +66,7 @@ impl Options {
         Self { table: Some(path.into()), ..self }
     }
 
-    /// One algorithm for every all-reduce, whatever its size.
+    /// One algorithm for every all-reduce, whatever its size. The ranks must be on one node.
     #[must_use]
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
@@ -96,6 +96,12 @@ impl Options {
                 );
             }
         }
+        let nodes = group.nodes();
+        require!(
+            nodes == 1 || self.algorithm.is_none(),
+            "algorithm",
+            "is for ranks on one node, and these are on {nodes}"
+        );
         let forced = self.algorithm.filter(|it| it.needs_multicast());
         if let Some(algorithm) = forced.filter(|_| !group.has_multicast()) {
             return Err(tuned::lacks_multicast(algorithm));
@@ -109,7 +115,9 @@ impl Options {
             "must be from {least} to 2^34 on this device, not {given}"
         );
 
-        let table = self.table.as_deref().map(Table::open).transpose()?.unwrap_or_default();
+        let table = self.table.as_deref().map(Table::open).transpose()?;
+        // Its entries name the algorithms of one node.
+        let table = table.filter(|_| nodes == 1).unwrap_or_default();
         let hardware = Hardware::new(&group.device().facts().name, group.size());
         let [reductions, gathers] =
             [ALL_REDUCE, ALL_GATHER].map(|name| table.entries(&hardware, name).to_vec());
@@ -119,7 +127,9 @@ impl Options {
             && group.rank() == 0
         {
             let sku = hardware.sku.unwrap_or_default();
-            tracing::warn!("{} has no entries for {} ranks of {sku}", path.display(), group.size());
+            let place = if nodes == 1 { String::new() } else { format!(" on {nodes} nodes") };
+            let (path, ranks) = (path.display(), group.size());
+            tracing::warn!("{path} has no entries for {ranks} ranks of {sku}{place}");
         }
         let is_nvls = |entry: &Entry| entry.algorithm.parse().is_ok_and(Algorithm::needs_multicast);
         let is_named = self.tries_multicast || forced.is_some() || reductions.iter().any(is_nvls);

@@ -18,9 +18,9 @@ use crate::{
 
 pub(crate) const MIN_SCRATCH_BYTES: usize = 128 << 10;
 /// Kernels count a launch's bytes in 32 bits.
-const MAX_LAUNCH_BYTES: usize = 1 << 30;
+pub(super) const MAX_LAUNCH_BYTES: usize = 1 << 30;
 /// What a thread moves at once.
-const PIECE: usize = 16;
+pub(super) const PIECE: usize = 16;
 const PACKET: usize = 16;
 /// The data in a packet.
 const PAYLOAD: usize = 8;
@@ -56,11 +56,11 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    fn part(&self, start: usize, bytes: usize) -> Argument {
+    pub fn part(&self, start: usize, bytes: usize) -> Argument {
         self.rows(start, bytes, 1, 0)
     }
 
-    fn rows(&self, start: usize, bytes: usize, rows: usize, pitch: usize) -> Argument {
+    pub fn rows(&self, start: usize, bytes: usize, rows: usize, pitch: usize) -> Argument {
         Argument::View(RawView {
             address: self.address + start as u64,
             strides: [0, pitch as u64, 1],
@@ -76,7 +76,7 @@ fn name_of(located: Option<Located>) -> [u64; 2] {
 const NO_VIEW: Argument = Argument::View(RawView { address: 0, strides: [0; 3], span: 0 });
 
 /// The starts and lengths of the parts of `bytes`, each but the last in whole pieces.
-fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(super) fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
     let most = most.min(MAX_LAUNCH_BYTES) / PIECE * PIECE;
     // Equal parts, so that the last is no sliver.
     let size = bytes.div_ceil(bytes.div_ceil(most).max(1)).max(1).next_multiple_of(PIECE);

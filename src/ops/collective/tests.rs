@@ -5,16 +5,18 @@ use proptest::prelude::*;
 use super::{
     Accumulation, Algorithm, Collectives, Options,
     algorithm::{SUMMED_TYPES, variants},
+    nodes,
     plan::{Buffer, Geometry, MIN_SCRATCH_BYTES, Planner},
     table::{Hardware, Table},
 };
 use crate::{
     DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
     device::{Argument, RawSymmetric, RawView, Rows, imaginary::recorder},
-    group::Located,
+    group::{Located, Topology},
     jit::Builder,
     ops::{
         Work,
+        crossing::Post,
         signal::{SIGNAL_BYTES, Seat, testing::assert_system_scope},
     },
     runtime::Step,
@@ -80,7 +82,7 @@ proptest! {
             None => planner.reduce_scatter(work, dtype, buffers),
         }.unwrap();
 
-        let (listed, mut covered) = (variants(ranks, &[dtype], accumulation, true), 0);
+        let (listed, mut covered) = (variants(Topology::one_node(ranks), &[dtype], accumulation, true), 0);
         let staging = scratch_bytes - SIGNAL_BYTES - seat.flagged_bytes;
         for step in &work.steps {
             let Step::Launch(launch) = step else { unreachable!() };
@@ -104,15 +106,66 @@ proptest! {
         }
         prop_assert_eq!(covered, bytes);
     }
+
+    #[test]
+    fn launches_on_any_nodes_cover_the_message_inside_the_scratch_with_listed_kernels(
+        nodes in 2..=256usize, node_size in 1..=16usize, sms in 1..200usize, pages in 0..40_000usize,
+        op in 0..3usize, count in 0..5000usize, shift in 0..20u32, dtype in 0..8usize,
+    ) {
+        let topology = Topology { nodes: nodes.min(256 / node_size), node_size };
+        let (dtype, scratch_bytes) = (SUMMED_TYPES[dtype], MIN_SCRATCH_BYTES + (pages >> (shift % 12) << 12));
+        let (ranks, bytes) = (topology.ranks(), ((count << shift) * dtype.size()).min(scratch_bytes / 4));
+        let seat = Seat {
+            rank: 0, ranks: node_size, sms, target: Target::Sm90a, shares_gpu: false, deadline: Duration::from_secs(1),
+            status: RawView::default(), scratch: symmetric(1 << 50, node_size, scratch_bytes), flagged_bytes: 0,
+        };
+        let (memory, room) = nodes::Planner::boxes(topology, seat.scratch);
+        let post = Post::imaginary(topology, seat, memory, room);
+        let planner = nodes::Planner { within: Planner { seat, accumulation: Accumulation::Fp32 }, post };
+        let buffers = [0, 1].map(|side| {
+            Buffer { address: (2 + side as u64) << 50, bytes: if op == 2 - side { bytes * ranks } else { bytes }, symmetric: None }
+        });
+        let work = &mut Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
+        // A crossing asserts that its message fits.
+        match op {
+            0 => planner.all_reduce(work, dtype, buffers),
+            1 => planner.all_gather(work, buffers),
+            _ => planner.reduce_scatter(work, dtype, buffers),
+        }.unwrap();
+
+        let (listed, mut covered) = (variants(topology, &[dtype], Accumulation::Fp32, false), 0);
+        for step in &work.steps {
+            let Step::Launch(launch) = step else { continue };
+            let number = |index: usize| match launch.arguments[index] { Argument::Int32(it) => it as usize, _ => unreachable!() };
+            prop_assert!(listed.contains(&launch.variant));
+            let name = launch.variant.template.name();
+            if name == if op == 1 { "nodes_spread" } else { "nodes_reduce" } {
+                let [slice, total, parts] = [8, 9, 10].map(number);
+                prop_assert!(launch.grid.blocks <= seat.resident_blocks(launch.grid.threads));
+                prop_assert!(covered % 16 == 0 && total <= parts * node_size * slice);
+                covered += if op == 0 { total } else { slice };
+                let Argument::Symmetric(RawSymmetric { copies: [at, ..], span, .. }) = launch.arguments[11] else { unreachable!() };
+                prop_assert!(op == 1 || (parts * node_size * slice.next_multiple_of(16)) as u64 <= span);
+                prop_assert!(at + span <= (1 << 50) + scratch_bytes as u64);
+            }
+        }
+        prop_assert_eq!(covered, bytes);
+    }
 }
 
 #[test]
 fn every_signal_has_system_scope() {
+    let listed = |nodes| {
+        variants(Topology { nodes, node_size: 8 }, &[DType::Fp16], Accumulation::Fp32, false)
+    };
     for target in [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950] {
-        for variant in variants(8, &[DType::Fp16], Accumulation::Fp32, false) {
+        for variant in [1, 2].into_iter().flat_map(listed) {
             let (meetings, packets) = match variant.template.name() {
                 "allpair" | "packet" => (0, 7),
                 "barrier" => (1, 0),
+                "nodes_reduce" | "nodes_spread" => (2, 0),
+                // Neither waits for a rank of its node.
+                "nodes_cross" | "nodes_sum" => continue,
                 _ => (3, 0),
             };
             assert_system_scope(&variant, target, meetings, packets);

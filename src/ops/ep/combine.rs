@@ -1,6 +1,9 @@
 //! Brings the experts' rows back to their tokens, and sums them.
 
-use super::plan::{Handle, Planner, Watch, check_apart};
+use super::{
+    nodes::{Call, Slots},
+    plan::{Handle, Planner, Watch, check_apart},
+};
 use crate::{
     DType, Operand, Result, TensorView,
     device::Argument,
@@ -9,7 +12,8 @@ use crate::{
 };
 
 /// The arguments of a combine: `out[t] = Σ weights[t, j] × (the row of slot j) + shared[t]`, summed
-/// in fp32 in slot order, one TP shard after another. A slot without a row adds nothing.
+/// in fp32 in slot order, one TP shard after another. A slot without a row adds nothing. On
+/// several nodes each sums its own slots, and those sums are rounded to the rows' type and added.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Combine<'a> {
@@ -21,6 +25,8 @@ pub struct Combine<'a> {
     pub(crate) watch: Watch<'a>,
     /// In the fused layer `rows` is the whole area, to which the results have been sent.
     pub(crate) is_sent: bool,
+    /// The dispatch that came last has taken the weights to the other nodes.
+    pub(crate) is_requested: bool,
 }
 
 impl<'a> Combine<'a> {
@@ -35,7 +41,8 @@ impl<'a> Combine<'a> {
         out: impl Into<Operand<'a>>,
     ) -> Self {
         let (rows, out) = (rows.into(), out.into());
-        Self { rows, weights, handle, out, shared: None, watch: Watch::default(), is_sent: false }
+        let (shared, watch) = (None, Watch::default());
+        Self { rows, weights, handle, out, shared, watch, is_sent: false, is_requested: false }
     }
 
     /// `[tokens, hidden]`, added last. It may be `out`.
@@ -95,24 +102,25 @@ impl<'a> Combine<'a> {
         check_apart(&[vec![out], planner.check_watch(work, self.watch)?].concat(), &inputs)?;
 
         let capacity = rows.extents()[1];
-        let [wide, narrow] =
-            [DType::Fp32, options.dtype].map(|dtype| self.weights.filter(|it| it.dtype() == dtype));
-        let arguments = [
-            tokens.into(),
-            planner.mail()[0],
+        let held = [
+            planner.runs(),
             Argument::Symmetric(planner.area),
             options.area_rows(planner.ranks()).into(),
             (!is_in_area).then_some(rows.view).into(),
             if rows.shape().len() == 3 { capacity } else { 0 }.into(),
             capacity.into(),
             runs.view.into(),
-            places.view.into(),
-            wide.into(),
-            narrow.into(),
-            self.shared.into(),
-            Argument::units_of(out.view, 1),
-            scale.into(),
         ];
+        let results = [self.shared.into(), Argument::units_of(out.view, 1), scale.into()];
+        if let Some(call) = Call::new(planner, self.watch.waited)? {
+            let slots = Slots { places: places.view, weights: self.weights };
+            call.combine(work, (!self.is_requested).then_some(slots), tokens, [&held, &results]);
+            return Ok(());
+        }
+        let [wide, narrow] =
+            [DType::Fp32, options.dtype].map(|dtype| self.weights.filter(|it| it.dtype() == dtype));
+        let slots = [places.view.into(), wide.into(), narrow.into()];
+        let arguments = [tokens.into()].into_iter().chain(held).chain(slots).chain(results);
         planner.launch(work, 1, &[], self.watch, arguments);
         Ok(())
     }

@@ -1,6 +1,9 @@
 //! Brings tokens to the rows of their experts.
 
-use super::plan::{Handle, Planner, Watch, check_apart};
+use super::{
+    nodes::{Call, Slots},
+    plan::{Handle, Planner, Watch, check_apart},
+};
 use crate::{
     DType, Operand, Result, TensorView,
     device::{Argument, RawView},
@@ -38,6 +41,8 @@ pub struct Dispatch<'a> {
     pub(crate) slot_counts: Option<TensorView<'a>>,
     /// int32 `[capacity]`, where the fused layer keeps each row's way home.
     pub(crate) homes: Option<TensorView<'a>>,
+    /// Those of the combine that comes next, which has checked them. They go to other nodes now.
+    pub(crate) weights: Option<TensorView<'a>>,
     pub(crate) watch: Watch<'a>,
 }
 
@@ -74,6 +79,7 @@ impl<'a> Dispatch<'a> {
             received: None,
             slot_counts: None,
             homes: None,
+            weights: None,
             watch: Watch::default(),
         }
     }
@@ -103,14 +109,14 @@ impl<'a> Dispatch<'a> {
         Self { received: Some(rows.into()), ..self }
     }
 
-    /// int64 `[ranks]`, which gains the nanoseconds spent waiting for each.
+    /// int64 `[ranks]`, which gains the nanoseconds spent waiting for each rank of this node.
     pub fn waited(mut self, nanoseconds: impl Into<TensorView<'a>>) -> Self {
         self.watch.waited = Some(nanoseconds.into());
         self
     }
 
     /// int32 `[ranks]`. A rank whose entry is not zero is left out, and one that misses the
-    /// deadline gets a 1 there instead of failing the group.
+    /// deadline gets a 1 there instead of failing the group. The ranks must be on one node.
     pub fn masked(mut self, ranks: impl Into<TensorView<'a>>) -> Self {
         self.watch.masked = Some(ranks.into());
         self
@@ -118,6 +124,10 @@ impl<'a> Dispatch<'a> {
 
     pub(super) fn tokens(&self) -> usize {
         self.x.values.extents()[1]
+    }
+
+    pub(super) fn is_fp8(&self) -> bool {
+        self.out.values.dtype().is_fp8()
     }
 
     pub(crate) fn plan(&self, work: &mut Work, planner: &Planner) -> Result<()> {
@@ -194,7 +204,6 @@ impl<'a> Dispatch<'a> {
         };
         check_apart(&outputs, &inputs)?;
 
-        let [_, lengths, mail_places, messages] = planner.mail();
         let has_gaps = lead.len() == 2;
         let terms = [
             out.dtype() as u64,
@@ -203,12 +212,7 @@ impl<'a> Dispatch<'a> {
             written.is_some().into(),
             self.homes.is_some().into(),
         ];
-        let arguments = [
-            tokens.into(),
-            options.max_tokens.into(),
-            lengths,
-            mail_places,
-            messages,
+        let sent = [
             Argument::units_of(x.view, 1),
             read,
             (cast as usize).into(),
@@ -219,6 +223,8 @@ impl<'a> Dispatch<'a> {
             self.expert_map.map_or(options.experts, |map| map.extents()[2]).into(),
             self.invalid_ids.into(),
             places.into(),
+        ];
+        let results = [
             Argument::units_of(out.view, 1),
             written.into(),
             packed.into(),
@@ -231,14 +237,25 @@ impl<'a> Dispatch<'a> {
             has_gaps.into(),
             lead[lead.len() - 1].into(),
         ];
-        planner.launch(work, 0, &terms, self.watch, arguments);
+        if let Some(call) = Call::new(planner, self.watch.waited)? {
+            let slots = Slots { places, weights: self.weights };
+            call.dispatch(work, &terms, (slots, out.dtype()), [&sent, &results]);
+            return Ok(());
+        }
+        let [_, lengths, mail_places, messages] = planner.mail();
+        let mail = [tokens.into(), options.max_tokens.into(), lengths, mail_places, messages];
+        planner.launch(work, 0, &terms, self.watch, mail.into_iter().chain(sent).chain(results));
         Ok(())
     }
 }
 
 /// A launch that only tells the other ranks that this one has too many tokens.
-pub(super) fn plan_refusal(work: &mut Work, planner: &Planner) {
+pub(super) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> Result<()> {
     use crate::template::{ArgumentType, builtin::EP_DISPATCH};
+    if let Some(call) = Call::new(planner, None)? {
+        call.refuse(work, is_fp8);
+        return Ok(());
+    }
     let blank = |declared: &ArgumentType| match declared {
         ArgumentType::Int32 => Argument::Int32(0),
         ArgumentType::Symmetric => planner.mail()[0],
@@ -248,4 +265,5 @@ pub(super) fn plan_refusal(work: &mut Work, planner: &Planner) {
         EP_DISPATCH.header.arguments.iter().skip_while(|(name, _)| *name != "max_tokens");
     let arguments = [Argument::Int32(1)].into_iter().chain(declared.map(|(_, kind)| blank(kind)));
     planner.launch(work, 0, &[], Watch::default(), arguments);
+    Ok(())
 }

@@ -6,6 +6,7 @@
 
 mod combine;
 mod dispatch;
+mod nodes;
 mod options;
 pub(crate) mod plan;
 #[cfg(test)]
@@ -20,9 +21,12 @@ use std::{
     },
 };
 
-use self::plan::{HALVES_AT, Planner, RECEIVE, SEND};
 pub use self::{combine::Combine, dispatch::Dispatch, options::Options, plan::Handle};
-use super::{Work, signal::Seat};
+use self::{
+    nodes::{Across, Parcels, SENDING_STEPS},
+    plan::{HALVES_AT, Planner, RECEIVE, SEND},
+};
+use super::{Work, crossing::Post, signal::Seat};
 use crate::{
     Error, Group, Result, Stream, TensorView,
     device::Argument,
@@ -41,8 +45,9 @@ pub struct Exchange(Arc<Parts>);
 struct Parts {
     group: Group,
     planner: Planner,
-    /// The scratch and the area.
-    regions: [Arc<Region>; 2],
+    regions: Vec<Arc<Region>>,
+    /// Where NCCL works between the halves of a call.
+    side: Option<Stream>,
     /// A call has been sent and not yet received.
     is_pending: AtomicBool,
 }
@@ -51,11 +56,9 @@ impl Exchange {
     /// Loads the kernels, so that no rank compiles while another waits. If the options differ or
     /// one rank fails, all get an error. It uses `stream` and waits for it.
     pub fn new(group: &Group, stream: &Stream, options: &Options) -> Result<Self> {
-        let (step, ranks, device) = ("making an exchange", group.size(), group.device());
-        group.together(
-            step,
-            group.check().and(group.check_stream(stream)).and(options.validate(ranks)),
-        )?;
+        let (step, topology, device) = ("making an exchange", group.topology(), group.device());
+        let settled = group.check().and(group.check_stream(stream)).and(options.settle(topology));
+        let settled = group.together(step, settled)?;
         let given = |number: Option<usize>| number.map_or("none".into(), |it| it.to_string());
         let terms = [
             ("experts", options.experts.to_string()),
@@ -65,22 +68,30 @@ impl Exchange {
             ("dtype", options.dtype.to_string()),
             ("tp", options.tp.to_string()),
             ("capacity", given(options.capacity)),
+            ("node_capacity", given(options.node_capacity)),
             ("sms", given(options.sms)),
             ("fused", options.fused.map_or("none".into(), |it| it.to_string())),
         ];
         group.agree(step, &terms)?;
-        let variants = options.variants(ranks);
-        let used = variants.iter().filter(|_| !options.is_only_fused());
-        let loaded = device.kernels().get(device.backend(), used);
-        group.together("loading kernels", loaded)?;
+        let (options, parcels) = (settled, Parcels { options: settled, topology });
+        let loaded =
+            device.kernels().get(device.backend(), Planner::variants(options, topology).iter());
+        let side = if topology.is_one_node() { Ok(None) } else { Stream::beside_others(device) };
+        let side = group.together("loading kernels", loaded.and(side))?;
 
-        let scratch = group.allocate(stream, options.scratch_bytes(ranks), true, false)?;
-        let area = group.allocate(stream, options.area_bytes(ranks), false, false)?;
-        let seat = Seat::new(group, options.sms, scratch.raw, 0);
-        let planner =
-            Planner { seat, options: *options, area: area.raw, device: device.facts().id };
+        let allocate = |(index, bytes)| group.allocate(stream, bytes, index == 0, false);
+        let regions = options.region_bytes(topology).into_iter().enumerate().map(allocate);
+        let regions = regions.collect::<Result<Vec<_>>>()?;
+        let seat = Seat::new(group, options.sms, regions[0].raw, 0);
+        let across = regions.get(2).map(|region| {
+            let (memory, [.., boxes, _]) = (region.raw, parcels.starts());
+            Post::new(group, seat, memory.after(boxes), parcels.room())
+                .map(|post| Across { post, memory })
+        });
+        let (area, device) = (regions[1].raw, device.facts().id);
+        let planner = Planner { seat, options, area, device, across: across.transpose()? };
         let (group, is_pending) = (group.clone(), AtomicBool::new(false));
-        Ok(Self(Arc::new(Parts { group, planner, regions: [scratch, area], is_pending })))
+        Ok(Self(Arc::new(Parts { group, planner, regions, side, is_pending })))
     }
 
     /// The device memory that this rank's exchange holds.
@@ -105,30 +116,30 @@ impl Exchange {
 
     /// Puts a dispatch on `stream`. With too many tokens it fails the group, on all ranks.
     pub fn dispatch(&self, stream: &Stream, dispatch: &Dispatch<'_>) -> Result<()> {
-        self.admit(stream, dispatch.tokens())?;
+        self.admit_tokens(stream, dispatch.tokens(), dispatch.is_fp8())?;
         Work::run_without_products(stream, |work| dispatch.plan(work, self.planner()))
     }
 
     /// Puts a combine on `stream`.
     pub fn combine(&self, stream: &Stream, combine: &Combine<'_>) -> Result<()> {
-        self.admit(stream, 0)?;
+        self.admit(stream)?;
         Work::run_without_products(stream, |work| combine.plan(work, self.planner()))
     }
 
     /// The half of a dispatch that waits for nobody. Other work can run before the receipt is
-    /// received, but no other call of this exchange.
+    /// received, but no other call of this exchange. Between nodes, the transfer runs beside it.
     pub fn send_dispatch<'a>(
         &self,
         stream: &Stream,
         dispatch: &Dispatch<'a>,
     ) -> Result<Receipt<'a>> {
-        self.admit(stream, dispatch.tokens())?;
+        self.admit_tokens(stream, dispatch.tokens(), dispatch.is_fp8())?;
         self.send(stream, |work| dispatch.plan(work, self.planner()))
     }
 
     /// The same half of a combine.
     pub fn send_combine<'a>(&self, stream: &Stream, combine: &Combine<'a>) -> Result<Receipt<'a>> {
-        self.admit(stream, 0)?;
+        self.admit(stream)?;
         self.send(stream, |work| combine.plan(work, self.planner()))
     }
 
@@ -140,13 +151,21 @@ impl Exchange {
         let mut rest = Vec::new();
         Work::run_without_products(stream, |work| {
             plan(work)?;
-            if let Some(Step::Launch(launch)) = work.steps.last_mut() {
+            if self.planner().across.is_some() {
+                rest = work.steps.split_off(SENDING_STEPS);
+            } else if let Some(Step::Launch(launch)) = work.steps.last_mut() {
                 launch.arguments[HALVES_AT] = Argument::Int32(RECEIVE);
                 rest.push(Step::Launch(Launch::clone(launch)));
                 launch.arguments[HALVES_AT] = Argument::Int32(SEND);
             }
             Ok(())
         })?;
+        if let Some(side) = &self.0.side {
+            let transfer = Vec::from_iter(rest.drain(..rest.len() - 1));
+            side.follow(stream)?;
+            // SAFETY: the steps were checked with the first, and the receipt borrows their tensors.
+            unsafe { side.submit(&transfer)? };
+        }
         self.0.is_pending.store(true, Ordering::Relaxed);
         Ok(Receipt { exchange: self.clone(), rest, tensors: PhantomData })
     }
@@ -159,19 +178,24 @@ impl Exchange {
         &self.0.group
     }
 
-    /// Whether a call of so many tokens can be made now.
-    pub(crate) fn admit(&self, stream: &Stream, tokens: usize) -> Result<()> {
-        let (group, most) = (self.group(), self.planner().options.max_tokens);
-        group.check()?;
-        group.check_stream(stream)?;
+    /// Whether a call can be made now.
+    fn admit(&self, stream: &Stream) -> Result<()> {
+        self.group().check()?;
+        self.group().check_stream(stream)?;
         let is_free = !self.0.is_pending.load(Ordering::Relaxed);
         require!(is_free, "exchange", "must first receive the call that it has sent");
+        Ok(())
+    }
+
+    /// The same for one that dispatches so many tokens, which may travel as FP8.
+    pub(crate) fn admit_tokens(&self, stream: &Stream, tokens: usize, is_fp8: bool) -> Result<()> {
+        let (group, most) = (self.group(), self.planner().options.max_tokens);
+        self.admit(stream)?;
         if tokens <= most {
             return Ok(());
         }
         Work::run_without_products(stream, |work| {
-            dispatch::plan_refusal(work, self.planner());
-            Ok(())
+            dispatch::plan_refusal(work, self.planner(), is_fp8)
         })?;
         Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but max_tokens is {most}")))
     }
@@ -197,6 +221,7 @@ impl Receipt<'_> {
     pub fn receive(self, stream: &Stream) -> Result<()> {
         self.exchange.group().check_stream(stream)?;
         self.exchange.0.is_pending.store(false, Ordering::Relaxed);
+        self.exchange.0.side.iter().try_for_each(|side| stream.follow(side))?;
         // SAFETY: the launch was checked with its first half, and its tensors are still borrowed.
         unsafe { stream.submit(&self.rest) }
     }

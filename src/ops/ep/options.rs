@@ -1,9 +1,11 @@
 //! The sizes of an exchange, and the memory that follows from them.
 
+use super::nodes::Parcels;
 use crate::{
     DType, Result,
     device::sharing::MAX_RANKS,
     error::require,
+    group::Topology,
     jit::Variant,
     ops::SCALE_BLOCK,
     ops::{
@@ -11,11 +13,11 @@ use crate::{
         rules::HALVES,
         signal::signal_bytes,
     },
-    template::builtin,
+    template::{Value, builtin},
 };
 
 /// A whole number of pages on every device.
-const GRANULE: usize = 2 << 20;
+pub(super) const GRANULE: usize = 2 << 20;
 /// As in exchange.cuh.
 pub(super) const MAX_BLOCKS: usize = 320;
 pub(super) const SIGNAL_BYTES: usize = signal_bytes(MAX_BLOCKS);
@@ -31,6 +33,7 @@ pub struct Options {
     pub(crate) dtype: DType,
     pub(crate) tp: usize,
     pub(crate) capacity: Option<usize>,
+    pub(crate) node_capacity: Option<usize>,
     pub(crate) sms: Option<usize>,
     pub(crate) fused: Option<bool>,
 }
@@ -56,6 +59,7 @@ impl Options {
             dtype,
             tp: 1,
             capacity: None,
+            node_capacity: None,
             sms: None,
             fused: None,
         }
@@ -78,6 +82,13 @@ impl Options {
         Self { capacity: Some(rows), ..self }
     }
 
+    /// Makes room for only so many of a rank's tokens to go to any one node, in place of
+    /// `max_tokens`. Messages between nodes always have their full size, so this makes them
+    /// shorter. More tokens fail the group. On one node it has no effect.
+    pub fn node_capacity(self, tokens: usize) -> Self {
+        Self { node_capacity: Some(tokens), ..self }
+    }
+
     /// The most multiprocessors to use. Ranks that share a GPU never take more than their share.
     pub fn sms(self, sms: usize) -> Self {
         Self { sms: Some(sms), ..self }
@@ -85,27 +96,46 @@ impl Options {
 
     /// Makes a [layer](crate::moe::Layer::run_over) run as one kernel, or as four, where it would
     /// choose by itself. An exchange for the one kernel alone takes much less memory, but offers
-    /// nothing else.
+    /// nothing else. On several nodes the layer always runs in stages.
     pub fn fused(self, is_fused: bool) -> Self {
         Self { fused: Some(is_fused), ..self }
     }
 
-    /// The device memory that each of so many `ranks` will take.
-    pub fn bytes(&self, ranks: usize) -> Result<usize> {
-        self.validate(ranks).map(|()| self.scratch_bytes(ranks) + self.area_bytes(ranks))
+    /// The device memory that each will take, of so many `ranks` on so many `nodes`.
+    pub fn bytes(&self, ranks: usize, nodes: usize) -> Result<usize> {
+        let topology = Topology::new(ranks, nodes)?;
+        Ok(self.settle(topology)?.region_bytes(topology).iter().sum())
     }
 
-    pub(crate) fn validate(&self, ranks: usize) -> Result<()> {
+    /// The scratch, the area, and on several nodes the parcels' memory.
+    pub(super) fn region_bytes(&self, topology: Topology) -> Vec<usize> {
+        let (ranks, parcels) = (topology.ranks(), Parcels { options: *self, topology });
+        match topology.is_one_node() {
+            true => vec![self.scratch_bytes(ranks), self.area_bytes(ranks)],
+            false => vec![parcels.scratch_bytes(), self.area_bytes(ranks), parcels.memory_bytes()],
+        }
+    }
+
+    /// Checks them, and gives what they come to for such ranks.
+    pub(super) fn settle(mut self, topology: Topology) -> Result<Self> {
+        self.validate(topology)?;
+        if !topology.is_one_node() {
+            // The stages need no more of the area than the contiguous form.
+            if self.is_only_fused() {
+                self.capacity = Some(self.contiguous_rows(topology.ranks()));
+            }
+            self.fused = Some(false);
+        }
+        Ok(self)
+    }
+
+    fn validate(&self, topology: Topology) -> Result<()> {
         let Self { experts, top_k, hidden, max_tokens, dtype, tp, .. } = *self;
+        let ranks = topology.ranks();
         require!(
-            (1..=MAX_RANKS).contains(&ranks),
-            "ranks",
-            "must be 1 to {MAX_RANKS}, not {ranks}"
-        );
-        require!(
-            tp > 0 && ranks.is_multiple_of(tp),
+            (1..=MAX_RANKS).contains(&tp) && ranks.is_multiple_of(tp),
             "tp",
-            "must divide the {ranks} ranks, not be {tp}"
+            "must divide the {ranks} ranks and be at most {MAX_RANKS}, not {tp}"
         );
         check_experts("experts", experts)?;
         require!(
@@ -125,6 +155,12 @@ impl Options {
             "max_tokens",
             "must be 1 to 2^20, and make at most 2^32 elements, not {max_tokens}"
         );
+        require!(
+            ranks * max_tokens <= (1 << 24).min((1 << 36) / hidden),
+            "max_tokens",
+            "must make at most 2^24 tokens and 2^36 elements on all {ranks} ranks, not be {max_tokens}"
+        );
+        require!(self.node_capacity != Some(0), "node_capacity", "must be at least 1");
         require!(HALVES.contains(&dtype), "dtype", "must be bf16 or fp16, not {dtype}");
         require!(self.sms != Some(0), "sms", "must be at least 1");
         for rows in [self.area_rows(ranks), self.contiguous_rows(ranks)] {
@@ -168,16 +204,22 @@ impl Options {
         self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
     }
 
-    pub(super) fn area_bytes(&self, ranks: usize) -> usize {
+    fn area_bytes(&self, ranks: usize) -> usize {
         (self.area_rows(ranks) * self.hidden * self.dtype.size()).next_multiple_of(GRANULE)
     }
 
-    /// Combine's runs, and dispatch's lengths, places and messages, as exchange.cuh has them.
-    pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
+    /// Of a token on its way, as exchange.cuh has it.
+    pub(super) fn message_bytes(&self, is_fp8: bool) -> usize {
         let plain = self.hidden * self.dtype.size();
         let fp8 = (self.hidden + 4 * self.hidden.div_ceil(SCALE_BLOCK)).next_multiple_of(128);
+        if is_fp8 { fp8.min(plain) } else { plain }
+    }
+
+    /// Combine's runs, and dispatch's lengths, places and messages, as mail.cuh has them.
+    pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
         // The fused layer sends only FP8, and its second meeting frees the messages.
-        let (message, copies) = if self.is_only_fused() { (fp8.min(plain), 1) } else { (plain, 2) };
+        let message = self.message_bytes(self.is_only_fused());
+        let copies = if self.is_only_fused() { 1 } else { 2 };
         let sizes = [
             (8 * ranks * self.local_experts(ranks), 1),
             (4 * ranks * (self.experts + 1), 2),
@@ -195,7 +237,7 @@ impl Options {
         })
     }
 
-    pub(super) fn scratch_bytes(&self, ranks: usize) -> usize {
+    fn scratch_bytes(&self, ranks: usize) -> usize {
         let [.., last] = self.parts(ranks);
         (last.start + last.bytes * last.copies).next_multiple_of(GRANULE)
     }
@@ -205,16 +247,20 @@ impl Options {
         (4 * (ranks + 1) * (self.local_experts(ranks) + 2)).next_multiple_of(16)
     }
 
-    /// Of dispatch and of combine.
+    /// Of dispatch and of combine, on one node.
     pub(crate) fn variants(&self, ranks: usize) -> [Variant; 2] {
-        let settings = vec![
+        [&*builtin::EP_DISPATCH, &*builtin::EP_COMBINE]
+            .map(|it| Variant::new(it, self.settings(ranks)))
+    }
+
+    pub(super) fn settings(&self, ranks: usize) -> Vec<(&'static str, Value)> {
+        vec![
             ("RANKS", ranks.into()),
             ("TP", self.tp.into()),
             ("EXPERTS", self.experts.into()),
             ("TOP_K", self.top_k.into()),
             ("HIDDEN", self.hidden.into()),
             ("DTYPE", self.dtype.into()),
-        ];
-        [&*builtin::EP_DISPATCH, &*builtin::EP_COMBINE].map(|it| Variant::new(it, settings.clone()))
+        ]
     }
 }

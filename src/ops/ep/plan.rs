@@ -4,14 +4,18 @@ use std::{borrow::Cow, time::Duration};
 
 use super::{
     Options,
-    options::{MAX_BLOCKS, Part},
+    nodes::{Across, Parcels},
+    options::{MAX_BLOCKS, Part, SIGNAL_BYTES},
 };
 use crate::{
     DType, Result, Target, TensorView,
     device::{Argument, Grid, RawSymmetric, RawView},
     error::require,
+    group::Topology,
+    jit::Variant,
     ops::{
         Work,
+        crossing::Post,
         rules::Checked,
         signal::{MAX_THREADS, Seat},
     },
@@ -46,23 +50,24 @@ pub(crate) struct Watch<'a> {
     pub waited: Option<TensorView<'a>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Planner {
     pub(super) seat: Seat,
     pub options: Options,
     pub(super) area: RawSymmetric,
     pub(super) device: DeviceId,
+    pub(super) across: Option<Across>,
 }
 
 impl Planner {
     /// For listing kernels.
-    pub fn imaginary(target: Target, ranks: usize, options: Options) -> Result<Self> {
-        options.validate(ranks)?;
+    pub fn imaginary(target: Target, topology: Topology, options: Options) -> Result<Self> {
+        let options = options.settle(topology)?;
         let memory =
             RawSymmetric { copies: [1 << 61; _], span: 1 << 40, ..RawSymmetric::default() };
         let seat = Seat {
             rank: 0,
-            ranks,
+            ranks: topology.node_size,
             target,
             sms: 2,
             shares_gpu: false,
@@ -71,11 +76,24 @@ impl Planner {
             scratch: memory,
             flagged_bytes: 0,
         };
-        Ok(Self { seat, options, area: memory, device: DeviceId::Imaginary })
+        let across = (!topology.is_one_node()).then(|| {
+            let room = Parcels { options, topology }.room();
+            Across { post: Post::imaginary(topology, seat, memory, room), memory }
+        });
+        Ok(Self { seat, options, area: memory, device: DeviceId::Imaginary, across })
+    }
+
+    /// What an exchange loads when it is made.
+    pub fn variants(options: Options, topology: Topology) -> Vec<Variant> {
+        match topology.is_one_node() {
+            true if options.is_only_fused() => Vec::new(),
+            true => options.variants(topology.ranks()).into(),
+            false => Parcels { options, topology }.variants(),
+        }
     }
 
     pub fn ranks(&self) -> usize {
-        self.seat.ranks
+        self.across.as_ref().map_or(self.seat.ranks, |it| it.post.topology.ranks())
     }
 
     pub fn local_experts(&self) -> usize {
@@ -142,8 +160,14 @@ impl Planner {
     }
 
     /// For listing: the same on a GPU that it shares.
-    pub fn sharing(self) -> Self {
-        Self { seat: Seat { shares_gpu: true, ..self.seat }, ..self }
+    pub fn sharing(&self) -> Self {
+        Self { seat: Seat { shares_gpu: true, ..self.seat }, ..self.clone() }
+    }
+
+    /// Where a combine is told the runs. They come first in the scratch.
+    pub(super) fn runs(&self) -> Argument {
+        let span = 8 * (self.ranks() * self.local_experts()) as u64;
+        Argument::Symmetric(RawSymmetric { span, ..self.seat.scratch.after(SIGNAL_BYTES) })
     }
 
     pub(super) fn mail(&self) -> [Argument; 4] {
@@ -158,7 +182,7 @@ impl Planner {
     }
 
     /// It follows from the agreed sizes alone, as all ranks must have the same.
-    fn grid(&self) -> Grid {
+    pub(super) fn grid(&self) -> Grid {
         let Options { max_tokens, top_k, hidden, .. } = self.options;
         let pieces = max_tokens * top_k * hidden / 8;
         let threads = if pieces >= MAX_THREADS * self.seat.sms { MAX_THREADS } else { 256 };
@@ -206,6 +230,11 @@ impl Planner {
         work: &Work,
         watch: Watch<'a>,
     ) -> Result<Vec<Checked<'a>>> {
+        require!(
+            watch.masked.is_none() || self.across.is_none(),
+            "masked",
+            "needs ranks on one node, as NCCL cannot go on without a rank"
+        );
         [("masked", watch.masked, DType::Int32), ("waited", watch.waited, DType::Int64)]
             .into_iter()
             .filter_map(|(name, view, dtype)| Some((name, view?, dtype)))

@@ -32,7 +32,7 @@ struct Intermediates<'a> {
 impl<'a> Layer<'a> {
     /// Puts the whole layer on `stream` for this rank's own tokens, which may be none. They are
     /// dispatched, multiplied by this rank's experts, and combined. For block-scaled FP8 experts
-    /// all that is one kernel, unless the exchange was made [otherwise](crate::ep::Options::fused).
+    /// on one node, all that is one kernel, unless the exchange was made [otherwise](crate::ep::Options::fused).
     ///
     /// The routed experts are this rank's share under `exchange`. With TP, only one shard may have
     /// a bias on `down` that is not zero. Shared experts are whole on every rank. The tensors are as
@@ -47,7 +47,7 @@ impl<'a> Layer<'a> {
         workspace: impl Into<TensorView<'b>>,
     ) -> Result<()> {
         let (x, out, workspace) = (x.into(), out.into(), workspace.into());
-        exchange.admit(stream, x.values.extents()[1])?;
+        exchange.admit_tokens(stream, x.values.extents()[1], self.experts.dtype().is_fp8())?;
         Work::run(stream, |work| {
             self.plan_over(work, exchange.planner(), x, routing, out, workspace)
         })
@@ -99,7 +99,7 @@ impl<'a> Layer<'a> {
         let workspace = memory.dense(DType::Uint8, &[1 << 50])?;
         let takes_fp8 = self.mlps().iter().all(|mlp| mlp.dtype().is_fp8());
         // A call that masks ranks is staged, whatever the others are.
-        let mut staged = *planner;
+        let mut staged = planner.clone();
         staged.options.fused = options.fused.or(Some(false));
         for planner in [planner, &staged] {
             self.plan_over(work, planner, x.into(), gate.unwrap_or(&given), x.into(), workspace)?;
@@ -139,6 +139,7 @@ impl<'a> Layer<'a> {
         let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
         (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
+        dispatch.weights = weights;
         let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts).max(1);
         let plan_products = |work: &mut Work, results, rows, role| {
             self.experts.plan_routed(work, EXPERT_NAMES, path, results, (between.ends, rows), role)
@@ -153,6 +154,7 @@ impl<'a> Layer<'a> {
             let mut combine = Combine::new(results, weights, between.handle, out);
             combine.shared = shared.map(|(_, (_, output))| output);
             (combine.watch.masked, combine.is_sent) = (routing.masked, is_sent);
+            combine.is_requested = true;
             combine.plan(work, planner)
         };
 

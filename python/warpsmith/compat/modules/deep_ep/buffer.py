@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -91,9 +92,10 @@ class Buffer(StandIn):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """What the buffer will take at most, whatever the top-k."""
+        """What the buffer will take at most, whatever the top-k, on nodes of eight."""
         most = ep.Exchange.bytes_for(
             num_ranks,
+            nodes=num_ranks // math.gcd(num_ranks, 8) if num_ranks > 8 else 1,
             experts=num_experts,
             top_k=32,
             hidden=hidden,

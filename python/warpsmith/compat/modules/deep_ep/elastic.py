@@ -38,9 +38,12 @@ class ElasticBuffer(StandIn):
         explicitly_destroy: bool = False,
     ) -> None:
         self.group, self._group = group, join(group, num_gpu_timeout_secs)
-        self.rank_idx = self.scaleup_rank_idx = self._group.rank
-        self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = self._group.size
-        self.num_scaleout_ranks, self.num_rdma_ranks, self.scaleout_rank_idx = 1, 1, 0
+        self.rank_idx, self.num_ranks = self._group.rank, self._group.size
+        self.num_scaleout_ranks = self.num_rdma_ranks = self._group.nodes
+        self.num_scaleup_ranks = self.num_nvlink_ranks = self.num_ranks // self._group.nodes
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(
+            self.rank_idx, self.num_scaleup_ranks
+        )
         self.num_bytes, self.num_allocated_qps = num_bytes, num_allocated_qps
         self.explicitly_destroy, self._cpu_bytes = explicitly_destroy, num_cpu_bytes
         self._collectives: warpsmith.Collectives | None = warpsmith.Collectives(

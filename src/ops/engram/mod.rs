@@ -1,7 +1,10 @@
 //! A read-only table that is sharded over the ranks, and fetched from by index.
 
+pub(crate) mod relay;
+
 use std::{fmt, marker::PhantomData, sync::Arc};
 
+use self::relay::Relay;
 use super::{MAX_EXTENT, Work, rules::Name};
 use crate::{
     DType, Group, Result, Stream, TensorView,
@@ -10,14 +13,17 @@ use crate::{
     group::Region,
     jit::Variant,
     template::builtin,
-    view::DeviceId,
 };
+
+/// As in gather.cuh.
+const THREADS: usize = 256;
+const PIECES_OF_BLOCK: usize = 4 * THREADS;
 
 /// Where a table lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Memory {
-    /// In host memory that all ranks map, and that their GPUs read over PCIe.
+    /// In host memory that a node's ranks map, and that their GPUs read over PCIe.
     Host,
     /// Each shard on its rank's GPU.
     Gpu,
@@ -25,15 +31,18 @@ pub enum Memory {
 
 /// One rank's access to the table. Index `i` is row `i % rows` of rank `i / rows`.
 ///
-/// A fetch is one-sided: the other ranks take no part, and need not be running.
+/// On one node a fetch is one-sided: the other ranks take no part, and need not be running. On
+/// several it is collective: all ranks make it, each with the same number of indices.
 pub struct Table {
     group: Group,
     region: Arc<Region>,
     dtype: DType,
     /// Of one shard.
     shape: [usize; 2],
-    /// For fetches that overlap other work. The emulator has nothing to overlap.
+    /// For fetches that overlap other work.
     side: Option<Arc<Stream>>,
+    /// If there are several nodes.
+    relay: Option<Relay>,
 }
 
 /// The arguments of a fetch.
@@ -79,6 +88,17 @@ impl Table {
         shape: [usize; 2],
         memory: Memory,
     ) -> Result<Self> {
+        Self::with_boxes(group, stream, dtype, shape, memory, relay::BOX_BYTES)
+    }
+
+    pub(crate) fn with_boxes(
+        group: &Group,
+        stream: &Stream,
+        dtype: DType,
+        shape: [usize; 2],
+        memory: Memory,
+        box_bytes: usize,
+    ) -> Result<Self> {
         let (step, device) = ("making a table", group.device());
         let (rows, row_bytes) = (shape[0], shape[1].saturating_mul(dtype.size()));
         let prepare = || {
@@ -93,9 +113,10 @@ impl Table {
                 "columns",
                 "must make a multiple of 4 bytes up to 1 MiB, not {row_bytes}"
             );
-            device.kernels().get(device.backend(), [variant(row_bytes)].iter())?;
-            let has_queues = !matches!(device.facts().id, DeviceId::Emulator(_));
-            has_queues.then(|| Stream::new(device).map(Arc::new)).transpose()
+            let of_nodes = relay::variants(row_bytes).into_iter().filter(|_| group.nodes() > 1);
+            let variants = Vec::from_iter(of_nodes.chain([variant(row_bytes)]));
+            device.kernels().get(device.backend(), variants.iter())?;
+            Ok(Stream::beside_others(device)?.map(Arc::new))
         };
         let side = group.together(step, prepare())?;
         let terms = [
@@ -108,7 +129,8 @@ impl Table {
             Memory::Host => group.allocate_on_host(rows * row_bytes),
             Memory::Gpu => group.allocate(stream, rows * row_bytes, false, false),
         }?;
-        Ok(Self { group: group.clone(), region, dtype, shape, side })
+        let relay = (group.nodes() > 1).then(|| Relay::new(group, stream, row_bytes, box_bytes));
+        Ok(Self { group: group.clone(), region, dtype, shape, side, relay: relay.transpose()? })
     }
 
     fn row_bytes(&self) -> usize {
@@ -139,7 +161,8 @@ impl Table {
                     "must fit in the {} rows of a shard, not be {rows} from {first} on",
                     self.shape[0]
                 );
-                let (step, own) = (self.most_rows(), self.region.raw.copies[self.group.rank()]);
+                let (step, own) =
+                    (self.most_rows(), self.region.raw.copies[self.group.local_rank()]);
                 for start in (0..rows).step_by(step) {
                     let part = values.slice(0, start..rows.min(start + step))?;
                     let mut source =
@@ -147,7 +170,13 @@ impl Table {
                     source.copies[0] = part.address;
                     let mut target = part;
                     target.address = own + ((first + start) * self.row_bytes()) as u64;
-                    self.launch(work, source, [part.shape()[0]; 2], None, Fetch::new(part, target));
+                    let copy = self.arguments(
+                        source,
+                        [part.shape()[0]; 2],
+                        None,
+                        Fetch::new(part, target),
+                    );
+                    self.launch(work, part.span(), copy);
                 }
                 Ok(())
             }));
@@ -156,6 +185,10 @@ impl Table {
 
     /// Puts a fetch on `stream`.
     pub fn fetch(&self, stream: &Stream, fetch: &Fetch<'_>) -> Result<()> {
+        // All fetches between nodes use the same boxes, so they must be on one stream.
+        if self.relay.is_some() && self.side.is_some() {
+            return self.issue(stream, fetch)?.wait(stream);
+        }
         self.group.check_stream(stream)?;
         Work::run_without_products(stream, |work| self.plan(work, fetch))
     }
@@ -218,24 +251,34 @@ impl Table {
             &[tokens * entries],
             None,
         )?;
-        self.launch(work, self.region.raw, [self.shape[0], all_rows], Some(flat), *fetch);
+        let arguments =
+            self.arguments(self.region.raw, [self.shape[0], all_rows], Some(flat), *fetch);
+        match &self.relay {
+            None => self.launch(work, out.span(), arguments),
+            Some(relay) => {
+                self.group.check()?;
+                relay.plan(work, tokens * entries, self.piece_bytes(), &arguments);
+            }
+        }
         Ok(())
     }
 
+    fn launch(&self, work: &mut Work, bytes: usize, arguments: Vec<Argument>) {
+        let blocks = bytes.div_ceil(self.piece_bytes() * PIECES_OF_BLOCK);
+        work.launch_over(variant(self.row_bytes()), blocks, THREADS, arguments);
+    }
+
     /// Without `indices`, `out` gets the first rows of `table`.
-    fn launch(
+    fn arguments(
         &self,
-        work: &mut Work,
         table: RawSymmetric,
         [shard_rows, all_rows]: [usize; 2],
         indices: Option<TensorView<'_>>,
         fetch: Fetch<'_>,
-    ) {
-        const THREADS: usize = 256;
-        const BATCH: usize = 4;
+    ) -> Vec<Argument> {
         let count = fetch.out.span() / self.row_bytes();
         let [scales, out_scales] = fetch.scales.map_or([None; 2], |both| both.map(Some));
-        let arguments = vec![
+        vec![
             Argument::Symmetric(RawSymmetric { pitch: self.row_bytes() as u64, ..table }),
             shard_rows.into(),
             all_rows.into(),
@@ -248,9 +291,7 @@ impl Table {
             scales.into(),
             out_scales.into(),
             scales.map_or(0, |it| it.extents()[2]).into(),
-        ];
-        let items = fetch.out.span().div_ceil(self.piece_bytes() * THREADS * BATCH);
-        work.launch_over(variant(self.row_bytes()), items, THREADS, arguments);
+        ]
     }
 }
 

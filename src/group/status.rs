@@ -1,0 +1,77 @@
+//! The words of host memory through which kernels report.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use crate::{
+    Device, Error, Result,
+    device::{
+        RawView,
+        sharing::{HOST_WORDS, Mapping},
+    },
+};
+
+/// Why a kernel gave up, or zero. signal.cuh has the format.
+pub(super) const FAILURE: usize = 0;
+/// This word and those of `CALLS` have a new mark, other than zero, during each wait for other nodes.
+pub(super) const SET_UP: usize = 1;
+/// One for each op.
+pub(super) const CALLS: Range<usize> = 2..HOST_WORDS;
+
+pub(super) struct Status(Mapping);
+
+impl Status {
+    pub fn new(device: &Device) -> Result<Self> {
+        let status = Self(device.backend().host_words()?);
+        (0..HOST_WORDS).for_each(|index| status.set(index, 0));
+        Ok(status)
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned host memory that lives as long as `self`, and kernels write
+        // it whole.
+        unsafe { AtomicU64::from_ptr(self.view(index).address as *mut u64) }
+    }
+
+    pub fn get(&self, index: usize) -> u64 {
+        self.word(index).load(Ordering::Relaxed)
+    }
+
+    pub fn set(&self, index: usize, value: u64) {
+        self.word(index).store(value, Ordering::Relaxed);
+    }
+
+    pub fn view(&self, index: usize) -> RawView {
+        assert!(index < HOST_WORDS);
+        RawView { address: self.0.address + 8 * index as u64, strides: [0; 3], span: 8 }
+    }
+
+    /// `first` is this node's first rank, and `lost` says why other nodes are out of reach.
+    pub fn failure(&self, first: usize, lost: Option<&str>) -> Option<Error> {
+        let [culprit, reporter, cause, is_of_group, ..] = self.get(FAILURE).to_le_bytes();
+        let first = if is_of_group == 0 { first } else { 0 };
+        let [culprit, reporter] = [culprit, reporter].map(|rank| first + usize::from(rank));
+        let what = match cause {
+            0 => return None,
+            1 => format!("kept rank {reporter} waiting past its deadline, and is dead or stalled"),
+            2 => format!("made another call than rank {reporter}, or gave it other tensors"),
+            3 => "brought more tokens than max_tokens".into(),
+            4 => "was sent more rows than its capacity".into(),
+            5 => "has more tokens for one node than node_capacity".into(),
+            _ => return Some(silent(culprit, reporter, lost)),
+        };
+        Some(Error::rank(culprit, what))
+    }
+}
+
+/// For a message from another node that has not come.
+pub(super) fn silent(culprit: usize, reporter: usize, why: Option<&str>) -> Error {
+    let why = why.map(|why| format!(" ({why})")).unwrap_or_default();
+    let what = format!(
+        "did not answer rank {reporter} from its node: it is dead, stalled or in another call, or \
+         waits for a rank that is{why}"
+    );
+    Error::rank(culprit, what)
+}

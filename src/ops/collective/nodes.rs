@@ -1,0 +1,208 @@
+//! Collectives in two levels. A node's ranks share out the message, and each takes its slice to the
+//! other nodes. NCCL only moves bytes, so every type is summed alike, and in a fixed order.
+
+use std::borrow::Cow;
+
+use super::{
+    Accumulation,
+    algorithm::plain_variant,
+    plan::{self, Buffer, Geometry, MAX_LAUNCH_BYTES, PIECE, parts},
+};
+use crate::{
+    DType, Result,
+    device::{Argument, RawSymmetric},
+    group::Topology,
+    jit::Variant,
+    ops::{
+        Work, crossing,
+        crossing::{Post, Sent},
+        signal::{SIGNAL_BYTES, Seat},
+    },
+    runtime::Step,
+    template::{Value, builtin},
+};
+
+/// A link between nodes carries about this much in the time that it takes to start a transfer.
+const BYTES_WORTH_A_HOP: usize = 1 << 20;
+
+fn spread_variant(node_size: usize) -> Variant {
+    Variant::new(&builtin::NODES_SPREAD, vec![("NODE_SIZE", node_size.into())])
+}
+
+/// Over a node, and over the nodes.
+fn sum_variants(node_size: usize, dtype: DType, accumulation: Accumulation) -> [Variant; 2] {
+    let types: [(_, Value); 2] =
+        [("DTYPE", dtype.into()), ("ACCUMULATOR", accumulation.of(dtype).into())];
+    let of_node = [("NODE_SIZE", node_size.into())].into_iter().chain(types.clone());
+    [
+        Variant::new(&builtin::NODES_REDUCE, of_node.collect()),
+        Variant::new(&builtin::NODES_SUM, types.into()),
+    ]
+}
+
+/// Every kernel that any number of such nodes can launch.
+pub(super) fn variants(
+    node_size: usize,
+    dtypes: &[DType],
+    accumulation: Accumulation,
+) -> Vec<Variant> {
+    let sums = dtypes.iter().flat_map(|&dtype| sum_variants(node_size, dtype, accumulation));
+    let barrier = plain_variant(&builtin::BARRIER, node_size);
+    [crossing::variant(), barrier, spread_variant(node_size)].into_iter().chain(sums).collect()
+}
+
+/// Slices of a caller's tensor, as slices.cuh has them.
+#[derive(Clone, Copy)]
+struct Slices {
+    start: usize,
+    pitch: usize,
+    bytes: usize,
+    /// Of all together if the last are short, or else zero.
+    total: usize,
+    /// For each rank of the node.
+    parts: usize,
+}
+
+/// The scratch holds the signals, the boxes, and then a box's room for each rank as staging.
+#[derive(Clone, Debug)]
+pub(super) struct Planner {
+    /// For the grids, and the barrier.
+    pub within: plan::Planner,
+    pub post: Post,
+}
+
+impl Planner {
+    /// The boxes' memory and their room.
+    pub fn boxes(topology: Topology, scratch: RawSymmetric) -> (RawSymmetric, usize) {
+        let (memory, ranks) = (scratch.after(SIGNAL_BYTES), topology.ranks());
+        let bytes = (memory.span as usize).min(MAX_LAUNCH_BYTES);
+        (memory, Post::room_in(bytes, topology.nodes, ranks))
+    }
+
+    fn staging(&self) -> RawSymmetric {
+        let boxes = Post::bytes(self.post.topology.nodes, self.post.room());
+        self.post.seat.scratch.after(SIGNAL_BYTES + boxes)
+    }
+
+    /// A node's sum of FP8 travels as fp16.
+    fn widening(dtype: DType) -> usize {
+        if dtype.size() == 1 && dtype != DType::Uint8 { 2 } else { 1 }
+    }
+
+    pub fn barrier(&self, work: &mut Work) {
+        self.within.barrier(work);
+        self.post.cross(work, &[], 0, Sent::FirstToAll);
+    }
+
+    pub fn all_reduce(
+        &self,
+        work: &mut Work,
+        dtype: DType,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let Topology { nodes, node_size } = self.post.topology;
+        // In one hop a rank sends its whole share to each node. In two it sends a node's part of
+        // that, and then the part's sum. The bits are the same.
+        let (share, wide) = (input.bytes / node_size, Self::widening(dtype));
+        let saved = (nodes - 1) * (share * wide).saturating_sub(share * (wide + 1) / nodes);
+        let needs_parts = saved > 0 && share * wide > self.post.room();
+        let each = if saved > BYTES_WORTH_A_HOP || needs_parts { nodes } else { 1 };
+        let terms = [0, dtype as u64, input.bytes as u64];
+        for (start, total) in parts(input.bytes, self.post.room() / wide * each * node_size) {
+            let bytes = total.div_ceil(each * node_size).next_multiple_of(PIECE);
+            let slices = Slices { start, pitch: bytes, bytes, total, parts: each };
+            self.reduce(work, &terms, dtype, (input, slices), self.post.own(self.post.outboxes()))?;
+            let held = if each > 1 {
+                self.post.cross(work, &terms, bytes, Sent::FirstToAll);
+                self.post.inboxes()
+            } else {
+                self.post.outboxes()
+            };
+            self.spread(work, &terms, held, (out, slices))?;
+        }
+        Ok(())
+    }
+
+    pub fn reduce_scatter(
+        &self,
+        work: &mut Work,
+        dtype: DType,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let (terms, nodes) = ([1, dtype as u64, out.bytes as u64], self.post.topology.nodes);
+        parts(out.bytes, self.post.room() / Self::widening(dtype)).try_for_each(|(start, bytes)| {
+            let slices = Slices { start, pitch: out.bytes, bytes, total: 0, parts: nodes };
+            self.reduce(work, &terms, dtype, (input, slices), out.part(start, bytes))
+        })
+    }
+
+    pub fn all_gather(&self, work: &mut Work, [input, out]: [Buffer; 2]) -> Result<()> {
+        let (terms, post) = ([2, input.bytes as u64], &self.post);
+        parts(input.bytes, post.room()).try_for_each(|(start, bytes)| {
+            let (from, to) = (input.address + start as u64, post.outboxes().copies[post.seat.rank]);
+            work.steps.push(Step::Copy { from, to, bytes });
+            post.cross(work, &terms, bytes.next_multiple_of(PIECE), Sent::FirstToAll);
+            let parts = post.topology.nodes;
+            let slices = Slices { start, pitch: input.bytes, bytes, total: 0, parts };
+            self.spread(work, &terms, post.inboxes(), (out, slices))
+        })
+    }
+
+    /// Writes to `out` the sum of this rank's slice over all ranks.
+    fn reduce(
+        &self,
+        work: &mut Work,
+        terms: &[u64],
+        dtype: DType,
+        (input, slices): (Buffer, Slices),
+        out: Argument,
+    ) -> Result<()> {
+        const THREADS: usize = 256;
+        let post = &self.post;
+        let [of_node, of_all] = sum_variants(post.seat.ranks, dtype, self.within.accumulation);
+        let own = [Argument::Symmetric(self.staging()), post.own(post.outboxes())];
+        self.launch(work, of_node, post.seat, terms, (input, slices), &own)?;
+        let pieces = slices.bytes.div_ceil(PIECE);
+        let sent = if slices.parts > 1 { Sent::OneEach } else { Sent::FirstToAll };
+        post.cross(work, terms, pieces * PIECE * Self::widening(dtype), sent);
+        let arguments =
+            vec![post.own(post.inboxes()), post.topology.nodes.into(), out, slices.bytes.into()];
+        work.launch_over(of_all, pieces.div_ceil(THREADS), THREADS, arguments);
+        Ok(())
+    }
+
+    fn spread(
+        &self,
+        work: &mut Work,
+        terms: &[u64],
+        held: RawSymmetric,
+        out: (Buffer, Slices),
+    ) -> Result<()> {
+        let seat = self.post.patient_seat();
+        self.launch(
+            work,
+            spread_variant(seat.ranks),
+            seat,
+            terms,
+            out,
+            &[Argument::Symmetric(held)],
+        )
+    }
+
+    fn launch(
+        &self,
+        work: &mut Work,
+        variant: Variant,
+        seat: Seat,
+        terms: &[u64],
+        (tensor, Slices { start, pitch, bytes, total, parts }): (Buffer, Slices),
+        own: &[Argument],
+    ) -> Result<()> {
+        let grid = self.within.grid(Geometry::default(), parts * bytes.div_ceil(PIECE))?;
+        let mut arguments = seat.arguments(terms.iter().copied());
+        let whole = tensor.rows(start, bytes, parts * seat.ranks, pitch);
+        arguments.extend([whole, bytes.into(), total.into(), parts.into()].iter().chain(own));
+        work.launch(Cow::Owned(variant), grid, arguments);
+        Ok(())
+    }
+}

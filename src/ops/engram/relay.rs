@@ -1,0 +1,78 @@
+//! A fetch between nodes. A rank asks every node for all its rows, the rank with the same place
+//! there reads those that its node has, and the first picks each row from the right answer.
+
+use std::sync::Arc;
+
+use super::PIECES_OF_BLOCK;
+use crate::{
+    Group, Result, Stream,
+    device::Argument,
+    group::Region,
+    jit::Variant,
+    ops::{
+        Work,
+        crossing::{self, Post, Sent},
+        signal::{Seat, signal_bytes},
+    },
+    template::builtin,
+};
+
+/// Of all a rank's boxes. A fetch that they cannot hold goes in parts.
+pub(super) const BOX_BYTES: usize = 64 << 20;
+/// Where `count` is among the arguments.
+const COUNT_AT: usize = 7;
+
+/// As in relay.cu.
+#[derive(Clone, Copy)]
+enum Step {
+    Ask,
+    Serve,
+    Pick,
+}
+
+pub(crate) fn variants(row_bytes: usize) -> [Variant; 2] {
+    let settings = vec![("ROW_BYTES", row_bytes.into())];
+    [Variant::new(&builtin::ENGRAM_RELAY, settings), crossing::variant()]
+}
+
+pub(super) struct Relay {
+    post: Post,
+    row_bytes: usize,
+    _memory: Arc<Region>,
+}
+
+impl Relay {
+    /// All ranks call this. Each box has room for a row at least.
+    pub fn new(group: &Group, stream: &Stream, row_bytes: usize, bytes: usize) -> Result<Self> {
+        let (nodes, signals) = (group.nodes(), signal_bytes(1).next_multiple_of(128));
+        let room = Post::room_in(bytes - signals, nodes, 0).max(row_bytes.next_multiple_of(32));
+        let memory = group.allocate(stream, signals + Post::bytes(nodes, room), true, false)?;
+        let seat = Seat::new(group, None, memory.raw, 0);
+        let post = Post::new(group, seat, memory.raw.after(signals), room)?;
+        Ok(Self { post, row_bytes, _memory: memory })
+    }
+
+    /// `fetch` is what the kernel of one node would be given for the call's `entries`.
+    pub fn plan(&self, work: &mut Work, entries: usize, piece_bytes: usize, fetch: &[Argument]) {
+        let (post, nodes) = (&self.post, self.post.topology.nodes);
+        let (most, terms) = (post.room() / self.row_bytes, [self.row_bytes as u64, entries as u64]);
+        for first in (0..entries).step_by(most) {
+            let count = most.min(entries - first);
+            let launch = |work: &mut Work, step: Step, pieces: usize| {
+                let mut arguments = fetch.to_vec();
+                arguments[COUNT_AT] = count.into();
+                arguments.extend([step as usize, first, post.node, nodes].map(Argument::from));
+                arguments.extend([post.inboxes(), post.outboxes()].map(|it| post.own(it)));
+                let ([variant, _], blocks) =
+                    (variants(self.row_bytes), pieces.div_ceil(PIECES_OF_BLOCK));
+                work.launch_over(variant, blocks, super::THREADS, arguments);
+            };
+            let bytes = count * self.row_bytes;
+            launch(work, Step::Ask, count);
+            post.cross(work, &terms, (4 * count).next_multiple_of(16), Sent::FirstToAll);
+            launch(work, Step::Serve, nodes * bytes / piece_bytes);
+            post.cross(work, &terms, bytes.next_multiple_of(16), Sent::OneEach);
+            launch(work, Step::Pick, bytes / piece_bytes);
+        }
+    }
+}

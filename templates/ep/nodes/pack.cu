@@ -1,0 +1,115 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "ep_pack"
+about = "fills each node's parcel with the tokens that have an expert there"
+
+[parameters]
+RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
+NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
+TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
+EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
+TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
+HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+tokens = "int32"
+places = "View<const int32>"
+weights = "View<const fp32>"
+narrow_weights = "View<const DTYPE>"
+lengths = "View<const int32>"
+messages = "View<const uint8>"
+message_bytes = "int32"
+outbox = "View<uint8>"
+capacity = "int32"
+seats = "View<int32>"
+parts = "int32"
+*/
+#include "ep/nodes/parcel.cuh"
+// clang-format on
+
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP_SIZE;
+
+WS_INLINE bool goes_to(int node, View<const int32> places, int token) {
+  bool goes = false;
+#pragma unroll
+  for (int slot = 0; slot < TOP_K; ++slot) {
+    const int holder = first_holder_of(places(token, slot));
+    goes |= holder < (node + 1) * NODE_SIZE && holder + TP > node * NODE_SIZE;
+  }
+  return goes;
+}
+
+// How many of the block's earlier threads are `chosen`, and how many of all.
+WS_INLINE Vector<int, 2> count_chosen(bool chosen) {
+  __shared__ int by_warp[WARPS];
+  const int warp = thread_index() / WARP_SIZE, through = running_sum(chosen);
+  if (lane_index() == WARP_SIZE - 1) by_warp[warp] = through;
+  sync_block();
+  int before = through - chosen, all = 0;
+#pragma unroll
+  for (int other = 0; other < WARPS; ++other) {
+    before += other < warp ? by_warp[other] : 0;
+    all += by_warp[other];
+  }
+  return {before, all};
+}
+
+// Each of a parcel's `parts` works out all seats for itself, and copies its share of the messages.
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS) ep_pack({{arguments}}) {
+  // clang-format on
+  __shared__ int seated[THREADS];
+  const NodeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  const int pieces = message_bytes / sizeof(Piece), chunks = ceil_div(pieces, CHUNK);
+#pragma unroll 1
+  for (int item = block_index(); item < NODES * parts; item += block_count()) {
+    const int node = item % NODES, part = item / NODES;
+    const Parcel parcel = {outbox.row(node), capacity};
+    int taken = 0;
+#pragma unroll 1
+    for (int first = 0; first < tokens; first += THREADS) {
+      const int token = first + thread_index();
+      const bool goes = token < tokens && goes_to(node, places, token);
+      const Vector<int, 2> counts = count_chosen(goes);
+      const int seat = goes && taken + counts.at[0] < capacity ? taken + counts.at[0] : -1;
+      if (goes) seated[counts.at[0]] = token;
+      if (part == 0 && token < tokens) seats(node, token) = seat;
+      sync_block();
+
+      const int newcomers = lesser(counts.at[1], capacity - taken);
+#pragma unroll 1
+      for (int i = part * THREADS + thread_index(); i < newcomers * TOP_K; i += parts * THREADS) {
+        const int from = seated[i / TOP_K], to = taken + i / TOP_K, slot = i % TOP_K;
+        if (slot == 0) parcel.tokens()[to] = from;
+        parcel.places(to)[slot] = places(from, slot);
+        parcel.weights(to)[slot] = weights.data          ? weights(from, slot)
+                                   : narrow_weights.data ? widen(narrow_weights(from, slot))
+                                                         : 1.0f;
+      }
+#pragma unroll 1
+      for (int i = part * WARPS + thread_index() / WARP_SIZE; i < newcomers * chunks;
+           i += parts * WARPS)
+        Chunk(messages.data + static_cast<int64>(seated[i / chunks]) * message_bytes, i % chunks,
+              pieces)
+            .write_to(parcel.message(taken + i / chunks, message_bytes));
+      taken += counts.at[1];
+    }
+
+    if (part != parts - 1) continue;
+#pragma unroll 1
+    for (int i = thread_index(); lengths.data && i < EXPERTS; i += THREADS)
+      parcel.lengths()[i] = lengths(i);
+    if (thread_index() == 0) *parcel.count() = lesser(taken, capacity);
+    if (thread_index() == 0 && taken > capacity) call.refuse(TOO_MANY_FOR_NODE, rank);
+  }
+}

@@ -1,0 +1,55 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "ep_sum"
+about = "between nodes, a combine's last step: adds each token's sums, from node 0 up"
+
+[parameters]
+RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
+NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
+TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
+EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
+TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
+HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+
+[arguments]
+tokens = "int32"
+seats = "View<const int32>"
+inbox = "View<const uint8>"
+parcel_capacity = "int32"
+shared = "View<const DTYPE>"
+out = "View<uint8>"
+out_scale = "View<const fp32>"
+*/
+#include "ep/nodes/parcel.cuh"
+#include "ep/rows.cuh"
+
+extern "C" __global__ void __launch_bounds__(256) ep_sum({{arguments}}) {
+  // clang-format on
+  constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE), BATCH = lesser(NODES, 8);
+  admit_next_kernel();
+  await_previous_kernel();
+#pragma unroll 1
+  for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
+    const int token = item / CHUNKS, column = (item % CHUNKS * WARP_SIZE + lane_index()) * WIDTH;
+    if (column >= HIDDEN) continue;
+    float sums[WIDTH] = {};
+#pragma unroll 1
+    for (int first = 0; first < NODES; first += BATCH) {
+      uint32 taken[BATCH];
+      Vector<Element, WIDTH> pieces[BATCH] = {};
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) taken[i] = first + i < NODES ? seats(first + i, token) : -1;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (taken[i] < parcel_capacity)
+          pieces[i] = load<WIDTH>(reinterpret_cast<const Element*>(inbox.row(first + i)) +
+                                  int64{taken[i]} * HIDDEN + column);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], 1.0f);
+    }
+    if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
+    write_sums(sums, token, column, out, out_scale);
+  }
+}

@@ -1,0 +1,133 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "ep_unpack"
+about = "fetches the rows of this rank's experts from the parcels that its node has taken in"
+
+[parameters]
+RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
+NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
+TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
+EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
+TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
+HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
+DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+
+[arguments]
+scratch = "Symmetric"
+status = "View<int64>"
+rank = "int32"
+signature = "int32"
+deadline_ms = "int32"
+shares_gpu = "int32"
+flagged_words = "int32"
+waited = "View<int64>"
+node = "int32"
+max_tokens = "int32"
+inbox = "Symmetric"
+parcel_capacity = "int32"
+pieces = "int32"
+out = "View<uint8>"
+out_scales = "View<fp32>"
+packed_scales = "View<int32>"
+sources = "View<int32>"
+counts = "View<int32>"
+runs = "View<int64>"
+received = "View<int32>"
+slot_counts = "View<int32>"
+homes = "View<int32>"
+has_gaps = "int32"
+capacity = "int32"
+*/
+#include "ep/nodes/parcel.cuh"
+#include "ep/receive.cuh"
+// clang-format on
+
+// The parcels of all ranks, as a Fetcher reads them. It knows a token by its seat.
+struct Parcels {
+  const Symmetric& inbox;
+  const int capacity, max_tokens, message_bytes, own_rank;
+
+  WS_INLINE Parcel from(int sender) const {
+    return {inbox.at[sender % NODE_SIZE] + sender / NODE_SIZE * inbox.pitch, capacity};
+  }
+  WS_INLINE int length(int sender, int expert) const {
+    return clamp(from(sender).lengths()[expert], 0, max_tokens);
+  }
+
+  WS_INLINE int rank() const { return own_rank; }
+  WS_INLINE int told(int sender, int seat, int slot) const {
+    const int place = slot < TOP_K ? from(sender).places(seat)[slot] : -1;
+    const bool is_repeat = first_slot_with(place) != slot;
+    if (first_holder_of(place) != own_rank / TP * TP) return -1;
+    return is_repeat ? repeat_of(expert_at(place)) : place;
+  }
+  WS_INLINE int index_of(int sender, int seat) const { return from(sender).tokens()[seat]; }
+  WS_INLINE const uint8* message_at(int sender, int seat) const {
+    return from(sender).message(seat, message_bytes);
+  }
+};
+
+// There can be many senders, and their lengths are on other GPUs, so all are read at once.
+WS_INLINE void lay_out(Layout& layout, const Parcels& parcels, bool has_gaps) {
+  const int first_expert = parcels.rank() / TP * LOCAL_EXPERTS;
+#pragma unroll 1
+  for (int i = thread_index(); i < RANKS * (LOCAL_EXPERTS + 1); i += thread_count()) {
+    const int sender = i / (LOCAL_EXPERTS + 1), expert = i % (LOCAL_EXPERTS + 1);
+    if (expert < LOCAL_EXPERTS)
+      layout.starts[sender][expert] = parcels.length(sender, first_expert + expert);
+    else
+      layout.tokens[sender] = clamp(*parcels.from(sender).count(), 0, parcels.capacity);
+  }
+  sync_block();
+#pragma unroll 1
+  for (int expert = thread_index() / WARP_SIZE; expert < LOCAL_EXPERTS;
+       expert += thread_count() / WARP_SIZE) {
+    int rows = 0;
+#pragma unroll 1
+    for (int sender = lane_index(); sender - lane_index() < RANKS; sender += WARP_SIZE) {
+      const int length = sender < RANKS ? layout.starts[sender][expert] : 0;
+      const int through = running_sum(length);
+      if (sender < RANKS) layout.starts[sender][expert] = rows + through - length;
+      rows += from_lane(through, WARP_SIZE - 1);
+    }
+    if (lane_index() == 0) layout.experts[expert] = rows;
+  }
+  close_gaps(layout, has_gaps);
+}
+
+// clang-format off
+extern "C" __global__ void __launch_bounds__(1024, 1) ep_unpack({{arguments}}) {
+  // clang-format on
+  __shared__ Layout layout;
+  __shared__ NodeCall::Roll roll;
+  NodeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  uint32 absent = 0;
+  call.arrive(absent);
+  if (!call.await_arrivals(roll, absent, {}, waited)) return;
+
+  const Parcels parcels = {inbox, parcel_capacity, max_tokens, message_bytes_of(pieces),
+                           node * NODE_SIZE + rank};
+  const Results results = {out,      out_scales,  packed_scales, sources,       counts,  runs,
+                           received, slot_counts, homes,         has_gaps != 0, capacity};
+  lay_out(layout, parcels, results.has_gaps);
+  if (block_index() == block_count() - 1) report_runs(layout, results);
+
+  // Every rank has all the lengths, and so finds a rank that lacks room, on whichever node.
+  const auto length = [&](int sender, int expert) { return parcels.length(sender, expert); };
+  const bool may_lack_room =
+      !has_gaps && capacity < RANKS * max_tokens * lesser(TOP_K, LOCAL_EXPERTS);
+#pragma unroll 1
+  for (int owner = warp_number() * TP; may_lack_room && owner < RANKS; owner += warp_count() * TP)
+    if (rows_for(owner, length) > capacity && lane_index() == WARP_SIZE - 1)
+      call.refuse(TOO_MANY_ROWS, owner, node * NODE_SIZE);
+
+  // A warp that has several tokens takes each whole, to read its places only once.
+  const FetcherOf<Parcels> fetcher = {layout, parcels, results, pieces};
+  fetcher.fetch_between(0, LOCAL_EXPERTS, warp_number(), warp_count(),
+                        fetcher.is_little() ? fetcher.chunks() : 1);
+
+  // NCCL may write the inbox again as soon as this kernel ends.
+  call.arrive(absent);
+  if (call.await_arrivals(roll, absent, {}, {})) call.finish_as_grid();
+}

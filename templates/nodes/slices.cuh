@@ -1,0 +1,17 @@
+// A caller's tensor, cut into slices. Slice `part * NODE_SIZE + mate` is that mate's business.
+#pragma once
+#include "collective/span.cuh"
+
+struct Slices {
+  const uint8* start;
+  int64 pitch;
+  int bytes;
+  // Of all together, if the last ones are short; else zero.
+  int total;
+
+  WS_INLINE int pieces() const { return ceil_div(bytes, Span<4>::PIECE_BYTES); }
+
+  WS_INLINE Span<4> operator[](int slice) const {
+    return Span<4>(start + slice * pitch, total ? clamp(total - slice * pitch, 0, bytes) : bytes);
+  }
+};
