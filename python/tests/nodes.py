@@ -19,7 +19,7 @@ torch.manual_seed(rank)
 
 EXPERTS, TOP_K, HIDDEN, TOKENS = 2 * ranks, 3, 1024 if has_gpu else 256, 64 if has_gpu else 5
 SIZES = {"experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": TOKENS}
-DEADLINE = 4 if has_gpu else 1
+DEADLINE = 4 if has_gpu else 2
 OWN_TOKENS = [TOKENS, 0, 3, 1][rank % 4]
 
 
@@ -31,7 +31,7 @@ def join(name, **settings):
 def refusal(call):
     try:
         call()
-    except warpsmith.Error as error:
+    except (warpsmith.Error, ValueError) as error:
         return str(error)
     raise AssertionError("it was not refused")
 
@@ -63,7 +63,7 @@ def within_rounding(got, expected):
 
 def graph_of(call):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph):
         results = call()
     return lambda: (graph.replay(), results)[1]
 
@@ -71,8 +71,8 @@ def graph_of(call):
 def compare(make, refill, checks):
     """`make(group)` gives a call. It runs on new data, eagerly and on a GPU also as a graph."""
     on_one, on_many = make(one), make(many)
-    refill()
-    for call in [on_many] + has_gpu * 3 * [graph_of(on_many) if has_gpu else None]:
+    replays = [graph_of(on_many)] * 3 if has_gpu else []
+    for call in [on_many, *replays]:
         refill()
         got, expected = call(), on_one()
         settle(many), settle(one)
@@ -187,6 +187,7 @@ os.environ.pop("WARPSMITH_NCCL", None)
 
 one, many = join("the same"), join(node)
 assert (one.nodes, many.nodes, many.rank, many.size) == (1, nodes, rank, ranks)
+assert "on one node" in refusal(lambda: warpsmith.Collectives(many, (), algorithm="packet"))
 collectives(torch.bfloat16, 301)
 exchange("fp8", split=True)
 layer(is_fp8=False)

@@ -1,7 +1,11 @@
 //! Cases for ranks on several nodes. Only the emulator has them, as NCCL refuses two threads of a
 //! process on one GPU.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{Case, Machine, Outcome, collective, engram, ensure, ep, ranks::on_nodes};
 use crate::{
@@ -12,14 +16,17 @@ use crate::{
 };
 
 pub(crate) fn cases(machine: Machine) -> Vec<Case> {
-    let absent = |name: &str, ranks: &'static [usize]| {
-        Case::new(format!("nodes without {name}"), |stream, _| without(stream.device(), ranks))
-    };
-    let mut cases = vec![
-        absent("a node", &[2, 3]),
-        absent("a rank", &[3]),
+    let timed = [
+        Case::new("nodes without a node".into(), |stream, _| without(stream.device(), &[2, 3])),
+        Case::new("nodes that rest".into(), |stream, _| resting(stream.device())),
         Case::new("nodes out of step".into(), |stream, _| out_of_step(stream.device())),
+        Case::new("nodes without a rank".into(), |stream, _| without(stream.device(), &[3])),
     ];
+    // Other cases could make a sound rank miss their short deadline. Each target covers two.
+    let is_turn = |index: usize| index % 2 == machine.target as usize % 2;
+    let timed = timed.into_iter().enumerate();
+    let mut cases =
+        Vec::from_iter(timed.map(|(index, it)| Case { in_cover: is_turn(index), ..it.alone() }));
     cases.extend(collective::cases_on_nodes(machine));
     cases.extend(ep::cases_on_nodes(machine));
     cases.extend(engram::cases_on_nodes());
@@ -38,7 +45,7 @@ fn without(device: &Device, absent: &[usize]) -> Outcome {
     let sums = collective::small_options(device, &[DType::Bf16])?.0;
     for (is_exchange, is_replayed) in [(false, true), (true, false)] {
         // A failed group can no longer tell its ranks to wait for each other.
-        let ended = std::sync::Barrier::new(THREE_PAIRS.ranks());
+        let ended = Barrier::new(THREE_PAIRS.ranks());
         let deadlines = Deadlines::default().call(DEADLINE);
         let told = on_nodes(device, THREE_PAIRS, deadlines, |group, stream| {
             let collectives = Collectives::new(group, stream, &sums)?;
@@ -80,6 +87,23 @@ fn without(device: &Device, absent: &[usize]) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// The deadline is for a wait, and not for the time between calls.
+fn resting(device: &Device) -> Outcome {
+    let options = collective::small_options(device, &[DType::Bf16])?.0;
+    on_nodes(device, THREE_PAIRS, Deadlines::default().call(DEADLINE), |group, stream| {
+        let collectives = Collectives::new(group, stream, &options)?;
+        let x = Tensor::from_values(stream, DType::Bf16, &[1], &[1.0])?;
+        for pause in [2 * DEADLINE, Duration::ZERO] {
+            collectives.all_reduce(stream, &x, &x)?;
+            thread::sleep(pause);
+        }
+        group.check()?;
+        ensure!(x.to_values(stream)? == [36.0], "the second sum is wrong");
+        Ok(())
+    })
+    .map(drop)
 }
 
 /// A node that makes another call gets an error, whether or not its messages have the right size.

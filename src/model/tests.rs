@@ -190,6 +190,21 @@ fn deepseek_v3_on_eight_ranks_has_at_most_64_variants() {
     assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 64);
 }
 
+#[test]
+fn a_model_on_several_nodes_lists_what_its_exchange_loads() {
+    let options = crate::ep::Options::new(256, 8, 7168, 128);
+    for (ep, node_size, nodes) in
+        [(16, None, 2), (16, Some(16), 1), (64, Some(4), 16), (256, None, 32)]
+    {
+        let model = Model { node_size, ..read(CONFIG).unwrap().sharded(ep, 1).unwrap() };
+        let listed = model.variants(Target::Sm90a, 8192).unwrap();
+        let topology = crate::group::Topology::new(ep, nodes).unwrap();
+        let loaded = crate::ep::plan::Planner::variants(options, topology);
+        assert!(loaded.iter().all(|it| listed.contains(it)), "{ep} ranks on {nodes} nodes");
+        assert_eq!(listed.iter().any(|it| it.template.name() == "moe_fused"), nodes == 1);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..crate::testing::seeded() })]
     #[test]

@@ -39,6 +39,11 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
         "readlane" | "readlane.i32" => {
             Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(2) as usize % 64].u32(1)))
         }
+        // And two of them, where it has moved a truncation past it.
+        "readlane.i64" => Warp(|_, lanes| {
+            lanes.iter().for_each(|f| f.set_u64(0, lanes[f.u32(2) as usize % 64].u64(1)));
+            Ok(Flow::Continue)
+        }),
         "readfirstlane" | "readfirstlane.i32" => {
             Warp(|_, lanes| give_all(lanes, |_, _| lanes[0].u32(1)))
         }

@@ -125,10 +125,10 @@ pub(super) fn cases_on_nodes(machine: Machine) -> Vec<Case> {
         others.into_iter().enumerate().map(|(index, it)| Case { in_cover: is_turn(index), ..it }),
     );
     let large =
-        [(on(32, 8), Target::Sm90a), (on(4, 16), Target::Gfx942), (on(128, 1), Target::Gfx950)];
+        [(on(32, 8), Some(Target::Sm90a)), (on(4, 16), Some(Target::Gfx942)), (on(256, 1), None)];
     cases.extend(large.map(|(topology, target)| {
         let case = rounds_on(topology, Options::new(256, 8, 32, 2).sms(1), 1).alone();
-        Case { in_cover: machine.target == target, ..case }
+        Case { in_cover: Some(machine.target) == target, ..case }
     }));
     cases
 }
