@@ -153,8 +153,9 @@ impl Group {
         self.0.status.set(FAILURE, 0);
     }
 
+    /// The failure, and the word after it.
     pub(crate) fn status_view(&self) -> RawView {
-        self.0.status.view(FAILURE)
+        RawView { span: 16, ..self.0.status.view(FAILURE) }
     }
 
     pub(crate) fn deadline(&self) -> Duration {

@@ -101,8 +101,7 @@ impl Rail {
     }
 
     pub fn check(&self) -> Result<()> {
-        let lost = |why| Err(Error::rank(self.rank, format!("has lost the other nodes: {why}")));
-        self.lost().map_or(Ok(()), lost)
+        self.lost().map_or(Ok(()), |why| Err(status::cut_off(self.rank, Some(why))))
     }
 
     pub fn lease(&self) -> Result<Lease> {

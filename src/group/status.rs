@@ -15,10 +15,12 @@ use crate::{
 
 /// Why a kernel gave up, or zero. signal.cuh has the format.
 pub(super) const FAILURE: usize = 0;
+/// Set before NCCL is aborted, which can cut off a message whose header has come. cross.cu reads it.
+pub(super) const ABORTED: usize = FAILURE + 1;
 /// This word and those of `CALLS` have a new mark, other than zero, during each wait for other nodes.
-pub(super) const SET_UP: usize = 1;
+pub(super) const SET_UP: usize = 2;
 /// One for each op.
-pub(super) const CALLS: Range<usize> = 2..HOST_WORDS;
+pub(super) const CALLS: Range<usize> = 3..HOST_WORDS;
 
 pub(super) struct Status(Mapping);
 
@@ -60,15 +62,25 @@ impl Status {
             3 => "brought more tokens than max_tokens".into(),
             4 => "was sent more rows than its capacity".into(),
             5 => "has more tokens for one node than node_capacity".into(),
+            _ if culprit == reporter => return Some(cut_off(culprit, lost)),
             _ => return Some(silent(culprit, reporter, lost)),
         };
         Some(Error::rank(culprit, what))
     }
 }
 
+fn reason(why: Option<&str>) -> String {
+    why.map(|why| format!(" ({why})")).unwrap_or_default()
+}
+
+/// For when no one node is to blame.
+pub(super) fn cut_off(rank: usize, why: Option<&str>) -> Error {
+    Error::rank(rank, format!("has lost its link to the other nodes{}", reason(why)))
+}
+
 /// For a message from another node that has not come.
 pub(super) fn silent(culprit: usize, reporter: usize, why: Option<&str>) -> Error {
-    let why = why.map(|why| format!(" ({why})")).unwrap_or_default();
+    let why = reason(why);
     let what = format!(
         "did not answer rank {reporter} from its node: it is dead, stalled or in another call, or \
          waits for a rank that is{why}"

@@ -8,10 +8,11 @@ use std::{
 
 use proptest::prelude::*;
 
-use super::{Deadlines, Group, Topology, forming::Hello};
+use super::{Deadlines, Group, Topology, forming::Hello, status::ABORTED};
 use crate::{
-    DType, Device, Error, Result, Stream,
+    DType, Device, Error, Result, Stream, Tensor,
     check::{Failure, ranks::on_nodes},
+    collective,
     testing::{assert_refused, seeded},
 };
 
@@ -206,5 +207,23 @@ fn a_rank_that_leaves_set_up_is_named_on_every_node() {
             3,
             if rank % 2 == 0 { "has left" } else { "deadline" },
         );
+    }
+}
+
+#[test]
+fn an_abort_after_the_headers_have_come_also_fails_the_ranks_that_share_the_messages() {
+    let options = collective::Options::new(&[]).scratch_bytes(1 << 20);
+    let told = on_nodes(&device(), THREE_PAIRS, Deadlines::default(), |group, stream| {
+        let collectives = collective::Collectives::new(group, stream, &options)?;
+        let all = Tensor::zeros(stream, DType::Bf16, &[6, 8])?;
+        group.0.status.set(ABORTED, u64::from(group.rank() == 3));
+        collectives.all_gather(stream, all.view().select(group.rank())?, &all)?;
+        Ok(group.check())
+    });
+    for (rank, told) in told.unwrap().iter().enumerate() {
+        match rank {
+            2 | 3 => assert_blames(told, 3, "has lost its link"),
+            _ => assert!(told.is_ok(), "{told:?}"),
+        }
     }
 }

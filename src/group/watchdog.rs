@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     Deadlines,
-    status::{CALLS, FAILURE, SET_UP, Status},
+    status::{ABORTED, CALLS, FAILURE, SET_UP, Status},
 };
 use crate::{Error, Result, device::nccl::Communicator};
 
@@ -41,6 +41,7 @@ impl Watchdog {
         let run = move || {
             if let Some(why) = watch(&communicator, &status, deadlines, &stopped) {
                 communicator.give_up(why);
+                status.upgrade().inspect(|status| status.set(ABORTED, 1));
             }
             communicator.close();
             drop::<Sender<()>>(alive);

@@ -26,7 +26,7 @@ struct alignas(16) Header {
 };
 
 // What best explains a failure comes last. It is kept above the failure's bits.
-enum Evidence : uint32 { PEER_SILENT = 1, ALL_SILENT, OUT_OF_STEP, REPORTED };
+enum Evidence : uint32 { ABORTED = 1, PEER_SILENT, ALL_SILENT, OUT_OF_STEP, REPORTED };
 constexpr int EVIDENCE_SHIFT = 28;
 
 // clang-format off
@@ -42,7 +42,10 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
     return &reinterpret_cast<SignalsFor<1>*>(scratch.at[mate])->failure;
   };
   const auto header_for = [&](int node) { return reinterpret_cast<Header*>(boxes.row(node)); };
+  uint64* const told = reinterpret_cast<uint64*>(status.data);
 
+  // An abort can cut off a message whose header has come, so the host says if there was one.
+  const bool was_aborted = is_after && load_relaxed(told + 1);
   uint32 found = !is_after && refusal ? blame(static_cast<Cause>(refusal), node) : 0;
   for (int sender = lane; is_after && sender < nodes; sender += WARP_SIZE) {
     const Header header = *header_for(sender);
@@ -56,10 +59,10 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
       sign = OUT_OF_STEP << EVIDENCE_SHIFT | blame(OTHER_CALL, sender);
     if (sign > found) found = sign;
   }
+  if (!found && was_aborted) found = ABORTED << EVIDENCE_SHIFT | blame(SILENT, node);
   found = warp_max(found) % (1 << EVIDENCE_SHIFT);
 
   // An earlier failure stands, be it this op's or another's.
-  uint64* const told = reinterpret_cast<uint64*>(status.data);
   uint32 failure = from_lane<uint32>(load_relaxed(failure_at(rank)), 0);
   if (!failure && found) {
     const uint32 earlier = from_lane<uint32>(load_relaxed(told), 0);

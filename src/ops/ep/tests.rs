@@ -78,7 +78,7 @@ fn deepseek_v3_on_many_nodes_takes_the_stated_memory_and_messages() {
     let options = Options::new(256, 8, 7168, 128);
     let megabytes = [2, 8, 32].map(|nodes| options.bytes(8 * nodes, nodes).unwrap() / 1_000_000);
     assert_eq!(megabytes, [482, 503, 593]);
-    assert_eq!(options.node_capacity(64).bytes(256, 32).unwrap() / 1_000_000, 532);
+    assert_eq!(options.node_capacity(64).bytes(256, 32).unwrap() / 1_000_000, 534);
     let parcels = Parcels { options, topology: Topology { nodes: 8, node_size: 8 } };
     let bytes = [options.message_bytes(true), 0].map(|message| parcels.bytes(message));
     assert_eq!(bytes, [960_128, 9856]);
