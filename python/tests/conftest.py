@@ -16,9 +16,9 @@ def torch():
     """PyTorch, with a GPU as its default device, or else the CPU and an emulated Hopper."""
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
-    if torch.cuda.is_available():
-        torch.set_default_device("cuda")
-    else:
+    # Tracing differs under a default device, so the CPU is made one too.
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
         warpsmith.emulate("sm_90a")
     yield torch
     warpsmith.emulate(None)

@@ -68,7 +68,8 @@ class Mlp(NamedTuple):
 
         def cut(tensor: Tensor) -> list[Tensor]:
             axis = values.dim() - 2
-            halves = tensor.unflatten(axis, (-1, 2) if interleaved else (2, -1))
+            # The method of this name does not trace under a default device.
+            halves = torch().unflatten(tensor, axis, (-1, 2) if interleaved else (2, -1))
             return list(halves.unbind(axis + interleaved))[:: -1 if up_first else 1]
 
         weights: list[Operand] = list(cut(values))
