@@ -70,8 +70,10 @@ def main() -> None:
     for name, call in sides(x, torch.empty_like(x)).items():
         # Short bursts, so that the queue never fills.
         host = statistics.median(host_seconds(call, 200) for _ in range(25))
+        first, *later = firsts[name]
         print(
-            f"{name}: first call {statistics.median(firsts[name]):.3f} s, warm {host * 1e6:.1f} us"
+            f"{name}: first kernel {first:.3f} s, each later one {statistics.median(later):.3f} s,",
+            f"warm call {host * 1e6:.1f} us",
         )
 
 

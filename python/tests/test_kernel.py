@@ -1,6 +1,7 @@
 """Users' kernels, the tile header and the tutorial."""
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -47,28 +48,29 @@ def test_the_tutorials_page_shows_its_files():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "out_dtype", "columns", "step", "n", "offsets", "threads"),
+    ("dtype", "out_dtype", "columns", "step", "n", "offsets", "threads", "others"),
     [
-        ("bfloat16", "float32", 1200, 1, 1024, (0, -8, 5), 128),
-        ("float16", "bfloat16", 781, 1, 640, (0,), 1024),
-        ("int64", "int32", 50, 2, 37, (-3,), 192),
-        ("float8_e4m3fn", "float16", 48, 1, 20, (0, 1), 128),
+        ("bfloat16", "float32", 1200, 1, 1024, (0, -8, 5), 128, (3, 257)),
+        ("bfloat16", "float16", 1200, 1, 1024, (-8, 4), 64, (-3,)),
+        ("float16", "bfloat16", 781, 1, 640, (0,), 1024, (0, 3)),
+        ("int64", "int32", 50, 2, 37, (-3,), 192, (-3,)),
+        ("float8_e4m3fn", "float16", 48, 1, 20, (0, 1), 128, (0, 17)),
     ],
 )
 def test_tiles_mask_convert_and_reduce(
-    torch, target, dtype, out_dtype, columns, step, n, offsets, threads
+    torch, target, dtype, out_dtype, columns, step, n, offsets, threads, others
 ):
     x = (torch.randn(2, 3, columns * step) * 4).round().to(getattr(torch, dtype))[..., ::step]
     # The grid has a row more than the tensors do.
     grid = columns // n + 1, 4, 2
-    for offset in offsets:
+    for offset, other in itertools.product(offsets, others):
         whole = torch.full((2, 4, columns + 16), -77, dtype=getattr(torch, out_dtype))
         facts = torch.full((2, 4, grid[0], 4), torch.nan)
-        TILES[grid](x, whole[:, :3, 8:-8], facts.view(-1, 4), offset, N=n, THREADS=threads)
+        TILES[grid](x, whole[:, :3, 8:-8], facts.view(-1, 4), offset, other, N=n, THREADS=threads)
 
         places = torch.arange(grid[0] * n) + offset
         inside = (places >= 0) & (places < columns)
-        values = torch.full((2, 4, len(places)), 3.0)
+        values = torch.full((2, 4, len(places)), float(other))
         values[:, :3, inside] = x.float()[..., places[inside]]
         expected = torch.full_like(whole, -77)
         results = 2 * values - (places - offset) % n

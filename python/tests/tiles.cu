@@ -16,6 +16,7 @@ x = "Tensor<const T>"
 out = "Tensor<OUT>"
 facts = "View<fp32>"
 offset = "int64"
+other = "int32"
 */
 #include "include/tile.cuh"
 
@@ -25,7 +26,7 @@ WS_KERNEL tiles({{arguments}}) {
   // clang-format on
   const int batch = block_index(2), row = block_index(1);
   const int64 first = offset + N * block_index(0);
-  const auto values = tile::load<N>(x.batch(batch).row(row), first, 3);
+  const auto values = tile::load<N>(x.batch(batch).row(row), first, other);
   tile::store(out.batch(batch), row, first,
               2 * values - tile::columns(values) * tile::filled<N>(1));
 

@@ -11,7 +11,7 @@ use handlebars::{
 pub(super) const RESERVED: [&str; 14] = [
     "arguments",
     "threads",
-    "any_aligned",
+    "aligned_bytes",
     "names",
     "references",
     "target",

@@ -74,9 +74,7 @@ impl Bound<'_> {
         let mut values = json!(self.values);
         values["arguments"] = self.signature(false).into();
         values["threads"] = self.threads().into();
-        let mut layouts =
-            self.template.header.arguments.keys().filter_map(|name| self.layout(name));
-        values["any_aligned"] = layouts.any(|layout| *layout == Layout::Aligned.into()).into();
+        values["aligned_bytes"] = self.aligned_bytes().into();
         values["target"] = target.name().into();
         values["vendor"] = target.vendor().into();
         // With these a kernel's body is a function, which another kernel can call.
@@ -97,6 +95,23 @@ impl Bound<'_> {
             }
             _ => None,
         }
+    }
+
+    /// A type, or the parameter that holds one.
+    fn dtype(&self, element: &str) -> Option<DType> {
+        self.values.get(element).map_or(element.into(), Value::to_string).parse().ok()
+    }
+
+    fn aligned_bytes(&self) -> usize {
+        let size = |(name, argument): (&String, &ArgumentType)| match argument {
+            ArgumentType::Elements { element, .. }
+                if self.layout(name) == Some(&Layout::Aligned.into()) =>
+            {
+                self.dtype(element).map(DType::size)
+            }
+            _ => None,
+        };
+        self.template.header.arguments.iter().filter_map(size).max().unwrap_or(0)
     }
 
     fn refuse(&self, file: &str, message: String) -> Error {
@@ -159,8 +174,7 @@ impl Bound<'_> {
             ArgumentType::TensorMap => format!("const {constant}TensorMap{by} {name}"),
             ArgumentType::Symmetric => format!("const {constant}Symmetric{by} {name}"),
             ArgumentType::Elements { form, element, is_const } => {
-                let dtype = self.values.get(element).map_or(element.clone(), Value::to_string);
-                let dtype = dtype.parse::<DType>().map_or("void", DType::name);
+                let dtype = self.dtype(element).map_or("void", DType::name);
                 let qualifier = if *is_const { "const " } else { "" };
                 let mut inside = format!("{qualifier}{dtype}");
                 if let Some(layout) = self.layout(name) {

@@ -10,9 +10,10 @@ namespace tile {
 
 // clang-format off
 constexpr int THREADS = {{threads}};
-// Without wide accesses, it is neighbouring threads that should have neighbouring columns.
-constexpr int LONGEST_RUN = {{any_aligned}} ? 4 : 1;
+constexpr int ALIGNED_BYTES = {{aligned_bytes}};
 // clang-format on
+// Without wide accesses, it is neighbouring threads that should have neighbouring columns.
+constexpr int LONGEST_RUN = ALIGNED_BYTES == 0 ? 1 : ALIGNED_BYTES <= 2 ? 8 : 4;
 constexpr int WARPS = THREADS / WARP_SIZE;
 
 // ---- Elements
@@ -54,7 +55,8 @@ WS_INLINE To convert(From value) {
 template <int N>
 struct Line {
   static_assert(N > 0, "a tile has at least one element");
-  static constexpr int RUN = power_of_two_factor(N, LONGEST_RUN);
+  // A run of 8 is not worth idle threads.
+  static constexpr int RUN = power_of_two_factor(N, lesser(LONGEST_RUN, N < 8 * THREADS ? 4 : 8));
   static constexpr int COUNT = ceil_div(N, THREADS* RUN) * RUN;
 
   static WS_INLINE int first_row() { return 0; }
@@ -187,14 +189,29 @@ WS_INLINE Wide<T> unpack(const Vector<uint32, COUNT>& words, int index) {
     return convert<Wide<T>>(bit_cast<Vector<T, 4 * COUNT / sizeof(T)>>(words).at[index]);
 }
 
+// Makes `words` unpack to `other`, if that is plain to see. A masked load then needs no choice
+// after it, which would hold up the next loads until it has arrived.
+template <class T, int COUNT>
+WS_INLINE bool preset(Vector<uint32, COUNT>& words, Wide<T> other) {
+  const auto bits = bit_cast<Vector<uint32, sizeof(other) / 4>>(other);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    words.at[i] = sizeof(T) >= 4     ? bits.at[i % (sizeof(other) / 4)]
+                  : is_same<T, bf16> ? (bits.at[0] >> 16) * 0x10001
+                                     : 0;
+  return sizeof(T) >= 4 || (is_same<T, bf16> ? bits.at[0] << 16 : bits.at[0]) == 0;
+}
+
 template <int PIECE, class Layout, class T, TensorLayout ROWS>
 WS_INLINE Tile<Wide<T>, Layout> load_pieces(const Window<T, ROWS>& window, Wide<T> other) {
   Tile<Wide<T>, Layout> tile;
+  Words<T, PIECE> outside;
+  const bool is_preset = preset<Plain<T>>(outside, other);
 #pragma unroll
   for (int i = 0; i < Layout::COUNT; i += PIECE) {
     const int row = Layout::row_offset(i), column = Layout::column_offset(i);
     const bool is_inside = Layout::holds(i) & window.covers(row, column);
-    Words<T, PIECE> words = {};
+    Words<T, PIECE> words = outside;
     if (is_inside) words = read<PIECE>(window.at(row, column));
     // Only the load stays conditional, so that all of them are under way together.
 #pragma unroll
@@ -202,7 +219,7 @@ WS_INLINE Tile<Wide<T>, Layout> load_pieces(const Window<T, ROWS>& window, Wide<
 #pragma unroll
     for (int j = 0; j < PIECE; ++j) {
       const Wide<T> value = unpack<Plain<T>>(words, j);
-      tile.at[i + j] = is_inside ? value : other;
+      tile.at[i + j] = is_preset | is_inside ? value : other;
     }
   }
   return tile;
