@@ -219,7 +219,7 @@ WS_INLINE Tile<Wide<T>, Layout> load_pieces(const Window<T, ROWS>& window, Wide<
 #pragma unroll
     for (int j = 0; j < PIECE; ++j) {
       const Wide<T> value = unpack<Plain<T>>(words, j);
-      tile.at[i + j] = is_preset | is_inside ? value : other;
+      tile.at[i + j] = (is_preset | is_inside) ? value : other;
     }
   }
   return tile;
