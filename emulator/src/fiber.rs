@@ -7,11 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use corosensei::{
-    Coroutine, CoroutineResult, Yielder,
-    stack::{Stack, StackPointer},
-};
-use memmap2::MmapOptions;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use crate::{
     Fault, Result,
@@ -20,30 +16,13 @@ use crate::{
     machine::{Flow, Machine},
     memory::POLLS,
     site::{Frame, Site},
+    stacks::{Slab, Stacks},
 };
 
-/// Unoptimised host code keeps every value on the stack. Only touched pages take memory.
-const STACK_BYTES: usize = 256 << 10;
 /// Threads that only poll may be waiting for a launch on another host thread, for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// And for so many rounds, as a busy host can let that time pass without running them.
 const PATIENT_ROUNDS: u32 = 100;
-
-/// Part of one mapping: a mapping for each fiber would exhaust the system's.
-struct Slab(Region);
-
-// SAFETY: the region is page-aligned memory that outlives its fiber. It has no guard page, but
-// kernels do not recurse, and their frames take a small part of it.
-unsafe impl Stack for Slab {
-    fn base(&self) -> StackPointer {
-        StackPointer::new((self.0.address + self.0.bytes) as usize)
-            .expect("a mapping is not at zero")
-    }
-
-    fn limit(&self) -> StackPointer {
-        StackPointer::new(self.0.address as usize).expect("a mapping is not at zero")
-    }
-}
 
 type Pause = Result<Flow>;
 
@@ -127,19 +106,8 @@ pub unsafe fn run(
         );
     }
     let slots = (launch.resident_blocks.min(launch.blocks) as usize).next_multiple_of(cluster);
-    let mut stacks = MmapOptions::new()
-        .len((slots * threads * STACK_BYTES).max(1))
-        .no_reserve_swap()
-        .map_anon()
-        .map_err(|error| error.to_string())?;
-    let first_stack = stacks.as_mut_ptr() as u64;
-    // Tops that differ in their low bits do not all fall into the same few cache sets.
-    let stack = |slot: usize| Region {
-        address: first_stack + (slot * STACK_BYTES) as u64,
-        bytes: (STACK_BYTES - slot % 64 * 576) as u64,
-    };
-
-    let mut machine = Machine::new(kernel, launch, arguments, memory, slots, stack)?;
+    let mut stacks = Stacks::new(slots * threads)?;
+    let mut machine = Machine::new(kernel, launch, arguments, memory, slots, stacks.regions())?;
     let addresses: Vec<u64> = arguments.iter().map(|argument| argument.address).collect();
     let mut scheduler = Scheduler {
         machine: &raw mut machine,

@@ -15,6 +15,7 @@ mod memory;
 mod models;
 mod nccl;
 mod site;
+mod stacks;
 
 use std::{
     ffi::{CStr, c_char, c_void},
