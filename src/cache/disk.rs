@@ -171,7 +171,8 @@ impl Disk {
 
     /// Every entry, in the order of the ids. Files that the cache did not make are passed over.
     pub fn list(&self) -> impl Iterator<Item = Listed> {
-        let shards = (0..=u8::MAX).filter_map(|first| self.below(&format!("{first:02x}")));
+        let is_shard = |path: &PathBuf| path.file_name().is_some_and(|name| name.len() == 2);
+        let shards = self.below("").into_iter().flat_map(children).filter(is_shard);
         shards.flat_map(children).flat_map(|folder| {
             let id = folder.file_name().and_then(|name| Id::parse(name.to_str()?));
             let files = if id.is_some() { children(folder) } else { Vec::new() };
