@@ -21,6 +21,8 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
+use std::time::Instant;
+
 use fastrand::Rng;
 
 use crate::{DType, Device, Error, Stream, Target, parallel, target::MainLoop};
@@ -108,7 +110,10 @@ impl Case {
             Rng::with_seed(seed ^ bytemuck::pod_read_unaligned::<u64>(&digest.as_bytes()[..8]));
         let mut stream = Stream::new(device)?;
         stream.use_main_loop(main_loop);
-        (self.body)(&mut stream, &mut rng)
+        let started = Instant::now();
+        let outcome = (self.body)(&mut stream, &mut rng);
+        tracing::info!("finished in {:.2?}: {}", started.elapsed(), self.name);
+        outcome
     }
 }
 

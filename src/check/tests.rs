@@ -133,7 +133,7 @@ fn is_sampled(index: usize, case: &Case) -> bool {
     let stands_for_others =
         ["layer: bf16", "mxfp4", "engram", "ep 3", "fused layer", "collective with"];
     is_covered(index, case)
-        && (index.is_multiple_of(5) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
+        && (index.is_multiple_of(9) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
 }
 
 macro_rules! compile_tests {

@@ -72,7 +72,6 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         arguments.seed,
         arguments.jobs.count(),
         |case, outcome| {
-            tracing::info!("finished {}", case.name);
             if let Err(failure) = outcome {
                 bar.note(format!("FAILED {}: {failure}", case.name));
                 let record = json!({ "case": case.name, "message": failure.to_string() });
