@@ -131,6 +131,18 @@ fn a_removed_mbarrier_wait_is_caught() {
     assert_caught(Target::Sm100a, MainLoop::Tcgen05, "gemm/sm_100a/math.cuh", full, "widen(");
 }
 
+/// The emulator marks registers that a product will write, and an old mark may lie in new ones.
+#[test]
+fn what_a_product_overwrites_does_not_matter() {
+    let first = "    wgmma::begin();\n#pragma unroll\n    for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);";
+    let and_another = format!(
+        "{first} wgmma::Accumulators unused; unused[0] = parts[0][0];
+         operands.multiply(unused, 0, false); wgmma::commit(); wgmma::await(unused);"
+    );
+    let header = "gemm/sm_90a/main_loop.cuh";
+    assert!(survives(Target::Sm90a, MainLoop::Wgmma, header, first, &and_another).unwrap());
+}
+
 #[test]
 fn a_removed_wait_for_the_tensor_cores_is_caught() {
     assert_caught(

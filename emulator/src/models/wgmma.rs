@@ -115,7 +115,9 @@ fn start(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
             .get(*sums)
             .is_some_and(|sums| sums.as_ref().is_some_and(|sums| sums.len() == 16 * columns))
     };
+    // Registers that are only written may hold anything, even what looks like a token.
     let sums = token_number(first.u32(0))
+        .filter(|_| accumulates)
         .map(|number| number >> 8)
         .filter(is_pending)
         .unwrap_or_else(|| {
