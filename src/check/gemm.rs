@@ -118,13 +118,14 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             Product { tiling: Some(tiling), sms: Some(1), ..product(shape, m) }.case("tiling");
         cases.push(Case { in_cover: adds_a_pair(&mut pairs, &shape, &tiling), ..case });
     }
-    // Each of these is a kernel of its own, so in the cover the shapes take turns.
+    // Each of these is a kernel of its own, so in the cover the shapes and the targets take turns.
     for (turn, &shape) in shapes.iter().enumerate() {
         let narrow = Shape { n: 131, k: 72, ..shape };
         let unaligned = Product { output: Placement::Unaligned, ..product(narrow, 300) };
         let planned = [1, 100, 300].map(|m| product(shape, m).case("planned"));
         let all = planned.into_iter().chain([unaligned.case("unaligned")]).enumerate();
-        cases.extend(all.map(|(i, case)| Case { in_cover: (turn + i).is_multiple_of(2), ..case }));
+        let covered = (turn + machine.target as usize) % 4;
+        cases.extend(all.map(|(i, case)| Case { in_cover: i == covered, ..case }));
     }
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
