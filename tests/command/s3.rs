@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     process::{Command, Stdio},
 };
 
@@ -48,9 +48,8 @@ impl Store {
 
         let [endpoint, filer] = [ports[0], ports[2]].map(|port| format!("127.0.0.1:{port}"));
         let store = Self { _process: process, _home: home, endpoint, filer };
-        wait_until(|| {
-            store.overwrite("ready") && request(&store.endpoint, "GET /", "", "").is_some()
-        });
+        // A `request` would wait two minutes for the S3 port to close the connection.
+        wait_until(|| store.overwrite("ready") && TcpStream::connect(&store.endpoint).is_ok());
         store
     }
 
