@@ -55,10 +55,11 @@ def cold_gemms() -> Figures:
 
 def cold_fused_layers() -> Figures:
     """Ours includes making the layer, which compiles the kernels of all smaller batches too."""
-    from moe import Case, one_rank, random_weights
+    from moe import MODELS, Case, one_rank, random_weights
 
     with one_rank():
-        case = Case(128, random_weights())
+        model = MODELS["deepseek-v3"]
+        case = Case(model, 128, random_weights(model))
         exchange, peer = case.exchange(fused=True), case.peer()
         return {
             "Warpsmith": seconds(lambda: case.ours(exchange)(0)),

@@ -5,10 +5,12 @@ All sides start from tokens that are already quantised and routed.
 
 from __future__ import annotations
 
+import argparse
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import deep_gemm
 import torch
@@ -25,14 +27,27 @@ from common import (
 from torch import Tensor
 from warpsmith import Group, ep, moe
 
-EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 32, 8, 7168, 2048
+
+class Model(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+
+# Of DeepSeek-V3, the experts that one rank of eight holds.
+MODELS = {
+    "deepseek-v3": Model(32, 8, 7168, 2048),
+    "qwen3-235b": Model(128, 8, 4096, 1536),
+    "mixtral-8x7b": Model(8, 2, 4096, 14336),
+}
 TOKENS = [1, 16, 128, 512, 4096]
 
 
 def reference(x: Pair, ids: Tensor, weights: Tensor, gate_up: Pair, down: Pair) -> Tensor:
     tokens = dequantize(x, 1)
     out = torch.zeros_like(tokens)
-    for expert in range(EXPERTS):
+    for expert in range(len(down[0])):
         rows, slots = torch.where(ids == expert)
         first, second = (dequantize((w[expert], s[expert]), 128) for w, s in (gate_up, down))
         gate, up = (tokens[rows] @ first.T).chunk(2, dim=-1)
@@ -55,36 +70,40 @@ def one_rank() -> Iterator[None]:
             torch.distributed.destroy_process_group()
 
 
-def random_weights() -> tuple[Pair, Pair]:
+def random_weights(model: Model) -> tuple[Pair, Pair]:
+    experts, _, hidden, intermediate = model
     return (
-        random_fp8((EXPERTS, 2 * INTERMEDIATE, HIDDEN), 128, HIDDEN**-0.5),
-        random_fp8((EXPERTS, HIDDEN, INTERMEDIATE), 128, INTERMEDIATE**-0.5),
+        random_fp8((experts, 2 * intermediate, hidden), 128, hidden**-0.5),
+        random_fp8((experts, hidden, intermediate), 128, intermediate**-0.5),
     )
 
 
 class Case:
     """One batch, and each side's call on it."""
 
-    def __init__(self, tokens: int, weights: tuple[Pair, Pair]) -> None:
-        self.tokens, self.weights = tokens, weights
-        choice = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
-        self.batch = random_fp8((tokens, HIDDEN), 1), choice.indices, choice.values
-        self.out = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    def __init__(self, model: Model, tokens: int, weights: tuple[Pair, Pair]) -> None:
+        self.model, self.tokens, self.weights = model, tokens, weights
+        choice = torch.rand(tokens, model.experts, device="cuda").topk(model.top_k)
+        self.batch = random_fp8((tokens, model.hidden), 1), choice.indices, choice.values
+        self.out = torch.empty(tokens, model.hidden, dtype=torch.bfloat16, device="cuda")
 
     def exchange(self, fused: bool) -> ep.Exchange:
         (group,) = Group.of_threads(["cuda"])
+        experts, top_k, hidden, _ = self.model
         return ep.Exchange(
-            group, experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=self.tokens, fused=fused
+            group, experts=experts, top_k=top_k, hidden=hidden, max_tokens=self.tokens, fused=fused
         )
 
     def ours(self, exchange: ep.Exchange | None) -> Call:
         layer = moe.Layer(moe.Mlp.fused(*self.weights), exchange=exchange)
-        room = self.out.new_empty(layer.workspace_bytes(self.tokens, TOP_K), dtype=torch.uint8)
+        size = layer.workspace_bytes(self.tokens, self.model.top_k)
+        room = self.out.new_empty(size, dtype=torch.uint8)
         return lambda _: layer(*self.batch, out=self.out, workspace=room)
 
     def peer(self) -> Call:
+        experts, *sizes = self.model
         buffer = deep_gemm.get_symm_buffer_for_mega_moe(
-            torch.distributed.group.WORLD, EXPERTS, self.tokens, TOP_K, HIDDEN, INTERMEDIATE
+            torch.distributed.group.WORLD, experts, self.tokens, *sizes
         )
         transformed = deep_gemm.transform_weights_for_mega_moe_sm90(*self.weights)
         x, *routing = self.batch
@@ -108,19 +127,27 @@ class Case:
         return time_alternately(sides, calls=4)
 
 
-def main() -> None:
-    print(describe_machine())
-    torch.manual_seed(0)
-    weights = random_weights()
-    print(f"{EXPERTS} experts, top-{TOP_K}, hidden {HIDDEN}, intermediate {INTERMEDIATE}, us")
+def compare(name: str, model: Model) -> None:
+    weights = random_weights(model)
+    print(f"{name}: {model}, us")
     cases = []
     for tokens in TOKENS:
-        cases.append(Case(tokens, weights).time())
+        cases.append(Case(model, tokens, weights).time())
         print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
     for side in ("fused", "staged", "local"):
         summarize(side, [case["DeepGEMM"] / case[side] for case in cases])
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS)
+    only = parser.parse_args().model
+    print(describe_machine())
+    torch.manual_seed(0)
     with one_rank():
-        main()
+        for name in [only] if only else MODELS:
+            compare(name, MODELS[name])
+
+
+if __name__ == "__main__":
+    main()
