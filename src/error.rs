@@ -85,6 +85,7 @@ pub enum Error {
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn argument(argument: impl ToString, rule: impl Into<String>) -> Self {
         Self::Argument { argument: argument.to_string(), rule: rule.into() }
     }

@@ -6,6 +6,9 @@ use crate::{DType, Result, Target, error::require};
 
 /// Which device memory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// A `Result` of a view keeps its tag in this one. With a narrower tag, the rest of the view would be
+// copied in misaligned pieces, and reading those back stalls the processor.
+#[repr(u64)]
 pub(crate) enum DeviceId {
     Cuda(u32),
     Hip(u32),

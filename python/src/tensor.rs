@@ -6,13 +6,14 @@
 use std::{
     ffi::{c_int, c_void},
     ptr, slice,
+    sync::OnceLock,
 };
 
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     ffi, intern,
     prelude::*,
-    types::PyTuple,
+    types::{PyTuple, PyType},
 };
 use warpsmith::{DType, Device, Operand, Stream, TensorView, mxfp4};
 
@@ -43,15 +44,30 @@ struct DlTensor {
 struct Exchange {
     major: u32,
     minor: u32,
-    older: *const c_void,
-    unused: [*const c_void; 3],
+    /// A link to older tables, and three functions.
+    unused: [usize; 4],
     describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int>,
     current_stream: Option<unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int>,
 }
 
+/// The table of a tensor's type. Those of the first few types are remembered.
 fn exchange(tensor: &Bound<'_, PyAny>) -> Option<&'static Exchange> {
-    let capsule =
-        tensor.get_type().getattr(intern!(tensor.py(), "__dlpack_c_exchange_api__")).ok()?;
+    // Each type is kept alive, so that no other can come to have its address.
+    static KNOWN: [OnceLock<(Py<PyType>, &Exchange)>; 8] = [const { OnceLock::new() }; 8];
+    let mut known = KNOWN.iter().map_while(OnceLock::get);
+    if let Some((_, table)) = known.find(|(kind, _)| kind.as_ptr() == tensor.get_type_ptr().cast())
+    {
+        return Some(table);
+    }
+    let table = exchange_of(&tensor.get_type())?;
+    if let Some(free) = KNOWN.iter().find(|slot| slot.get().is_none()) {
+        free.get_or_init(|| (tensor.get_type().unbind(), table));
+    }
+    Some(table)
+}
+
+fn exchange_of(kind: &Bound<'_, PyType>) -> Option<&'static Exchange> {
+    let capsule = kind.getattr(intern!(kind.py(), "__dlpack_c_exchange_api__")).ok()?;
     let name = c"dlpack_exchange_api".as_ptr();
     // SAFETY: a capsule of this name holds a table that lives as long as the process and starts
     // with its version, which is read before the rest is trusted.

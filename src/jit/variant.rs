@@ -1,8 +1,9 @@
 //! The name of one specialisation of a built-in template.
 
 use std::{
-    hash::{Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher},
     ptr,
+    sync::Arc,
 };
 
 use crate::{
@@ -14,12 +15,17 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct Variant {
     pub template: &'static Template,
-    settings: Vec<(&'static str, Value)>,
+    /// Shared by clones, so that a variant which is kept finds its kernel without comparing them.
+    settings: Arc<Vec<(&'static str, Value)>>,
+    hash: u64,
 }
 
 impl Variant {
     pub fn new(template: &'static Template, settings: Vec<(&'static str, Value)>) -> Self {
-        Self { template, settings }
+        let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+        ptr::hash(template, &mut hasher);
+        settings.iter().for_each(|(_, value)| value.hash(&mut hasher));
+        Self { template, settings: Arc::new(settings), hash: hasher.finish() }
     }
 
     /// Of a template with `parts`. Its `own` settings are of its other parameters.
@@ -55,9 +61,6 @@ impl Eq for Variant {}
 
 impl Hash for Variant {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        ptr::hash(self.template, state);
-        for (_, value) in &self.settings {
-            value.hash(state);
-        }
+        state.write_u64(self.hash);
     }
 }

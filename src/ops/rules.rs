@@ -1,6 +1,6 @@
 //! Rules for tensor arguments. Each refusal names the argument, the rule and what was given.
 
-use std::{fmt, ops::Deref};
+use std::{borrow::Borrow, fmt, ops::Deref};
 
 use super::ROW_ALIGNMENT;
 use crate::{
@@ -57,7 +57,9 @@ impl<'a> Deref for Checked<'a> {
     }
 }
 
+// The common rules are inlined, as handing a view from one to the next costs more than their tests.
 impl Checked<'_> {
+    #[inline(always)]
     pub fn of_type(self, allowed: &[DType]) -> Result<Self> {
         require!(
             allowed.contains(&self.dtype()),
@@ -75,6 +77,7 @@ impl Checked<'_> {
     }
 
     /// `dimensions` names them, as in `["tokens", "hidden"]`.
+    #[inline(always)]
     pub fn of_rank(self, dimensions: &[&str]) -> Result<Self> {
         let shape = self.shape();
         require!(
@@ -86,6 +89,7 @@ impl Checked<'_> {
         Ok(self)
     }
 
+    #[inline(always)]
     pub fn of_shape(self, dimensions: &[&str], expected: &[usize]) -> Result<Self> {
         let shape = self.shape();
         require!(
@@ -117,6 +121,7 @@ impl Checked<'_> {
         Ok(self)
     }
 
+    #[inline(always)]
     pub fn with_columns_in_eights(self) -> Result<Self> {
         let columns = self.extents()[2];
         require!(
@@ -127,6 +132,7 @@ impl Checked<'_> {
         Ok(self)
     }
 
+    #[inline(always)]
     pub fn with_contiguous_rows(self) -> Result<Self> {
         require!(
             self.is_empty() || self.rows_are_contiguous(),
@@ -137,6 +143,7 @@ impl Checked<'_> {
         Ok(self)
     }
 
+    #[inline(always)]
     pub fn with_aligned_rows(self) -> Result<Self> {
         let this = self.with_contiguous_rows()?;
         require!(
@@ -185,9 +192,13 @@ impl Checked<'_> {
     }
 
     /// Compares address ranges only, so views that interleave are refused too.
-    pub fn apart_from<'b>(self, others: impl IntoIterator<Item = Checked<'b>>) -> Result<Self> {
+    pub fn apart_from<'b>(
+        self,
+        others: impl IntoIterator<Item: Borrow<Checked<'b>>>,
+    ) -> Result<Self> {
         let end = self.address + self.span() as u64;
         for other in others {
+            let other = other.borrow();
             let shared =
                 end.min(other.address + other.span() as u64) > self.address.max(other.address);
             require!(!shared, self.name, "must not overlap {}", other.name);

@@ -110,12 +110,14 @@ impl Work {
     }
 
     /// Starts checking an argument, with what holds for all of them.
+    #[inline(always)]
     pub(super) fn check<'a>(
         &self,
         name: impl Into<Name>,
         view: TensorView<'a>,
     ) -> Result<Checked<'a>> {
-        let Checked { name, view } = self.check_place(name.into(), view)?;
+        let name = name.into();
+        self.check_place(name, &view)?;
         // No kernel indexes a workspace.
         let fits = (view.dtype(), view.shape().len()) == (DType::Uint8, 1)
             || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
@@ -136,10 +138,10 @@ impl Work {
             view.shape(),
             view.strides()
         );
-        self.check_place(name.into(), view)
+        self.check_place(name.into(), &view).map(|()| Checked { name: name.into(), view })
     }
 
-    fn check_place<'a>(&self, name: Name, view: TensorView<'a>) -> Result<Checked<'a>> {
+    fn check_place(&self, name: Name, view: &TensorView<'_>) -> Result<()> {
         require!(
             view.device == self.device || self.is_listing,
             name,
@@ -154,7 +156,7 @@ impl Work {
             "must have an address that is a multiple of its {size}-byte elements, not {:#x}",
             view.address
         );
-        Ok(Checked { name, view })
+        Ok(())
     }
 
     /// A bias for each output channel of `weights`.

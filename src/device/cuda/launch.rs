@@ -1,6 +1,10 @@
 //! Hands a launch to the CUDA driver: tensor maps, clusters and overlap with the previous kernel.
 
-use std::{ffi::c_void, mem, ptr};
+use std::{
+    ffi::c_void,
+    mem::{self, MaybeUninit},
+    ptr,
+};
 
 use cudarc::driver::sys::{
     CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUtensorMap, CUtensorMapDataType,
@@ -16,6 +20,7 @@ use crate::{
 
 const MAX_ARGUMENTS: usize = 104;
 const MAX_TENSOR_MAPS: usize = 10;
+const UNUSED_MAP: CUtensorMap = CUtensorMap { opaque: [0; 16] };
 
 /// # Safety
 /// As for `Backend::launch`, with the function's context current. Only GPUs that `can_overlap`
@@ -28,7 +33,7 @@ pub(super) unsafe fn launch(
     can_overlap: bool,
 ) -> Result<()> {
     require!(arguments.len() <= MAX_ARGUMENTS, "arguments", "may be at most {MAX_ARGUMENTS}");
-    let mut maps = [CUtensorMap { opaque: [0; 16] }; MAX_TENSOR_MAPS];
+    let mut maps = [MaybeUninit::<CUtensorMap>::uninit(); MAX_TENSOR_MAPS];
     let mut free_maps = maps.iter_mut();
     let mut pointers = [ptr::null_mut::<c_void>(); MAX_ARGUMENTS];
     for (pointer, argument) in pointers.iter_mut().zip(arguments) {
@@ -39,7 +44,8 @@ pub(super) unsafe fn launch(
                     "arguments",
                     "may hold {MAX_TENSOR_MAPS} tensor maps"
                 );
-                let encoded = free_maps.next().map_or(ptr::null_mut(), ptr::from_mut);
+                let encoded =
+                    free_maps.next().map_or(ptr::null_mut(), |free| free.write(UNUSED_MAP));
                 if let Some(map) = map {
                     // SAFETY: `encoded` points into `maps`.
                     unsafe { encode(map, encoded)? };

@@ -49,6 +49,9 @@ pub(crate) fn choose(shape: &Shape, rows_per_group: f32, sms: usize) -> &'static
         false => (rows_per_group, sms),
     };
     let offered = menu(shape, rows_per_group);
+    if let [only] = offered {
+        return only;
+    }
     let (index, _) =
         cheapest(shape, offered.iter().map(|choice| &choice.tiling), rows_per_group, sms);
     &offered[index]

@@ -152,8 +152,8 @@ pub(super) struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    fn tensors(self) -> impl Iterator<Item = Checked<'a>> + Clone {
-        [Some(self.values), self.scales.given].into_iter().flatten()
+    fn tensors(&self) -> [Option<&Checked<'a>>; 2] {
+        [Some(&self.values), self.scales.given.as_ref()]
     }
 }
 
@@ -233,12 +233,14 @@ impl<'a> Gemm<'a> {
         });
         let group_info = group_info.transpose()?;
 
-        let inputs = a
-            .tensors()
-            .chain(b.tensors())
-            .chain(up.into_iter().flat_map(Matrix::tensors))
-            .chain(group_info)
-            .chain(biases.into_iter().flatten());
+        let inputs = [
+            a.tensors(),
+            b.tensors(),
+            up.as_ref().map_or([None; 2], Matrix::tensors),
+            biases.each_ref().map(Option::as_ref),
+            [group_info.as_ref(), None],
+        ];
+        let inputs = inputs.as_flattened().iter().flatten().copied();
         let values = work
             .check(out_name, self.out.values)?
             .of_type(&work.result_types())?
@@ -249,7 +251,7 @@ impl<'a> Gemm<'a> {
         let out = Matrix { values, scales: self.out.output_scales(work, out_name)? };
         if let Some(scales) = out.scales.given {
             let is_written = out.scales.scaling == Scaling::Block;
-            scales.apart_from(inputs.filter(|_| is_written).chain([values]))?;
+            scales.apart_from(inputs.filter(|_| is_written).chain([&values]))?;
         }
         let is_plain = out.scales.given.is_none() && biases[0].is_none();
         require!(k > 0 || is_plain, a_name, "must have K above 0 for a bias or an FP8 result");
