@@ -42,6 +42,7 @@ MODELS = {
     "mixtral-8x7b": Model(8, 2, 4096, 14336),
 }
 TOKENS = [1, 16, 128, 512, 4096]
+PEER_MAX_INTERMEDIATE = 4096
 
 
 def reference(x: Pair, ids: Tensor, weights: Tensor, gate_up: Pair, down: Pair) -> Tensor:
@@ -117,8 +118,9 @@ class Case:
             "fused": self.ours(self.exchange(fused=True)),
             "staged": self.ours(self.exchange(fused=False)),
             "local": self.ours(None),
-            "DeepGEMM": self.peer(),
         }
+        if self.model.intermediate <= PEER_MAX_INTERMEDIATE:
+            sides["DeepGEMM"] = self.peer()
         expected = reference(*self.batch, *self.weights)
         for name, call in sides.items():
             self.out.fill_(torch.nan)
@@ -134,7 +136,7 @@ def compare(name: str, model: Model) -> None:
     for tokens in TOKENS:
         cases.append(Case(model, tokens, weights).time())
         print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
-    for side in ("fused", "staged", "local"):
+    for side in ("fused", "staged", "local") if "DeepGEMM" in cases[0] else ():
         summarize(side, [case["DeepGEMM"] / case[side] for case in cases])
 
 
