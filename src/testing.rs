@@ -1,12 +1,14 @@
 //! What the unit tests share.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::{
-    DType, Result, Target, TensorView,
-    compiler::{Output, Platform},
+    DType, Device, Result, Target, TensorView,
+    device::imaginary::{Imaginary, Record},
+    jit::Builder,
+    platform::{Output, Platform},
     view::DeviceId,
 };
 
@@ -16,6 +18,12 @@ pub const HOPPER: Platform =
 /// The same cases on every run.
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// A device that builds its kernels and runs nothing.
+pub fn recorder(builder: Arc<Builder>, target: Target) -> (Device, Arc<Mutex<Record>>) {
+    let (backend, record) = Imaginary::recording(target);
+    (Device::new(Box::new(backend), builder), record)
 }
 
 /// A dense tensor that overlaps no other and has no memory behind it.

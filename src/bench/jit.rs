@@ -9,8 +9,9 @@ use crate::{
     DType, Error, Result,
     cache::{Disk, Entry, Id, Maker},
     check::{Machine, Outcome, ensure},
-    jit::{Builder, Built, Origin, Platform, Variant},
+    jit::{Builder, Built, Origin, Variant},
     ops::gemm::plan,
+    platform::Platform,
 };
 
 #[derive(Debug, Serialize)]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    compiler::{Output, Platform},
+    platform::{Output, Platform},
     template::Source,
 };
 

@@ -20,7 +20,7 @@ pub(crate) use self::{
     lock::Turn,
     remote::Remote,
 };
-use crate::{compiler::Platform, template::Bound};
+use crate::{platform::Platform, template::Bound};
 
 /// A kernel that is being looked for.
 #[derive(Clone, Copy)]

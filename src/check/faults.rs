@@ -5,13 +5,13 @@ use std::{fs, path::Path, thread};
 use crate::{
     DType, Device, Gemm, Result, Stream, Target, Tensor,
     cache::Disk,
-    device::{Argument, Grid, imaginary::recorder},
+    device::{Argument, Grid},
     jit::Builder,
     ops::{Work, gemm::trial},
     runtime::Step,
     target::MainLoop,
     template::{Template, Value},
-    testing::assert_refused,
+    testing::{assert_refused, recorder},
     view::DeviceId,
 };
 

@@ -5,8 +5,7 @@ use crate::{
     DType, Target,
     cache::{Disk, Entry},
     collective::{Accumulation, algorithm},
-    compiler::{Compiler, disassemble, locate::Kind},
-    device::imaginary::recorder,
+    compiler::{Compiler, disassemble, found::Kind},
     engram::relay,
     ep::{Options, plan::Planner},
     group::Topology,
@@ -14,6 +13,7 @@ use crate::{
     parallel,
     target::MainLoop,
     template::Value,
+    testing::recorder,
 };
 
 fn entries(folder: &Path) -> Vec<Entry> {

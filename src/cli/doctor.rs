@@ -11,7 +11,7 @@ use super::{Report, options::platform};
 use crate::{
     Result, Target,
     cache::{Disk, Layer},
-    compiler::{Compiler, Output, Platform, disassembler},
+    compiler::{Compiler, disassembler},
     device::{
         Facts,
         cuda::{self, driver},
@@ -19,6 +19,7 @@ use crate::{
         nccl::Nccl,
     },
     jit::{Builder, Settings, settings},
+    platform::{Output, Platform},
     view::DeviceId,
 };
 

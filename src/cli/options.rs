@@ -8,12 +8,13 @@ use super::Report;
 use crate::{
     Deadlines, Device, Error, Group, Result, Stream, Target,
     check::{Outcome, ranks::on_devices},
-    compiler::{Output, worker::Pool},
+    compiler::worker::Pool,
     device::{cuda, hip, sharing::MAX_RANKS},
     group::launcher::Launched,
-    jit::{Builder, Platform, settings},
+    jit::{Builder, settings},
     ops::gemm::trial,
     parallel,
+    platform::{Output, Platform},
     view::DeviceId,
 };
 

@@ -3,8 +3,11 @@
 
 use std::{fs, io, path::Path, process::Command};
 
-use super::{OPTIONS, Output, Platform};
-use crate::template::Source;
+use super::OPTIONS;
+use crate::{
+    platform::{Output, Platform},
+    template::Source,
+};
 
 /// The code and the compiler's log, or the log alone if it failed.
 pub(super) fn compile(

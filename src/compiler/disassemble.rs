@@ -2,8 +2,7 @@
 
 use std::{io::Write, path::PathBuf, process::Command};
 
-use super::locate;
-use crate::{Error, Result, Target};
+use crate::{Error, Result, Target, locate};
 
 pub(crate) fn disassembler(target: Target) -> Result<PathBuf> {
     let (names, advice): (&[&str], _) = match target.is_amd() {

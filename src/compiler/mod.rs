@@ -2,7 +2,7 @@
 
 mod clang;
 mod disassemble;
-pub(crate) mod locate;
+pub(crate) mod found;
 mod resources;
 mod rtc;
 pub(crate) mod worker;
@@ -21,11 +21,12 @@ pub(crate) use self::{
     resources::Resources,
 };
 use self::{
-    locate::{Found, Kind},
+    found::{Found, Kind},
     rtc::Rtc,
 };
 use crate::{
-    Error, Result, Target,
+    Error, Result, Target, locate,
+    platform::{Output, Platform},
     template::{Bound, Source},
 };
 
@@ -35,52 +36,31 @@ pub(crate) const OPTIONS: [&str; 1] = ["-std=c++17"];
 /// The first with `--minimal`, which shortens the compile of a small kernel.
 const OLDEST_NVRTC: (u32, u32) = (12, 4);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Output {
-    MachineCode,
-    Bitcode,
-}
-
-/// Where code must run.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Platform {
-    pub target: Target,
-    pub output: Output,
-    /// The CUDA driver's version, if there is one that the code has to suit.
-    pub driver: Option<u32>,
-}
-
-impl Platform {
-    pub fn loads(&self, min_driver: u32) -> bool {
-        self.driver.is_none_or(|driver| driver >= min_driver)
-    }
-
-    /// The error for when no compiler of `found` serves it.
-    pub fn lacks_compiler(&self, found: &[Compiler]) -> Error {
-        let kind = match (self.target.is_amd(), self.output) {
-            (true, _) => Kind::Hiprtc,
-            (false, Output::MachineCode) => Kind::Nvrtc,
-            (false, Output::Bitcode) => Kind::Clang,
-        };
-        let problem = match (
-            found.iter().find(|compiler| compiler.found.kind == kind),
-            locate::variable(kind.variable()),
-        ) {
-            (Some(other), _) if kind == Kind::Nvrtc => {
-                format!("{} is too new for this driver", other.found.path.display())
-            }
-            (Some(other), _) => {
-                format!("{} does not know {}", other.found.path.display(), self.target)
-            }
-            (None, Some(named)) => {
-                format!("{} is {named:?}, where there is no {}", kind.variable(), kind.name())
-            }
-            (None, None) => {
-                format!("{}, the compiler for {}, was not found", kind.name(), self.target)
-            }
-        };
-        Error::Unavailable(format!("{problem}; {}", advice(kind)))
-    }
+/// The error for when no compiler of `found` serves `platform`.
+pub(crate) fn none_serves(platform: Platform, found: &[Compiler]) -> Error {
+    let kind = match (platform.target.is_amd(), platform.output) {
+        (true, _) => Kind::Hiprtc,
+        (false, Output::MachineCode) => Kind::Nvrtc,
+        (false, Output::Bitcode) => Kind::Clang,
+    };
+    let problem = match (
+        found.iter().find(|compiler| compiler.found.kind == kind),
+        locate::variable(kind.variable()),
+    ) {
+        (Some(other), _) if kind == Kind::Nvrtc => {
+            format!("{} is too new for this driver", other.found.path.display())
+        }
+        (Some(other), _) => {
+            format!("{} does not know {}", other.found.path.display(), platform.target)
+        }
+        (None, Some(named)) => {
+            format!("{} is {named:?}, where there is no {}", kind.variable(), kind.name())
+        }
+        (None, None) => {
+            format!("{}, the compiler for {}, was not found", kind.name(), platform.target)
+        }
+    };
+    Error::Unavailable(format!("{problem}; {}", advice(kind)))
 }
 
 /// Each `min_driver` that code for `platform` may have, from that of the newest compiler down.
@@ -150,7 +130,7 @@ impl Refusal {
 impl Compiler {
     /// The compilers of this machine, the preferred one first.
     pub fn discover() -> Vec<Self> {
-        locate::compilers().into_iter().filter_map(Self::at).collect()
+        found::all().into_iter().filter_map(Self::at).collect()
     }
 
     pub fn at(found: Found) -> Option<Self> {

@@ -12,8 +12,8 @@ use std::{
 
 use libloading::Library;
 
-use super::{Output, locate::Kind};
-use crate::template::Source;
+use super::found::Kind;
+use crate::{platform::Output, template::Source};
 
 type Program = *mut c_void;
 type Status = c_int;

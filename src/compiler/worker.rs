@@ -24,8 +24,8 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
-use super::{Compiled, Compiler, Platform, Refusal, locate::Found};
-use crate::template::Source;
+use super::{Compiled, Compiler, Refusal, found::Found};
+use crate::{platform::Platform, template::Source};
 
 /// The hidden subcommand that runs [`work`].
 pub(crate) const COMMAND: &str = "worker";

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, Result, Target,
-    compiler::{Output, Platform},
+    platform::{Output, Platform},
     view::DeviceId,
 };
 
@@ -39,21 +39,18 @@ impl Imaginary {
         }
     }
 
+    /// One that passes for a GPU, so that kernels are built for it, and what it is asked to do.
+    #[cfg(test)]
+    pub fn recording(target: Target) -> (Self, Arc<Mutex<Record>>) {
+        let mut backend = Self::new(target);
+        backend.facts.id = DeviceId::Cuda(0);
+        let record = backend.record.clone();
+        (backend, record)
+    }
+
     fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// It passes for a GPU, so that kernels are built for it.
-#[cfg(test)]
-pub fn recorder(
-    builder: Arc<crate::jit::Builder>,
-    target: Target,
-) -> (crate::Device, Arc<Mutex<Record>>) {
-    let mut backend = Imaginary::new(target);
-    backend.facts.id = DeviceId::Cuda(0);
-    let record = backend.record.clone();
-    (crate::Device::new(Box::new(backend), builder), record)
 }
 
 impl Sharing for Imaginary {

@@ -15,7 +15,7 @@ use std::{sync::Arc, time::Duration};
 pub(crate) use self::launch::{
     Argument, Grid, RawPeers, RawSymmetric, RawTensor, RawView, TensorMap,
 };
-use crate::{Error, Result, Target, compiler::Platform, error::one_of, view::DeviceId};
+use crate::{Error, Result, Target, error::one_of, platform::Platform, view::DeviceId};
 
 /// What plans may know about a device.
 #[derive(Clone, Debug)]

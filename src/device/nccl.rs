@@ -19,7 +19,7 @@ use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclResult_t, 
 use libloading::Library;
 
 use super::{Handle, emulator};
-use crate::{Error, Result, compiler::locate, view::DeviceId};
+use crate::{Error, Result, locate, view::DeviceId};
 
 /// That of ROCm 6.0.
 const OLDEST_VERSION: c_int = 21800;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Error, Result, compiler::locate, device::sharing, error::require};
+use crate::{Error, Result, device::sharing, error::require, locate};
 
 /// Failures name ranks in a byte.
 pub(crate) const MAX_RANKS: usize = 256;

@@ -15,7 +15,8 @@ use super::{
 use crate::{
     Error, Result, Target,
     cache::{Description, Disk, Entry, Id, Layer, Maker, Remote, Turn, Wanted},
-    compiler::{self, Compiler, Platform, worker::Pool},
+    compiler::{self, Compiler, worker::Pool},
+    platform::{Output, Platform},
     template::{Bound, Source},
 };
 
@@ -127,7 +128,7 @@ impl Builder {
         let all = self.compilers();
         all.iter()
             .find(|compiler| compiler.serves(platform))
-            .ok_or_else(|| platform.lacks_compiler(all))
+            .ok_or_else(|| compiler::none_serves(platform, all))
     }
 
     /// The kernel, from the nearest place that has it.
@@ -230,7 +231,7 @@ impl Builder {
         drop(turn);
 
         if let Some(remote) = &self.remote
-            && wanted.platform.output == compiler::Output::MachineCode
+            && wanted.platform.output == Output::MachineCode
         {
             remote.share(&entry);
         }

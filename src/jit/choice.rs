@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::{Platform, identify};
+use super::identify;
 use crate::{
     Result, Target,
     cache::{Description, Entry, Id},
-    compiler::{Output, Resources},
+    compiler::Resources,
+    platform::{Output, Platform},
     template::Bound,
 };
 

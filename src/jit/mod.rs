@@ -22,4 +22,3 @@ pub(crate) use self::{
     settings::{OnMiss, Settings},
     variant::Variant,
 };
-pub(crate) use crate::compiler::Platform;

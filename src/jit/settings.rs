@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Error,
     cache::{Disk, Remote},
-    compiler::locate::variable,
+    locate::variable,
 };
 
 /// What happens when a kernel would have to be compiled.

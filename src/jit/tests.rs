@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Builder, Built, OnMiss, Origin, Platform, Settings, Variant,
+    Builder, Built, OnMiss, Origin, Settings, Variant,
     budget::{BUDGET, Budget},
     identify,
 };
@@ -14,12 +14,12 @@ use crate::{
     DType, Result, Target,
     cache::{Disk, Entry, Id, Maker, bundle::Writer},
     compiler::{
-        Compiler, OPTIONS, Output,
-        locate::{Found, Kind},
+        Compiler, OPTIONS,
+        found::{Found, Kind},
     },
-    device::imaginary::recorder,
+    platform::{Output, Platform},
     template::{Template, Value, builtin},
-    testing::{HOPPER, assert_refused},
+    testing::{HOPPER, assert_refused, recorder},
 };
 
 const TEMPLATE: &str = r#"/* warpsmith

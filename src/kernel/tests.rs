@@ -4,10 +4,11 @@ use super::*;
 use crate::{
     DType, Device, Target, Tensor,
     cache::Disk,
-    compiler::{Compiler, Resources, disassemble, locate::Kind},
-    device::{self, imaginary::recorder},
-    jit::{Builder, Platform},
-    testing::{HOPPER, assert_refused},
+    compiler::{Compiler, Resources, disassemble, found::Kind},
+    device,
+    jit::Builder,
+    platform::Platform,
+    testing::{HOPPER, assert_refused, recorder},
 };
 
 fn tutorial(name: &str) -> Kernel {

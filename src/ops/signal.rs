@@ -83,7 +83,8 @@ pub(super) mod testing {
     use crate::{
         Target,
         compiler::disassemble,
-        jit::{Builder, Platform, Variant},
+        jit::{Builder, Variant},
+        platform::Platform,
         testing::HOPPER,
     };
 

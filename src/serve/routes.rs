@@ -25,8 +25,8 @@ use super::{READ_TIMEOUT, Service, metrics};
 use crate::{
     Error,
     cache::{Id, Wanted, remote::server},
-    compiler::{Output, Platform},
     jit::identify,
+    platform::{Output, Platform},
     template::builtin,
 };
 

@@ -17,7 +17,7 @@ use std::{
 };
 
 use super::{Entry, Wanted};
-use crate::compiler::Output;
+use crate::platform::Output;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For a caller that cannot compile, and so has nothing better to do than wait.

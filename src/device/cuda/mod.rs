@@ -19,7 +19,7 @@ use self::driver::call;
 use super::{Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows};
 use crate::{
     Error, Result, Target,
-    compiler::{Output, Platform},
+    platform::{Output, Platform},
     view::DeviceId,
 };
 

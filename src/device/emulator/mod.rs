@@ -26,8 +26,9 @@ use super::{
 };
 use crate::{
     Error, Result, Target,
-    compiler::{Output, Platform, locate},
     error::require,
+    locate,
+    platform::{Output, Platform},
     view::DeviceId,
 };
 

@@ -11,7 +11,7 @@ use std::{
 
 use libloading::Library;
 
-use crate::{Error, Result, compiler::locate};
+use crate::{Error, Result, locate};
 
 /// Types that are only ever passed through, named as the header names them.
 macro_rules! opaque {

@@ -15,8 +15,8 @@ use self::api::{Api, call};
 use super::{Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows};
 use crate::{
     Error, Result,
-    compiler::{Output, Platform},
     error::require,
+    platform::{Output, Platform},
     view::DeviceId,
 };
 

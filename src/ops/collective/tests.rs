@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
-    device::{Argument, RawSymmetric, RawView, Rows, imaginary::recorder},
+    device::{Argument, RawSymmetric, RawView, Rows},
     group::{Located, Topology},
     jit::Builder,
     ops::{
@@ -20,7 +20,7 @@ use crate::{
         signal::{SIGNAL_BYTES, Seat, testing::assert_system_scope},
     },
     runtime::Step,
-    testing::{assert_refused, seeded},
+    testing::{assert_refused, recorder, seeded},
     view::DeviceId,
 };
 

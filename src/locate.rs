@@ -1,98 +1,12 @@
-//! Finds compilers, vendors' libraries and tools without loading or running anything.
+//! Finds vendors' libraries and tools without loading or running anything.
 
 use std::{
     env, fs,
     path::{Path, PathBuf},
 };
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Kind {
-    Nvrtc,
-    Hiprtc,
-    Clang,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nvrtc => "NVRTC",
-            Self::Hiprtc => "hipRTC",
-            Self::Clang => "clang",
-        }
-    }
-
-    /// Names the file to use, or its folder. When it is set nothing else is searched.
-    pub fn variable(self) -> &'static str {
-        match self {
-            Self::Nvrtc => "WARPSMITH_NVRTC",
-            Self::Hiprtc => "WARPSMITH_HIPRTC",
-            Self::Clang => "WARPSMITH_CLANG",
-        }
-    }
-
-    /// The preferred one first. Clang's version is that of the emulator's LLVM.
-    fn files(self) -> &'static [&'static str] {
-        match self {
-            Self::Nvrtc => &["libnvrtc.so.13", "libnvrtc.so.12"],
-            Self::Hiprtc => &["libhiprtc.so.7", "libhiprtc.so.6"],
-            Self::Clang => &["clang-22"],
-        }
-    }
-}
-
-/// A compiler on disk.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Found {
-    pub kind: Kind,
-    pub path: PathBuf,
-    /// Of CUDA, ROCm or LLVM.
-    pub major: u32,
-    /// Why this place was searched.
-    #[serde(skip)]
-    pub origin: &'static str,
-}
-
-type Place = (PathBuf, &'static str);
-
-/// Every compiler that could be used, the preferred one of each kind first.
-pub(super) fn compilers() -> Vec<Found> {
-    let prefixes = prefixes();
-    let (libraries, programs) = (library_folders(&prefixes), program_folders(&prefixes));
-    let mut found: Vec<Found> = Vec::new();
-    for (kind, folders) in
-        [(Kind::Nvrtc, &libraries), (Kind::Hiprtc, &libraries), (Kind::Clang, &programs)]
-    {
-        let files_in = |(folder, origin): &Place| {
-            kind.files().iter().map(|name| (folder.join(name), *origin)).collect::<Vec<_>>()
-        };
-        let files: Vec<Place> = match variable(kind.variable()) {
-            Some(folder) if folder.is_dir() => files_in(&(folder, kind.variable())),
-            Some(file) => vec![(file, kind.variable())],
-            None => folders.iter().flat_map(files_in).collect(),
-        };
-        for compiler in files.iter().filter_map(|(path, origin)| compiler_at(kind, path, origin)) {
-            if found.iter().all(|known| known.path != compiler.path) {
-                found.push(compiler);
-            }
-        }
-    }
-    found
-}
-
-fn compiler_at(kind: Kind, named: &Path, origin: &'static str) -> Option<Found> {
-    let version = |path: &Path| {
-        let (_, version) = path.file_name()?.to_str()?.split_once(if kind == Kind::Clang {
-            "clang-"
-        } else {
-            ".so."
-        })?;
-        version.split('.').next()?.parse().ok()
-    };
-    let path = named.is_file().then(|| named.canonicalize().ok())??;
-    Some(Found { kind, major: version(&path).or_else(|| version(named))?, path, origin })
-}
+/// A file or folder, and why it is searched.
+pub(crate) type Place = (PathBuf, &'static str);
 
 /// The first of `names` that is installed, such as `nvdisasm`.
 pub(crate) fn program(names: &[&str]) -> Option<PathBuf> {
@@ -115,11 +29,11 @@ pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn program_folders(prefixes: &[Place]) -> Vec<Place> {
+pub(crate) fn program_folders(prefixes: &[Place]) -> Vec<Place> {
     prefixes.iter().map(|(prefix, origin)| (prefix.join("bin"), *origin)).collect()
 }
 
-fn library_folders(prefixes: &[Place]) -> Vec<Place> {
+pub(crate) fn library_folders(prefixes: &[Place]) -> Vec<Place> {
     let names = ["lib", "lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
     let installed =
         prefixes.iter().flat_map(|(prefix, origin)| names.map(|name| (prefix.join(name), *origin)));
@@ -131,7 +45,7 @@ fn library_folders(prefixes: &[Place]) -> Vec<Place> {
 }
 
 /// Folders that may hold `lib` and `bin`, from the closest to this program to the most general.
-fn prefixes() -> Vec<Place> {
+pub(crate) fn prefixes() -> Vec<Place> {
     let mut prefixes = Vec::new();
     let loaded = loaded_files();
     let packages: indexmap::IndexSet<&Path> = loaded
