@@ -1,9 +1,6 @@
 //! The `warpsmith` command. Results go to standard output and everything else to standard error.
 
 mod bench;
-mod bench_collective;
-mod bench_ep;
-mod bench_mlp;
 mod cache;
 mod check;
 mod compile;

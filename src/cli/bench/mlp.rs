@@ -7,12 +7,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{
-    Report,
-    bench::{MAX_SIZE, depth},
-    options::{RanksOption, describe, from_one_to},
-    progress,
-};
+use super::{MAX_SIZE, depth};
 use crate::{
     DType, Deadlines, Error, Group, Result, Stream,
     bench::{
@@ -20,6 +15,11 @@ use crate::{
         roofline::{self, Point, Roofs},
     },
     check::{Machine, Outcome},
+    cli::{
+        Report,
+        options::{RanksOption, describe, from_one_to},
+        progress,
+    },
     error::require,
 };
 
@@ -47,7 +47,7 @@ fn word(value: &impl clap::ValueEnum) -> String {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(in crate::cli) struct Arguments {
     #[command(flatten)]
     ranks: RanksOption,
     /// The layer and the sweep.
