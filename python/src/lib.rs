@@ -2,6 +2,7 @@
 
 mod detached;
 mod devices;
+mod dlpack;
 mod engram;
 mod ep;
 mod gemm;

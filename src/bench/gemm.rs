@@ -13,10 +13,10 @@ use crate::{
     },
     jit::Variant,
     ops::{
-        SCALE_BLOCK,
+        SCALE_BLOCK, Scaling,
         gemm::{
             plan,
-            problem::{Grouping, Scaling, Shape},
+            shape::{Grouping, Shape},
             tiling::Tiling,
         },
     },

@@ -15,7 +15,7 @@ use crate::{
     },
     ep::{Exchange, Options},
     moe::{self, Layer, Router, Routing, Scoring},
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
     parallel,
 };
 

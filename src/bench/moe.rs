@@ -15,7 +15,7 @@ use crate::{
     },
     error::require,
     moe::{Layer, Routing},
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
     parallel,
 };
 

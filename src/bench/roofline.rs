@@ -9,7 +9,7 @@ use crate::{
     DType, Error, Result, Stream, Tensor,
     check::{Machine, Outcome},
     device::Rows,
-    ops::gemm::problem::{Grouping, Scaling},
+    ops::{Scaling, gemm::shape::Grouping},
     text,
     view::DeviceId,
 };

@@ -15,10 +15,13 @@ use super::{
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32},
     Stream,
-    ops::gemm::{
-        activation::Curve,
-        problem::{Grouping, Scaling, Shape},
-        tiling::{Pair, Tiling},
+    ops::{
+        Scaling,
+        gemm::{
+            activation::Curve,
+            shape::{Grouping, Shape},
+            tiling::{Pair, Tiling},
+        },
     },
     pack,
     target::MainLoop,

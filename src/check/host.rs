@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::{
     DType, mxfp4,
-    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+    ops::{SCALE_BLOCK, Scaling},
 };
 
 /// Row-major values that are all representable in `dtype`.

@@ -10,10 +10,13 @@ use super::{
 use crate::{
     DType::{Bf16, Fp32},
     Stream,
-    ops::gemm::{
-        activation::Curve,
-        problem::{Grouping, Scaling, Shape},
-        tiling::Tiling,
+    ops::{
+        Scaling,
+        gemm::{
+            activation::Curve,
+            shape::{Grouping, Shape},
+            tiling::Tiling,
+        },
     },
 };
 

@@ -16,7 +16,7 @@ use crate::{
     DType::{self, Bf16, Fp16, Fp32, Int32, Int64, Uint8},
     Gemm, Result, Stream, Tensor, TensorView,
     moe::{self, Layer, Routing, Scoring},
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
 };
 
 #[derive(Clone, Copy, Debug)]

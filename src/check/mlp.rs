@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Activation, DType, Error, Gemm, Groups, Operand, Result, Stream, TensorView,
     moe::Mlp,
-    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+    ops::{SCALE_BLOCK, Scaling},
 };
 
 /// Of FP8 tensors with one scale. Values of about 1 then stay far from both ends of the format.

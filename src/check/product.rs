@@ -12,10 +12,10 @@ use crate::{
     DType::{self, Fp32},
     Gemm, Groups, Result, Stream,
     ops::{
-        SCALE_BLOCK,
+        SCALE_BLOCK, Scaling,
         gemm::{
             activation::Curve,
-            problem::{Grouping, Scaling, Shape},
+            shape::{Grouping, Shape},
         },
     },
 };

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
     Stream, moe,
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
 };
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use crate::{
     DType, Operand, Result, TensorView, mxfp4,
-    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+    ops::{SCALE_BLOCK, Scaling},
     padded_pitch,
     view::DeviceId,
 };

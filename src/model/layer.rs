@@ -9,7 +9,7 @@ use crate::{
     group::Topology,
     moe::{Layer, Mlp, Router, Routing, Scoring},
     mxfp4,
-    ops::{SCALE_BLOCK, Work, gemm::problem::Scaling, pack},
+    ops::{SCALE_BLOCK, Scaling, Work, pack},
 };
 
 /// The routed experts, or all the shared ones together.

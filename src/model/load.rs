@@ -1,152 +1,23 @@
-//! Cuts one rank's share of a layer out of a checkpoint. Nothing is requantised.
+//! Finds one rank's share of a layer in a checkpoint.
 
 use std::{ops::Range, path::Path};
 
 use super::{
     Model,
-    checkpoint::{Checkpoint, Stored},
+    checkpoint::Checkpoint,
+    cut::{Axis, Content, Cut, Part},
     layer::{Experts, Share, Sizes},
 };
 use crate::{
     DType::{self, Bf16, E4m3fn, E4m3fnuz, Fp16, Fp32, Uint8},
-    Error, Result, Stream, Tensor, TensorView,
-    device::Rows,
+    Error, Result, Stream, TensorView,
     error::require,
     mxfp4,
-    ops::{SCALE_BLOCK, gemm::problem::Scaling},
+    ops::{SCALE_BLOCK, Scaling},
 };
 
 const FLOATS: [DType; 3] = [Bf16, Fp16, Fp32];
 const PROJECTIONS: [&str; 3] = ["gate", "up", "down"];
-
-/// The rows or the columns that are taken from a stored matrix.
-#[derive(Clone)]
-struct Axis {
-    share: Share,
-    /// Entry i lies at `i * step + phase`.
-    step: usize,
-    phase: usize,
-}
-
-impl Axis {
-    fn of(share: Share) -> Self {
-        Self { share, step: 1, phase: 0 }
-    }
-
-    fn whole(range: Range<usize>) -> Self {
-        Self::of(Share { own: range.clone(), held: range })
-    }
-
-    /// The scales of a share.
-    fn blocks(share: &Share, block: usize) -> Self {
-        Self::whole(share.held.start / block..share.held.end.div_ceil(block))
-    }
-
-    /// Of a tensor that holds several matrices of `rows`.
-    fn within(self, matrix: usize, rows: usize) -> Self {
-        Self { phase: self.phase + matrix * rows, ..self }
-    }
-}
-
-/// A matrix that is yet to be copied. What it holds and does not own is zero.
-struct Cut<'c> {
-    from: Stored<'c>,
-    /// Elements of a stored row.
-    pitch: usize,
-    rows: Axis,
-    columns: Share,
-}
-
-impl<'c> Cut<'c> {
-    fn new(from: Stored<'c>, pitch: usize, rows: Axis, columns: Axis) -> Self {
-        Self { from, pitch, rows, columns: columns.share }
-    }
-
-    fn sides(&self) -> [usize; 2] {
-        [self.rows.share.held.len(), self.columns.held.len()]
-    }
-
-    fn bytes(&self, dtype: DType) -> Vec<u8> {
-        let (Axis { share: rows, step, phase }, Share { own, held }) = (&self.rows, &self.columns);
-        let (from, size) = (self.from.dtype, self.from.dtype.size());
-        let mut bytes = vec![0; rows.held.len() * held.len() * size];
-        for row in rows.own.clone() {
-            let source = &self.from.bytes[((row * step + phase) * self.pitch + own.start) * size..];
-            let first = (row - rows.held.start) * held.len() + own.start - held.start;
-            bytes[first * size..][..own.len() * size].copy_from_slice(&source[..own.len() * size]);
-        }
-        if (from, dtype) == (E4m3fn, E4m3fnuz) {
-            // The same bits mean half as much, but for negative zero and NaN.
-            let convert = |code: u8| {
-                if code & 0x7f == 0x7f {
-                    0x80
-                } else if code == 0x80 {
-                    0
-                } else {
-                    code
-                }
-            };
-            bytes.iter_mut().for_each(|code| *code = convert(*code));
-        } else if from != dtype {
-            let mut converted = vec![0; bytes.len() / size * dtype.size()];
-            for (to, element) in converted.chunks_mut(dtype.size()).zip(bytes.chunks(size)) {
-                dtype.encode(from.decode(element), to);
-            }
-            return converted;
-        }
-        bytes
-    }
-}
-
-enum Content<'c> {
-    /// One for each expert.
-    Plain(Vec<Cut<'c>>),
-    /// FP8 scales, for values that are halved on their way to e4m3fnuz.
-    Doubled(Vec<Cut<'c>>),
-    /// Codes and scales.
-    Packed(Vec<[Cut<'c>; 2]>),
-}
-
-/// One tensor of a loaded layer.
-pub(crate) struct Part<'c> {
-    /// Such as `experts.up.scales`.
-    pub name: String,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    content: Content<'c>,
-}
-
-impl Part<'_> {
-    /// `to` has been checked against it.
-    fn write(&self, stream: &Stream, to: TensorView<'_>) -> Result<()> {
-        let upload = |index: usize, bytes: &[u8]| {
-            let rows = Rows::one(to.address + (index * bytes.len()) as u64, bytes.len());
-            // SAFETY: `to` is contiguous memory of this device, and its shape is that of the cuts.
-            unsafe { stream.device().backend().upload(stream.handle(), rows, bytes) }
-        };
-        match &self.content {
-            Content::Plain(cuts) => {
-                (0..).zip(cuts).try_for_each(|(index, cut)| upload(index, &cut.bytes(self.dtype)))
-            }
-            Content::Doubled(cuts) => (0..).zip(cuts).try_for_each(|(index, cut)| {
-                let bytes = cut.bytes(Fp32);
-                let scales = bytes.as_chunks().0.iter().map(|scale| f32::from_le_bytes(*scale));
-                upload(index, &Vec::from_iter(scales.flat_map(|scale| (2.0 * scale).to_le_bytes())))
-            }),
-            Content::Packed(pairs) => {
-                let [codes, scales] =
-                    pairs[0].each_ref().map(|it| Tensor::unfilled(stream, Uint8, &it.sides()));
-                let (codes, scales) = (codes?, scales?);
-                for (index, pair) in pairs.iter().enumerate() {
-                    codes.write_bytes(stream, &pair[0].bytes(Uint8))?;
-                    scales.write_bytes(stream, &pair[1].bytes(Uint8))?;
-                    mxfp4::pack(stream, &codes, &scales, to.select(index)?)?;
-                }
-                stream.synchronize()
-            }
-        }
-    }
-}
 
 /// Finds and checks every tensor before any is copied.
 struct Reader<'c> {

@@ -2,6 +2,7 @@
 //! its weights.
 
 mod checkpoint;
+mod cut;
 mod family;
 mod imaginary;
 mod layer;

@@ -8,11 +8,8 @@ use crate::{
     config::Config,
     error::one_of,
     ops::{
-        Work,
-        gemm::{
-            activation::Curve,
-            problem::{Grouping, Scaling},
-        },
+        Scaling, Work,
+        gemm::{activation::Curve, shape::Grouping},
     },
 };
 

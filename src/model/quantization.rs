@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Result, config::Config, ops::gemm::problem::Scaling};
+use crate::{Result, config::Config, ops::Scaling};
 
 pub(super) struct Quantization {
     /// What one scale of the weights covers.

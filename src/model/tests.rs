@@ -11,7 +11,7 @@ use crate::{
     Activation, DType, Result, Target,
     jit::Variant,
     moe::Scoring,
-    ops::{Work, gemm::problem::Scaling},
+    ops::{Scaling, Work},
     runtime::Step,
     target::MainLoop,
     testing::assert_refused,

@@ -5,10 +5,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::{
-    Model,
-    load::{Held, Part},
-};
+use super::{Model, cut::Part, load::Held};
 use crate::{
     Activation, DType, Error, Operand, Result, Stream, Tensor, TensorView,
     moe::{Layer, Mlp, Routing},

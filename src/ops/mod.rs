@@ -13,6 +13,7 @@ mod rules;
 mod signal;
 mod work;
 
+pub(crate) use self::operand::Scaling;
 pub(crate) use self::work::Work;
 pub use self::{
     moe::scatter::quantize,

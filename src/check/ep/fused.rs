@@ -17,7 +17,7 @@ use crate::{
     },
     ep::{Exchange, Options},
     moe::{Layer, Routing},
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
 };
 
 #[derive(Clone, Copy)]

@@ -15,7 +15,7 @@ use crate::{
     ep::{Exchange, Options},
     group::Topology,
     moe::{Layer, Router, Routing, Scoring},
-    ops::gemm::problem::Scaling,
+    ops::Scaling,
 };
 
 const EXPERTS: usize = 8;

@@ -2,6 +2,7 @@
 //! call returns. The kernels themselves run in a library of their own, which alone links LLVM.
 
 mod abi;
+mod launch;
 mod sharing;
 
 use std::{
@@ -20,10 +21,7 @@ use libloading::Library;
 use memmap2::{MmapMut, MmapOptions};
 
 use self::abi::Region;
-use super::{
-    Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, RawPeers, RawSymmetric,
-    RawTensor, Rows, TensorMap,
-};
+use super::{Argument, Backend, Facts, Function, Grid, Handle, LibraryCall, Rows};
 use crate::{
     Error, Result, Target,
     error::require,
@@ -152,72 +150,6 @@ impl Emulator {
         Ok(())
     }
 
-    /// The kernel may touch nothing but its own arguments' memory.
-    unsafe fn run_kernel(
-        &self,
-        function: Function,
-        grid: Grid,
-        arguments: &[Argument],
-    ) -> Result<()> {
-        let maps: Vec<abi::TensorMap> = arguments
-            .iter()
-            .map(|argument| {
-                if let Argument::TensorMap(Some(map)) = argument {
-                    encode(map)
-                } else {
-                    Default::default()
-                }
-            })
-            .collect();
-        let place = |(argument, map): (&Argument, &abi::TensorMap)| {
-            let (address, bytes) =
-                argument.place().unwrap_or((ptr::from_ref(map) as _, size_of_val(map)));
-            Region { address: address as u64, bytes: bytes as u64 }
-        };
-        let places: Vec<Region> = arguments.iter().zip(&maps).map(place).collect();
-        let (mut regions, mut teams) = (Vec::new(), Vec::new());
-        for argument in arguments {
-            match *argument {
-                Argument::View(view) | Argument::Tensor(RawTensor { view, .. }) => {
-                    regions.push(Region { address: view.address, bytes: view.span })
-                }
-                Argument::Peers(RawPeers { copies, ranks, own, .. }) => {
-                    let present = copies.into_iter().take(ranks as usize);
-                    regions.extend(present.map(|address| Region { address, bytes: own.view.span }));
-                }
-                Argument::Symmetric(RawSymmetric { copies, everywhere, span: bytes, .. }) => {
-                    let present = copies.into_iter().filter(|&address| address != 0);
-                    regions.extend(present.map(|address| Region { address, bytes }));
-                    let addresses = Region { address: everywhere, bytes };
-                    teams.extend((everywhere != 0).then_some(abi::Team { addresses, copies }));
-                }
-                _ => {}
-            }
-        }
-        let extents = [grid.blocks, grid.layers[0], grid.layers[1]];
-        let blocks = u32::try_from(extents.iter().product::<usize>())
-            .map_err(|_| Error::argument("grid", "must have under 2^32 blocks on the emulator"))?;
-        let launch = abi::Launch {
-            blocks,
-            extents: extents.map(|extent| extent as u32),
-            threads: grid.threads as u32,
-            cluster: grid.cluster as u32,
-            shared_bytes: function.shared_bytes,
-            resident_blocks: (2 * SMS) as u32,
-            seed: self.seed,
-            arguments: places.as_ptr(),
-            argument_count: places.len(),
-            regions: regions.as_ptr(),
-            region_count: regions.len(),
-            teams: teams.as_ptr(),
-            team_count: teams.len(),
-        };
-        let mut message = [0; 1024];
-        // SAFETY: all that `launch` points to outlives the call, and the caller vouches for the rest.
-        let succeeded = unsafe { (self.run)(function.handle.0 as _, &launch, &mut message) };
-        if succeeded { Ok(()) } else { Err(failure(&message)) }
-    }
-
     fn refuse_under_capture(&self, stream: Handle) -> Result<()> {
         require!(
             !self.state().captures.contains_key(&stream.0),
@@ -225,18 +157,6 @@ impl Emulator {
             "cannot copy to or from the host while it captures a graph"
         );
         Ok(())
-    }
-}
-
-fn encode(map: &TensorMap) -> abi::TensorMap {
-    abi::TensorMap {
-        address: map.address,
-        element_bytes: map.element_bytes as u64,
-        extents: map.extents,
-        pitches: map.pitches,
-        box_row_bytes: map.box_row_bytes as u64,
-        box_rows: map.box_rows as u64,
-        is_swizzled: map.is_swizzled,
     }
 }
 

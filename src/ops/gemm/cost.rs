@@ -5,7 +5,7 @@
 //! rows a group, with WGMMA. The other main loops borrow them, with a rougher time for a stage.
 
 use super::{
-    problem::{Grouping, Shape},
+    shape::{Grouping, Shape},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling, steps},
 };
 use crate::target::MainLoop;

@@ -3,8 +3,9 @@
 pub(crate) mod activation;
 mod cost;
 pub(crate) mod plan;
-pub(crate) mod problem;
+mod problem;
 mod run;
+pub(crate) mod shape;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;
@@ -13,7 +14,7 @@ pub(crate) mod trial;
 mod warp;
 
 pub use self::activation::Activation;
-use self::{problem::Role, tiling::Tiling};
+use self::{shape::Role, tiling::Tiling};
 use super::{Operand, Work};
 use crate::{Result, Stream, TensorView};
 

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use dashmap::DashMap;
 
-use super::{cost, problem::Shape, tiling::Tiling};
+use super::{cost, shape::Shape, tiling::Tiling};
 use crate::jit::Variant;
 
 /// Rows of a group for which the menu is drawn up.

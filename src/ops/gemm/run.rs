@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use super::{
     plan,
-    problem::{Grouping, Matrix, Problem, Scaling},
+    problem::{Matrix, Problem},
+    shape::Grouping,
     tiling::{Pair, STAGE_ROW_BYTES, Tiling},
     warp,
 };
@@ -13,7 +14,7 @@ use crate::{
     device::{Argument, Grid, Rows, TensorMap},
     error::require,
     ops::{
-        MAX_EXTENT, ROW_ALIGNMENT, Work,
+        MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work,
         mxfp4::{UNIT_BYTES, UNIT_ROWS},
         operand::Scales,
         rules::Checked,

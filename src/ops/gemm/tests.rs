@@ -4,14 +4,14 @@ use super::{
     Activation, Gemm, Groups,
     activation::Curve,
     plan,
-    problem::{Grouping, Scaling, Shape},
+    shape::{Grouping, Shape},
     tiling::Tiling,
 };
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
     Operand, Result, Target,
     device::Argument,
-    ops::Work,
+    ops::{Scaling, Work},
     runtime::Step,
     testing::{assert_refused, imaginary, strided},
     view::DeviceId,
@@ -204,7 +204,7 @@ fn any_shape() -> impl Strategy<Value = Shape> {
                 out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
                 gate: bool::then_some(gated, Curve::Silu),
                 is_batch_invariant,
-                role: super::problem::Role::Whole,
+                role: super::shape::Role::Whole,
                 ..plain
             };
             shape.settled()

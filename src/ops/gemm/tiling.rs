@@ -2,14 +2,13 @@
 
 use std::fmt;
 
-use super::{
-    activation::Curve,
-    problem::{Scaling, Shape},
-    warp,
-};
+use super::{activation::Curve, shape::Shape, warp};
 use crate::{
     jit::Variant,
-    ops::mxfp4::{UNIT_BYTES, UNIT_ROWS},
+    ops::{
+        Scaling,
+        mxfp4::{UNIT_BYTES, UNIT_ROWS},
+    },
     target::MainLoop,
     template::{Template, Value},
 };

@@ -2,10 +2,15 @@
 //! the authority on what is possible; tests compile what is offered here.
 
 use super::{
-    problem::{Grouping, Role, Scaling, Shape},
+    shape::{Grouping, Role, Shape},
     tiling::{Pair, Tiling, steps},
 };
-use crate::{jit::Variant, ops::SCALE_BLOCK, target::MainLoop, template::builtin};
+use crate::{
+    jit::Variant,
+    ops::{SCALE_BLOCK, Scaling},
+    target::MainLoop,
+    template::builtin,
+};
 
 impl Tiling {
     pub(super) fn all_for_tcgen05(shape: &Shape) -> Vec<Self> {

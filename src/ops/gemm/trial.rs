@@ -5,13 +5,10 @@
 //! This catches wrong results and kernels that do not compile or load. It cannot recover from a
 //! kernel that hangs or faults.
 
-use super::{
-    problem::{Scaling, Shape},
-    tiling::Tiling,
-};
+use super::{shape::Shape, tiling::Tiling};
 use crate::{
     DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, error::require, jit::Variant,
-    mxfp4, target::MainLoop, template::builtin,
+    mxfp4, ops::Scaling, target::MainLoop, template::builtin,
 };
 
 /// Ragged, and deep enough to wrap the ring of stages and both buffers.

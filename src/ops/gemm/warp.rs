@@ -1,6 +1,6 @@
 //! The tilings of templates/gemm/gemm_warp.cu, the warp-level kernel that every target has.
 
-use super::{problem::Shape, tiling::Tiling};
+use super::{shape::Shape, tiling::Tiling};
 use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
 
 /// What follows from a tiling on its target.

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     DType, Operand, Result, Stream, TensorView,
     error::require,
-    ops::{Work, gemm::problem::Role, rules::Checked},
+    ops::{Work, gemm::shape::Role, rules::Checked},
     view::DeviceId,
 };
 

@@ -6,7 +6,7 @@ use crate::{
     error::require,
     ops::{
         MAX_EXTENT, SCALE_BLOCK, Work,
-        gemm::problem::Role,
+        gemm::shape::Role,
         operand::Scaling,
         rules::{Checked, HALVES},
     },

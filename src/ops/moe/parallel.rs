@@ -14,7 +14,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{plan::anchors_for, problem::Role, trial},
+        gemm::{plan::anchors_for, shape::Role, trial},
     },
     view::DeviceId,
 };
