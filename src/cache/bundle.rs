@@ -1,4 +1,4 @@
-//! Many entries in one file, which is read in place. docs/bundles.md gives the format.
+//! Many entries in one file, which is read in place. docs/formats.md gives the format.
 //!
 //! It holds no names, times or paths, so the same entries always make the same bytes, and nothing
 //! in it can say where to write.

@@ -1,4 +1,4 @@
-//! A compiled kernel as it is stored. docs/cache.md gives the format.
+//! A compiled kernel as it is stored. docs/formats.md gives the format.
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
