@@ -31,6 +31,7 @@ fn tiles_compile_to_wide_loads_and_tensor_cores_without_spills() {
     use Target::{Gfx942, Gfx950, Sm90a, Sm100a};
     let ty = |dtype: DType| ("T", Value::from(dtype));
     let tiles = || Kernel::from_source(include_str!("../../python/tests/tiles.cu")).unwrap();
+    let stored = || Kernel::from_source(include_str!("../../tests/data/format-1.cu")).unwrap();
     let sized = |from, to: DType| vec![ty(from), ("OUT", to.into()), ("N", 1024.into())];
     for (target, nvrtc) in [(Sm90a, 12), (Sm90a, 13), (Sm100a, 13), (Gfx942, 13), (Gfx950, 13)] {
         let mut compilers = Compiler::discover();
@@ -41,6 +42,7 @@ fn tiles_compile_to_wide_loads_and_tensor_cores_without_spills() {
         for (kernel, settings, instruction) in [
             (tutorial("softmax"), vec![ty(DType::Fp32), ("BLOCK", 4096.into())], wide),
             (tutorial("matmul"), vec![ty(DType::Bf16)], product),
+            (stored(), vec![("N", 64.into())], product),
             (tutorial("pass_on"), vec![ty(DType::Int64)], wide),
             (tiles(), sized(DType::Int64, DType::Fp16), wide),
             (tiles(), sized(DType::Fp32, DType::E4m3fn), wide),

@@ -283,6 +283,23 @@ mod manifests {
     }
 
     #[test]
+    fn the_other_keys_of_format_1_are_read() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1-more.toml");
+        let listed = list_file(path.as_ref(), &Options::default()).unwrap();
+        for parts in [
+            ["gfx942 ep_pack ", "NODE_SIZE=2"],
+            ["sm_90a gemm N=256 ", "OUT_SCALES=tensor"],
+            ["sm_90a gemm N=4096 ", "SPLIT_K=2"],
+            ["sm_90a ", "RANKS=2 DTYPE=bf16 ACCUMULATOR=bf16"],
+            ["sm_90a stored ", "N=64"],
+            ["sm_90a idle", ""],
+        ] {
+            let is_it = |line: &String| line.starts_with(parts[0]) && line.contains(parts[1]);
+            assert!(listed.iter().any(is_it), "{parts:?} in {listed:#?}");
+        }
+    }
+
+    #[test]
     fn the_command_line_wins_but_moves_no_kernel_to_another_target() {
         let options = Options { targets: vec![Target::Sm89], ep: vec![4], ..Options::default() };
         let listed = list(MANIFEST, &options).unwrap();
