@@ -28,6 +28,7 @@ mod ops;
 mod parallel;
 mod platform;
 mod runtime;
+mod sync;
 mod target;
 mod template;
 #[cfg(test)]

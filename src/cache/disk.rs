@@ -8,13 +8,14 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::{
-        Mutex, Once, PoisonError,
+        Mutex, Once,
         atomic::{AtomicU64, Ordering},
     },
     time::SystemTime,
 };
 
 use super::{Description, Entry, Id, Wanted, entry};
+use crate::sync::locked;
 
 /// Each layout gets its own folder, so that releases can share a cache.
 const LAYOUT: &str = "v1";
@@ -188,8 +189,7 @@ impl Disk {
     fn read(&self, path: &Path, id: &Id) -> Option<Entry> {
         let (file, bytes) = read_file(path, entry::MAX_BYTES).ok()?;
         let entry = check(&bytes, path, id).inspect_err(|why| {
-            if self.damaged_files.lock().unwrap_or_else(PoisonError::into_inner).insert(path.into())
-            {
+            if locked(&self.damaged_files).insert(path.into()) {
                 self.damaged.fetch_add(1, Ordering::Relaxed);
                 tracing::warn!("ignoring the cache entry {}: {why}", path.display());
             }
@@ -220,7 +220,7 @@ impl Disk {
             .ok_or_else(no_folder)?;
         let bytes = entry.encode();
         retried(&path, || write_atomically(&path, &work, &bytes))?;
-        self.damaged_files.lock().unwrap_or_else(PoisonError::into_inner).remove(&path);
+        locked(&self.damaged_files).remove(&path);
         self.account_for(bytes.len());
         Ok(())
     }

@@ -2,13 +2,15 @@
 
 use std::{
     panic,
-    sync::{Barrier, Mutex, PoisonError},
+    sync::{Barrier, Mutex},
     thread,
     time::Duration,
 };
 
 use super::{Failure, Outcome};
-use crate::{Deadlines, Device, Error, Group, Result, Stream, group::Topology, view::DeviceId};
+use crate::{
+    Deadlines, Device, Error, Group, Result, Stream, group::Topology, sync::locked, view::DeviceId,
+};
 
 pub(crate) fn is_emulated(device: &Device) -> bool {
     matches!(device.facts().id, DeviceId::Emulator(_))
@@ -41,7 +43,7 @@ pub(crate) fn on_nodes<T: Send>(
     }
     let (barrier, said) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
     let all_gather = |rank: usize, own: &[u8]| {
-        let said = || said.lock().unwrap_or_else(PoisonError::into_inner);
+        let said = || locked(&said);
         barrier.wait();
         said()[rank] = own.into();
         barrier.wait();

@@ -13,6 +13,7 @@ use crate::{
     Error,
     check::{self, Machine, Outcome},
     ops::gemm::trial,
+    sync::locked,
 };
 
 #[derive(clap::Args)]
@@ -75,7 +76,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
             if let Err(failure) = outcome {
                 bar.note(format!("FAILED {}: {failure}", case.name));
                 let record = json!({ "case": case.name, "message": failure.to_string() });
-                failures.lock().unwrap_or_else(PoisonError::into_inner).push(record);
+                locked(&failures).push(record);
             }
             bar.step();
         },

@@ -8,6 +8,7 @@ mod doctor;
 mod list;
 mod options;
 mod prewarm;
+mod progress;
 #[cfg(feature = "serve")]
 mod serve;
 
@@ -16,12 +17,11 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     process::ExitCode,
-    sync::{Mutex, PoisonError},
-    time::{Duration, Instant},
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::progress::progress;
 use crate::{
     Error,
     check::{Failure, Outcome},
@@ -177,34 +177,4 @@ fn run(cli: &Cli) -> Outcome<Report> {
 /// Like `eprintln`, but it survives a closed standard error.
 fn note(line: String) {
     let _ = writeln!(io::stderr(), "{line}");
-}
-
-/// A bar on a terminal. Elsewhere, as in a build's log, a line every few seconds.
-fn progress(steps: usize) -> Progress {
-    let bar = indicatif::ProgressBar::new(steps as u64);
-    Progress { bar, reported: Mutex::new(Instant::now()) }
-}
-
-struct Progress {
-    bar: indicatif::ProgressBar,
-    reported: Mutex<Instant>,
-}
-
-impl Progress {
-    fn step(&self) {
-        self.bar.inc(1);
-        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.bar.is_hidden() && reported.elapsed() > Duration::from_secs(5) {
-            *reported = Instant::now();
-            note(format!("{} of {} done", self.bar.position(), self.bar.length().unwrap_or(0)));
-        }
-    }
-
-    fn note(&self, line: String) {
-        self.bar.suspend(|| note(line));
-    }
-
-    fn finish(self) {
-        self.bar.finish_and_clear();
-    }
 }

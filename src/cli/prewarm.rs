@@ -26,6 +26,7 @@ use crate::{
         manifest::{List, Options},
     },
     parallel,
+    sync::locked,
     template::Bound,
 };
 
@@ -95,7 +96,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         }
         builder.disk().put(choice, Maker::Elsewhere);
         if let Some(bundle) = &bundle {
-            bundle.lock().unwrap_or_else(PoisonError::into_inner).add(choice)?;
+            locked(bundle).add(choice)?;
         }
     }
 
@@ -181,7 +182,7 @@ fn build(
         dump(&built, target, folder)?;
     }
     if let Some(bundle) = bundle {
-        bundle.lock().unwrap_or_else(PoisonError::into_inner).add(&built.entry)?;
+        locked(bundle).add(&built.entry)?;
     }
     if let (Some(remote), Origin::Disk | Origin::Layer) = (builder.remote(), built.origin) {
         remote.share(&built.entry);

@@ -25,7 +25,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 use super::{Compiled, Compiler, Refusal, found::Found};
-use crate::{platform::Platform, template::Source};
+use crate::{platform::Platform, sync::locked, template::Source};
 
 /// The hidden subcommand that runs [`work`].
 pub(crate) const COMMAND: &str = "worker";
@@ -144,7 +144,7 @@ impl Pool {
         let job = serde_json::to_string(&Job { compiler, kernel: kernel.into(), source, platform })
             .map_err(|error| unusable(error.to_string()))?
             + "\n";
-        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let mut idle = locked(&self.idle).pop();
         let mut tries_left = 2;
         loop {
             let mut worker = (idle.take().map_or_else(|| Worker::start(self.deadline), Ok))
@@ -173,7 +173,7 @@ impl Pool {
 
     fn keep(&self, worker: Worker) {
         if worker.compiles < MAX_COMPILES {
-            self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(worker);
+            locked(&self.idle).push(worker);
         } else {
             worker.end();
         }

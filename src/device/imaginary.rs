@@ -1,7 +1,7 @@
 //! A device that runs nothing: for checking arguments, and for tests of what is loaded and launched.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Error, Result, Target,
     platform::{Output, Platform},
+    sync::locked,
     view::DeviceId,
 };
 
@@ -49,7 +50,7 @@ impl Imaginary {
     }
 
     fn record(&self) -> MutexGuard<'_, Record> {
-        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.record)
     }
 }
 

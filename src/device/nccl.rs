@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
     ptr,
     sync::{
-        Mutex, OnceLock, PoisonError, TryLockError,
+        Mutex, OnceLock, TryLockError,
         atomic::{AtomicBool, Ordering},
     },
     thread,
@@ -19,7 +19,7 @@ use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclResult_t, 
 use libloading::Library;
 
 use super::{Handle, emulator};
-use crate::{Error, Result, locate, view::DeviceId};
+use crate::{Error, Result, locate, sync::locked, view::DeviceId};
 
 /// That of ROCm 6.0.
 const OLDEST_VERSION: c_int = 21800;
@@ -191,7 +191,7 @@ impl Communicator {
     /// # Safety
     /// The stream and the memory are alive, and of the communicator's device, which is current.
     pub unsafe fn cross(&self, stream: Handle, crossing: Crossing) {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = locked(&self.turn);
         if self.is_closed.load(Ordering::SeqCst) || self.failure().is_some() {
             return;
         }

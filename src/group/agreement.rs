@@ -1,11 +1,11 @@
 //! Steps of set-up, in which every rank hears what the others say, or that one has failed.
 
-use std::{fmt, os::fd::OwnedFd, sync::PoisonError};
+use std::{fmt, os::fd::OwnedFd};
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::Group;
-use crate::{Error, Result, device::sharing::Ticket};
+use crate::{Error, Result, device::sharing::Ticket, sync::locked};
 
 /// A value, and a descriptor that reaches only the sender's node.
 type Said<T> = (T, Option<OwnedFd>);
@@ -27,7 +27,7 @@ impl Group {
         own: Result<Said<T>>,
     ) -> Result<Vec<Said<T>>> {
         share(step, own, |own| {
-            let mut mesh = self.0.mesh.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut mesh = locked(&self.0.mesh);
             let of_node = mesh.exchange(own);
             let Some(rail) = &self.0.rail else { return of_node };
 

@@ -1,6 +1,6 @@
 //! Symmetric memory: every rank has a copy of the same size, and maps the others of its node.
 
-use std::sync::{Arc, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, MutexGuard, Weak};
 
 use super::Group;
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     },
     error::require,
     parallel,
+    sync::locked,
 };
 
 pub(crate) struct Region {
@@ -73,7 +74,7 @@ impl Group {
     }
 
     fn registry(&self) -> MutexGuard<'_, Registry> {
-        self.0.regions.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.0.regions)
     }
 
     /// Where `view` lies, if it is in a tensor of [`Self::zeros`].

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering},
         mpsc,
     },
@@ -21,6 +21,7 @@ use crate::{
         nccl::{Communicator, Crossing, Nccl},
     },
     runtime::Step,
+    sync::locked,
 };
 
 /// Of a message at set-up. It starts with the size of all that its sender has to say, plus one.
@@ -105,7 +106,7 @@ impl Rail {
     }
 
     pub fn lease(&self) -> Result<Lease> {
-        let mut leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut leases = locked(&self.leases);
         leases.resize_with(CALLS.len(), Weak::new);
         let free = leases.iter().position(|lease| lease.strong_count() == 0).ok_or_else(|| {
             Error::argument("group", format!("may have {} ops between nodes", CALLS.len()))

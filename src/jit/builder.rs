@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, LazyLock, Mutex, OnceLock},
     time::Instant,
 };
 
@@ -17,6 +17,7 @@ use crate::{
     cache::{Description, Disk, Entry, Id, Layer, Maker, Remote, Turn, Wanted},
     compiler::{self, Compiler, worker::Pool},
     platform::{Output, Platform},
+    sync::locked,
     template::{Bound, Source},
 };
 
@@ -51,10 +52,6 @@ pub(crate) struct Builder {
     budget: Mutex<Budget>,
     /// What misses are compared with. It is read at the first that needs explaining.
     catalogue: Mutex<Option<Vec<Description>>>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Builder {

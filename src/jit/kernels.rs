@@ -1,6 +1,6 @@
 //! The kernels loaded on one device.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use dashmap::DashMap;
 
@@ -10,6 +10,7 @@ use crate::{
     cache::Id,
     device::{Backend, Function},
     parallel,
+    sync::locked,
     template::Bound,
     view::DeviceId,
 };
@@ -70,7 +71,7 @@ impl Kernels {
         let missing: Vec<_> =
             wanted.iter().filter(|(_, slot)| slot.function.get().is_none()).collect();
         let builds = parallel::map(&missing, parallel::compilers(), |(variant, slot)| {
-            let mut built = slot.built.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut built = locked(&slot.built);
             if built.is_none() && slot.function.get().is_none() {
                 *built = Some(self.builder.build(&variant.bind()?, platform)?);
             }
@@ -80,7 +81,7 @@ impl Kernels {
 
         // On the caller's thread, which is the one that may be capturing a graph.
         let load = |(variant, slot): &(&Variant, Arc<Slot>)| {
-            let mut held = slot.built.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut held = locked(&slot.built);
             if let Some(function) = slot.function.get() {
                 return Ok(*function);
             }

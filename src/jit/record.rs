@@ -7,7 +7,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use serde_json::json;
@@ -16,6 +16,7 @@ use super::Occasion;
 use crate::{
     Target,
     cache::partial_file,
+    sync::locked,
     template::{Bound, Home, Value},
 };
 
@@ -33,7 +34,7 @@ impl Recorder {
     }
 
     pub fn note(&self, bound: &Bound<'_>, target: Target, chosen_for: Option<&Occasion>) {
-        let mut path = self.path.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut path = locked(&self.path);
         if let Some(file) = &*path
             && let Err(why) = append(file, &table(bound, target, chosen_for))
         {

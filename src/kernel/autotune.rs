@@ -1,6 +1,6 @@
 //! Finds the configuration for a call: the stored choice, or else the winner of timed trials.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use super::{Kernel, Parameters, call::Call, variant::Loaded};
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
         BUDGET, Occasion,
         tune::{self, Contest},
     },
+    sync::locked,
     template::{ArgumentType, Bound},
 };
 
@@ -37,7 +38,7 @@ impl Kernel {
         grid: GridOf<'_>,
         call: &Call,
     ) -> Result<Arc<Loaded>> {
-        let mut history = self.tuning.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut history = locked(&self.tuning);
         if let Some(loaded) = self.variants.get(&call.key) {
             return Ok(loaded.clone());
         }

@@ -2,13 +2,14 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use crate::{
     DType, Result, Target, TensorView,
     device::{self, Backend, Facts, imaginary::Imaginary},
     jit::{Builder, Kernels},
+    sync::locked,
     target::MainLoop,
     view::DeviceId,
 };
@@ -64,7 +65,7 @@ impl Device {
 
     pub(crate) fn open(id: DeviceId) -> Result<Self> {
         static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = locked(&OPEN);
         if let Some(device) = open.iter().find(|device| device.facts().id == id) {
             return Ok(device.clone());
         }

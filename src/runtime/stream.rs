@@ -15,6 +15,7 @@ use crate::{
     },
     error::require,
     jit::Variant,
+    sync::locked,
     target::MainLoop,
     template::{ArgumentType, Form},
     view::DeviceId,
@@ -253,7 +254,7 @@ impl Graph<'_> {
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         let (ours, theirs) = (self.device.facts().id, stream.device.facts().id);
         require!(ours == theirs, "stream", "must be on {ours}, as the graph is, not on {theirs}");
-        let handle = self.handle.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let handle = locked(&self.handle);
         // SAFETY: both handles are alive, and the lifetime keeps the graph's tensors so.
         unsafe { self.device.backend().replay(*handle, stream.handle) }
     }

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -11,7 +11,7 @@ use std::{
 use axum::body::Bytes;
 use tokio::sync::{Semaphore, watch};
 
-use crate::{Error, Result, cache::Id};
+use crate::{Error, Result, cache::Id, sync::locked};
 
 /// A variant, and the fingerprint of the compiler that suits its client.
 pub(super) type Key = (Id, Option<String>);
@@ -23,10 +23,6 @@ pub(super) struct Queue {
     turns: Arc<Semaphore>,
     capacity: usize,
     merged: AtomicU64,
-}
-
-fn locked(pending: &Mutex<Pending>) -> MutexGuard<'_, Pending> {
-    pending.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Queue {

@@ -9,7 +9,7 @@ mod store;
 
 use std::{
     sync::{
-        Mutex, Once, PoisonError,
+        Mutex, Once,
         atomic::{AtomicBool, Ordering},
     },
     thread,
@@ -17,7 +17,7 @@ use std::{
 };
 
 use super::{Entry, Wanted};
-use crate::platform::Output;
+use crate::{platform::Output, sync::locked};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For a caller that cannot compile, and so has nothing better to do than wait.
@@ -67,7 +67,7 @@ impl Remote {
     }
 
     fn is_resting(&self) -> bool {
-        let failed_at = self.failed_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed_at = locked(&self.failed_at);
         failed_at.is_some_and(|time| time.elapsed() < REST)
     }
 
@@ -101,7 +101,7 @@ impl Remote {
                 Err(why) => break why,
             }
         };
-        let mut failed_at = self.failed_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failed_at = locked(&self.failed_at);
         if failed_at.is_none_or(|time| time.elapsed() >= REST) {
             tracing::warn!("doing without the remote {}: {failure}", self.url);
             *failed_at = Some(Instant::now());

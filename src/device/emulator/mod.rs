@@ -11,7 +11,7 @@ use std::{
     path::PathBuf,
     ptr,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -27,6 +27,7 @@ use crate::{
     error::require,
     locate,
     platform::{Output, Platform},
+    sync::locked,
     view::DeviceId,
 };
 
@@ -116,7 +117,7 @@ impl Emulator {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 
     fn new_handle(&self) -> Handle {

@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_void},
     ptr,
-    sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
+    sync::{Arc, LazyLock, Mutex, Weak},
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Error, Result,
     device::sharing::{HOST_WORDS, Link, Mapping, Release, Sharing, Ticket},
+    sync::locked,
 };
 
 /// The runtime gives smaller allocations a part of a larger one, which cannot be shared alone.
@@ -80,8 +81,7 @@ impl Sharing for Hip {
         })?;
         let (process, address, ordinal) = (*PROCESS, mapping.address, self.ordinal.into());
         let shared = Shared { handle: handle.0, process, address, ordinal };
-        let (memory, mut own) =
-            (Arc::new(mapping), OWN.lock().unwrap_or_else(PoisonError::into_inner));
+        let (memory, mut own) = (Arc::new(mapping), locked(&OWN));
         own.retain(|(_, memory)| memory.strong_count() > 0);
         own.push((address, Arc::downgrade(&memory)));
         Ok((
@@ -108,7 +108,7 @@ impl Sharing for Hip {
                     status => api.check("hipDeviceEnablePeerAccess", status)?,
                 }
             }
-            let own = OWN.lock().unwrap_or_else(PoisonError::into_inner);
+            let own = locked(&OWN);
             let memory =
                 own.iter().filter(|it| it.0 == shared.address).find_map(|it| it.1.upgrade());
             let memory = memory
