@@ -6,7 +6,7 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
 use warpsmith::{DType, Deadlines, Stream, Tensor, TensorView, collective};
 
 use crate::{
-    Object,
+    Object, Raised,
     detached::Detached,
     launch,
     tensor::{flat_view, stream},
@@ -45,16 +45,12 @@ impl Group {
     fn new(like: Object<'_>, seconds: [f64; 2], all_gather: Py<PyAny>) -> PyResult<Self> {
         let (device, deadlines) =
             (stream("device", &like, None)?.device().clone(), deadlines(seconds)?);
-        let mut raised = None;
+        let mut raised = Raised::default();
         let all_gather = |own: &[u8]| {
-            Python::attach(|py| all_gather.call1(py, (PyBytes::new(py, own),))?.extract(py))
-                .map_err(|error| {
-                    raised = Some(error);
-                    warpsmith::Error::Unavailable(String::new())
-                })
+            raised.during(|py| all_gather.call1(py, (PyBytes::new(py, own),))?.extract(py))
         };
         let group = like.py().detach(|| warpsmith::Group::new(&device, deadlines, all_gather));
-        group.map(|it| Self(it.into())).map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+        group.map(|it| Self(it.into())).map_err(|error| raised.or(error))
     }
 
     #[staticmethod]

@@ -14,7 +14,7 @@ use warpsmith::{
 };
 
 use crate::{
-    Object,
+    Object, Raised,
     group::Group,
     tensor::{stream, view},
     to_python,
@@ -95,21 +95,16 @@ impl Kernel {
         })??;
 
         let fixed = if grid.is_callable() { None } else { Some(extents(grid)?) };
-        let (function, mut raised) = (grid.as_unbound(), None);
-        let grid_of = |parameters: &Parameters| {
-            let call = || {
-                Python::attach(|py| extents(&function.bind(py).call1((dict(py, parameters)?,))?))
-            };
-            fixed.map_or_else(call, Ok).map_err(|error| {
-                raised = Some(error);
-                warpsmith::Error::Unavailable(String::new())
-            })
+        let (function, mut raised) = (grid.as_unbound(), Raised::default());
+        let grid_of = |parameters: &Parameters| match fixed {
+            Some(extents) => Ok(extents),
+            None => raised.during(|py| extents(&function.bind(py).call1((dict(py, parameters)?,))?)),
         };
         // SAFETY: the tensors live through the call. What the kernel does is its author's to vouch
         // for, as with any native code that a Python program loads.
         let launched =
             grid.py().detach(|| unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) });
-        launched.map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+        launched.map_err(|error| raised.or(error))
     }
 }
 

@@ -50,6 +50,24 @@ fn to_python(error: warpsmith::Error) -> PyErr {
     }
 }
 
+/// Carries a callback's exception past the library, whose errors cannot hold one.
+#[derive(Default)]
+struct Raised(Option<PyErr>);
+
+impl Raised {
+    fn during<T>(&mut self, call: impl FnOnce(Python<'_>) -> PyResult<T>) -> warpsmith::Result<T> {
+        Python::attach(call).map_err(|exception| {
+            let message = exception.to_string();
+            self.0 = Some(exception);
+            warpsmith::Error::Unavailable(message)
+        })
+    }
+
+    fn or(self, error: warpsmith::Error) -> PyErr {
+        self.0.unwrap_or_else(|| to_python(error))
+    }
+}
+
 /// Other Python threads run meanwhile, as a first use compiles and a full queue blocks.
 fn launch(py: Python<'_>, op: impl FnOnce() -> warpsmith::Result<()> + Send) -> PyResult<()> {
     py.detach(op).map_err(to_python)

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use warpsmith::Model;
+use warpsmith::{DType, Model};
 
 use crate::{
-    Object,
+    Object, Raised,
     tensor::{lasting_view, stream},
     to_python,
 };
@@ -26,7 +26,7 @@ pub fn preload(
     like.py().detach(load).map_err(to_python)
 }
 
-/// `place(name, dtype, shape)` gives each tensor, and keeps it alive.
+/// `place(parts, facts)` gives a tensor for each (name, dtype, shape), and keeps them alive.
 #[pyfunction]
 pub fn load<'py>(
     folder: PathBuf,
@@ -34,20 +34,18 @@ pub fn load<'py>(
     layer_and_rank: [usize; 2],
     like: &Object<'py>,
     place: &Object<'py>,
-) -> PyResult<String> {
+) -> PyResult<()> {
     let stream = stream("device", like, None)?;
     let (ep, tp, own_tokens) = ranks;
-    let (mut raised, place) = (None, place.as_unbound());
-    let place = |name: &str, dtype: warpsmith::DType, shape: &[usize]| {
-        let placed = Python::attach(|py| {
-            lasting_view(name, &place.bind(py).call1((name, dtype.to_string(), shape))?)
-        });
-        placed.map_err(|error| {
-            raised = Some(error);
-            warpsmith::Error::Unavailable(String::new())
+    let (mut raised, place) = (Raised::default(), place.as_unbound());
+    let place = |parts: &[(&str, DType, &[usize])], facts: String| {
+        raised.during(|py| {
+            let named = parts.iter().map(|&(name, dtype, shape)| (name, dtype.to_string(), shape));
+            let tensors = place.bind(py).call1((Vec::from_iter(named), facts))?.try_iter()?;
+            parts.iter().zip(tensors).map(|((name, ..), it)| lasting_view(name, &it?)).collect()
         })
     };
     let model = || Model::open(&folder)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
     let loaded = like.py().detach(|| model()?.load_into(&stream, &folder, layer_and_rank, place));
-    loaded.map_err(|error| raised.unwrap_or_else(|| to_python(error)))
+    loaded.map_err(|error| raised.or(error))
 }

@@ -47,7 +47,7 @@ pub fn lasting_view(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<TensorVie
 }
 
 pub fn view<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<TensorView<'py>> {
-    with_layout(name, tensor, |layout| layout.view(name))
+    lasting_view(name, tensor)
 }
 
 /// A contiguous tensor of any shape, as a vector. Bytes can be taken as another `dtype` of that size.

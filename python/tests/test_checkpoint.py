@@ -251,6 +251,29 @@ def test_a_faulty_checkpoint_is_refused_by_tensor_and_changes_nothing(torch, her
         moe.Layer.load(tmp_path / "good", 1, tp=2, rank=2, device=here)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"routed_scaling_factor": 1.0}, "has scale 1.0, but the loaded one has 2.5"),
+        ({"num_experts_per_tok": 1}, "has top_k 1, but the loaded one has 2"),
+        ({"hidden_act": "relu"}, "has activation relu, but the loaded one has silu"),
+        ({"n_shared_experts": 0}, "lacks shared.gate, unlike the loaded one"),
+    ],
+)
+def test_a_reload_that_changes_more_than_weights_is_refused(
+    torch, fp8, here, tmp_path, change, message
+):
+    first = save(tmp_path / "a", DEEPSEEK, deepseek(torch, fp8)[0])
+    second = save(tmp_path / "b", DEEPSEEK | change, deepseek(torch, fp8)[0])
+    layer = moe.Layer.load(first, 1, device=here)
+    before = layer.experts.down[1].clone()
+    with pytest.raises(ValueError, match=message):
+        layer.reload(second, 1)
+    assert torch.equal(layer.experts.down[1], before)
+    with pytest.raises(ValueError, match="the loaded one"):
+        moe.Layer.load(second, 1, device=here).reload(first, 1)
+
+
 def test_shards_loaded_for_an_exchange_give_each_rank_its_tokens(
     torch, fp8, here, on_ranks, tmp_path
 ):

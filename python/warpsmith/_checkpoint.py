@@ -43,18 +43,31 @@ class Share:
         """Allocates the tensors the first time, and overwrites them afterwards."""
         import torch
 
-        def place(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
-            if not self.facts:
-                element = getattr(torch, _TYPES[dtype])
-                self.tensors[name] = self._like.new_empty(shape, dtype=element)
-            elif name not in self.tensors:
-                raise ValueError(f"{folder}: has {name} in layer {layer}, unlike the loaded one")
-            return self.tensors[name]
+        def place(parts: list[tuple[str, str, list[int]]], facts: str) -> list[torch.Tensor]:
+            if not self.tensors:
+                self.facts = json.loads(facts)
+                self.tensors = {
+                    name: self._like.new_empty(shape, dtype=getattr(torch, _TYPES[dtype]))
+                    for name, dtype, shape in parts
+                }
+            names = [name for name, _, _ in parts]
+            if difference := self._difference(names, json.loads(facts)):
+                raise ValueError(f"{folder}: layer {layer} {difference}; load it as a new layer")
+            return [self.tensors[name] for name in names]
 
         require_counts(0, layer=layer)
-        where = (layer, self._rank)
-        facts = _native.load(os.fspath(folder), self._ranks, where, self._like, place)
-        self.facts = self.facts or json.loads(facts)
+        _native.load(os.fspath(folder), self._ranks, (layer, self._rank), self._like, place)
+
+    def _difference(self, names: list[str], facts: dict[str, Any]) -> str | None:
+        """What overwriting the tensors would not carry over."""
+        for name in [*names, *self.tensors]:
+            if (name in names) != (name in self.tensors):
+                return f"{'has' if name in names else 'lacks'} {name}, unlike the loaded one"
+        new, old = (it["router"] | it for it in (facts, self.facts))
+        for key, value in new.items():
+            if value != old[key]:
+                return f"has {key} {value}, but the loaded one has {old[key]}"
+        return None
 
     def mlp(self, name: str) -> Mlp:
         def weights(projection: str, n: int, k: int) -> Weights:

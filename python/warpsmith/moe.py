@@ -142,7 +142,8 @@ class Layer:
     def reload(self, folder: str | os.PathLike[str], layer: int) -> None:
         """Overwrites a loaded layer's weights in place, so that captured graphs get the new ones.
 
-        The checkpoint is checked whole first, and a faulty one changes nothing.
+        The checkpoint is checked whole first, and a faulty one changes nothing. Its config must
+        give the same sizes, router and activation.
         """
         if self._share is None:
             raise ValueError("the layer was not made by load; overwrite its tensors instead")

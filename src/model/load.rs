@@ -197,7 +197,7 @@ impl Model {
         stream: &Stream,
         path: &Path,
         [layer, rank]: [usize; 2],
-        place: impl FnOnce(&[Part<'_>]) -> Result<Vec<TensorView<'v>>>,
+        place: impl FnOnce(Held, &[Part<'_>]) -> Result<Vec<TensorView<'v>>>,
     ) -> Result<Held> {
         let ranks = self.ep * self.tp;
         require!(rank < ranks, "rank", "must be under ep x tp, which is {ranks}, not {rank}");
@@ -216,7 +216,8 @@ impl Model {
         };
         if sizes.has_biases { reader.interleaved() } else { reader.separate() }?;
 
-        let views = place(&reader.parts)?;
+        let held = Held { sizes, first_expert, intermediate: reader.share(sizes.routed)?.held.len() };
+        let views = place(held, &reader.parts)?;
         require!(views.len() == reader.parts.len(), "weights", "must be those of this layer");
         for (Part { name, dtype, shape, .. }, view) in reader.parts.iter().zip(&views) {
             let is_here = view.device == stream.device().facts().id && view.is_contiguous();
@@ -227,7 +228,7 @@ impl Model {
             );
         }
         reader.parts.iter().zip(views).try_for_each(|(part, view)| part.write(stream, view))?;
-        Ok(Held { sizes, first_expert, intermediate: reader.share(sizes.routed)?.held.len() })
+        Ok(held)
     }
 
     /// Of the model's kinds of layer, the one that the checkpoint has here.

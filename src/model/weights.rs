@@ -46,7 +46,7 @@ impl Model {
     ) -> Result<Weights> {
         let mut tensors = IndexMap::new();
         let kept = &mut tensors;
-        let held = self.fill(stream, checkpoint.as_ref(), [layer, rank], move |parts| {
+        let held = self.fill(stream, checkpoint.as_ref(), [layer, rank], move |_, parts| {
             for Part { name, dtype, shape, .. } in parts {
                 kept.insert(name.clone(), Tensor::unfilled(stream, *dtype, shape)?);
             }
@@ -55,21 +55,27 @@ impl Model {
         Ok(Weights { model: self.clone(), rank, held, tensors })
     }
 
-    /// For the Python package, whose tensors PyTorch allocates. `place` is given each one's name,
-    /// type and shape. The result is JSON with the rest of what makes the layer.
+    /// For the Python package, whose tensors PyTorch allocates. Before anything is copied, `place`
+    /// is given each tensor's name, type and shape, and JSON with the rest of what makes the layer.
     #[doc(hidden)]
     pub fn load_into<'v>(
         &self,
         stream: &Stream,
         checkpoint: &Path,
         layer_and_rank: [usize; 2],
-        mut place: impl FnMut(&str, DType, &[usize]) -> Result<TensorView<'v>>,
-    ) -> Result<String> {
-        let all = |parts: &[Part<'_>]| {
-            parts.iter().map(|it| place(&it.name, it.dtype, &it.shape)).collect()
+        place: impl FnOnce(&[(&str, DType, &[usize])], String) -> Result<Vec<TensorView<'v>>>,
+    ) -> Result<()> {
+        let described = |held: Held, parts: &[Part<'_>]| {
+            let tensors = parts.iter().map(|it| (it.name.as_str(), it.dtype, &it.shape[..]));
+            place(&Vec::from_iter(tensors), held.to_json()?)
         };
-        let Held { sizes, first_expert, intermediate } =
-            self.fill(stream, checkpoint, layer_and_rank, all)?;
+        self.fill(stream, checkpoint, layer_and_rank, described).map(drop)
+    }
+}
+
+impl Held {
+    fn to_json(self) -> Result<String> {
+        let Self { sizes, first_expert, intermediate } = self;
         let (curve, [alpha, limit]) = sizes.activation.check()?;
         let activation = match sizes.activation {
             Activation::ClampedSilu { .. } => json!({ "alpha": alpha, "limit": limit }),
@@ -89,14 +95,15 @@ impl Model {
 
 impl Weights {
     /// Overwrites them in place, so that a captured graph replays with the new ones. The checkpoint
-    /// is checked whole first, and a faulty one changes nothing.
+    /// is checked whole first, against the config that they were loaded by, and a faulty one
+    /// changes nothing.
     pub fn reload(
         &self,
         stream: &Stream,
         checkpoint: impl AsRef<Path>,
         layer: usize,
     ) -> Result<()> {
-        let views = |_: &[Part<'_>]| Ok(self.tensors.values().map(Tensor::view).collect());
+        let views = |_, _: &[Part<'_>]| Ok(self.tensors.values().map(Tensor::view).collect());
         self.model.fill(stream, checkpoint.as_ref(), [layer, self.rank], views).map(drop)
     }
 
