@@ -98,7 +98,9 @@ impl Kernel {
         let (function, mut raised) = (grid.as_unbound(), Raised::default());
         let grid_of = |parameters: &Parameters| match fixed {
             Some(extents) => Ok(extents),
-            None => raised.during(|py| extents(&function.bind(py).call1((dict(py, parameters)?,))?)),
+            None => {
+                raised.during(|py| extents(&function.bind(py).call1((dict(py, parameters)?,))?))
+            }
         };
         // SAFETY: the tensors live through the call. What the kernel does is its author's to vouch
         // for, as with any native code that a Python program loads.

@@ -7,14 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._gemm import Activation
 from ._mlp import Mlp
-from ._torch import Operand, Packed, Weights
+from ._torch import Operand, Packed, Weights, pair
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-def split(operand: Operand) -> tuple[Tensor, Tensor | None]:
-    return operand if isinstance(operand, tuple) else (operand, None)
 
 
 def joined(values: Tensor, scales: Tensor | None) -> Operand:
@@ -36,7 +32,7 @@ class FlatWeights(NamedTuple):
                 tensors += [matrix.data, None]
                 packing += [matrix.n, matrix.k, int(matrix.takes_fp8)]
             else:
-                tensors += [None, None] if matrix is None else split(matrix)
+                tensors += [None, None] if matrix is None else pair(matrix)
                 packing += [0, 0, 0]
         return cls(tensors, packing)
 

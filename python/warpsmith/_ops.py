@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._flat import FlatWeights, activation_of, flat_activation, flat_mlp, joined, mlp_of, split
+from ._flat import FlatWeights, activation_of, flat_activation, flat_mlp, joined, mlp_of
 from ._mlp import Mlp, new_workspace
-from ._torch import Link, Operand, Weights, linked
+from ._torch import Link, Operand, Weights, linked, pair
 from .moe import Router
 
 Options = tuple[int | None, bool]
@@ -82,9 +82,9 @@ def gemm(
 ) -> None:
     up, activation, *biases = epilogue
     _gemm(
-        *split(a),
+        *pair(a),
         *FlatWeights.of(b, up),
-        *split(out),
+        *pair(out),
         *flat_activation(activation),
         biases,
         list(groups),
@@ -99,7 +99,7 @@ def _quantize(x: Tensor, out: Tensor, out_scales: Tensor | None, sms: int | None
 
 
 def quantize(x: Tensor, out: Operand, sms: int | None) -> None:
-    _quantize(x, *split(out), sms)
+    _quantize(x, *pair(out), sms)
 
 
 @_writes("out")
@@ -113,7 +113,7 @@ def _to_fnuz(source: Tensor, scales: Tensor | None, out: Tensor, out_scales: Ten
 
 
 def to_fnuz(source: Operand, out: Operand) -> None:
-    _to_fnuz(*split(source), *split(out))
+    _to_fnuz(*pair(source), *pair(out))
 
 
 # ---- The layer and its stages
@@ -175,7 +175,7 @@ def _scatter(
 
 
 def scatter(x: Operand, rows: Tensor, out: Operand, sms: int | None) -> None:
-    _scatter(*split(x), rows, *split(out), sms)
+    _scatter(*pair(x), rows, *pair(out), sms)
 
 
 @_writes("out")
@@ -199,7 +199,7 @@ def combine(
     out: Operand,
     sms: int | None,
 ) -> None:
-    _combine(sorted, rows, weights, shared, *split(out), sms)
+    _combine(sorted, rows, weights, shared, *pair(out), sms)
 
 
 @_writes("out", "out_scales", "workspace")
@@ -224,7 +224,7 @@ def _mlp(
 
 
 def mlp(mlp: Mlp, x: Operand, out: Operand, workspace: Tensor | None, options: Options) -> None:
-    _mlp(*flat_mlp(mlp), *split(x), *split(out), workspace, *options)
+    _mlp(*flat_mlp(mlp), *pair(x), *pair(out), workspace, *options)
 
 
 @_writes("order", "masked", "received", "invalid_ids", "out", "workspace")
@@ -304,9 +304,9 @@ def layer(
         list(part_of or ()),
         *over_ranks,
         *routing,
-        *split(x),
+        *pair(x),
         is_weighted,
-        *split(out),
+        *pair(out),
         workspace,
         *options,
     )

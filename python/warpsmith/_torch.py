@@ -93,6 +93,10 @@ def values_of(name: str, operand: Weights) -> Tensor:
     return values
 
 
+def pair(operand: Operand) -> tuple[Tensor, Tensor | None]:
+    return operand if isinstance(operand, tuple) else (operand, None)
+
+
 def require_counts(least: int, **counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or not least <= count < 2**32:

@@ -17,6 +17,7 @@ from ._torch import (
     link,
     new_operand,
     padded,
+    pair,
     require_counts,
     torch,
     values_of,
@@ -241,7 +242,7 @@ class Exchange:
         sources = like.new_empty(values_of("out", out).shape[:-1], dtype=int32)
         optional = expert_map, invalid_ids, sources, received, waited, masked
         flags = cast == "fp8_rounded", split
-        half = self._native.dispatch((_pair(x), ids), (_pair(out), counts, handle), optional, flags)
+        half = self._native.dispatch((pair(x), ids), (pair(out), counts, handle), optional, flags)
         result = Dispatched(out, counts, handle, sources)
         return Pending(half, self.group._like, result, (x, ids, optional)) if split else result
 
@@ -306,7 +307,7 @@ class Exchange:
         if out is None:
             out = values_of("rows", rows).new_empty((handle.places.shape[0], *rows.shape[-1:]))
         given, optional = (rows, weights, handle), (shared, waited, masked)
-        half = self._native.combine(given, _pair(out), optional, split)
+        half = self._native.combine(given, pair(out), optional, split)
         return Pending(half, self.group._like, out, (given, optional)) if split else out
 
 
@@ -315,7 +316,3 @@ def _sizes(dtype: dtype | str, fused: bool | None, **counts: int | None) -> dict
         if count is not None or name not in ("capacity", "node_capacity", "sms"):
             require_counts(1, **{name: count})
     return {**counts, "dtype": str(dtype), "fused": fused}
-
-
-def _pair(operand: Operand) -> tuple[Tensor, Tensor | None]:
-    return operand if isinstance(operand, tuple) else (operand, None)

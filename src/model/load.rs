@@ -216,7 +216,8 @@ impl Model {
         };
         if sizes.has_biases { reader.interleaved() } else { reader.separate() }?;
 
-        let held = Held { sizes, first_expert, intermediate: reader.share(sizes.routed)?.held.len() };
+        let held =
+            Held { sizes, first_expert, intermediate: reader.share(sizes.routed)?.held.len() };
         let views = place(held, &reader.parts)?;
         require!(views.len() == reader.parts.len(), "weights", "must be those of this layer");
         for (Part { name, dtype, shape, .. }, view) in reader.parts.iter().zip(&views) {

@@ -1,8 +1,8 @@
-//! Rules for tensor arguments. Each refusal names the argument, the rule and what was given.
+//! Rules for arguments. Each refusal names the argument, the rule and what was given.
 
 use std::{borrow::Borrow, fmt, ops::Deref};
 
-use super::ROW_ALIGNMENT;
+use super::{MAX_EXTENT, ROW_ALIGNMENT};
 use crate::{
     DType, Result, TensorView,
     error::{one_of, require},
@@ -10,6 +10,31 @@ use crate::{
 
 pub(super) const HALVES: [DType; 2] = [DType::Bf16, DType::Fp16];
 pub(super) const FLOATS: [DType; 3] = [DType::Fp32, DType::Bf16, DType::Fp16];
+pub(super) const MAX_EXPERTS: usize = 1024;
+const MAX_TOP_K: usize = 32;
+
+pub(super) fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
+    require!(
+        (1..=MAX_TOP_K).contains(&top_k),
+        name,
+        "must have a top_k from 1 to {MAX_TOP_K}, not {top_k}"
+    );
+    require!(
+        tokens.saturating_mul(top_k) <= MAX_EXTENT,
+        name,
+        "may have 2^30 slots, not {tokens} x {top_k}"
+    );
+    Ok(())
+}
+
+pub(super) fn check_experts(name: impl ToString, experts: usize) -> Result<()> {
+    require!(
+        (1..=MAX_EXPERTS).contains(&experts),
+        name,
+        "must cover 1 to {MAX_EXPERTS} experts, not {experts}"
+    );
+    Ok(())
+}
 
 /// An argument as the caller knows it.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, io::Write, path::Path};
 use serde_json::Value as Json;
 
 use super::plan::Geometry;
-use crate::{Error, Result, config::Config};
+use crate::{Error, Result, cache::partial_file, config::Config};
 
 const VERSION: usize = 1;
 
@@ -109,9 +109,7 @@ impl Table {
     pub fn save(&self, path: &Path) -> Result<()> {
         let write = || -> std::io::Result<()> {
             let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-            let folder = path.parent().unwrap_or(&path);
-            let mut file = tempfile::Builder::new().permissions(mode).tempfile_in(folder)?;
+            let mut file = partial_file(path.parent().unwrap_or(&path))?;
             file.write_all(self.to_text().as_bytes())?;
             file.persist(&path).map(drop).map_err(|error| error.error)
         };

@@ -7,10 +7,9 @@ use crate::{
     error::require,
     group::Topology,
     jit::Variant,
-    ops::SCALE_BLOCK,
     ops::{
-        moe::{check_experts, check_slots},
-        rules::HALVES,
+        SCALE_BLOCK,
+        rules::{HALVES, check_experts, check_slots},
         signal::signal_bytes,
     },
     template::{Value, builtin},

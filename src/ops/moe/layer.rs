@@ -1,7 +1,7 @@
 //! The stages as one call.
 
 use super::{
-    Routing, check_experts, check_slots, combine,
+    Routing, combine,
     mlp::{Mlp, Names, Path, check_tokens},
     routing::Chosen,
     scatter, sort,
@@ -10,7 +10,11 @@ use super::{
 use crate::{
     DType, Operand, Result, Stream, TensorView,
     error::require,
-    ops::{Work, gemm::shape::Role, rules::Checked},
+    ops::{
+        Work,
+        gemm::shape::Role,
+        rules::{Checked, check_experts, check_slots},
+    },
     view::DeviceId,
 };
 

@@ -34,39 +34,12 @@ pub use self::{
 };
 use crate::{
     Result,
-    error::require,
-    ops::{MAX_EXTENT, rules::Checked},
+    ops::rules::{Checked, check_slots},
 };
-
-const MAX_EXPERTS: usize = 1024;
-const MAX_TOP_K: usize = 32;
 
 /// The tokens and top-k of a tensor with an entry for each slot.
 fn slots_of(tensor: Checked<'_>) -> Result<(usize, usize)> {
     let [_, tokens, top_k] = tensor.of_rank(&["tokens", "top_k"])?.extents();
     check_slots(tensor.name, tokens, top_k)?;
     Ok((tokens, top_k))
-}
-
-pub(super) fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
-    require!(
-        (1..=MAX_TOP_K).contains(&top_k),
-        name,
-        "must have a top_k from 1 to {MAX_TOP_K}, not {top_k}"
-    );
-    require!(
-        tokens.saturating_mul(top_k) <= MAX_EXTENT,
-        name,
-        "may have 2^30 slots, not {tokens} x {top_k}"
-    );
-    Ok(())
-}
-
-pub(super) fn check_experts(name: impl ToString, experts: usize) -> Result<()> {
-    require!(
-        (1..=MAX_EXPERTS).contains(&experts),
-        name,
-        "must cover 1 to {MAX_EXPERTS} experts, not {experts}"
-    );
-    Ok(())
 }

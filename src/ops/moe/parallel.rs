@@ -1,7 +1,7 @@
 //! The layer over several ranks, each with its own tokens.
 
 use super::{
-    Layer, MAX_EXPERTS, Routing,
+    Layer, Routing,
     fused::{self, Notes},
     layer::{EXPERT_NAMES, SHARED_NAMES},
     mlp::Path,
@@ -15,6 +15,7 @@ use crate::{
     ops::{
         Work,
         gemm::{plan::anchors_for, shape::Role, trial},
+        rules::MAX_EXPERTS,
     },
     view::DeviceId,
 };

@@ -1,12 +1,14 @@
 //! Chooses each token's experts from the gate's logits.
 
-use super::{check_experts, check_slots};
 use crate::{
     DType, Result, Stream, TensorView,
     device::Argument,
     error::require,
     jit::Variant,
-    ops::{Work, rules::FLOATS},
+    ops::{
+        Work,
+        rules::{FLOATS, check_experts, check_slots},
+    },
     template::builtin,
 };
 

@@ -1,10 +1,13 @@
 //! Where a layer's choice of experts comes from.
 
-use super::{Router, check_slots, slots_of};
+use super::{Router, slots_of};
 use crate::{
     Gemm, Operand, Result, TensorView,
     error::require,
-    ops::{Work, rules::Checked},
+    ops::{
+        Work,
+        rules::{Checked, check_slots},
+    },
 };
 
 /// Where a call's experts come from.

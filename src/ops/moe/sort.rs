@@ -2,9 +2,13 @@
 
 use std::borrow::Cow;
 
-use super::{check_experts, slots_of};
+use super::slots_of;
 use crate::{
-    DType, Result, Stream, TensorView, device::Grid, jit::Variant, ops::Work, template::builtin,
+    DType, Result, Stream, TensorView,
+    device::Grid,
+    jit::Variant,
+    ops::{Work, rules::check_experts},
+    template::builtin,
 };
 
 /// Gives each slot of `ids` (int32 or int64 `[tokens, top_k]`) a row, in a stable order by expert
