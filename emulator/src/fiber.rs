@@ -99,11 +99,17 @@ pub unsafe fn run(
     let is_whole = threads.is_multiple_of(kernel.architecture.warp_size())
         && cluster > 0
         && launch.blocks.is_multiple_of(launch.cluster);
-    if !is_whole || !(1..=1024).contains(&threads) || arguments.len() != kernel.parameter_count {
+    if !is_whole || threads == 0 || arguments.len() != kernel.parameter_count {
         return Err(
             "the launch does not have whole warps, whole clusters and the kernel's arguments"
                 .into(),
         );
+    }
+    if threads > kernel.max_threads {
+        return Err(format!(
+            "blocks of {threads} threads exceed its bound of {}",
+            kernel.max_threads
+        ));
     }
     let slots = (launch.resident_blocks.min(launch.blocks) as usize).next_multiple_of(cluster);
     let mut stacks = Stacks::new(slots * threads)?;

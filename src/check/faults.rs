@@ -206,11 +206,15 @@ fn a_write_past_a_buffer_names_the_kernel_and_the_thread() {
 
 /// Runs `body` in blocks of 128 threads, with the int32 view `x`.
 fn run_body(stream: &Stream, blocks: usize, x: &Tensor, body: &str) -> Result<()> {
+    run_on_grid(stream, Grid::new(blocks, 128), x, body)
+}
+
+fn run_on_grid(stream: &Stream, grid: Grid, x: &Tensor, body: &str) -> Result<()> {
     let text = format!(
         "/* warpsmith\nformat = 1\nkernel = \"planted\"\n[arguments]\nx = \"View<int32>\"\n*/\n#include \"include/numeric.cuh\"\n\
-         extern \"C\" __global__ void planted({{{{arguments}}}}) {{ volatile int* flags = x.data; {body} }}"
+         extern \"C\" __global__ void __launch_bounds__(128) planted({{{{arguments}}}}) {{ volatile int* flags = x.data; {body} }}"
     );
-    launch(stream, &[("planted.cu", text)], &[], Grid::new(blocks, 128), &[x.view().into()])
+    launch(stream, &[("planted.cu", text)], &[], grid, &[x.view().into()])
 }
 
 #[test]
@@ -243,6 +247,20 @@ fn faults_of_control_are_errors_that_name_their_place() {
             "the emulator failed: kernel planted: ",
             part,
         );
+    }
+}
+
+#[test]
+fn a_block_past_its_launch_bound_is_refused() {
+    for target in [Target::Sm90a, Target::Gfx942] {
+        let stream = stream_on(target);
+        let x = Tensor::zeros(&stream, DType::Int32, &[1]).unwrap();
+        assert_refused(
+            run_on_grid(&stream, Grid::new(1, 192), &x, "flags[0] = 1;"),
+            "the emulator failed: kernel planted: ",
+            "blocks of 192 threads exceed its bound of 128",
+        );
+        assert_eq!(x.to_values(&stream).unwrap(), [0.0]);
     }
 }
 

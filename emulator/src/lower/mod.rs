@@ -14,6 +14,7 @@ use inkwell::{
     module::{Linkage, Module},
     passes::PassBuilderOptions,
     targets::{CodeModel, InitializationConfig, RelocMode, Target, TargetMachine},
+    values::FunctionValue,
 };
 
 use crate::{Result, models::Architecture};
@@ -26,11 +27,14 @@ pub struct Kernel {
     pub architecture: Architecture,
     pub entry: Entry,
     pub parameter_count: usize,
+    /// In a block.
+    pub max_threads: usize,
     /// Dynamic shared memory starts here, after the static variables.
     pub static_shared_bytes: usize,
 }
 
 const ENTRY: &str = "warpsmith.entry";
+const MAX_THREADS: usize = 1024;
 
 /// Host code calls this to move a bf16, and older C libraries lack it. The result is in the low
 /// bits of a floating-point register.
@@ -71,6 +75,7 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
         .filter(|kernel| kernel.count_basic_blocks() > 0)
         .ok_or("its bitcode does not define it")?;
 
+    let max_threads = launch_bound(kernel).unwrap_or(MAX_THREADS);
     keep_only(&module, name, &machine)?;
     let static_shared_bytes = rewrite::for_host(&module, kernel, ENTRY, architecture)?;
     let parameter_count = kernel.count_params() as usize;
@@ -90,7 +95,23 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
     std::mem::forget((engine, module));
     // SAFETY: `rewrite` gave the function this type.
     let entry = unsafe { std::mem::transmute::<usize, Entry>(address) };
-    Ok(Kernel { name: name.into(), architecture, entry, parameter_count, static_shared_bytes })
+    Ok(Kernel {
+        name: name.into(),
+        architecture,
+        entry,
+        parameter_count,
+        max_threads,
+        static_shared_bytes,
+    })
+}
+
+/// What `__launch_bounds__` gave. AMD's attribute is a range.
+fn launch_bound(kernel: FunctionValue<'_>) -> Option<usize> {
+    let bound = ["nvvm.maxntid", "amdgpu-flat-work-group-size"]
+        .into_iter()
+        .find_map(|key| kernel.get_string_attribute(AttributeLoc::Function, key))?;
+    let threads = bound.get_string_value().to_str().ok()?.rsplit(',').next()?.parse().ok()?;
+    Some(MAX_THREADS.min(threads))
 }
 
 /// Moves the module to the host, and drops all that the kernel does not reach.
