@@ -256,7 +256,7 @@ def test_a_faulty_checkpoint_is_refused_by_tensor_and_changes_nothing(torch, her
     [
         ({"routed_scaling_factor": 1.0}, "has scale 1.0, but the loaded one has 2.5"),
         ({"num_experts_per_tok": 1}, "has top_k 1, but the loaded one has 2"),
-        ({"hidden_act": "relu"}, "has activation relu, but the loaded one has silu"),
+        ({"hidden_act": "gelu"}, "has activation gelu, but the loaded one has silu"),
         ({"n_shared_experts": 0}, "lacks shared.gate, unlike the loaded one"),
     ],
 )
