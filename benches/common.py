@@ -63,10 +63,13 @@ def time_alternately(sides: Mapping[str, Call], calls: int, rounds: int = 15) ->
 
     times: dict[str, list[float]] = {name: [] for name in sides}
     names = list(sides)
+    other_data = torch.ones(ROTATED_BYTES // 4, device="cuda")
     for turn in range(rounds):
         # The order rotates, as a card slows down while it heats up.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # A side that streams its weights would never displace another's from the L2 cache.
+            other_data.sum()
             # The first replay keeps the GPU busy while the second is being submitted.
             graphs[name].replay()
             start.record()

@@ -20,10 +20,11 @@ use crate::{
         gemm::{
             activation::Curve,
             shape::{Grouping, Shape},
-            tiling::Tiling,
+            tiling::{Pair, Tiling},
         },
     },
     pack,
+    target::MainLoop,
 };
 
 /// Between them these have every type, scaling, grouping and epilogue. N and K are ragged: no tile
@@ -139,6 +140,13 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             [(1, 8), (8, 128), (129, 136)]
                 .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
         );
+    }
+    if machine.main_loop == MainLoop::Wgmma {
+        // Only large weights are streamed by a dense product.
+        let tiling = Tiling { pair: Pair::ShareB, ..Tiling::plain(64, 64) };
+        let large = product(Shape { n: 2048, k: 4096, ..fp8 }, 70);
+        let case = Product { tiling: Some(tiling), ..large }.case("streamed");
+        cases.push(Case { in_cover: false, ..case });
     }
     cases.push(product(Shape { k: 0, ..bf16 }, 5).case("small"));
     cases.push(product(Shape { groups: 100, n: 136, k: 256, ..gated }, 3).case("many groups"));

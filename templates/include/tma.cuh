@@ -185,6 +185,38 @@ WS_INLINE void multicast_box(void* shared, const TensorMap& map, Coordinates at,
       : "memory");
 }
 
+// Tells the L2 cache how to keep what a copy reads.
+struct CachePolicy {
+  uint64 bits;
+
+  static WS_INLINE CachePolicy evict_first() {
+    uint64 bits;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    return {bits};
+  }
+};
+
+WS_INLINE void load_box(void* shared, const TensorMap& map, Coordinates at, Barrier& done,
+                        CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&done)),
+      "l"(policy.bits)
+      : "memory");
+}
+
+WS_INLINE void multicast_box(void* shared, const TensorMap& map, Coordinates at, Barrier& done,
+                             uint16 blocks, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&done)),
+      "h"(blocks), "l"(policy.bits)
+      : "memory");
+}
+
 // Elements outside the tensor are dropped.
 WS_INLINE void store_box(const TensorMap& map, Coordinates at, const void* shared) {
   asm volatile(

@@ -28,8 +28,19 @@ pub fn find(opcode: &str) -> Option<Model> {
         },
         "cp.async.wait_group" => await_groups,
         "cp.async.mbarrier.arrive.noinc.shared::cta.b64" => arrive_after_pieces,
-        LOAD_BOX => |machine, f| load_box(machine, f, None),
-        _ if opcode.strip_prefix(LOAD_BOX) == Some(".multicast::cluster") => {
+        // A cache policy changes no value, and is a copy's last operand.
+        "createpolicy.fractional.L2::evict_first.b64" => |_, f| {
+            f.set_u64(0, 0);
+            Ok(Flow::Continue)
+        },
+        _ if matches!(opcode.strip_prefix(LOAD_BOX), Some("" | ".L2::cache_hint")) => {
+            |machine, f| load_box(machine, f, None)
+        }
+        _ if matches!(
+            opcode.strip_prefix(LOAD_BOX),
+            Some(".multicast::cluster" | ".multicast::cluster.L2::cache_hint")
+        ) =>
+        {
             |machine, f| load_box(machine, f, Some(f.u32(6)))
         }
         "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group" => store_box,

@@ -57,6 +57,8 @@ const READ_AGAIN: f32 = 0.18;
 /// Over many groups, blocks that share operands drift apart. This share of all that they load then
 /// comes from memory again.
 const DRIFT: f32 = 0.1;
+/// Over groups of uneven sizes, pairs are this much slower than their loads suggest.
+const ROUTED_PAIR: f32 = 1.03;
 /// The share of the work that shows even behind slow memory. It keeps padding from looking free.
 const UNHIDDEN: f32 = 0.03;
 /// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
@@ -113,7 +115,9 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
         + TILE
         + sums * store
         + if tiling.split > 1 { exchange } else { 0.0 };
-    let compute = spread.waves * tile;
+    let is_routed_pair =
+        tiling.pair != Pair::None && shape.grouping == Grouping::Ends && !shape.is_part();
+    let compute = spread.waves * tile * if is_routed_pair { ROUTED_PAIR } else { 1.0 };
 
     let row_bytes = (shape.k * shape.dtype.size()) as f32;
     let weights = (shape.n * shape.matrices()) as f32 * row_bytes * shape.weight_ratio();

@@ -122,13 +122,16 @@ fn tensor_maps(
         true => units_map(&matrix.values, tiling.columns),
         false => load_map(matrix, tiling.columns, Pair::ShareB),
     };
-    [
+    let maps = [
         Some(load_map(a, tiling.rows, Pair::ShareA)),
         Some(weights(b)),
         up.as_ref().map(weights),
         scales_map,
         out_map,
-    ]
+    ];
+    // Groups that stream their weights read memory up to 3% faster in the smaller pieces.
+    let reads_ahead = shape.grouping == Grouping::Dense || !tiling.streams_weights(shape);
+    maps.map(|map| map.map(|map| TensorMap { reads_ahead, ..map }))
 }
 
 /// Packed MXFP4, with a unit as a row and a slice of any matrix as a batch. A box has at most 256
@@ -143,6 +146,7 @@ fn units_map(packed: &TensorView<'_>, tile_columns: usize) -> TensorMap {
         box_row_bytes: UNIT_BYTES,
         box_rows: tile_columns / UNIT_ROWS,
         is_swizzled: false,
+        reads_ahead: true,
     }
 }
 

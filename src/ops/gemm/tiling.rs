@@ -47,7 +47,7 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    pub(super) const fn plain(rows: usize, columns: usize) -> Self {
+    pub const fn plain(rows: usize, columns: usize) -> Self {
         Self { rows, columns, swapped: false, pair: Pair::None, split: 1, store_passes: 1 }
     }
 

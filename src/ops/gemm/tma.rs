@@ -85,7 +85,7 @@ impl Tiling {
             && self.registers(shape) <= 200
             && stages >= 3
             && (!shape.is_part() || (self.math_groups() == 2 && self.split == 1))
- && (shape.role != Role::Part { may_pair: false } || self.pair == Pair::None)
+            && (shape.role != Role::Part { may_pair: false } || self.pair == Pair::None)
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)
@@ -188,6 +188,19 @@ impl Tiling {
         (self.rows / teams, power_of_two_factor(pass_bytes, 128))
     }
 
+    /// Whether the L2 cache should drop the weights first. That pays for the tiles of few rows, which
+    /// read them about once. Groups of more rows lose by it, as do weights that could have stayed.
+    pub(super) fn streams_weights(&self, shape: &Shape) -> bool {
+        let suits_few_rows = match shape.grouping {
+            Grouping::Dense => {
+                self.rows * self.columns * shape.matrices() <= 128 * 96
+                    && shape.n * shape.matrices() * shape.k * shape.dtype.size() >= 8 << 20
+            }
+            _ => self.rows <= 16,
+        };
+        suits_few_rows && shape.main_loop == MainLoop::Wgmma && !shape.is_mxfp4()
+    }
+
     pub(super) fn tma_variant(&self, shape: &Shape) -> Variant {
         let own = [
             ("MMA_N", self.mma_width(shape).into()),
@@ -195,6 +208,7 @@ impl Tiling {
             ("PAIR", self.pair.name().into()),
             ("SPLIT_K", self.split.into()),
             ("STORE_PASSES", self.store_passes.into()),
+            ("STREAMS_WEIGHTS", self.streams_weights(shape).into()),
         ];
         self.variant_of(&builtin::GEMM, shape, own)
     }

@@ -8,6 +8,7 @@ constexpr bool SWAPPED = {{SWAPPED}};
 constexpr Pair PAIR = Pair::{{PAIR}};
 constexpr int SPLIT_K = {{SPLIT_K}};
 constexpr int STORE_PASSES = {{STORE_PASSES}};
+constexpr bool STREAMS_WEIGHTS = {{STREAMS_WEIGHTS}};
 
 #include "gemm/{{target}}/math.cuh"
 // clang-format on

@@ -60,6 +60,7 @@ struct OperandLoader {
 
  private:
   static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
+  static_assert(!STREAMS_WEIGHTS || !IS_MXFP4, "packed weights are not streamed");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
 
   template <int ROWS>
@@ -75,21 +76,24 @@ struct OperandLoader {
                  full);
       }
     } else {
-      load_rows<PAIR == Pair::share_b>(rows, map,
-                                       {step * STAGE_DEPTH, tile.first_column, tile.group}, full);
+      const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
+      if constexpr (STREAMS_WEIGHTS)
+        load_rows<PAIR == Pair::share_b>(rows, map, at, full, CachePolicy::evict_first());
+      else
+        load_rows<PAIR == Pair::share_b>(rows, map, at, full);
     }
   }
 
   // Of a shared operand, each block of the pair loads half for both.
-  template <bool SHARED, int ROWS>
+  template <bool SHARED, int ROWS, class... Policy>
   static WS_INLINE void load_rows(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
-                                  Coordinates at, Barrier& full) {
+                                  Coordinates at, Barrier& full, Policy... policy) {
     if constexpr (SHARED) {
       const int first = rank_in_cluster() * (ROWS / 2);
       at.row += first;
-      multicast_box(rows[first], map, at, full, 0b11);
+      multicast_box(rows[first], map, at, full, 0b11, policy...);
     } else {
-      load_box(rows, map, at, full);
+      load_box(rows, map, at, full, policy...);
     }
   }
 };
