@@ -196,7 +196,6 @@ impl Sizes {
                     is_static,
                 )?;
                 layer.plan_every_call(work, &planner, None)?;
-                layer.plan_every_call(work, &planner.sharing(), None)?;
             }
         }
         Ok(())

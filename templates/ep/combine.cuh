@@ -31,7 +31,7 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     }
     call.arrive(absent);
   }
-  if (!(halves & RECEIVE) || !call.await_arrivals(roll, absent, masked, waited)) return;
+  if (!(halves & RECEIVE)) return;
 
   // The fused layer has fewer warps, and the registers to keep more in flight: more rows, and the
   // next item's slots.
@@ -47,6 +47,7 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     return slot;
   };
   Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
+  if (!call.await_arrivals(roll, absent, masked, waited)) return;
 #pragma unroll 1
   for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
     const int token = item / CHUNKS, piece = item % CHUNKS * WARP_SIZE + lane_index();

@@ -3,6 +3,7 @@
 #include "ep/mail.cuh"
 #include "ep/receive.cuh"
 #include "ep/send.cuh"
+#include "moe/drawn.cuh"
 
 // A block's shared memory.
 struct Room {
@@ -65,6 +66,7 @@ WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   }
 
   if (halves & SEND) {
+    clear_drawn(drawn);
     int* const lengths = room.lengths;
     const auto tell = [&](int token, int slot, int expert, int told) {
 #pragma unroll 1

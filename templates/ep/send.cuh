@@ -124,10 +124,13 @@ WS_INLINE void write_messages(View<const uint8> x, View<const fp32> scales, Cast
     for (int item = first; item < tokens * chunks; item += warps) {
       const int token = item / chunks, chunk = item % chunks;
       uint8* message = message_of(token);
+      // Each chunk brings its own scales, in the same trip to memory.
+      constexpr int PER_CHUNK = CHUNK * sizeof(Piece) / SCALE_BLOCK;
+      const int block = chunk * PER_CHUNK + lane_index();
+      const bool has_scale = scales.data && lane_index() < PER_CHUNK && block < SCALES;
+      const float scale = has_scale ? scales(token, block) : 0.0f;
       Chunk(x.row(token), chunk, pieces).write_to(message);
-#pragma unroll 1
-      for (int i = lane_index(); scales.data && chunk == 0 && i < SCALES; i += WARP_SIZE)
-        scales_in(message)[i] = scales(token, i);
+      if (has_scale) scales_in(message)[block] = scale;
     }
     return;
   }

@@ -25,7 +25,6 @@ SWAPPED = { type = "bool", default = false, about = "for few tokens: they lie al
 PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together" }
 SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's depth" }
 STORE_PASSES = { type = "int", min = 1, max = 4, default = 1, about = "pieces in which a tile leaves; more leave room for more stages" }
-STREAMS_WEIGHTS = { type = "bool", default = false, about = "they are read about once, so the L2 cache drops them first" }
 SHARED_BYTES = { type = "int", min = 16384, max = 232448, default = 232448, about = "shared memory of a block, filled with stages" }
 
 [arguments]
@@ -46,6 +45,8 @@ limit = "fp32"
 groups = "View<const int32>"
 group_count = "int32"
 m = "int32"
+drawn = "View<int32>"
+streams_weights = "int32"
 a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */

@@ -3,26 +3,17 @@
 #pragma once
 #include "include/numeric.cuh"
 
-// How a block gets its tiles. All blocks take one in turn; but first, those whose turn is below
-// `early` take `lead` each among themselves.
-struct Deal {
-  int turn;
-  uint32 early = 0, lead = 0;
-};
-
 struct Alone {
   // A part leaves the block as it found it, with its results written and all threads met.
   static constexpr bool IS_PART = false;
-  // Whether no other product follows in this kernel.
-  static constexpr bool IS_LAST = true;
+  // Whether no other product comes before it in this kernel, and whether none follows.
+  static constexpr bool IS_FIRST = true, IS_LAST = true;
   // Whether each row of results goes to `address_of(row)` in place of `out`. Null drops the row.
   static constexpr bool SCATTERS = false;
   // Registers that the spare warps need beyond a loader's. The math warps give them up.
   static constexpr int SPARE_REGISTERS = 0;
 
-  // For the warps that load.
-  WS_INLINE Deal deal() const { return {block_index()}; }
-  // Whether they must call await_rows before they read a group's rows.
+  // For the warps that load: whether they must call await_rows before they read a group's rows.
   WS_INLINE bool may_lack_rows(int) const { return false; }
   WS_INLINE void await_rows(int) {}
 

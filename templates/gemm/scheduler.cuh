@@ -1,7 +1,20 @@
-// Deals tiles to the clusters in turn. Group sizes are read on the device, and clamped, so that
+// Finds the tiles of a cluster's turns. Group sizes are read on the device, and clamped, so that
 // no value in them can lead outside a tensor.
 #pragma once
 #include "gemm/tile.cuh"
+
+// The numbers of a cluster's units, if all take one in turn. The last blocks have the least to do
+// in one product, so they go first in the next.
+template <class Link>
+struct FixedTurns {
+  int unit = (Link::IS_FIRST ? block_index() : block_count() - 1 - block_index()) / CLUSTER;
+
+  WS_INLINE int next() {
+    const int own = unit;
+    unit += block_count() / CLUSTER;
+    return own;
+  }
+};
 
 // All lanes of one warp run it together, and all get the same tile.
 class Scheduler {
@@ -13,16 +26,14 @@ class Scheduler {
 
   static WS_INLINE int units_of(int rows) { return ceil_div(rows, UNIT_M) * COLUMN_UNITS; }
 
-  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m, Deal deal)
-      : groups(groups),
-        group_count(group_count),
-        m(m),
-        early(deal.early / CLUSTER),
-        lead_units(early * deal.lead),
-        index(deal.turn / CLUSTER + (deal.turn / CLUSTER < early ? 0 : lead_units)) {}
+  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m)
+      : groups(groups), group_count(group_count), m(m) {}
 
-  WS_INLINE bool next(Tile& tile) {
-    for (;; advance()) {
+  // The numbers that `turns` gives must rise.
+  template <class Turns>
+  WS_INLINE bool next(Turns& turns, Tile& tile) {
+    for (;;) {
+      const int index = turns.next();
       Span span;
       if (!find_span(index / COLUMN_UNITS, span)) return false;
       tile = place(span, index - span.units_before * COLUMN_UNITS);
@@ -31,7 +42,6 @@ class Scheduler {
       }
       // The second block of a pair can lie past the last column. It still loads its share.
       if (PAIR == Pair::share_a && tile.first_column >= N) tile.rows = 0;
-      advance();
       return true;
     }
   }
@@ -50,8 +60,6 @@ class Scheduler {
   struct Span {
     int group, first_row, rows, units_before;
   };
-
-  WS_INLINE void advance() { index += index < lead_units ? early : block_count() / CLUSTER; }
 
   WS_INLINE bool find_span(int row_unit, Span& span) {
     if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::row_ids) {
@@ -113,8 +121,6 @@ class Scheduler {
   const View<const int32> groups;
   const int group_count;
   const int m;
-  const uint32 early, lead_units;
-  int index;
 
   // The first group of the window, and this lane's group in it.
   int window = -WARP_SIZE;

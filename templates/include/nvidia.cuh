@@ -86,6 +86,13 @@ WS_INLINE void count_one(int* counter) {
   asm volatile("red.relaxed.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Gives the count before.
+WS_INLINE int take_number(int* counter) {
+  int number;
+  asm volatile("atom.relaxed.gpu.add.s32 %0, [%1], 1;" : "=r"(number) : "l"(counter) : "memory");
+  return number;
+}
+
 // Blocks of one GPU tell each other of their writes through a counter.
 WS_INLINE void count_one_released(int* counter) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");

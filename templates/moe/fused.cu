@@ -17,6 +17,7 @@ progress = "View<int32>"
 #include "include/mxfp4.cuh"
 #include "include/signal.cuh"
 #include "include/tma.cuh"
+#include "moe/drawn.cuh"
 
 namespace first {
 #include "first/gemm/tma/block.cuh"

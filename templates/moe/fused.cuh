@@ -19,19 +19,18 @@ constexpr int WAVES = lesser(4, LOCAL_EXPERTS);
 WS_INLINE int wave_of(int expert) { return expert * WAVES / LOCAL_EXPERTS; }
 WS_INLINE int first_expert_of(int wave) { return ceil_div(wave * LOCAL_EXPERTS, WAVES); }
 
-// Lane w gets a product's units of work up to the end of wave w.
-template <class Scheduler>
-WS_INLINE int units_through_wave(const int* ends) {
-  int units = 0;
+// Lane w gets the first product's tiles up to the end of wave w.
+WS_INLINE int tiles_through_wave(const int* ends) {
+  int tiles = 0;
 #pragma unroll 1
   for (int window = 0; window < LOCAL_EXPERTS; window += WARP_SIZE) {
     const int expert = window + lane_index();
     const int rows =
         expert < LOCAL_EXPERTS ? ends[expert] - (expert > 0 ? ends[expert - 1] : 0) : 0;
     const int last = lesser(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
-    units += from_lane(running_sum(Scheduler::units_of(rows)), last) * (last >= 0);
+    tiles += from_lane(running_sum(first::Scheduler::units_of(rows)), last) * (last >= 0);
   }
-  return units;
+  return tiles;
 }
 
 // The waves that the whole grid fetches before it multiplies. Spare warps are few and slow, so they
@@ -40,8 +39,7 @@ WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher) {
   // Such an exchange may keep its messages where the results will go.
   if constexpr (dispatch::RANKS == 1 && dispatch::TOP_K <= 2) return WAVES;
   if (first::SPARE_WARPS == 0 || fetcher.is_little()) return WAVES;
-  const int tiles =
-      units_through_wave<first::Scheduler>(fetcher.layout.experts + 1) * first::CLUSTER;
+  const int tiles = tiles_through_wave(fetcher.layout.experts + 1);
   return lesser(count_lanes(lanes_where(tiles < 2 * block_count())) + 1, WAVES);
 }
 
@@ -120,31 +118,13 @@ struct FirstLink : Alone {
 
 // The second product waits for the first, and sends each row to the rank of its token.
 struct SecondLink : Alone {
-  static constexpr bool IS_PART = true, SCATTERS = true;
+  static constexpr bool IS_PART = true, IS_FIRST = false, SCATTERS = true;
 
   Waves multiplied;
-  View<const int32> ends;
   const int* homes;
   const Symmetric& area;
   uint32 area_rows;
   int waves_multiplied = 0;
-
-  // The blocks that have no tile in the first product's last round come first, and get as much
-  // extra work here as that round takes. It must not be work that waits for that round.
-  WS_INLINE Deal deal() const {
-    // Where all warps multiply, they have no registers for this.
-    if constexpr (first::SPARE_WARPS == 0) return {block_count() - 1 - block_index()};
-    const int units[] = {units_through_wave<first::Scheduler>(ends.data),
-                         units_through_wave<second::Scheduler>(ends.data)};
-    const int all = from_lane(units[0], WAVES - 1);
-    const int in_last_round = all % (block_count() / first::CLUSTER);
-    const int ready = warp_max(units[0] <= all - in_last_round ? units[1] : 0) * second::CLUSTER;
-    const uint32 early = block_count() - in_last_round * first::CLUSTER;
-    constexpr int ROUND =
-        first::STEPS * sizeof(first::Stage) / (second::STEPS * sizeof(second::Stage));
-    return {block_count() - 1 - block_index(), early,
-            static_cast<uint32>(clamp(ready / early, 0, ROUND))};
-  }
 
   WS_INLINE bool may_lack_rows(int expert) const { return wave_of(expert) >= waves_multiplied; }
 
@@ -198,9 +178,8 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
     first::run_product(memory, link, {{first.names}});
     // clang-format on
   };
-  SecondLink link = {Alone(),       multiplied,
-                     second_groups, dispatch_homes.data,
-                     combine_area,  static_cast<uint32>(combine_area_rows)};
+  SecondLink link = {Alone(), multiplied, dispatch_homes.data, combine_area,
+                     static_cast<uint32>(combine_area_rows)};
   auto& room = *reinterpret_cast<dispatch::Room*>(memory + ROOM_AT);
   {
     // What never varies here is made constant, which spares registers and time to compile.

@@ -15,6 +15,7 @@ progress = "View<int32>"
 #include "gemm/link.cuh"
 #include "include/mxfp4.cuh"
 #include "include/signal.cuh"
+#include "moe/drawn.cuh"
 
 namespace first {
 #include "first/gemm/warp/block.cuh"

@@ -14,12 +14,13 @@ ids = "View<const DTYPE>"
 rows = "View<int32>"
 ends = "View<int32>"
 invalid_ids = "View<int32>"
+drawn = "View<int32>"
 first_expert = "int32"
 all_experts = "int32"
 slots = "int32"
 log2_warp_slots = "int32"
 */
-#include "include/numeric.cuh"
+#include "moe/drawn.cuh"
 
 using Id = {{DTYPE}};
 constexpr int EXPERTS = {{EXPERTS}};
@@ -66,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   for (int i = thread; i < RANGES * EXPERTS; i += THREADS) counts[i / EXPERTS][i % EXPERTS] = 0;
   sync_block();
   await_previous_kernel();
+  clear_drawn(drawn);
 
   for (int first = thread; first < slots; first += THREADS * BATCH) {
     Id batch[BATCH];

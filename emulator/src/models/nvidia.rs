@@ -79,16 +79,17 @@ pub fn find(opcode: &str) -> Option<Model> {
 
         // "red", "ld" and "mapa"
         "red.relaxed.gpu.add.s32" | "red.release.gpu.add.s32" => {
-            Thread(|machine, f| add(machine, f, f.u64(0)))
+            Thread(|machine, f| add(machine, f, f.u64(0), 1).map(|_| Flow::Continue))
         }
+        "atom.relaxed.gpu.add.s32" => Thread(|machine, f| give(f, add(machine, f, f.u64(1), 2)?)),
         "ld.acquire.gpu.s32" => Thread(|machine, f| {
             let bytes = machine.global(f.thread, f.u64(1), 4)?;
             f.set(0, bytes.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)));
             Ok(Flow::Poll)
         }),
-        "red.relaxed.cta.shared.add.s32" => {
-            Thread(|machine, f| add(machine, f, SHARED_BASE + u64::from(f.u32(0))))
-        }
+        "red.relaxed.cta.shared.add.s32" => Thread(|machine, f| {
+            add(machine, f, SHARED_BASE + u64::from(f.u32(0)), 1).map(|_| Flow::Continue)
+        }),
         "mapa.shared::cluster.u32" => Thread(|_, f| {
             give(f, f.u32(1) & ((1 << RANK_SHIFT) - 1) | (f.u32(2) + 1) << RANK_SHIFT)
         }),
@@ -145,12 +146,12 @@ fn pack(frame: Frame, bits: u32, narrow: fn(f32) -> u16) -> Result<Flow> {
     give(frame, u32::from(narrow(frame.f32(1))) << bits | u32::from(narrow(frame.f32(2))))
 }
 
-fn add(machine: &mut Machine<'_>, frame: Frame, address: u64) -> Result<Flow> {
+/// Adds the operand `term`, and gives the count before.
+fn add(machine: &mut Machine<'_>, frame: Frame, address: u64, term: usize) -> Result<u32> {
     let counter = machine.translate(frame.thread, address, 4, WRITES | 4 << ALIGNMENT_SHIFT)?;
     // SAFETY: `translate` has found four aligned, writable bytes.
-    unsafe { std::sync::atomic::AtomicU32::from_ptr(counter as *mut u32) }
-        .fetch_add(frame.u32(1), std::sync::atomic::Ordering::Relaxed);
-    Ok(Flow::Continue)
+    let counter = unsafe { std::sync::atomic::AtomicU32::from_ptr(counter as *mut u32) };
+    Ok(counter.fetch_add(frame.u32(term), std::sync::atomic::Ordering::Relaxed))
 }
 
 /// The 16 bytes of the row whose address is a lane's operand `address`.

@@ -52,7 +52,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         small,
         Spec { is_rich: true, ..spec(4, Options::new(6, 2, 256, 9).tp(2), 256) },
         spec(1, Options::new(5, 4, 384, 330).sms(3), 136),
-        // Hopper multiplies these rows in pairs of blocks.
+        // Each block draws many tiles.
         spec(1, Options::new(4, 4, 1024, 1300).sms(6), 1024),
         spec(1, Options::new(16, 6, 512, 3), 256),
         spec(1, Options::new(8, 1, 256, 200).sms(2), 256),

@@ -41,6 +41,8 @@ pub struct Dispatch<'a> {
     pub(crate) slot_counts: Option<TensorView<'a>>,
     /// int32 `[capacity]`, where the fused layer keeps each row's way home.
     pub(crate) homes: Option<TensorView<'a>>,
+    /// int32 `[2]`, the counters that a layer's products need cleared.
+    pub(crate) drawn: Option<TensorView<'a>>,
     /// Those of the combine that comes next, which has checked them. They go to other nodes now.
     pub(crate) weights: Option<TensorView<'a>>,
     pub(crate) watch: Watch<'a>,
@@ -79,6 +81,7 @@ impl<'a> Dispatch<'a> {
             received: None,
             slot_counts: None,
             homes: None,
+            drawn: None,
             weights: None,
             watch: Watch::default(),
         }
@@ -223,6 +226,7 @@ impl<'a> Dispatch<'a> {
             self.expert_map.map_or(options.experts, |map| map.extents()[2]).into(),
             self.invalid_ids.into(),
             places.into(),
+            self.drawn.into(),
         ];
         let results = [
             Argument::units_of(out.view, 1),

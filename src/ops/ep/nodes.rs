@@ -152,7 +152,7 @@ impl<'a> Call<'a> {
         )
     }
 
-    /// `tokens` are the arguments of stage.cu from `x` to `places`, and `results` those of
+    /// `tokens` are the arguments of stage.cu from `x` to `drawn`, and `results` those of
     /// unpack.cu from `out` on.
     pub fn dispatch(
         &self,

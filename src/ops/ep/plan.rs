@@ -154,16 +154,6 @@ impl Planner {
         self.seat.sms.min(MAX_BLOCKS)
     }
 
-    /// Whether they are sure to run at once as pairs. Other ranks' blocks could leave only gaps.
-    pub fn fits_pairs(&self) -> bool {
-        !self.seat.shares_gpu && self.fused_blocks().is_multiple_of(2)
-    }
-
-    /// For listing: the same on a GPU that it shares.
-    pub fn sharing(&self) -> Self {
-        Self { seat: Seat { shares_gpu: true, ..self.seat }, ..self.clone() }
-    }
-
     /// Where a combine is told the runs. They come first in the scratch.
     pub(super) fn runs(&self) -> Argument {
         let span = 8 * (self.ranks() * self.local_experts()) as u64;

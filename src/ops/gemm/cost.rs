@@ -115,8 +115,7 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
         + TILE
         + sums * store
         + if tiling.split > 1 { exchange } else { 0.0 };
-    let is_routed_pair =
-        tiling.pair != Pair::None && shape.grouping == Grouping::Ends && !shape.is_part();
+    let is_routed_pair = tiling.pair != Pair::None && shape.grouping == Grouping::Ends;
     let compute = spread.waves * tile * if is_routed_pair { ROUTED_PAIR } else { 1.0 };
 
     let row_bytes = (shape.k * shape.dtype.size()) as f32;

@@ -61,12 +61,14 @@ pub struct Gemm<'a> {
     biases: [Option<TensorView<'a>>; 2],
     out: Operand<'a>,
     groups: Option<Groups<'a>>,
-    expected_rows: Option<usize>,
+    expected_rows: Option<f32>,
     /// What an enclosing op calls `a`, `b`, `up` and `out`.
     names: [&'static str; 4],
     /// Overrides the planner, to check and time each tiling.
     tiling: Option<Tiling>,
     role: Role,
+    /// One int32 that is zero, for a layer's product.
+    drawn: Option<TensorView<'a>>,
 }
 
 impl<'a> Gemm<'a> {
@@ -88,6 +90,7 @@ impl<'a> Gemm<'a> {
             names: ["a", "b", "up", "out"],
             tiling: None,
             role: Role::Whole,
+            drawn: None,
         }
     }
 
@@ -99,7 +102,7 @@ impl<'a> Gemm<'a> {
     /// How many rows a group usually has. It only guides the choice of tiles; without it, `a` is
     /// taken to be full.
     pub fn expected_rows(self, rows: usize) -> Self {
-        Self { expected_rows: Some(rows), ..self }
+        Self { expected_rows: Some(rows.max(1) as f32), ..self }
     }
 
     /// Makes it `out = activation(a × bᵀ, a × upᵀ)`. `up` has the shape and format of `b`, and both
@@ -131,8 +134,9 @@ impl<'a> Gemm<'a> {
         Self { tiling, ..self }
     }
 
-    pub(crate) fn in_role(self, role: Role) -> Self {
-        Self { role, ..self }
+    /// Makes it one of a layer's products, whose groups get `rows` on average.
+    pub(crate) fn in_layer(self, role: Role, rows: f32, drawn: TensorView<'a>) -> Self {
+        Self { role, expected_rows: Some(rows), drawn: Some(drawn), ..self }
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {

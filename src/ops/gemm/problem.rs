@@ -37,6 +37,7 @@ pub(super) struct Problem<'a> {
     pub biases: [Option<TensorView<'a>>; 2],
     /// The activation's `alpha` and `limit`.
     pub constants: [f32; 2],
+    pub drawn: Option<TensorView<'a>>,
 }
 
 impl<'a> Gemm<'a> {
@@ -151,8 +152,8 @@ impl<'a> Gemm<'a> {
             b_name,
             "is MXFP4 for FP8 activations, which needs gfx950, or sm_100a with its tcgen05 loop; use bf16 ones"
         );
-        let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows.max(1) as f32));
-        let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants })
+        let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
+        let (shape, biases, groups, drawn) = (shape.settled(), self.biases, group_info, self.drawn);
+        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants, drawn })
     }
 }

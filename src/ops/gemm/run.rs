@@ -24,7 +24,8 @@ use crate::{
 };
 
 pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<()> {
-    let Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants } = problem;
+    let Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants, drawn } =
+        problem;
     if out.values.is_empty() || shape.groups == 0 {
         return Ok(());
     }
@@ -55,8 +56,8 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
     let out_is_aligned =
         out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
-    let mut arguments = Vec::with_capacity(20);
-    let (threads, blocks, scales_are_mapped) = if shape.main_loop == MainLoop::Warp {
+    let mut arguments = Vec::with_capacity(22);
+    let (threads, blocks, of_copies) = if shape.main_loop == MainLoop::Warp {
         arguments.extend(
             [Some(a), Some(b), up.as_ref()]
                 .map(|matrix| Argument::from(matrix.map(|matrix| matrix.values.view))),
@@ -65,9 +66,10 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
             .ok_or_else(|| Error::argument("tiling", "is not offered"))?;
         (block.threads, work.sms * block.per_sm, None)
     } else {
-        let maps = tensor_maps(problem, &tiling, out_is_aligned);
+        let streams = tiling.streams_weights(shape, *rows_per_group);
+        let maps = tensor_maps(problem, &tiling, out_is_aligned, streams);
         arguments.extend(maps.map(Argument::TensorMap));
-        (tiling.threads(), work.sms, Some(maps[3].is_some()))
+        (tiling.threads(), work.sms, Some((streams, maps[3].is_some())))
     };
     arguments.extend([
         out.values.view.into(),
@@ -83,7 +85,10 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         shape.groups.into(),
         Argument::from(*m),
     ]);
-    arguments.extend(scales_are_mapped.into_iter().chain([out_is_aligned]).map(Argument::from));
+    if let Some((streams, scales_are_mapped)) = of_copies {
+        arguments.extend([Argument::from(*drawn), streams.into(), scales_are_mapped.into()]);
+    }
+    arguments.push(out_is_aligned.into());
 
     let cluster = tiling.cluster();
     let clusters = units.min(blocks / cluster).max(1);
@@ -96,6 +101,7 @@ fn tensor_maps(
     problem: &Problem<'_>,
     tiling: &Tiling,
     out_is_aligned: bool,
+    streams_weights: bool,
 ) -> [Option<TensorMap>; 5] {
     let Problem { shape, a, b, up, out, .. } = problem;
     // Each block of a pair loads half of the tile that they share.
@@ -118,20 +124,19 @@ fn tensor_maps(
             is_swizzled: false,
             ..TensorMap::new(&columns, 1, 4 * tiling.scale_rows(shape))
         });
+    // Streamed groups would lose what is read ahead before they use it.
+    let reads_ahead = !streams_weights || shape.grouping == Grouping::Dense;
     let weights = |matrix: &Matrix<'_>| match shape.is_mxfp4() {
         true => units_map(&matrix.values, tiling.columns),
-        false => load_map(matrix, tiling.columns, Pair::ShareB),
+        false => TensorMap { reads_ahead, ..load_map(matrix, tiling.columns, Pair::ShareB) },
     };
-    let maps = [
+    [
         Some(load_map(a, tiling.rows, Pair::ShareA)),
         Some(weights(b)),
         up.as_ref().map(weights),
         scales_map,
         out_map,
-    ];
-    // Groups that stream their weights read memory up to 3% faster in the smaller pieces.
-    let reads_ahead = shape.grouping == Grouping::Dense || !tiling.streams_weights(shape);
-    maps.map(|map| map.map(|map| TensorMap { reads_ahead, ..map }))
+    ]
 }
 
 /// Packed MXFP4, with a unit as a row and a slice of any matrix as a batch. A box has at most 256

@@ -24,14 +24,14 @@ impl Grouping {
     }
 }
 
-/// What a product is of its kernel.
+/// What a product is of its kernel, and of its layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Whole,
-    /// Of the fused layer, whose two products must have the same block.
-    Part {
-        may_pair: bool,
-    },
+    /// A kernel of a layer, which gives it a counter to draw its tiles from.
+    Stage,
+    /// The same within the fused layer's kernel, whose two products must have the same block.
+    Part,
 }
 
 /// All that is fixed about a product. The number of rows is not.
@@ -88,7 +88,7 @@ impl Shape {
     }
 
     pub fn is_part(&self) -> bool {
-        self.role != Role::Whole
+        self.role == Role::Part
     }
 
     pub fn is_mxfp4(&self) -> bool {

@@ -163,7 +163,8 @@ fn the_shape_of_scales_decides_what_they_cover() {
 fn weights_are_streamed_only_where_they_are_read_about_once() {
     let dense = |n, k| Shape::plain(Target::Sm90a, Target::Sm90a.main_loop(), E4m3fn, n, k);
     let experts = Shape { groups: 32, grouping: Grouping::Ends, ..dense(7168, 2048) };
-    let streams = |shape, rows| plan::choose(&shape, rows, 132).tiling.streams_weights(&shape);
+    let streams =
+        |shape, rows| plan::choose(&shape, rows, 132).tiling.streams_weights(&shape, rows);
     assert!(streams(dense(4096, 7168), 64.0) && streams(experts, 4.0));
     assert!(!streams(dense(4096, 7168), 4096.0) && !streams(experts, 128.0));
     // A gate is small, and every block reads all of it.

@@ -1,6 +1,8 @@
 //! The tilings of templates/gemm/gemm.cu, the kernel of WGMMA and tcgen05. Its static assertions are
 //! the authority on what is possible; tests compile what is offered here.
 
+use std::ops::Range;
+
 use super::{
     shape::{Grouping, Role, Shape},
     tiling::{Pair, Tiling, steps},
@@ -85,7 +87,8 @@ impl Tiling {
             && self.registers(shape) <= 200
             && stages >= 3
             && (!shape.is_part() || (self.math_groups() == 2 && self.split == 1))
-            && (shape.role != Role::Part { may_pair: false } || self.pair == Pair::None)
+            // Pairs take fixed turns, which loses more than they gain.
+            && (shape.role == Role::Whole || self.pair == Pair::None)
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)
@@ -177,7 +180,7 @@ impl Tiling {
         let notes = (4 * self.scale_rows(shape) + 16 + 4 * self.runs() * shape.matrices())
             .next_multiple_of(128)
             + 16;
-        shape.target.shared_bytes().saturating_sub(staging + row_maxima)
+        shape.target.shared_bytes().saturating_sub(staging + row_maxima + 8)
             / (self.stage_bytes(shape) + notes)
     }
 
@@ -188,17 +191,20 @@ impl Tiling {
         (self.rows / teams, power_of_two_factor(pass_bytes, 128))
     }
 
-    /// Whether the L2 cache should drop the weights first. That pays for the tiles of few rows, which
-    /// read them about once. Groups of more rows lose by it, as do weights that could have stayed.
-    pub(super) fn streams_weights(&self, shape: &Shape) -> bool {
-        let suits_few_rows = match shape.grouping {
-            Grouping::Dense => {
-                self.rows * self.columns * shape.matrices() <= 128 * 96
-                    && shape.n * shape.matrices() * shape.k * shape.dtype.size() >= 8 << 20
-            }
-            _ => self.rows <= 16,
+    /// Whether the L2 cache should drop the weights first, and so keep rows, results and code. That
+    /// saves a few microseconds where weights are read about once, but reads them a little slower.
+    pub(super) fn streams_weights(&self, shape: &Shape, rows_per_group: f32) -> bool {
+        const BYTES: Range<f32> = 8e6..512e6;
+        let matrix = shape.n * shape.matrices() * shape.k * shape.dtype.size();
+        let read = matrix as f32 * shape.groups as f32 * rows_per_group.min(1.0);
+        let has_few_rows = match shape.grouping {
+            Grouping::Dense => rows_per_group <= 128.0,
+            _ => self.rows <= 16 && rows_per_group <= 16.0,
         };
-        suits_few_rows && shape.main_loop == MainLoop::Wgmma && !shape.is_mxfp4()
+        has_few_rows
+            && BYTES.contains(&read)
+            && shape.main_loop == MainLoop::Wgmma
+            && !shape.is_mxfp4()
     }
 
     pub(super) fn tma_variant(&self, shape: &Shape) -> Variant {
@@ -208,7 +214,6 @@ impl Tiling {
             ("PAIR", self.pair.name().into()),
             ("SPLIT_K", self.split.into()),
             ("STORE_PASSES", self.store_passes.into()),
-            ("STREAMS_WEIGHTS", self.streams_weights(shape).into()),
         ];
         self.variant_of(&builtin::GEMM, shape, own)
     }

@@ -104,8 +104,7 @@ pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Resu
             arguments[index] = unused;
         }
     }
-    let cluster = first.grid.cluster.max(second.grid.cluster);
-    let grid = Grid { cluster, ..Grid::new(planner.fused_blocks(), first.grid.threads) };
+    let grid = Grid::new(planner.fused_blocks(), first.grid.threads);
     work.launch(Cow::Owned(variant), grid, arguments);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Routing, combine,
-    mlp::{Mlp, Names, Path, check_tokens},
+    mlp::{Mlp, Names, Path, Sorted, check_tokens},
     routing::Chosen,
     scatter, sort,
     workspace::Cutter,
@@ -36,6 +36,7 @@ struct Intermediates<'a> {
     chosen: Chosen<'a>,
     rows: TensorView<'a>,
     ends: TensorView<'a>,
+    drawn: TensorView<'a>,
     /// The way through the experts, and their results.
     routed: (Path<'a>, TensorView<'a>),
     shared: Option<(Path<'a>, TensorView<'a>)>,
@@ -116,7 +117,9 @@ impl<'a> Layer<'a> {
             return Ok(());
         }
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
-        sort::plan(work, ids, between.rows, between.ends, invalid_ids, Some(self.share))?;
+        let Intermediates { ends, drawn, .. } = between;
+        let layer = sort::InLayer { share: self.share, drawn };
+        sort::plan(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
 
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
             mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
@@ -124,8 +127,8 @@ impl<'a> Layer<'a> {
         let (mut path, output): (Path<'_>, _) = between.routed;
         path.input = self.experts.sorted_like(x, path.input);
         scatter::plan(work, x, Some(between.rows), path.input)?;
-        let groups = (between.ends, slots.div_ceil(self.share.1));
-        self.experts.plan_routed(work, EXPERT_NAMES, path, output, groups, Role::Whole)?;
+        let sorted = Sorted { ends, rows: slots as f32 / self.share.1 as f32, drawn };
+        self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)?;
         let shared = between.shared.map(|(_, output)| output);
         combine::plan(work, output, between.rows, weights, shared, out)
     }
@@ -167,6 +170,7 @@ impl<'a> Layer<'a> {
         let weights = cutter.dense(DType::Fp32, &[tokens, top_k])?;
         let rows = cutter.dense(DType::Int32, &[tokens, top_k])?;
         let ends = cutter.dense(DType::Int32, &[if tokens == 0 { 0 } else { experts }])?;
+        let drawn = cutter.dense(DType::Int32, &[if tokens == 0 { 0 } else { 2 }])?;
         let shared_out = cutter.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
@@ -176,6 +180,13 @@ impl<'a> Layer<'a> {
         let activations = self.experts.cut(cutter, 1, slots)?;
         let input = cutter.briefly(|cutter| self.experts.cut(cutter, 0, slots))?;
         let routed = (Path { input, hidden: activations }, cutter.matrix(results, slots, hidden)?);
-        Ok(Intermediates { chosen: Chosen { logits, ids, weights }, rows, ends, routed, shared })
+        Ok(Intermediates {
+            chosen: Chosen { logits, ids, weights },
+            rows,
+            ends,
+            drawn,
+            routed,
+            shared,
+        })
     }
 }

@@ -42,6 +42,16 @@ pub(super) struct Path<'a> {
     pub hidden: Operand<'a>,
 }
 
+/// What the routed experts' products are told of their rows.
+#[derive(Clone, Copy)]
+pub(super) struct Sorted<'a> {
+    pub ends: TensorView<'a>,
+    /// Of an expert, on average.
+    pub rows: f32,
+    /// int32 `[2]`: the counters of drawn.cuh.
+    pub drawn: TensorView<'a>,
+}
+
 impl<'a> Mlp<'a> {
     /// The three projections, with SwiGLU. They are checked when they are used.
     pub fn new(
@@ -201,24 +211,25 @@ impl<'a> Mlp<'a> {
         out: Operand<'_>,
     ) -> Result<()> {
         if x.values.dtype() == self.dtype() {
-            return self.plan(work, names, Path { input: x, ..path }, out, |product| product);
+            return self.plan(work, names, Path { input: x, ..path }, out, |product, _| product);
         }
         scatter::plan_quantize(work, x.values, path.input)?;
-        self.plan(work, names, path, out, |product| product)
+        self.plan(work, names, path, out, |product, _| product)
     }
 
-    /// The two products of routed experts, who usually get `rows` each.
+    /// The two products of routed experts.
     pub(super) fn plan_routed(
         &self,
         work: &mut Work,
         names: Names,
         path: Path<'_>,
         out: TensorView<'_>,
-        (ends, rows): (TensorView<'_>, usize),
+        Sorted { ends, rows, drawn }: Sorted<'_>,
         role: Role,
     ) -> Result<()> {
-        self.plan(work, names, path, out.into(), |it| {
-            it.grouped(Groups::Ends(ends)).expected_rows(rows).in_role(role)
+        let drawn = [drawn.slice(0, 0..1)?, drawn.slice(0, 1..2)?];
+        self.plan(work, names, path, out.into(), |it, index| {
+            it.grouped(Groups::Ends(ends)).in_layer(role, rows, drawn[index])
         })
     }
 
@@ -228,7 +239,7 @@ impl<'a> Mlp<'a> {
         [gate, up, down]: Names,
         Path { input, hidden }: Path<'b>,
         out: Operand<'b>,
-        finish: impl Fn(Gemm<'b>) -> Gemm<'b>,
+        finish: impl Fn(Gemm<'b>, usize) -> Gemm<'b>,
     ) -> Result<()>
     where
         'a: 'b,
@@ -238,8 +249,8 @@ impl<'a> Mlp<'a> {
         if let Some([gate, up, down]) = self.biases {
             (first, second) = (first.bias(gate).up_bias(up), second.bias(down));
         }
-        finish(first.named(["x", gate, up, "workspace"])).plan(work)?;
-        finish(second.named(["workspace", down, "", "out"])).plan(work)
+        finish(first.named(["x", gate, up, "workspace"]), 0).plan(work)?;
+        finish(second.named(["workspace", down, "", "out"]), 1).plan(work)
     }
 }
 

@@ -4,7 +4,7 @@ use super::{
     Layer, Routing,
     fused::{self, Notes},
     layer::{EXPERT_NAMES, SHARED_NAMES},
-    mlp::Path,
+    mlp::{Path, Sorted},
     routing::Chosen,
     workspace::Cutter,
 };
@@ -25,6 +25,7 @@ struct Intermediates<'a> {
     chosen: Chosen<'a>,
     handle: Handle<'a>,
     ends: TensorView<'a>,
+    drawn: TensorView<'a>,
     routed: Path<'a>,
     notes: Notes<'a>,
     shared: Option<(Path<'a>, TensorView<'a>)>,
@@ -140,10 +141,11 @@ impl<'a> Layer<'a> {
         let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
         (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
-        dispatch.weights = weights;
-        let rows = (tokens * planner.ranks() * top_k).div_ceil(options.experts).max(1);
+        (dispatch.weights, dispatch.drawn) = (weights, Some(between.drawn));
+        let rows = (tokens.max(1) * planner.ranks() * top_k) as f32 / options.experts as f32;
         let plan_products = |work: &mut Work, results, rows, role| {
-            self.experts.plan_routed(work, EXPERT_NAMES, path, results, (between.ends, rows), role)
+            let sorted = Sorted { ends: between.ends, rows, drawn: between.drawn };
+            self.experts.plan_routed(work, EXPERT_NAMES, path, results, sorted, role)
         };
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
         let plan_shared = |work: &mut Work| {
@@ -161,22 +163,17 @@ impl<'a> Layer<'a> {
 
         if !fused::is_chosen(planner, &self.experts, routing)? {
             dispatch.plan(work, planner)?;
-            plan_products(work, planner.area(false)?, rows, Role::Whole)?;
+            plan_products(work, planner.area(false)?, rows, Role::Stage)?;
             // Here it fills the time until the slowest rank's results are ready.
             plan_shared(work)?;
             return plan_combine(work, planner.area(false)?, false);
         }
         plan_shared(work)?;
         dispatch.homes = Some(between.notes.homes);
-        let fewer = anchors_for(rows as f32).filter(|_| work.is_listing()).map(|it| it as usize);
+        let fewer = anchors_for(rows).filter(|_| work.is_listing());
         for rows in Vec::from_iter(fewer.chain([rows])) {
             dispatch.plan(work, planner)?;
-            plan_products(
-                work,
-                fused::nowhere(planner, workspace)?,
-                rows,
-                Role::Part { may_pair: planner.fits_pairs() },
-            )?;
+            plan_products(work, fused::nowhere(planner, workspace)?, rows, Role::Part)?;
             plan_combine(work, planner.whole_area()?, true)?;
             fused::join(work, planner, between.notes)?;
         }
@@ -206,6 +203,7 @@ impl<'a> Layer<'a> {
         let places = cutter.dense(DType::Int32, &slots)?;
         let handle = Handle::new(places, cutter.dense(DType::Int64, &[count, planner.ranks()])?);
         let ends = cutter.dense(DType::Int32, &[count])?;
+        let drawn = cutter.dense(DType::Int32, &[2])?;
 
         let notes = Notes::cut(cutter, rows)?;
         let shared_out = cutter.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
@@ -222,6 +220,7 @@ impl<'a> Layer<'a> {
             chosen: Chosen { logits, ids, weights },
             handle,
             ends,
+            drawn,
             routed,
             notes,
             shared,

@@ -27,14 +27,22 @@ pub fn sort<'a>(
     Work::run(stream, |work| plan(work, ids.into(), rows.into(), ends.into(), invalid_ids, None))
 }
 
-/// With a `share`, the experts are those from its first id on, of its total.
+/// What a layer adds to a sort.
+#[derive(Clone, Copy)]
+pub(super) struct InLayer<'a> {
+    /// The experts are those from this id on, of this total.
+    pub share: (usize, usize),
+    /// Counters to clear.
+    pub drawn: TensorView<'a>,
+}
+
 pub(super) fn plan(
     work: &mut Work,
     ids: TensorView<'_>,
     rows: TensorView<'_>,
     ends: TensorView<'_>,
     invalid_ids: Option<TensorView<'_>>,
-    share: Option<(usize, usize)>,
+    layer: Option<InLayer<'_>>,
 ) -> Result<()> {
     const WARPS: usize = 8;
     let ids = work.check("ids", ids)?.of_type(&[DType::Int32, DType::Int64])?;
@@ -58,12 +66,13 @@ pub(super) fn plan(
         Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
     let settings =
         vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
-    let (first, all) = share.unwrap_or((0, experts));
+    let (first, all) = layer.map_or((0, experts), |it| it.share);
     let arguments = vec![
         ids.view.into(),
         rows.view.into(),
         ends.view.into(),
         invalid_ids.into(),
+        layer.map(|it| it.drawn).into(),
         first.into(),
         all.into(),
         slots.into(),

@@ -25,16 +25,19 @@ expert_map = "View<const int32>"
 known_ids = "int32"
 invalid_ids = "View<int32>"
 places = "View<int32>"
+drawn = "View<int32>"
 lengths = "View<int32>"
 messages = "View<uint8>"
 */
 #include "ep/send.cuh"
+#include "moe/drawn.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_stage({{arguments}}) {
   // clang-format on
   __shared__ int counted[EXPERTS + 1];
   admit_next_kernel();
   await_previous_kernel();
+  clear_drawn(drawn);
   const auto write = [&] {
     write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces, messages.data,
                    message_bytes_of(pieces));

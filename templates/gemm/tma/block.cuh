@@ -8,12 +8,11 @@ constexpr bool SWAPPED = {{SWAPPED}};
 constexpr Pair PAIR = Pair::{{PAIR}};
 constexpr int SPLIT_K = {{SPLIT_K}};
 constexpr int STORE_PASSES = {{STORE_PASSES}};
-constexpr bool STREAMS_WEIGHTS = {{STREAMS_WEIGHTS}};
 
 #include "gemm/{{target}}/math.cuh"
 // clang-format on
-#include "gemm/scheduler.cuh"
 #include "gemm/tma/loader.cuh"
+#include "gemm/tma/turns.cuh"
 
 // The last warps of a block have no role in the product.
 constexpr int FIRST_SPARE_WARP = MATH_WARPS + LOADER_WARPS + HAS_ISSUING_WARP;
@@ -21,9 +20,10 @@ constexpr int FIRST_SPARE_WARP = MATH_WARPS + LOADER_WARPS + HAS_ISSUING_WARP;
 
 // A loader warp: walks this block's tiles and feeds their stages to the math warps.
 template <class Loader, class Link>
-WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, const Loader& loader, Link& link) {
+WS_INLINE void load_tiles(Shared& shared, Scheduler scheduler, Turns<Link> turns,
+                          const Loader& loader, Link& link) {
   Ring ring;
-  for (Tile tile; scheduler.next(tile);) {
+  for (Tile tile; scheduler.next(turns, tile);) {
     if (link.may_lack_rows(tile.group)) {
       loader.prefetch_weights(tile);
       link.await_rows(tile.group);
@@ -46,11 +46,11 @@ WS_INLINE void meet_after_product() {
 template <class Link>
 WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
   // clang-format on
-  static_assert(!Link::IS_PART || (TRADES_REGISTERS && SPLIT_K == 1),
-                "a part of a kernel has two math warpgroups and no split");
+  static_assert(!Link::IS_PART || (TRADES_REGISTERS && CLUSTER == 1),
+                "a part of a kernel has two math warpgroups and no cluster");
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = from_lane(thread_index() / WARP_SIZE, 0);
-  const OperandLoader operands{a, b, up};
+  const OperandLoader operands{a, b, up, streams_weights != 0};
   const ScaleLoader scales{a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
 
   if (warp == MATH_WARPS) operands.prefetch_maps();
@@ -72,11 +72,12 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
       if (warp >= FIRST_SPARE_WARP) link.use_spare_warp(warp - FIRST_SPARE_WARP);
     } else {
       await_previous_kernel();
-      const Scheduler scheduler{groups, group_count, m, link.deal()};
+      const Scheduler scheduler{groups, group_count, m};
+      const Turns<Link> turns{shared, drawn.data};
       if (LOADS_SCALES && warp > MATH_WARPS)
-        load_tiles(shared, scheduler, scales, link);
+        load_tiles(shared, scheduler, turns, scales, link);
       else
-        load_tiles(shared, scheduler, operands, link);
+        load_tiles(shared, scheduler, turns, operands, link);
     }
     if constexpr (Link::IS_PART) {
       meet_after_product();

@@ -8,6 +8,8 @@ struct OperandLoader {
   const TensorMap& a;
   const TensorMap& b;
   const TensorMap& up;
+  // Whether the L2 cache should drop the weights first.
+  bool streams_weights;
 
   WS_INLINE void prefetch_maps() const {
     if (!elected()) return;
@@ -34,6 +36,8 @@ struct OperandLoader {
     shared.empty[ring.stage].wait(ring.parity ^ 1);
     if (elected()) {
       shared.notes[ring.stage].tile = tile;
+      const CachePolicy policy =
+          streams_weights ? CachePolicy::evict_first() : CachePolicy::evict_normal();
       Ring own = ring;
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, own.advance()) {
@@ -41,8 +45,8 @@ struct OperandLoader {
         Barrier& full = shared.full[own.stage];
         shared.empty[own.stage].wait(own.parity ^ 1);
         full.arrive_expecting(sizeof(stage.a) + MATRICES * WEIGHT_BYTES);
-        load_weights(stage.b[0], b, tile, step, full);
-        if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full);
+        load_weights(stage.b[0], b, tile, step, full, policy);
+        if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full, policy);
         load_rows<PAIR == Pair::share_a>(stage.a, a,
                                          {step * STAGE_DEPTH, tile.first_row, tile.batch()}, full);
       }
@@ -60,12 +64,12 @@ struct OperandLoader {
 
  private:
   static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
-  static_assert(!STREAMS_WEIGHTS || !IS_MXFP4, "packed weights are not streamed");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
 
   template <int ROWS>
   static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
-                                     const Tile& tile, int step, Barrier& full) {
+                                     const Tile& tile, int step, Barrier& full,
+                                     CachePolicy policy) {
     if constexpr (IS_MXFP4) {
 #pragma unroll
       for (int i = 0; i < STAGE_SLICES; ++i) {
@@ -73,14 +77,11 @@ struct OperandLoader {
         const int slice = step * STAGE_SLICES + i;
         const int unit = i == 0 || slice < PACKED_SLICES ? tile.first_column / mxfp4::UNIT_ROWS : N;
         load_box(rows[i * ROWS / STAGE_SLICES], map, {0, unit, tile.group * PACKED_SLICES + slice},
-                 full);
+                 full, policy);
       }
     } else {
       const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
-      if constexpr (STREAMS_WEIGHTS)
-        load_rows<PAIR == Pair::share_b>(rows, map, at, full, CachePolicy::evict_first());
-      else
-        load_rows<PAIR == Pair::share_b>(rows, map, at, full);
+      load_rows<PAIR == Pair::share_b>(rows, map, at, full, policy);
     }
   }
 

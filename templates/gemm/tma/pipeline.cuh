@@ -13,7 +13,10 @@ constexpr int MATH_REGISTERS = 232;
 [[maybe_unused]] constexpr int EVEN_REGISTERS = (LOADER_REGISTERS + 2 * MATH_REGISTERS) / 3;
 
 // Barriers of some of the block's threads. Teams use 1 and 2.
-enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED };
+enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, UNIT_DRAWN };
+
+// See turns.cuh.
+constexpr bool MAY_DRAW = GROUPING == Grouping::ends && CLUSTER == 1;
 
 constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
@@ -42,7 +45,7 @@ constexpr int STAGING_BYTES =
     Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
 constexpr int STAGES = lesser(
-    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
+    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - (ROW_MAXIMA + 2) * 4 -
                  static_cast<int>(sizeof(LoopState)) - (IS_SCALED ? 1024 : 0)) /
                     static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
 
@@ -54,6 +57,7 @@ struct Shared {
   uint8 staging[STAGING_BYTES];
   StageNotes notes[STAGES];
   float row_maxima[ROW_MAXIMA];
+  uint32 drawn[2];
   // The loaders fill a stage; the math warps of every block that it is copied to empty it.
   Barrier full[STAGES];
   Barrier empty[STAGES];

@@ -29,8 +29,9 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
   const Epilogue epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit};
   const Staging<TILE_M, TILE_N> staging{memory};
 
-  Scheduler scheduler{groups, group_count, m, link.deal()};
-  for (Tile tile; scheduler.next(tile);) {
+  Scheduler scheduler{groups, group_count, m};
+  FixedTurns<Link> turns;
+  for (Tile tile; scheduler.next(turns, tile);) {
     if (link.may_lack_rows(tile.group)) link.await_rows(tile.group);
     link.begin_tile(tile.group, tile.first_row, tile.rows, [] {});
     epilogue.prepare(tile);
