@@ -48,6 +48,9 @@ pub struct TensorView<'a> {
     memory: PhantomData<&'a ()>,
 }
 
+/// Equal for views of the same elements in the same arrangement.
+pub(crate) type Identity = (DeviceId, u64, DType, usize, [[usize; MAX_RANK]; 2]);
+
 impl<'a> TensorView<'a> {
     /// The caller vouches for the memory. Without `strides` the view is row-major and dense.
     pub(crate) fn new(
@@ -75,6 +78,11 @@ impl<'a> TensorView<'a> {
             "{shape:?} with these strides passes the end of the address space"
         );
         Ok(Self { device, address, dtype, rank, extents, steps, memory: PhantomData })
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        let Self { device, address, dtype, rank, extents, steps, memory: _ } = *self;
+        (device, address, dtype, rank, [extents, steps])
     }
 
     /// Where its first element lies on the device.

@@ -5,7 +5,7 @@ use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
     Object, launch,
-    tensor::{Options, operand, stream, stream_with, view},
+    tensor::{Options, leading_operand, operand, stream, view},
 };
 
 /// A name, or the `alpha` and `limit` of the clamped form.
@@ -42,8 +42,8 @@ pub fn gemm<'py>(
     expected_rows: Option<usize>,
     options: Options,
 ) -> PyResult<()> {
-    let stream = stream_with("a", a, options)?;
-    let mut gemm = Gemm::new(operand("a", a)?, operand("b", b)?, operand("out", out)?);
+    let (py, (a, stream)) = (a.py(), leading_operand("a", a, options)?);
+    let mut gemm = Gemm::new(a, operand("b", b)?, operand("out", out)?);
     let (up, curve, bias, up_bias) = &epilogue;
     match (up, activation(curve)?) {
         (Some(up), activation) => gemm = gemm.gated(operand("up", up)?, activation),
@@ -70,7 +70,7 @@ pub fn gemm<'py>(
             ));
         }
     };
-    launch(a.py(), || gemm.run(&stream))
+    launch(py, || gemm.run(&stream))
 }
 
 #[pyfunction]

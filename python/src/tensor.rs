@@ -111,7 +111,15 @@ pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand
         return weights(view(name, &data)?, n, k).map_err(to_python);
     }
     let (values, scales) = split(name, operand)?;
-    let values = view(name, &values)?;
+    with_scales(name, view(name, &values)?, scales)
+}
+
+#[inline(always)]
+fn with_scales<'py>(
+    name: &str,
+    values: TensorView<'py>,
+    scales: Option<Bound<'py, PyAny>>,
+) -> PyResult<Operand<'py>> {
     let Some(scales) = scales else { return Ok(values.into()) };
     // The name is only spelt out on failure, to keep formatting off the hot path.
     let scales = view(name, &scales).or_else(|_| view(&format!("scales of {name}"), &scales))?;
@@ -121,11 +129,19 @@ pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand
 /// The framework's current stream on the device of `operand`.
 pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyResult<Stream> {
     let (tensor, _) = split(name, operand)?;
-    let (kind, ordinal, device) = with_layout(name, &tensor, |layout| {
-        Ok((layout.kind, layout.ordinal, layout.device(name)?))
-    })?;
+    let place = with_layout(name, &tensor, |layout| Ok((layout.kind, layout.ordinal)))?;
+    stream_at(name, &tensor, place, sms)
+}
+
+fn stream_at(
+    name: &str,
+    tensor: &Bound<'_, PyAny>,
+    (kind, ordinal): (i32, u32),
+    sms: Option<usize>,
+) -> PyResult<Stream> {
+    let device = devices::at(name, kind, ordinal)?;
     let handle =
-        if devices::has_streams(kind) { current_stream(&tensor, kind, ordinal)? } else { 0 };
+        if devices::has_streams(kind) { current_stream(tensor, kind, ordinal)? } else { 0 };
     // SAFETY: it is this device's current stream, which the framework keeps through the call.
     let mut stream = unsafe { Stream::from_raw(device, handle) };
     sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
@@ -139,6 +155,20 @@ pub fn stream_with(name: &str, operand: &Bound<'_, PyAny>, options: Options) -> 
     let mut stream = stream(name, operand, options.0)?;
     stream.set_batch_invariant(options.1);
     Ok(stream)
+}
+
+/// A call's first operand and its stream, from one reading of the tensor.
+pub fn leading_operand<'py>(
+    name: &str,
+    operand: &Bound<'py, PyAny>,
+    options: Options,
+) -> PyResult<(Operand<'py>, Stream)> {
+    let (values, scales) = split(name, operand)?;
+    let (view, place) =
+        with_layout(name, &values, |it| Ok((it.view(name)?, (it.kind, it.ordinal))))?;
+    let mut stream = stream_at(name, &values, place, options.0)?;
+    stream.set_batch_invariant(options.1);
+    Ok((with_scales(name, view, scales)?, stream))
 }
 
 /// Whether the device of `tensor` multiplies e4m3fnuz.

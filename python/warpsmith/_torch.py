@@ -56,7 +56,8 @@ def is_compiling() -> bool:
 
 def calls() -> Any:
     """The native functions; or, under torch.compile, PyTorch ops that take the same arguments."""
-    if not is_compiling():
+    # Every call comes through here, so `is_compiling` is spelt out.
+    if "torch" not in sys.modules or not sys.modules["torch"].compiler.is_compiling():
         return _native
     from . import _ops
 

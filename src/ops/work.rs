@@ -99,6 +99,10 @@ impl Work {
         }
     }
 
+    pub(super) fn device(&self) -> DeviceId {
+        self.device
+    }
+
     /// What the tensor cores multiply.
     pub(super) fn operand_types(&self) -> [DType; 3] {
         [DType::Bf16, DType::Fp16, self.target.fp8()]

@@ -4,6 +4,7 @@ pub(crate) mod activation;
 mod cost;
 pub(crate) mod plan;
 mod problem;
+mod recent;
 mod run;
 pub(crate) mod shape;
 #[cfg(test)]
@@ -123,7 +124,7 @@ impl<'a> Gemm<'a> {
 
     /// Puts the product on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
-        Work::run(stream, |work| self.plan(work))
+        Work::run(stream, |work| recent::plan(self, work))
     }
 
     pub(crate) fn named(self, names: [&'static str; 4]) -> Self {

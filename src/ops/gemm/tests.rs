@@ -13,6 +13,7 @@ use crate::{
     device::Argument,
     ops::{Scaling, Work},
     runtime::Step,
+    target::MainLoop,
     testing::{assert_refused, imaginary, strided},
     view::DeviceId,
 };
@@ -169,6 +170,57 @@ fn weights_are_streamed_only_where_they_are_read_about_once() {
     assert!(!streams(dense(4096, 7168), 4096.0) && !streams(experts, 128.0));
     // A gate is small, and every block reads all of it.
     assert!(!streams(dense(256, 7168), 64.0));
+}
+
+#[test]
+fn a_remembered_product_is_planned_as_a_new_one() {
+    let fp8 = |shape: &[usize], scales: &[usize]| {
+        Operand::scaled(imaginary(E4m3fn, shape), imaginary(Fp32, scales))
+    };
+    let (a, b, up) =
+        (fp8(&[64, 2048], &[64, 16]), fp8(&[256, 2048], &[2, 16]), fp8(&[256, 2048], &[2, 16]));
+    let (out, bias) = (imaginary(Bf16, &[64, 256]), imaginary(Fp32, &[256]));
+    let (experts, groups) = (fp8(&[64, 256, 2048], &[64]), imaginary(Int32, &[64]));
+    let (plain, grouped) =
+        (Gemm::new(a, b, out), |groups| Gemm::new(a, experts, out).grouped(groups));
+    let limited = |limit| plain.gated(up, Activation::LimitedSilu { limit });
+    // Each differs from another in one thing.
+    let products = [
+        plain,
+        Gemm::new(a, up, out),
+        Gemm::new(a, Operand { scales: up.scales, ..b }, out),
+        Gemm::new(a, b, imaginary(Bf16, &[256, 64]).transposed()),
+        Gemm::new(a, b, out.slice(0, 0..32).unwrap()),
+        plain.bias(bias),
+        plain.up_bias(bias),
+        plain.gated(up, Activation::Silu),
+        plain.gated(up, Activation::Gelu),
+        limited(1.0),
+        limited(2.0),
+        limited(-1.0),
+        grouped(Groups::Ends(groups)),
+        grouped(Groups::RowIds(groups)),
+        grouped(Groups::Counts(groups)),
+        Gemm::new(a, fp8(&[1, 256, 2048], &[1]), out).grouped(Groups::RowIds(groups)),
+    ];
+    let rng = &mut fastrand::Rng::with_seed(0);
+    // More than are remembered.
+    for _ in 0..6000 {
+        let gemm = products[rng.usize(..products.len())].expected_rows(1 << rng.u32(..8));
+        let (sms, is_batch_invariant) = (8 << rng.u32(..5), rng.bool());
+        let main_loop = [MainLoop::Wgmma, MainLoop::Warp][rng.usize(..2)];
+        let [new, remembered] = [Gemm::plan, super::recent::plan].map(|plan| {
+            let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
+            (work.is_batch_invariant, work.main_loop) = (is_batch_invariant, main_loop);
+            let planned = plan(&gemm, &mut work).map_err(|error| error.to_string());
+            let launch = |step| match step {
+                Step::Launch(it) => (it.variant, it.grid, it.arguments),
+                other => panic!("{other:?}"),
+            };
+            planned.map(|()| Vec::from_iter(work.steps.into_iter().map(launch)))
+        });
+        assert_eq!(new, remembered);
+    }
 }
 
 fn any_shape() -> impl Strategy<Value = Shape> {

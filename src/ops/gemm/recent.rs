@@ -1,0 +1,110 @@
+//! Remembers the launches of a thread's recent products. An eager model repeats the same few calls
+//! on the same memory, and checking and planning one takes a fifth of its host time.
+
+use std::cell::RefCell;
+
+use foldhash::HashMap;
+
+use super::{Gemm, Groups, activation::Curve};
+use crate::{
+    Operand, Result, Target, TensorView,
+    ops::Work,
+    runtime::{Launch, Step},
+    target::MainLoop,
+    view::{DeviceId, Identity},
+};
+
+/// About 5 MB. All are forgotten when one more comes.
+const CAPACITY: usize = 1024;
+
+/// All that a plan depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    machine: (DeviceId, Target, MainLoop, usize, bool),
+    activation: (Curve, [u32; 2]),
+    expected_rows: Option<u32>,
+    /// A bit for each tensor that a product can have, and then those that this one has.
+    present: u32,
+    tensors: Vec<Identity>,
+}
+
+impl Key {
+    /// `None` for a product that is not worth remembering.
+    fn of(gemm: &Gemm<'_>, work: &Work) -> Option<Self> {
+        // Only messages use the names, and only layers set a role and a counter.
+        let Gemm {
+            a,
+            b,
+            up,
+            activation,
+            biases,
+            out,
+            groups,
+            expected_rows,
+            names: _,
+            tiling: None,
+            role: _,
+            drawn: None,
+        } = gemm
+        else {
+            return None;
+        };
+        let (mut present, mut tensors) = (0, Vec::with_capacity(8));
+        let mut add = |tensor: Option<&TensorView<'_>>| {
+            present = present << 1 | u32::from(tensor.is_some());
+            tensors.extend(tensor.map(TensorView::identity));
+        };
+        for operand in [Some(a), Some(b), up.as_ref(), Some(out)] {
+            add(operand.map(|Operand { values, scales: _, packed: _ }| values));
+            add(operand.and_then(|operand| operand.scales.as_ref()));
+            add(operand.and_then(|operand| operand.packed.as_ref()));
+        }
+        biases.iter().for_each(|bias| add(bias.as_ref()));
+        let groups = match groups {
+            None => [None; 3],
+            Some(Groups::Ends(ends)) => [Some(ends), None, None],
+            Some(Groups::RowIds(ids)) => [None, Some(ids), None],
+            Some(Groups::Counts(counts)) => [None, None, Some(counts)],
+        };
+        groups.into_iter().for_each(add);
+        let (curve, constants) = activation.check().ok()?;
+        Some(Self {
+            machine: (
+                work.device(),
+                work.target,
+                work.main_loop,
+                work.sms,
+                work.is_batch_invariant,
+            ),
+            activation: (curve, constants.map(f32::to_bits)),
+            expected_rows: expected_rows.map(f32::to_bits),
+            present,
+            tensors,
+        })
+    }
+}
+
+thread_local! {
+    static RECENT: RefCell<HashMap<Key, Launch>> = RefCell::default();
+}
+
+/// As `Gemm::plan`, into an empty `work`.
+pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
+    let Some(key) = Key::of(gemm, work) else { return gemm.plan(work) };
+    // A thread that is ending has no memory.
+    if let Ok(Some(launch)) = RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
+        work.steps.push(Step::Launch(launch));
+        return Ok(());
+    }
+    gemm.plan(work)?;
+    if let ([Step::Launch(launch)], false) = (&work.steps[..], work.has_scaled_product) {
+        let _ = RECENT.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            if recent.len() == CAPACITY {
+                recent.clear();
+            }
+            recent.insert(key, launch.clone());
+        });
+    }
+    Ok(())
+}
