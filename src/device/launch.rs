@@ -103,8 +103,6 @@ pub(crate) struct TensorMap {
     pub box_rows: usize,
     /// In shared memory, by a pattern as wide as a box row, which is then 32, 64 or 128 bytes.
     pub is_swizzled: bool,
-    /// Whether a miss in the L2 cache fetches 256 bytes, and not 128.
-    pub reads_ahead: bool,
 }
 
 impl TensorMap {
@@ -123,7 +121,6 @@ impl TensorMap {
             box_row_bytes,
             box_rows,
             is_swizzled: true,
-            reads_ahead: true,
         }
     }
 }

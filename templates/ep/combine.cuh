@@ -46,6 +46,14 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     if (narrow_weights.data) slot.narrow_weight = narrow_weights(token, index);
     return slot;
   };
+  // A lane asks for one cache line. Home rows follow each other, whatever the slots hold.
+  const auto prefetch_rows = [&](uint32 item) {
+    constexpr int LINE = 128 / sizeof(Element), LINES = WARP_SIZE * WIDTH / LINE;
+    const int token = item / CHUNKS, row = lane_index() / LINES;
+    const int column = (item % CHUNKS * LINES + lane_index() % LINES) * LINE;
+    if (token < tokens && row < TOP_K * TP && column < HIDDEN)
+      prefetch_far(row_of(area, rank, home_row(token, 0, 0) + row) + column);
+  };
   Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
   if (!call.await_arrivals(roll, absent, masked, waited)) return;
 #pragma unroll 1
@@ -57,7 +65,10 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     const int place = slot.place;
     const uint32 expert = expert_at(place);
     const float weight = narrow_weights.data ? widen(slot.narrow_weight) : slot.weight;
-    if constexpr (IS_SENT) next = slot_of(item + warp_count());
+    if constexpr (IS_SENT) {
+      next = slot_of(item + warp_count());
+      prefetch_rows(item + warp_count());
+    }
     float sums[WIDTH] = {};
 #pragma unroll 1
     for (int shard = 0; shard < TP; ++shard) {

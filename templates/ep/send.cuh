@@ -9,26 +9,41 @@ struct Choices {
   View<const int32> map;
   int known_ids;
 
-  WS_INLINE int operator()(int token, int slot) const {
-    const int id = read_index(&ids(token, slot), are_wide);
-    if (id < 0 || id >= known_ids) return id == -1 ? -1 : -2;
-    const int expert = map.data ? map(id) : id;
-    return expert < EXPERTS ? expert : -2;
+  // Those at `id_of(i)`. Each step is taken for all of them, so that their loads travel together.
+  template <int COUNT, class IdOf>
+  WS_INLINE void read(int* experts, IdOf id_of) const {
+    if (are_wide) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        const int64 id = *reinterpret_cast<const int64*>(id_of(i));
+        experts[i] = id == static_cast<int>(id) ? id : -2;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) experts[i] = *id_of(i);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) experts[i] = experts[i] < known_ids ? experts[i] : -2;
+    if (map.data) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) experts[i] = experts[i] >= 0 ? map(experts[i]) : experts[i];
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) experts[i] = experts[i] < EXPERTS ? experts[i] : -2;
   }
 };
 
 // Adds the rows of the first `tokens` to `lengths`. An expert that a token repeats gets one.
 WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
+  // The loads of a long list would not fit the registers all at once.
+  constexpr int BATCH = lesser(8, TOP_K);
 #pragma unroll 1
   for (int token = thread_index(); token < tokens; token += thread_count()) {
-    // Loads are this far ahead of their use. All of a long list would not fit the registers.
-    constexpr int AHEAD = 8;
-    int experts[TOP_K];
-#pragma unroll
-    for (int slot = 0; slot < lesser(AHEAD, TOP_K); ++slot) experts[slot] = choices(token, slot);
+    int experts[ceil_div(TOP_K, BATCH) * BATCH];
 #pragma unroll
     for (int slot = 0; slot < TOP_K; ++slot) {
-      if (slot + AHEAD < TOP_K) experts[slot + AHEAD] = choices(token, slot + AHEAD);
+      const auto id_of = [&](int i) { return &choices.ids(token, lesser(slot + i, TOP_K - 1)); };
+      if (slot % BATCH == 0) choices.read<BATCH>(experts + slot, id_of);
       bool is_new = experts[slot] >= 0;
 #pragma unroll
       for (int earlier = 0; earlier < slot; ++earlier) is_new &= experts[earlier] != experts[slot];
@@ -47,12 +62,12 @@ WS_INLINE void place_slots(const Choices& choices, int first, int end, int* leng
 #pragma unroll 1
   for (; first < end; first += AHEAD) {
     int experts[AHEAD];
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i)
-      experts[i] = slot < TOP_K && first + i < end ? choices(first + i, slot) : -1;
+    choices.read<AHEAD>(experts, [&](int i) {
+      return &choices.ids(lesser(first + i, end - 1), lesser(slot, TOP_K - 1));
+    });
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      const int token = first + i, expert = experts[i];
+      const int token = first + i, expert = slot < TOP_K && token < end ? experts[i] : -1;
       bool is_new = expert >= 0;
 #pragma unroll
       for (int earlier = 0; earlier < TOP_K - 1; ++earlier)

@@ -60,6 +60,7 @@ WS_INLINE void sync_block() {
 WS_INLINE void await_previous_kernel() {}
 WS_INLINE void admit_next_kernel() {}
 WS_INLINE void prefetch(const void*) {}
+WS_INLINE void prefetch_far(const void*) {}
 
 WS_INLINE void count_one(int* counter) {
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);

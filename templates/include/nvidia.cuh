@@ -81,6 +81,9 @@ WS_INLINE void admit_next_kernel() {
 
 WS_INLINE void prefetch(const void* global) { asm volatile("prefetch.L1 [%0];" ::"l"(global)); }
 
+// The same into the L2 cache.
+WS_INLINE void prefetch_far(const void* global) { asm volatile("prefetch.L2 [%0];" ::"l"(global)); }
+
 // Only for counting: the order of additions cannot change an integer sum.
 WS_INLINE void count_one(int* counter) {
   asm volatile("red.relaxed.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");

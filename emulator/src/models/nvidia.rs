@@ -112,6 +112,7 @@ pub fn find(opcode: &str) -> Option<Model> {
         "griddepcontrol.wait"
         | "griddepcontrol.launch_dependents"
         | "prefetch.L1"
+        | "prefetch.L2"
         | "prefetch.tensormap"
         | "cp.async.bulk.prefetch.tensor.3d.L2.global"
         | "fence.proxy.async.shared::cta"

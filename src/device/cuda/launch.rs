@@ -103,10 +103,6 @@ unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
         64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
-    let promotion = match map.reads_ahead {
-        true => CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        false => CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    };
     let box_extents = [(map.box_row_bytes / map.element_bytes) as u32, map.box_rows as u32, 1];
     // SAFETY: the arrays have the lengths that a rank of 3 asks for. The tensor is not touched.
     unsafe {
@@ -121,7 +117,7 @@ unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
             [1u32; 3].as_ptr(),
             CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            promotion,
+            CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         ))
     }
