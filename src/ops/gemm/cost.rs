@@ -27,17 +27,18 @@ const PROMOTE: f32 = 0.14;
 const PROMOTE_ALONE: f32 = 0.5;
 /// Reading and applying a block scale of one run of columns, or of one row of a swapped tile.
 const RUN_SCALE: f32 = 3.1;
-const ROW_SCALE: f32 = 0.48;
+const ROW_SCALE: f32 = 0.7;
 /// Issuing the copies of a stage, however small: without scales, and with them.
 const ISSUE: f32 = 110.0;
-const ISSUE_FP8: f32 = 150.0;
+const ISSUE_FP8: f32 = 120.0;
 /// A byte of a stage entering an SM, and one more for each row that lies outside `a`.
-const FEED: f32 = 0.0044;
-const MISSING_ROW: f32 = 1.0;
+const FEED: f32 = 0.0089;
+const MISSING_ROW: f32 = 1.1;
 /// Contention for the L2 cache when all SMs are busy, for each byte of `a` or `b` that one loads.
-const L2_A: f32 = 0.0011;
-const L2_B: f32 = 0.002;
-/// A stage of the other main loops, for each sum of the tile.
+const L2_A: f32 = 0.00097;
+const L2_B: f32 = 0.004;
+/// A stage of the other main loops, for each of its bytes and for each sum of the tile.
+const OTHER_FEED: f32 = 0.0044;
 const WARP_CELL: f32 = 0.028;
 const TCGEN05_CELL: f32 = 0.01;
 /// Finishing a tile; then for each sum of a thread, by how it is stored.
@@ -46,25 +47,27 @@ const STORE: f32 = 4.8;
 const STORE_SWAPPED: f32 = 12.0;
 const SECOND_PASS: f32 = 2.9;
 /// Adding up a split tile; then for each of its sums, and for each further block.
-const EXCHANGE: f32 = 1400.0;
-const EXCHANGE_SUM: f32 = 0.15;
-const EXCHANGE_BLOCK: f32 = 210.0;
+const EXCHANGE: f32 = 1600.0;
+const EXCHANGE_SUM: f32 = 0.26;
+const EXCHANGE_BLOCK: f32 = 280.0;
 /// A byte of device memory.
 const MEMORY: f32 = 0.00033;
 /// Memory is slower by these shares when SMs are idle, and when several tiles read the same weights.
-const STARVED: f32 = 0.31;
+const STARVED: f32 = 0.23;
 const READ_AGAIN: f32 = 0.18;
 /// Over many groups, blocks that share operands drift apart. This share of all that they load then
 /// comes from memory again.
 const DRIFT: f32 = 0.1;
+/// Groups end with a ragged round of tiles, which loses this share of a round's time in memory.
+const LAST_ROUND: f32 = 0.03;
 /// Over groups of uneven sizes, pairs are this much slower than their loads suggest.
 const ROUTED_PAIR: f32 = 1.03;
 /// The share of the work that shows even behind slow memory. It keeps padding from looking free.
-const UNHIDDEN: f32 = 0.03;
+const UNHIDDEN: f32 = 0.048;
 /// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
 const LAUNCH: f32 = 1100.0;
-const CLUSTER: f32 = 210.0;
-const TAIL: f32 = 5.3;
+const CLUSTER: f32 = 220.0;
+const TAIL: f32 = 6.4;
 
 /// How the rows of a product fall into tiles.
 struct Spread {
@@ -131,14 +134,14 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let ratio = compute.min(memory) / compute.max(memory);
     let fourth = (ratio * ratio) * (ratio * ratio);
     let both = compute.max(memory) * (1.0 + fourth * fourth).sqrt().sqrt().sqrt();
-    let loaded = spread.waves
-        * sms as f32
-        * spread.fill
-        * (steps(shape).div_ceil(tiling.split) * tiling.stage_bytes(shape)) as f32;
+    let round = (sms * steps(shape).div_ceil(tiling.split) * tiling.stage_bytes(shape)) as f32;
+    let loaded = spread.waves * spread.fill * round;
+    let ends_raggedly = shape.grouping != Grouping::Dense && spread.waves > 1.0;
+    let last_round = if ends_raggedly { tiling.split as f32 * round } else { 0.0 };
     let sharing =
         if shape.grouping == Grouping::Ends { (spread.row_units - 1.0).min(1.0) } else { 0.0 };
     both + UNHIDDEN * compute
-        + DRIFT * sharing * loaded * MEMORY
+        + (DRIFT * sharing * loaded + LAST_ROUND * last_round) * MEMORY
         + LAUNCH
         + TAIL * sums
         + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
@@ -149,7 +152,7 @@ fn stage(shape: &Shape, tiling: &Tiling, rows_per_group: f32, spread: &Spread) -
     if shape.main_loop != MainLoop::Wgmma {
         let cells = (tiling.rows * tiling.columns * shape.matrices()) as f32;
         let cell = if shape.main_loop == MainLoop::Warp { WARP_CELL } else { TCGEN05_CELL };
-        return cell * cells + FEED * tiling.stage_bytes(shape) as f32;
+        return cell * cells + OTHER_FEED * tiling.stage_bytes(shape) as f32;
     }
     let (sums, width) = (tiling.sums(shape) as f32, tiling.mma_width(shape) as f32);
     let parts = 2.0 * sums / width;
