@@ -91,7 +91,7 @@ impl RawSymmetric {
 }
 
 /// A tensor that the copy engine moves in boxes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TensorMap {
     pub address: u64,
     pub element_bytes: usize,

@@ -194,12 +194,6 @@ struct CachePolicy {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
     return {bits};
   }
-
-  static WS_INLINE CachePolicy evict_normal() {
-    uint64 bits;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-    return {bits};
-  }
 };
 
 WS_INLINE void load_box(void* shared, const TensorMap& map, Coordinates at, Barrier& done,

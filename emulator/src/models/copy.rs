@@ -29,8 +29,7 @@ pub fn find(opcode: &str) -> Option<Model> {
         "cp.async.wait_group" => await_groups,
         "cp.async.mbarrier.arrive.noinc.shared::cta.b64" => arrive_after_pieces,
         // A cache policy changes no value, and is a copy's last operand.
-        "createpolicy.fractional.L2::evict_first.b64"
-        | "createpolicy.fractional.L2::evict_normal.b64" => |_, f| {
+        "createpolicy.fractional.L2::evict_first.b64" => |_, f| {
             f.set_u64(0, 0);
             Ok(Flow::Continue)
         },

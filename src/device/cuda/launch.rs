@@ -1,7 +1,9 @@
 //! Hands a launch to the CUDA driver: tensor maps, clusters and overlap with the previous kernel.
 
 use std::{
+    cell::RefCell,
     ffi::c_void,
+    hash::BuildHasher,
     mem::{self, MaybeUninit},
     ptr,
 };
@@ -44,13 +46,8 @@ pub(super) unsafe fn launch(
                     "arguments",
                     "may hold {MAX_TENSOR_MAPS} tensor maps"
                 );
-                let encoded =
-                    free_maps.next().map_or(ptr::null_mut(), |free| free.write(UNUSED_MAP));
-                if let Some(map) = map {
-                    // SAFETY: `encoded` points into `maps`.
-                    unsafe { encode(map, encoded)? };
-                }
-                encoded.cast()
+                let encoded = map.as_ref().map_or(Ok(UNUSED_MAP), encoded)?;
+                free_maps.next().map_or(ptr::null_mut(), |free| free.write(encoded)).cast()
             }
             plain => plain.pointer().unwrap_or(ptr::null_mut()),
         };
@@ -88,9 +85,22 @@ pub(super) unsafe fn launch(
     }
 }
 
-/// # Safety
-/// `encoded` is valid for writing.
-unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
+/// An encoding depends on nothing but the map, so each thread keeps some recent ones.
+fn encoded(map: &TensorMap) -> Result<CUtensorMap> {
+    const PLACES: usize = 1024;
+    thread_local! {
+        static RECENT: RefCell<Vec<Option<(TensorMap, CUtensorMap)>>> =
+            RefCell::new(vec![None; PLACES]);
+    }
+    let place = foldhash::fast::FixedState::default().hash_one(map) as usize % PLACES;
+    let recall = |recent: &RefCell<Vec<_>>| match &mut recent.borrow_mut()[place] {
+        Some((known, encoded)) if known == map => Ok(*encoded),
+        other => Ok(other.insert((*map, encode(map)?)).1),
+    };
+    RECENT.try_with(recall).unwrap_or_else(|_| encode(map))
+}
+
+fn encode(map: &TensorMap) -> Result<CUtensorMap> {
     // Copies only move bits, so the element's size is all that matters.
     let element = match map.element_bytes {
         1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -104,10 +114,11 @@ unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
     let box_extents = [(map.box_row_bytes / map.element_bytes) as u32, map.box_rows as u32, 1];
+    let mut encoded = UNUSED_MAP;
     // SAFETY: the arrays have the lengths that a rank of 3 asks for. The tensor is not touched.
     unsafe {
         call!(cuTensorMapEncodeTiled(
-            encoded,
+            &mut encoded,
             element,
             3,
             map.address as *mut c_void,
@@ -119,6 +130,7 @@ unsafe fn encode(map: &TensorMap, encoded: *mut CUtensorMap) -> Result<()> {
             swizzle,
             CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        ))
-    }
+        ))?
+    };
+    Ok(encoded)
 }

@@ -67,7 +67,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         (block.threads, work.sms * block.per_sm, None)
     } else {
         let streams = tiling.streams_weights(shape, *rows_per_group);
-        let maps = tensor_maps(problem, &tiling, out_is_aligned, streams);
+        let maps = tensor_maps(problem, &tiling, out_is_aligned);
         arguments.extend(maps.map(Argument::TensorMap));
         (tiling.threads(), work.sms, Some((streams, maps[3].is_some())))
     };
@@ -101,7 +101,6 @@ fn tensor_maps(
     problem: &Problem<'_>,
     tiling: &Tiling,
     out_is_aligned: bool,
-    streams_weights: bool,
 ) -> [Option<TensorMap>; 5] {
     let Problem { shape, a, b, up, out, .. } = problem;
     // Each block of a pair loads half of the tile that they share.
@@ -124,11 +123,9 @@ fn tensor_maps(
             is_swizzled: false,
             ..TensorMap::new(&columns, 1, 4 * tiling.scale_rows(shape))
         });
-    // Streamed groups would lose what is read ahead before they use it.
-    let reads_ahead = !streams_weights || shape.grouping == Grouping::Dense;
     let weights = |matrix: &Matrix<'_>| match shape.is_mxfp4() {
         true => units_map(&matrix.values, tiling.columns),
-        false => TensorMap { reads_ahead, ..load_map(matrix, tiling.columns, Pair::ShareB) },
+        false => load_map(matrix, tiling.columns, Pair::ShareB),
     };
     [
         Some(load_map(a, tiling.rows, Pair::ShareA)),
@@ -151,7 +148,6 @@ fn units_map(packed: &TensorView<'_>, tile_columns: usize) -> TensorMap {
         box_row_bytes: UNIT_BYTES,
         box_rows: tile_columns / UNIT_ROWS,
         is_swizzled: false,
-        reads_ahead: true,
     }
 }
 

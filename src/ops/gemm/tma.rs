@@ -194,11 +194,11 @@ impl Tiling {
     /// Whether the L2 cache should drop the weights first, and so keep rows, results and code. That
     /// saves a few microseconds where weights are read about once, but reads them a little slower.
     pub(super) fn streams_weights(&self, shape: &Shape, rows_per_group: f32) -> bool {
-        const BYTES: Range<f32> = 8e6..512e6;
+        const BYTES: Range<f32> = 8e6..1e9;
         let matrix = shape.n * shape.matrices() * shape.k * shape.dtype.size();
         let read = matrix as f32 * shape.groups as f32 * rows_per_group.min(1.0);
         let has_few_rows = match shape.grouping {
-            Grouping::Dense => rows_per_group <= 128.0,
+            Grouping::Dense => rows_per_group <= 256.0,
             _ => self.rows <= 16 && rows_per_group <= 16.0,
         };
         has_few_rows

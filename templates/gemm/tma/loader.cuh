@@ -18,11 +18,11 @@ struct OperandLoader {
     if constexpr (GATED) prefetch_map(up);
   }
 
-  // Keeps the memory busy while a tile's rows are on their way.
+  // Keeps the memory busy while a tile's rows are on their way. More would delay the rows.
   WS_INLINE void prefetch_weights(const Tile& tile) const {
     if (!IS_MXFP4 && elected()) {
 #pragma unroll 1
-      for (int step = 0; step < lesser(STEPS, STAGES); ++step) {
+      for (int step = 0; step < lesser(STEPS, 3); ++step) {
         const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
         prefetch_box(b, at);
         if constexpr (GATED) prefetch_box(up, at);
@@ -36,8 +36,6 @@ struct OperandLoader {
     shared.empty[ring.stage].wait(ring.parity ^ 1);
     if (elected()) {
       shared.notes[ring.stage].tile = tile;
-      const CachePolicy policy =
-          streams_weights ? CachePolicy::evict_first() : CachePolicy::evict_normal();
       Ring own = ring;
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, own.advance()) {
@@ -45,8 +43,11 @@ struct OperandLoader {
         Barrier& full = shared.full[own.stage];
         shared.empty[own.stage].wait(own.parity ^ 1);
         full.arrive_expecting(sizeof(stage.a) + MATRICES * WEIGHT_BYTES);
-        load_weights(stage.b[0], b, tile, step, full, policy);
-        if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full, policy);
+        // Even the hint to keep them as usual would slow the reading of weights.
+        if (streams_weights)
+          load_matrices(stage, tile, step, full, CachePolicy::evict_first());
+        else
+          load_matrices(stage, tile, step, full);
         load_rows<PAIR == Pair::share_a>(stage.a, a,
                                          {step * STAGE_DEPTH, tile.first_row, tile.batch()}, full);
       }
@@ -66,10 +67,16 @@ struct OperandLoader {
   static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
 
-  template <int ROWS>
+  template <class... Policy>
+  WS_INLINE void load_matrices(Stage& stage, const Tile& tile, int step, Barrier& full,
+                               Policy... policy) const {
+    load_weights(stage.b[0], b, tile, step, full, policy...);
+    if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full, policy...);
+  }
+
+  template <int ROWS, class... Policy>
   static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
-                                     const Tile& tile, int step, Barrier& full,
-                                     CachePolicy policy) {
+                                     const Tile& tile, int step, Barrier& full, Policy... policy) {
     if constexpr (IS_MXFP4) {
 #pragma unroll
       for (int i = 0; i < STAGE_SLICES; ++i) {
@@ -77,11 +84,11 @@ struct OperandLoader {
         const int slice = step * STAGE_SLICES + i;
         const int unit = i == 0 || slice < PACKED_SLICES ? tile.first_column / mxfp4::UNIT_ROWS : N;
         load_box(rows[i * ROWS / STAGE_SLICES], map, {0, unit, tile.group * PACKED_SLICES + slice},
-                 full, policy);
+                 full, policy...);
       }
     } else {
       const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
-      load_rows<PAIR == Pair::share_b>(rows, map, at, full, policy);
+      load_rows<PAIR == Pair::share_b>(rows, map, at, full, policy...);
     }
   }
 
