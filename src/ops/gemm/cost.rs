@@ -5,7 +5,7 @@
 //! rows a group, with WGMMA. The other main loops borrow them, with a rougher time for a stage.
 
 use super::{
-    shape::{Grouping, Shape},
+    shape::{Grouping, Role, Shape},
     tiling::{Pair, STAGE_ROW_BYTES, Tiling, steps},
 };
 use crate::target::MainLoop;
@@ -55,13 +55,13 @@ const MEMORY: f32 = 0.00033;
 /// Memory is slower by these shares when SMs are idle, and when several tiles read the same weights.
 const STARVED: f32 = 0.23;
 const READ_AGAIN: f32 = 0.18;
-/// Over many groups, blocks that share operands drift apart. This share of all that they load then
-/// comes from memory again.
+/// With fixed turns over uneven groups, blocks that share operands drift apart. This share of all
+/// that they load then comes from memory again.
 const DRIFT: f32 = 0.1;
+/// Their pairs are this much slower than their loads suggest.
+const ROUTED_PAIR: f32 = 1.03;
 /// Groups end with a ragged round of tiles, which loses this share of a round's time in memory.
 const LAST_ROUND: f32 = 0.03;
-/// Over groups of uneven sizes, pairs are this much slower than their loads suggest.
-const ROUTED_PAIR: f32 = 1.03;
 /// The share of the work that shows even behind slow memory. It keeps padding from looking free.
 const UNHIDDEN: f32 = 0.048;
 /// A launch, a launch of clusters, and each sum of a thread's last tile, which nothing hides.
@@ -118,7 +118,9 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
         + TILE
         + sums * store
         + if tiling.split > 1 { exchange } else { 0.0 };
-    let is_routed_pair = tiling.pair != Pair::None && shape.grouping == Grouping::Ends;
+    let drifts =
+        shape.grouping == Grouping::Ends && (shape.role == Role::Whole || tiling.split > 1);
+    let is_routed_pair = drifts && tiling.pair != Pair::None;
     let compute = spread.waves * tile * if is_routed_pair { ROUTED_PAIR } else { 1.0 };
 
     let row_bytes = (shape.k * shape.dtype.size()) as f32;
@@ -138,8 +140,7 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let loaded = spread.waves * spread.fill * round;
     let ends_raggedly = shape.grouping != Grouping::Dense && spread.waves > 1.0;
     let last_round = if ends_raggedly { tiling.split as f32 * round } else { 0.0 };
-    let sharing =
-        if shape.grouping == Grouping::Ends { (spread.row_units - 1.0).min(1.0) } else { 0.0 };
+    let sharing = if drifts { (spread.row_units - 1.0).min(1.0) } else { 0.0 };
     both + UNHIDDEN * compute
         + (DRIFT * sharing * loaded + LAST_ROUND * last_round) * MEMORY
         + LAUNCH

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::{
-    shape::{Grouping, Role, Shape},
+    shape::{Grouping, Shape},
     tiling::{Pair, Tiling, steps},
 };
 use crate::{
@@ -86,9 +86,8 @@ impl Tiling {
         self.wide(shape) <= 256
             && self.registers(shape) <= 200
             && stages >= 3
-            && (!shape.is_part() || (self.math_groups() == 2 && self.split == 1))
-            // Pairs take fixed turns, which loses more than they gain.
-            && (shape.role == Role::Whole || self.pair == Pair::None)
+            // Pairs gain nothing there, and might not all run at once on a GPU that ranks share.
+            && (!shape.is_part() || (self.math_groups() == 2 && self.cluster() == 1))
             && (self.swapped || !shape.is_mxfp4())
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)
@@ -180,7 +179,7 @@ impl Tiling {
         let notes = (4 * self.scale_rows(shape) + 16 + 4 * self.runs() * shape.matrices())
             .next_multiple_of(128)
             + 16;
-        shape.target.shared_bytes().saturating_sub(staging + row_maxima + 8)
+        shape.target.shared_bytes().saturating_sub(staging + row_maxima + 32)
             / (self.stage_bytes(shape) + notes)
     }
 

@@ -15,9 +15,6 @@ constexpr int MATH_REGISTERS = 232;
 // Barriers of some of the block's threads. Teams use 1 and 2.
 enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, UNIT_DRAWN };
 
-// See turns.cuh.
-constexpr bool MAY_DRAW = GROUPING == Grouping::ends && CLUSTER == 1;
-
 constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
 constexpr int RUN = power_of_two_factor(TILE_N, SCALE_BLOCK);
@@ -41,12 +38,31 @@ struct alignas(128) StageNotes {
   float b_scales[MATRICES * RUNS];
 };
 
+// How the number of a unit reaches the loaders; see turns.cuh.
+constexpr bool MAY_DRAW = GROUPING == Grouping::ends && SPLIT_K == 1;
+struct alignas(16) Drawn {
+  static constexpr bool IS_SENT = MAY_DRAW && CLUSTER > 1;
+
+  uint32 numbers[4];
+  Barrier sent, read;
+
+  WS_INLINE void init() {
+    if constexpr (IS_SENT) sent.init(1);
+    if constexpr (IS_SENT) read.init(CLUSTER * LOADER_WARPS);
+  }
+
+  WS_INLINE void end() {
+    if constexpr (IS_SENT) sent.end();
+    if constexpr (IS_SENT) read.end();
+  }
+};
+
 constexpr int STAGING_BYTES =
     Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
 constexpr int STAGES = lesser(
-    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - (ROW_MAXIMA + 2) * 4 -
-                 static_cast<int>(sizeof(LoopState)) - (IS_SCALED ? 1024 : 0)) /
+    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
+                 static_cast<int>(sizeof(Drawn) + sizeof(LoopState)) - (IS_SCALED ? 1024 : 0)) /
                     static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
 
 static_assert(STAGES >= 2, "SHARED_BYTES is too small for two stages of this tile");
@@ -57,7 +73,7 @@ struct Shared {
   uint8 staging[STAGING_BYTES];
   StageNotes notes[STAGES];
   float row_maxima[ROW_MAXIMA];
-  uint32 drawn[2];
+  Drawn drawn;
   // The loaders fill a stage; the math warps of every block that it is copied to empty it.
   Barrier full[STAGES];
   Barrier empty[STAGES];
@@ -71,6 +87,7 @@ struct Shared {
       full[stage].init(1 + (LOADS_SCALES ? WARP_SIZE : 0));
       empty[stage].init(STAGE_READERS * (PAIR == Pair::none ? 1 : 2));
     }
+    drawn.init();
     loop.init();
     publish_barriers();
   }
@@ -83,6 +100,7 @@ struct Shared {
         full[stage].end();
         empty[stage].end();
       }
+      drawn.end();
       loop.end();
     }
     sync_warp();
