@@ -19,7 +19,7 @@ use crate::{
         Scaling,
         gemm::{
             activation::Curve,
-            shape::{Grouping, Shape},
+            shape::{Grouping, Role, Shape},
             tiling::{Pair, Tiling},
         },
     },
@@ -280,6 +280,16 @@ impl Product {
         let first = out.values.read_bytes(stream)?;
         gemm.run(stream)?;
         ensure!(out.values.read_bytes(stream)? == first, "a second run gave other bits");
+
+        // In a layer the same kernel draws its tiles. Two pairs of blocks compete for them here.
+        if self.tiling.is_some() && shape.grouping == Grouping::Ends {
+            let zero = Host::new(DType::Int32, &[1], [0.0]);
+            let counter = Placed::new(stream, &zero, Placement::Padded)?;
+            out.values.poison_again(stream)?;
+            stream.limit_sms(4)?;
+            gemm.in_layer(Role::Stage, self.m as f32, counter.view()).run(stream)?;
+            ensure!(out.values.read_bytes(stream)? == first, "drawn tiles gave other bits");
+        }
         Ok(())
     }
 }
