@@ -63,7 +63,10 @@ constexpr int CHUNK = DEPTH * WARP_SIZE;
 
 WS_INLINE int warp_count() { return block_count() * thread_count() / WARP_SIZE; }
 // Neighbours are in different blocks, so that a few items still reach many multiprocessors.
-WS_INLINE int warp_number() { return thread_index() / WARP_SIZE * block_count() + block_index(); }
+// The shuffle shows the compiler that all lanes agree, which spares registers and code.
+WS_INLINE int warp_number() {
+  return from_lane(thread_index() / WARP_SIZE, 0) * block_count() + block_index();
+}
 
 // For a whole warp. None of the `counts` is negative.
 template <int COUNT>
