@@ -29,6 +29,8 @@ chunk = "int32"
 
 constexpr int RANKS = {{RANKS}};
 using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
+// The terms are in this rank's own memory, so the sums of bytes may have the registers.
+constexpr int IN_FLIGHT = sizeof({{DTYPE}}) == 1 ? 2 : 8;
 // clang-format on
 
 using Piece = Sum::Piece;
@@ -61,8 +63,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
     if (!call.meet()) return;
 
     for (int i = thread_index(); i < size; i += thread_count()) {
-      const Piece sum =
-          sum_over_ranks<Sum, RANKS>([&](int peer) { return box(rank, TERMS, peer)[i]; });
+      const auto term_of = [&](int peer) { return box(rank, TERMS, peer)[i]; };
+      const Piece sum = add_ranks<Sum, RANKS, IN_FLIGHT>(term_of).result();
       if (gathers) {
 #pragma unroll UNROLLED_RANKS < RANKS>
         for (int steps = 0; steps < RANKS; ++steps)

@@ -86,10 +86,10 @@ using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS
                      FloatSum<T, Accumulator, WORDS>>;
 
 // `piece_of(rank)` loads that rank's piece.
-template <class Sum, int RANKS, class Load>
+template <class Sum, int RANKS, int MOST_IN_FLIGHT = 8, class Load>
 WS_INLINE Sum add_ranks(Load piece_of) {
   // Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
-  constexpr int BATCH = RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4;
+  constexpr int BATCH = lesser(MOST_IN_FLIGHT, RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4);
   Sum sum;
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += BATCH) {
