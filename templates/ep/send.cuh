@@ -41,13 +41,16 @@ WS_INLINE void count_rows(const Choices& choices, int tokens, int* lengths) {
   for (int token = thread_index(); token < tokens; token += thread_count()) {
     int experts[ceil_div(TOP_K, BATCH) * BATCH];
 #pragma unroll
-    for (int slot = 0; slot < TOP_K; ++slot) {
-      const auto id_of = [&](int i) { return &choices.ids(token, lesser(slot + i, TOP_K - 1)); };
-      if (slot % BATCH == 0) choices.read<BATCH>(experts + slot, id_of);
-      bool is_new = experts[slot] >= 0;
+    for (int first = 0; first < TOP_K; first += BATCH) {
+      const auto id_of = [&](int i) { return &choices.ids(token, lesser(first + i, TOP_K - 1)); };
+      choices.read<BATCH>(experts + first, id_of);
 #pragma unroll
-      for (int earlier = 0; earlier < slot; ++earlier) is_new &= experts[earlier] != experts[slot];
-      if (is_new) count_one_shared(&lengths[experts[slot]]);
+      for (int slot = first; slot < lesser(first + BATCH, TOP_K); ++slot) {
+        bool is_new = experts[slot] >= 0;
+#pragma unroll
+        for (int before = 0; before < slot; ++before) is_new &= experts[before] != experts[slot];
+        if (is_new) count_one_shared(&lengths[experts[slot]]);
+      }
     }
   }
 }
