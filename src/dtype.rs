@@ -30,10 +30,14 @@ pub enum DType {
     Int64,
     /// A byte.
     Uint8,
+    /// An unsigned 32-bit integer. As an expert's id, its largest value stands for -1.
+    Uint32,
+    /// A power of two whose exponent is a byte biased by 127, for scales. 255 is NaN.
+    E8m0,
 }
 
 impl DType {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::Bf16,
         Self::Fp16,
         Self::Fp32,
@@ -43,14 +47,16 @@ impl DType {
         Self::Int32,
         Self::Int64,
         Self::Uint8,
+        Self::Uint32,
+        Self::E8m0,
     ];
 
     /// Bytes of one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::E4m3fn | Self::E4m3fnuz | Self::E4m3b15 | Self::Uint8 => 1,
+            Self::E4m3fn | Self::E4m3fnuz | Self::E4m3b15 | Self::Uint8 | Self::E8m0 => 1,
             Self::Bf16 | Self::Fp16 => 2,
-            Self::Fp32 | Self::Int32 => 4,
+            Self::Fp32 | Self::Int32 | Self::Uint32 => 4,
             Self::Int64 => 8,
         }
     }
@@ -67,6 +73,8 @@ impl DType {
             Self::Int32 => "int32",
             Self::Int64 => "int64",
             Self::Uint8 => "uint8",
+            Self::Uint32 => "uint32",
+            Self::E8m0 => "e8m0",
         }
     }
 
@@ -92,6 +100,9 @@ impl DType {
             Self::Int32 => bytes.copy_from_slice(&(value as i32).to_le_bytes()),
             Self::Int64 => bytes.copy_from_slice(&(value as i64).to_le_bytes()),
             Self::Uint8 => bytes[0] = value as u8,
+            Self::Uint32 => bytes.copy_from_slice(&(value as u32).to_le_bytes()),
+            Self::E8m0 if value.is_nan() => bytes[0] = 255,
+            Self::E8m0 => bytes[0] = (value.abs().log2().round() + 127.0).min(254.0) as u8,
         }
     }
 
@@ -110,6 +121,9 @@ impl DType {
             Self::Int32 => read::<i32>(bytes).into(),
             Self::Int64 => read::<i64>(bytes) as f64,
             Self::Uint8 => bytes[0].into(),
+            Self::Uint32 => read::<u32>(bytes).into(),
+            Self::E8m0 if bytes[0] == 255 => f64::NAN,
+            Self::E8m0 => (f64::from(bytes[0]) - 127.0).exp2(),
         }
     }
 }
@@ -151,6 +165,7 @@ impl FromStr for DType {
             "fp8" | "e4m3" | "float8_e4m3fn" | "fp8_e4m3fn" => "e4m3fn",
             "float8_e4m3fnuz" | "fp8_e4m3fnuz" => "e4m3fnuz",
             "float8_e4m3b15" | "fp8_e4m3b15" => "e4m3b15",
+            "float8_e8m0fnu" => "e8m0",
             "i32" => "int32",
             "u8" => "uint8",
             name => name,

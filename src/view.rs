@@ -151,6 +151,22 @@ impl<'a> TensorView<'a> {
         self
     }
 
+    /// A matrix as `batches` matrices that follow each other. They divide its rows.
+    pub(crate) fn in_batches(mut self, batches: usize) -> Self {
+        self.rank = MAX_RANK;
+        self.extents = [batches, self.extents[1] / batches, self.extents[2]];
+        self.steps[0] = self.extents[1] * self.steps[1];
+        self
+    }
+
+    /// The rows of all its matrices as one matrix, if they are evenly spaced.
+    pub(crate) fn flattened(mut self) -> Option<Self> {
+        let ([batches, rows, columns], [batch_step, row_step, _]) = (self.extents, self.steps());
+        let step = if rows > 1 { row_step } else { batch_step };
+        (self.rank, self.extents, self.steps[1]) = (2, [1, batches * rows, columns], step);
+        (batches == 1 || self.is_empty() || batch_step == rows * step).then_some(self)
+    }
+
     /// The shape as (batches, rows, columns).
     pub(crate) fn extents(&self) -> [usize; MAX_RANK] {
         self.extents

@@ -8,7 +8,7 @@ use std::{
 use pyo3::{exceptions::PyValueError, prelude::*};
 use warpsmith::Device;
 
-use crate::to_python;
+use crate::{Object, dlpack::with_layout, to_python};
 
 // DLPack's kinds of device.
 pub const CPU: i32 = 1;
@@ -21,6 +21,8 @@ static EMULATOR: RwLock<Option<&'static Device>> = RwLock::new(None);
 thread_local! {
     /// What all of this thread's tensors are taken to be on, if anything.
     static IMAGINED: Cell<Option<&'static Device>> = const { Cell::new(None) };
+    /// The same for a real device, on which ops then only load their kernels.
+    static PRELOADED: Cell<Option<&'static Device>> = const { Cell::new(None) };
 }
 
 /// Other threads may still be using the last such device, so each is kept.
@@ -44,9 +46,21 @@ pub fn imagine(target: Option<&str>) -> PyResult<Option<&'static str>> {
     Ok(IMAGINED.replace(device.and_then(kept)).map(Device::target_name))
 }
 
+/// Until it is called with `None`, this thread's ops only load kernels, on the device of `like`.
+#[pyfunction]
+pub fn preload_on(like: Option<Object<'_>>) -> PyResult<()> {
+    let device_of = |like| with_layout("device", &like, |it| at("device", it.kind, it.ordinal));
+    PRELOADED.set(like.map(device_of).transpose()?);
+    Ok(())
+}
+
+pub fn is_preloading() -> bool {
+    PRELOADED.get().is_some()
+}
+
 /// Whether work on such a place goes on one of the framework's streams.
 pub fn has_streams(kind: i32) -> bool {
-    kind != CPU && IMAGINED.get().is_none()
+    kind != CPU && IMAGINED.get().is_none() && !is_preloading()
 }
 
 /// GPUs are remembered here, to keep the library's lock off the hot path.
@@ -54,7 +68,7 @@ pub fn at(name: &str, kind: i32, ordinal: u32) -> PyResult<&'static Device> {
     static OPEN: [[OnceLock<Device>; 256]; 2] = [const { [const { OnceLock::new() }; 256] }; 2];
     let refuse =
         |place: &str| PyValueError::new_err(format!("{name}: must be on a GPU, not on {place}"));
-    match (IMAGINED.get(), kind) {
+    match (IMAGINED.get().or(PRELOADED.get()), kind) {
         (Some(device), _) => return Ok(device),
         (_, CPU) => {
             return EMULATOR

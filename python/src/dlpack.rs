@@ -166,11 +166,13 @@ fn dtype(raw: &DlTensor) -> Option<DType> {
         (0, 32, 1) => Some(DType::Int32),
         (0, 64, 1) => Some(DType::Int64),
         (1, 8, 1) => Some(DType::Uint8),
+        (1, 32, 1) => Some(DType::Uint32),
         (2, 16, 1) => Some(DType::Fp16),
         (2, 32, 1) => Some(DType::Fp32),
         (4, 16, 1) => Some(DType::Bf16),
         (10, 8, 1) => Some(DType::E4m3fn),
         (11, 8, 1) => Some(DType::E4m3fnuz),
+        (14, 8, 1) => Some(DType::E8m0),
         _ => None,
     }
 }

@@ -93,7 +93,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         Error, RankError, command,
-        devices::{emulate, imagine},
+        devices::{emulate, imagine, preload_on},
         engram::Table,
         ep::{Exchange, Half, exchange_bytes},
         gemm::{gemm, pack, quantize, to_fnuz},
@@ -101,10 +101,10 @@ mod _native {
         kernel::{Kernel, Peers},
         model::{load, preload},
         moe::{
-            combine, layer, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,
-            workspace_bytes,
+            combine, layer, masked_mlp, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,
+            workspace_bytes, workspace_bytes_for,
         },
-        mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize},
+        mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize, mxfp4_unpack},
         stats,
         tensor::{takes_fnuz, target_of},
     };

@@ -61,8 +61,12 @@ pub struct MlpFields<'py>(
 impl<'py> MlpFields<'py> {
     fn mlp(&self, names: [&str; 3]) -> PyResult<Mlp<'py>> {
         let Self(gate, up, down, biases, curve, scales) = self;
-        let mut mlp =
-            Mlp::new(operand(names[0], gate)?, operand(names[1], up)?, operand(names[2], down)?);
+        // Without `up`, the first matrix holds both as DeepGEMM's fused layer interleaves them.
+        let [gate, up] = match (operand(names[0], gate)?, up.is_none()) {
+            (both, true) => both.interleaved().map_err(to_python)?,
+            (gate, false) => [gate, operand(names[1], up)?],
+        };
+        let mut mlp = Mlp::new(gate, up, operand(names[2], down)?);
         if let Some(biases) = biases {
             let [gate, up, down] = biases.each_ref().map(|bias| view("biases", bias));
             mlp = mlp.biases(gate?, up?, down?);
@@ -95,17 +99,33 @@ pub fn mlp<'py>(
     launch(py, || mlp.run(&stream, x, out, workspace))
 }
 
+/// `groups` is the counts, and the rows to expect.
+#[pyfunction]
+pub fn masked_mlp<'py>(
+    mlp: MlpFields<'py>,
+    x: &Object<'py>,
+    groups: (Object<'py>, Option<usize>),
+    out: &Object<'py>,
+    workspace: &Object<'py>,
+    options: Options,
+) -> PyResult<()> {
+    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, mlp.mlp(DENSE)?);
+    let (x, counts, expected_rows) = (operand("x", x)?, view("counts", &groups.0)?, groups.1);
+    let (out, workspace) = (view("out", out)?, view("workspace", workspace)?);
+    launch(py, || mlp.run_masked(&stream, x, counts, expected_rows, out, workspace))
+}
+
 /// The routed experts, the shared ones, what the first are part of, and how they reach the rest.
 #[derive(FromPyObject)]
 pub struct LayerFields<'py>(
     MlpFields<'py>,
     Option<MlpFields<'py>>,
     Option<(usize, usize)>,
-    Option<Spread<'py>>,
+    Spread<'py>,
 );
 
 /// An exchange, and an expert map, the masked ranks and the counts of received slots.
-type Spread<'py> = (Bound<'py, Exchange>, [Option<Object<'py>>; 3]);
+type Spread<'py> = (Option<Bound<'py, Exchange>>, [Option<Object<'py>>; 3]);
 
 impl<'py> LayerFields<'py> {
     fn layer(&self) -> PyResult<Layer<'py>> {
@@ -117,11 +137,11 @@ impl<'py> LayerFields<'py> {
     }
 
     fn exchange(&self) -> Option<&ep::Exchange> {
-        self.3.as_ref().map(|(exchange, ..)| &*exchange.get().0)
+        self.3.0.as_ref().map(|exchange| &*exchange.get().0)
     }
 
     fn routing(&self, fields: &RoutingFields<'py>) -> PyResult<Routing<'py>> {
-        let mut routing = match fields {
+        let routing = match fields {
             RoutingFields::Gate((weight, bias), router) => {
                 let bias = optional_view("gate_bias", bias.as_ref())?;
                 Routing::gate(view("gate weight", weight)?, bias, router.router()?)
@@ -132,18 +152,15 @@ impl<'py> LayerFields<'py> {
                 optional_view("invalid_ids", invalid_ids.as_ref())?,
             ),
         };
-        if let Some((_, [map, masked, received])) = &self.3 {
-            routing = optional_view("expert_map", map.as_ref())?
-                .into_iter()
-                .fold(routing, Routing::expert_map);
-            routing = optional_view("masked", masked.as_ref())?
-                .into_iter()
-                .fold(routing, Routing::masked);
-            routing = optional_view("received", received.as_ref())?
-                .into_iter()
-                .fold(routing, Routing::received);
-        }
-        Ok(routing)
+        let [map, masked, received] = &self.3.1;
+        let routing = optional_view("expert_map", map.as_ref())?
+            .into_iter()
+            .fold(routing, Routing::expert_map);
+        let routing =
+            optional_view("masked", masked.as_ref())?.into_iter().fold(routing, Routing::masked);
+        Ok(optional_view("received", received.as_ref())?
+            .into_iter()
+            .fold(routing, Routing::received))
     }
 }
 
@@ -153,6 +170,16 @@ pub fn workspace_bytes(layer: LayerFields<'_>, tokens: usize, top_k: usize) -> P
     let bytes = exchange
         .map_or_else(|| layer.workspace_bytes(tokens, top_k), |it| layer.workspace_bytes_over(it));
     bytes.map_err(to_python)
+}
+
+#[pyfunction]
+pub fn workspace_bytes_for(
+    tokens: usize,
+    top_k: usize,
+    sizes: [usize; 3],
+    has_shared_experts: bool,
+) -> PyResult<usize> {
+    moe::workspace_bytes(tokens, top_k, sizes, has_shared_experts).map_err(to_python)
 }
 
 /// Only a layer over an exchange needs it.
@@ -181,14 +208,15 @@ pub fn layer<'py>(
     layer: LayerFields<'py>,
     x: &Object<'py>,
     routing: RoutingFields<'py>,
-    is_weighted: bool,
+    weighting: (bool, f32),
     out: &Object<'py>,
     workspace: &Object<'py>,
     options: Options,
 ) -> PyResult<()> {
     let (py, stream, routing) = (x.py(), stream_with("x", x, options)?, layer.routing(&routing)?);
     let (exchange, layer) = (layer.exchange(), layer.layer()?);
-    let routing = if is_weighted { routing } else { routing.unweighted() };
+    let (is_weighted, scale) = weighting;
+    let routing = if is_weighted { routing } else { routing.unweighted() }.scale(scale);
     let (x, out, workspace) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
     launch(py, || match exchange {

@@ -52,6 +52,18 @@ pub fn mxfp4_pack<'py>(
 }
 
 #[pyfunction]
+pub fn mxfp4_unpack<'py>(
+    packed: &Object<'py>,
+    codes: &Object<'py>,
+    scales: &Object<'py>,
+) -> PyResult<()> {
+    let (py, stream) = (packed.py(), stream("packed", packed, None)?);
+    let (codes, scales) = (view("codes", codes)?, view("scales", scales)?);
+    let packed = view("packed", packed)?;
+    launch(py, || mxfp4::unpack(&stream, packed, codes, scales))
+}
+
+#[pyfunction]
 pub fn mxfp4_packed_shape(n: usize, k: usize) -> [usize; 2] {
     mxfp4::packed_shape(n, k)
 }

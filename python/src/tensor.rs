@@ -144,6 +144,7 @@ fn stream_at(
         if devices::has_streams(kind) { current_stream(tensor, kind, ordinal)? } else { 0 };
     // SAFETY: it is this device's current stream, which the framework keeps through the call.
     let mut stream = unsafe { Stream::from_raw(device, handle) };
+    stream.set_preloading(devices::is_preloading());
     sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
     Ok(stream)
 }

@@ -56,18 +56,21 @@ def gemm(
     """`a @ b.mT` on the current stream, for `a` of [M, K] and `b` of [N, K].
 
     Both are bfloat16, float16, or (FP8, scales) pairs; the scales' shape says whether
-    they are per tensor, per row or per block. K is a multiple of 8, and rows are contiguous and
+    they are per tensor, per row or per block. They are floats of 16 or 32 bits, e8m0, or int32
+    with four e8m0 each. K is a multiple of 8, and rows are contiguous and
     start at multiples of 16 bytes (see `pack`). With bfloat16 `a`, `b` may come from `mxfp4.pack`.
+    A dense `b` may be float32, with 16-bit `a` and a float32 result.
 
     Args:
         out: Where to write. Without it a result of `out_dtype` is allocated: by default the
             operands' type, or bfloat16 for FP8. An FP8 result is a pair, scaled per 1x128 block;
             a given pair may instead have one scale, which the values are divided by.
-        bias: float32 [N] or [groups, N], added to each row.
+        bias: [N] or [groups, N] in float32 or 16 bits, added to each row.
         up: A second matrix like `b`, which makes the result `activation(a @ b.mT) * (a @ up.mT)`.
         up_bias: Its bias, if `b` has one.
         ends: For `b` of [groups, N, K]: int32 [groups], where each group's rows of `a` end.
-        row_ids: Or int32 [M], each row's group or -1. Groups start at multiples of 128 rows.
+        row_ids: Or int32 [M], each row's group or -1. It is fastest when groups start at
+            multiples of 128 rows.
         counts: Or int32 [groups], the rows in use of `a` as [groups, M, K].
         expected_rows: A group's usual number of rows. It only guides the choice of tiles.
         batch_invariant: Gives a row the same bits whatever the other rows are, at some cost.

@@ -32,7 +32,7 @@ class Mlp(NamedTuple):
     scales) pairs, and MXFP4 ones come from `mxfp4.pack`.
 
     Attributes:
-        biases: float32, for each output channel of gate, up and down.
+        biases: For each output channel of gate, up and down; float32, bfloat16 or float16.
         static_scales: For FP8 weights: the one float32 scale of the tokens and that of the hidden
             activations, which otherwise get a scale for each 1x128 block.
     """
@@ -58,7 +58,8 @@ class Mlp(NamedTuple):
     ) -> Mlp:
         """From a matrix that holds the gate's rows and then up's, or both by turns.
 
-        `biases` are those of `gate_up` and of `down`. Only interleaved biases are copied.
+        `biases` are those of `gate_up` and of `down`. Per-tensor scales may be [experts, 2], one
+        for each half. Nothing is copied.
         """
         if isinstance(gate_up, Packed):
             raise ValueError("gate_up: cannot be cut once it is packed; pack gate and up apart")
@@ -72,51 +73,74 @@ class Mlp(NamedTuple):
             halves = torch().unflatten(tensor, axis, (-1, 2) if interleaved else (2, -1))
             return list(halves.unbind(axis + interleaved))[:: -1 if up_first else 1]
 
-        weights: list[Operand] = list(cut(values))
+        halves = cut(values)
+        weights: list[Operand] = list(halves)
         if isinstance(gate_up, tuple):
             scales = gate_up[1]
-            parts = cut(scales) if _scales_are_cut(values, scales, interleaved) else [scales] * 2
-            weights = list(zip(cut(values), parts, strict=True))
+            if values_of("scales of gate_up", scales).shape == (*values.shape[:-2], 2):
+                parts = list(scales.unbind(-1))[:: -1 if up_first else 1]
+            else:
+                parts = (
+                    cut(scales) if _scales_are_cut(values, scales, interleaved) else [scales] * 2
+                )
+            weights = list(zip(halves, parts, strict=True))
         three = None
         if biases is not None:
             if values_of("bias of gate_up", biases[0]).shape != values.shape[:-1]:
                 raise ValueError(f"bias of gate_up: must have the shape {list(values.shape[:-1])}")
-            gate, up = (half.contiguous() if interleaved else half for half in cut(biases[0]))
+            gate, up = cut(biases[0])
             three = gate, up, biases[1]
         return cls(weights[0], weights[1], down, three, activation, static_scales)
 
     def workspace_bytes(self, tokens: int) -> int:
-        """Bytes of workspace for calling it with up to `tokens`."""
+        """Bytes of workspace for calling it with up to `tokens`, or as many rows of each expert."""
         return _native.mlp_workspace_bytes(self, tokens)
 
     def __call__(
         self,
         x: Operand,
         *,
+        counts: Tensor | None = None,
+        expected_rows: int | None = None,
         out: Out | None = None,
         workspace: Tensor | None = None,
         batch_invariant: bool = False,
         sms: int | None = None,
     ) -> Out | Tensor:
-        """The result of a dense MLP. The arguments are those of a `Layer`."""
+        """The result of a dense MLP; or, with `counts`, of each expert on rows of its own.
+
+        Args:
+            counts: int32 [experts], the rows in use of `x` as [experts, rows, hidden]. The others
+                are not written.
+            expected_rows: An expert's usual count. It only guides the choice of tiles.
+
+        The other arguments are those of a `Layer`.
+        """
+        if counts is None and expected_rows is not None:
+            raise ValueError("expected_rows: applies only with counts")
         if out is None:
             values = values_of("x", x)
             out = values.new_empty(values.shape, dtype=result_type(values))
         if workspace is None and not is_compiling():
             workspace = new_workspace(x, self.workspace_bytes)
-        calls().mlp(self, x, out, workspace, (sms, batch_invariant))
+        options = sms, batch_invariant
+        if counts is None:
+            calls().mlp(self, x, out, workspace, options)
+        else:
+            calls().masked_mlp(self, x, (counts, expected_rows), out, workspace, options)
         return out
 
 
 def new_workspace(x: Operand, bytes_for: Callable[[int], int]) -> Tensor:
     values = values_of("x", x)
-    return values.new_empty(bytes_for(values.shape[0] if values.dim() else 0), dtype=torch().uint8)
+    tokens = values.shape[-2] if values.dim() > 1 else 0
+    return values.new_empty(bytes_for(tokens), dtype=torch().uint8)
 
 
 def _scales_are_cut(values: Tensor, scales: Tensor, interleaved: bool) -> bool:
     """Whether gate and up each have scales of their own."""
     axis = values.dim() - 2
-    if values_of("scales of gate_up", scales).dim() <= axis or scales.shape[axis] == 1:
+    if scales.dim() <= axis or scales.shape[axis] == 1:
         return False
     rows = values.shape[axis]
     if scales.shape[axis] != rows and (interleaved or rows % (2 * SCALE_BLOCK)):

@@ -210,6 +210,8 @@ def _mlp(
     constants: Sequence[float],
     x: Tensor,
     x_scales: Tensor | None,
+    counts: Tensor | None,
+    expected_rows: int | None,
     out: Tensor,
     out_scales: Tensor | None,
     workspace: Tensor | None,
@@ -218,13 +220,26 @@ def _mlp(
 ) -> None:
     mlp = mlp_of(weights, packing, activation, constants)
     workspace = new_workspace(x, mlp.workspace_bytes) if workspace is None else workspace
-    _native.mlp(
-        mlp, joined(x, x_scales), joined(out, out_scales), workspace, (sms, batch_invariant)
-    )
+    rows, result, options = joined(x, x_scales), joined(out, out_scales), (sms, batch_invariant)
+    if counts is None:
+        _native.mlp(mlp, rows, result, workspace, options)
+    else:
+        _native.masked_mlp(mlp, rows, (counts, expected_rows), result, workspace, options)
 
 
 def mlp(mlp: Mlp, x: Operand, out: Operand, workspace: Tensor | None, options: Options) -> None:
-    _mlp(*flat_mlp(mlp), *pair(x), *pair(out), workspace, *options)
+    _mlp(*flat_mlp(mlp), *pair(x), None, None, *pair(out), workspace, *options)
+
+
+def masked_mlp(
+    mlp: Mlp,
+    x: Operand,
+    groups: tuple[Tensor, int | None],
+    out: Operand,
+    workspace: Tensor | None,
+    options: Options,
+) -> None:
+    _mlp(*flat_mlp(mlp), *pair(x), *groups, *pair(out), workspace, *options)
 
 
 @_writes("order", "masked", "received", "invalid_ids", "out", "workspace")
@@ -253,6 +268,7 @@ def _layer(
     x: Tensor,
     x_scales: Tensor | None,
     is_weighted: bool,
+    routed_scale: float,
     out: Tensor,
     out_scale: Tensor | None,
     workspace: Tensor | None,
@@ -263,7 +279,7 @@ def _layer(
         mlp_of(experts, packing, activation, constants),
         mlp_of(shared, shared_packing, shared_activation, shared_constants) if shared else None,
         (part_of[0], part_of[1]) if part_of else None,
-        None if order is None else (linked[exchange]._native, (expert_map, masked, received)),
+        (None if order is None else linked[exchange]._native, (expert_map, masked, received)),
     )
     routing: Any = gate_or_ids, bias_or_weights, invalid_ids
     if scoring:
@@ -275,7 +291,7 @@ def _layer(
         parts,
         joined(x, x_scales),
         routing,
-        is_weighted,
+        (is_weighted, routed_scale),
         joined(out, out_scale),
         workspace,
         (sms, batch_invariant),
@@ -286,14 +302,14 @@ def layer(
     parts: Any,
     x: Operand,
     routing: Any,
-    is_weighted: bool,
+    weighting: tuple[bool, float],
     out: Operand,
     workspace: Tensor | None,
     options: Options,
     link: Link | None,
 ) -> None:
     experts, shared, part_of, spread = parts
-    over_ranks = (0, None, None, None, None) if link is None else (*link, *spread[1])
+    over_ranks = *((0, None) if link is None else link), *spread[1]
     if len(routing) == 2:
         routing = *routing[0], None, *_flat_router(routing[1])
     else:
@@ -305,7 +321,7 @@ def layer(
         *over_ranks,
         *routing,
         *pair(x),
-        is_weighted,
+        *weighting,
         *pair(out),
         workspace,
         *options,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -63,3 +65,18 @@ def preload(
     require_counts(1, max_tokens=max_tokens, ep=ep, tp=tp)
     like = torch.empty(0, device=device)
     return _native.preload(os.fspath(config), (ep, tp), max_tokens, batch_invariant, like)
+
+
+@contextmanager
+def preloading(device: torch.device) -> Iterator[None]:
+    """Within it, this thread's ops on one GPU launch nothing, and take "meta" tensors too.
+
+    Each loads every kernel that it could need on `device`, with as many tokens or fewer.
+    """
+    import torch
+
+    _native.preload_on(torch.empty(0, device=device))
+    try:
+        yield
+    finally:
+        _native.preload_on(None)

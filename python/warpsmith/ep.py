@@ -6,6 +6,7 @@ and does both around its experts.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
 from . import _native
@@ -216,11 +217,13 @@ class Exchange:
         """Sends `x` [tokens, hidden], which may be an FP8 pair, to the experts of `ids`.
 
         Args:
-            ids: int32 or int64 [tokens, top_k]. -1 is an unused slot. A repeated id gets one row.
+            ids: int32, int64 or uint32 [tokens, top_k]. -1 is an unused slot. A repeated id gets
+                one row.
             cast: To FP8 with a scale for each 128 channels: exact, rounded up to a power of two,
                 or with four such exponents packed into each int32.
             contiguous: Rows without gaps. An exchange with a capacity has no other form.
-            out: Where to write the rows. Allocated if not given.
+            out: Where to write the rows. Allocated if not given. With gaps, it may be made for a
+                lower `max_tokens`, the same on all ranks.
             expert_map: int32 [any]: the expert that serves each id, or -1 for none.
             invalid_ids: One int32, which gains the number of other ids that name no expert.
             received: int32 [local experts], which gains each expert's rows.
@@ -233,7 +236,7 @@ class Exchange:
             raise ValueError(f"cast: must be fp8, fp8_rounded or fp8_ue8m0, not {cast!r}")
         like, int32 = values_of("x", x), torch().int32
         if out is None:
-            out = self._new_rows(like, cast, contiguous)
+            out = self._new_rows(like, cast, self.area(contiguous=contiguous).shape)
         handle = Handle(
             like.new_empty((*like.shape[:1], self.top_k), dtype=int32),
             like.new_empty((self._local_experts, self.group.size), dtype=torch().int64),
@@ -246,8 +249,7 @@ class Exchange:
         result = Dispatched(out, counts, handle, sources)
         return Pending(half, self.group._like, result, (x, ids, optional)) if split else result
 
-    def _new_rows(self, like: Tensor, cast: Cast | None, contiguous: bool) -> Operand:
-        shape = self.area(contiguous=contiguous).shape
+    def _new_rows(self, like: Tensor, cast: Cast | None, shape: Sequence[int]) -> Operand:
         if cast != "fp8_ue8m0":
             return new_operand(like, shape, self._fp8 if cast else like.dtype)
         *lead, rows, hidden = shape

@@ -9,14 +9,24 @@ from typing import TYPE_CHECKING, Literal
 from . import _native
 from ._checkpoint import Share
 from ._mlp import Mlp, new_workspace
-from ._torch import Operand, Out, calls, is_compiling, new_operand, result_type, torch, values_of
+from ._torch import (
+    Operand,
+    Out,
+    calls,
+    is_compiling,
+    new_operand,
+    require_counts,
+    result_type,
+    torch,
+    values_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
 
     from .ep import Exchange
 
-__all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort"]
+__all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort", "workspace_bytes"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +35,7 @@ class Router:
 
     Attributes:
         scoring: Softmax over all experts then top-k; top-k then softmax; or a sigmoid of each.
-        bias: float32 [experts], added to the scores for choosing only.
+        bias: [experts], added to the scores for choosing only.
         groups: Equal groups of experts, of which only the best `top_groups` are chosen from.
         renormalize: Whether a token's weights are divided by their sum.
         scale: Multiplies the weights, last of all.
@@ -51,18 +61,22 @@ class Layer:
     """Routed experts, and optionally shared ones.
 
     It keeps the tensors that it is given and no other state, so weights can be overwritten between
-    calls or replays. With `gate` ([experts, hidden]) and `router` it routes for itself.
+    calls or replays. With `gate` ([experts, hidden], of the tokens' type or float32) and `router`
+    it routes for itself.
 
     Args:
-        gate_bias: float32 [experts], added to the gate's logits.
+        gate_bias: [experts], added to the gate's logits.
         part_of: The id of its first expert, and how many the model has. Routing then covers all,
             and the others add nothing.
         weighted: Whether the experts' results are multiplied by their routing weights.
+        scale: Multiplies the routed experts' sum, but not the shared ones'. Not with an exchange.
         batch_invariant: Gives a token the same bits whatever else is in its batch, at some cost.
         exchange: Runs the layer over several ranks, each with its own tokens and its share of the
             routed experts. Shared experts are whole on every rank. All ranks make the layer
             together, which loads every kernel that it can need.
-        expert_map, masked: With an exchange, as for its `dispatch`. All ranks mask, or none.
+        expert_map: int32 [any]: the expert that serves each id, or -1 for none. It is read on the
+            device, so a graph follows its contents.
+        masked: With an exchange, as for its `dispatch`. All ranks mask, or none.
         received: With an exchange, int32 [local experts], which gains the slots that name each.
     """
 
@@ -76,23 +90,25 @@ class Layer:
         router: Router | None = None,
         part_of: tuple[int, int] | None = None,
         weighted: bool = True,
+        scale: float = 1.0,
         batch_invariant: bool = False,
         exchange: Exchange | None = None,
         expert_map: Tensor | None = None,
         masked: Tensor | None = None,
         received: Tensor | None = None,
     ) -> None:
-        over_ranks = expert_map, masked, received
-        if exchange is None and any(tensor is not None for tensor in over_ranks):
-            raise ValueError("expert_map, masked and received: apply only with an exchange")
-        spread = None if exchange is None else (exchange._native, over_ranks)
+        if exchange is None and (masked is not None or received is not None):
+            raise ValueError("masked and received: apply only with an exchange")
+        if exchange is not None and scale != 1.0:
+            raise ValueError("scale: applies only without an exchange; give it to the router")
+        spread = None if exchange is None else exchange._native, (expert_map, masked, received)
         if (gate is None) != (router is None) or (gate is None and gate_bias is not None):
             raise ValueError(
                 "gate and router: must be given together, and gate_bias only with them"
             )
         self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of, spread
         self._own_routing = None if gate is None or router is None else ((gate, gate_bias), router)
-        self._weighted, self._batch_invariant = weighted, batch_invariant
+        self._weighting, self._batch_invariant = (weighted, float(scale)), batch_invariant
         self._share: Share | None = None
         self._exchange = exchange
         # Refuses bad weights now, not at the first call.
@@ -177,7 +193,8 @@ class Layer:
 
         Args:
             x: bfloat16 or float16; with FP8 weights and `ids`, also a quantised pair.
-            ids: int32 or int64 [tokens, top_k], in place of the router. -1 marks an unused slot.
+            ids: int32, int64 or uint32 [tokens, top_k], in place of the router. -1, or the largest
+                uint32, marks an unused slot.
             weights: [tokens, top_k], to go with `ids`.
             out: Where to write; it may be `x`, or FP8 with one scale. Allocated if not given.
             workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
@@ -197,13 +214,32 @@ class Layer:
         options = sms, self._batch_invariant
         if is_compiling():
             link = None if self._exchange is None else self._exchange._link
-            calls().layer(self._parts, x, routing, self._weighted, out, workspace, options, link)
+            calls().layer(self._parts, x, routing, self._weighting, out, workspace, options, link)
             return out
         if workspace is None:
             top_k = None if ids is None else _slots("ids", ids)[1]
             workspace = new_workspace(x, lambda tokens: self.workspace_bytes(tokens, top_k))
-        _native.layer(self._parts, x, routing, self._weighted, out, workspace, options)
+        _native.layer(self._parts, x, routing, self._weighting, out, workspace, options)
         return out
+
+
+def workspace_bytes(
+    tokens: int,
+    top_k: int,
+    *,
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    shared_intermediate: int = 0,
+) -> int:
+    """Bytes of workspace for any `Layer` of these sizes without an exchange, whatever its format.
+
+    It is for callers that reserve memory before they have the weights. `experts` are its own.
+    """
+    require_counts(0, tokens=tokens, shared_intermediate=shared_intermediate)
+    require_counts(1, top_k=top_k, experts=experts, hidden=hidden, intermediate=intermediate)
+    sizes = experts, hidden, max(intermediate, shared_intermediate)
+    return _native.workspace_bytes_for(tokens, top_k, sizes, shared_intermediate > 0)
 
 
 def _slots(name: str, tensor: Tensor) -> tuple[int, int]:

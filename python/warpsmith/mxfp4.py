@@ -14,7 +14,7 @@ from ._torch import Packed, torch, values_of
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
-__all__ = ["Packed", "dequantize", "pack", "quantize"]
+__all__ = ["Packed", "dequantize", "pack", "quantize", "unpack"]
 
 _BLOCK = 32
 
@@ -67,4 +67,18 @@ def pack(codes: Tensor, scales: Tensor, *, out: Packed | None = None) -> Packed:
     elif not isinstance(out, Packed) or (out.n, out.k) != (n, 2 * half):
         raise ValueError(f"out: must be packed weights of {n} by {2 * half}")
     _native.mxfp4_pack(codes, scales, out.data)
+    return out
+
+
+def unpack(packed: Packed, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    """The codes and scales that `pack` was given. A block of scale 255 gets codes of zero."""
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed: must come from pack, not be a {type(packed).__name__}")
+    rows = (*packed.data.shape[:-2], packed.n)
+    shapes = (*rows, packed.k // 2), (*rows, -(-packed.k // _BLOCK))
+    if out is None:
+        out = packed.data.new_empty(shapes[0]), packed.data.new_empty(shapes[1])
+    elif values_of("out", out).shape != shapes[0]:
+        raise ValueError(f"out: must have codes of the shape {list(shapes[0])}")
+    _native.mxfp4_unpack(packed.data, *out)
     return out

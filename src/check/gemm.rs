@@ -13,8 +13,8 @@ use super::{
     reference::{Expected, compare_row, expect_untouched},
 };
 use crate::{
-    DType::{self, Bf16, E4m3fn, Fp16, Fp32},
-    Stream,
+    DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Uint8},
+    Gemm, Stream,
     ops::{
         Scaling,
         gemm::{
@@ -31,7 +31,7 @@ use crate::{
 /// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
 fn shapes(machine: Machine) -> Vec<Shape> {
     use Grouping::{Dense, Ends, Masked, RowIds};
-    use Scaling::{Block, Mxfp4, None, Row, Tensor};
+    use Scaling::{Block, Mxfp4, None, Row, RowBlock, Tensor};
     let shape = |(dtype, a_scaling, b_scaling, out, grouping, gated)| Shape {
         groups: if grouping == Dense { 1 } else { 3 },
         grouping,
@@ -87,7 +87,16 @@ fn shapes(machine: Machine) -> Vec<Shape> {
         ((E4m3fn, Block, Mxfp4, E4m3fn, Masked, true), Some(Curve::Silu), false),
         ((E4m3fn, Row, Mxfp4, E4m3fn, Ends, true), Some(Curve::ClampedSilu), true),
     ];
+    let stored = [
+        ((E4m3fn, Block, Block, E4m3fn, Ends, true), [Fp32, Bf16]),
+        ((E4m3fn, Block, Block, Fp16, Masked, false), [Uint8, Uint8]),
+        ((E4m3fn, Block, RowBlock, Bf16, RowIds, false), [Int32, Int32]),
+        ((E4m3fn, Block, RowBlock, Bf16, Dense, true), [Fp32, Fp32]),
+        ((E4m3fn, Row, Row, Bf16, Ends, false), [Bf16, Fp16]),
+    ];
+    let stored = stored.map(|(types, scale_types)| Shape { scale_types, ..shape(types) });
     let all = plain.map(shape).into_iter().chain(others.into_iter().chain(scaled).map(biased));
+    let all = all.chain(stored);
     all.map(Shape::settled).filter(Shape::has_instruction).collect()
 }
 
@@ -147,6 +156,12 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         let large = product(Shape { n: 2048, k: 4096, ..fp8 }, 70);
         let case = Product { tiling: Some(tiling), ..large }.case("streamed");
         cases.push(Case { in_cover: false, ..case });
+    }
+    let interleaved = Shape { n: 256, k: 400, is_interleaved: true, ..gated };
+    cases.extend([3, 150].map(|m| product(interleaved, m).case("interleaved")));
+    for (dtype, m) in [(Bf16, 5), (Fp16, 101)] {
+        let name = format!("gemm of {dtype} by fp32: M={m}");
+        cases.push(Case::new(name, move |stream, rng| with_fp32_weights(stream, rng, dtype, m)));
     }
     cases.push(product(Shape { k: 0, ..bf16 }, 5).case("small"));
     cases.push(product(Shape { groups: 100, n: 136, k: 256, ..gated }, 3).case("many groups"));
@@ -226,10 +241,11 @@ impl Product {
                 }
             })
             .collect();
-        let mut layout = Layout::new(
+        let mut layout = Layout::aligned(
             shape.grouping,
             &counts,
             if shape.grouping == Grouping::Masked { m } else { 5 },
+            [128, 24, 1][rng.usize(..3)],
         );
         // Counts outside the tensor mean the same as those at its edges.
         let wild = |count: f64| match shape.grouping {
@@ -247,6 +263,7 @@ impl Product {
         self.sms.map(|sms| stream.limit_sms(sms)).transpose()?;
         let layout = self.layout(rng);
         let mut inputs = Inputs::random(rng, shape, &layout);
+        inputs.vary_biases(rng);
         for (batch, row) in (0..layout.owners.len())
             .filter(|&i| layout.owners[i].is_none())
             .map(|i| layout.place(i))
@@ -292,6 +309,24 @@ impl Product {
         }
         Ok(())
     }
+}
+
+/// A router's gate, with a bias in the tokens' type.
+fn with_fp32_weights(stream: &mut Stream, rng: &mut Rng, dtype: DType, m: usize) -> Outcome {
+    let (n, k) = (37, 2184);
+    let hosts = [(dtype, &[m, k][..]), (Fp32, &[n, k]), (dtype, &[n])]
+        .map(|(dtype, shape)| Host::normal(rng, dtype, shape, 1.0));
+    let [a, b, bias] = hosts.each_ref().map(|host| Placed::new(stream, host, Placement::Padded));
+    let out = PlacedOperand::poisoned(stream, Fp32, &[m, n], Placement::Unaligned)?;
+    let (a, b, bias) = (a?, b?, bias?);
+    Gemm::new(a.view(), b.view(), out.operand()).bias(bias.view()).run(stream)?;
+    let ([a, b, bias], result) = (hosts, out.read(stream)?);
+    (0..m).try_for_each(|row| {
+        let sum = |column| {
+            Expected::dot(&a.row(0, row), &b.row(0, column), Fp32).plus(bias.at(0, 0, column))
+        };
+        compare_row(&result, 0, row, &Vec::from_iter((0..n).map(sum)))
+    })
 }
 
 /// Packs transposed weights whole, then replaces one expert.

@@ -92,6 +92,20 @@ impl Host {
         Arc::make_mut(&mut self.values)[(batch * rows + row) * columns..][..columns].fill(value);
     }
 
+    pub fn rounded(&self, dtype: DType) -> Self {
+        Self::new(dtype, &self.shape, self.values.iter().copied())
+    }
+
+    /// Each `run` of its rows, followed by as many of `other`.
+    fn interleaved(&self, other: &Self, run: usize) -> Self {
+        let [batches, rows, columns] = self.extents();
+        let row = |index: usize| {
+            let own = index / (2 * run) * run + index % run;
+            [self, other][index / run % 2].row(own / rows, own % rows)
+        };
+        Self::new(self.dtype, &[batches, 2 * rows, columns], (0..2 * batches * rows).flat_map(row))
+    }
+
     /// The last two dimensions exchanged.
     pub fn transposed(&self) -> Self {
         let [batches, rows, columns] = self.extents();
@@ -120,6 +134,8 @@ pub(crate) struct HostOperand {
     pub scales: Option<Host>,
     /// Rows and columns that share a scale.
     block: (usize, usize),
+    /// Whether its e8m0 scales are stored four to an int32.
+    has_packed_scales: bool,
 }
 
 impl HostOperand {
@@ -140,6 +156,7 @@ impl HostOperand {
             Scaling::Tensor => (usize::MAX, usize::MAX),
             Scaling::Row => (1, usize::MAX),
             Scaling::Block => (block_rows, SCALE_BLOCK),
+            Scaling::RowBlock => (1, SCALE_BLOCK),
         };
         let values = Host::normal(rng, dtype, shape, FP8_DEVIATION);
         let [_, rows, columns] = values.extents();
@@ -148,7 +165,41 @@ impl HostOperand {
         let scales = Host::generate(DType::Fp32, &shape, || {
             deviation / FP8_DEVIATION * (2.0 * rng.f64() - 1.0).exp2()
         });
-        Self { values, scales: Some(scales), block }
+        Self { scales: Some(scales), block, ..values.into() }
+    }
+
+    /// With its scales rounded to a type as the templates name it.
+    pub fn with_scales_in(self, dtype: DType) -> Self {
+        let element =
+            if matches!(dtype, DType::Uint8 | DType::Int32) { DType::E8m0 } else { dtype };
+        let scales = self.scales.as_ref().map(|scales| scales.rounded(element));
+        Self { scales, has_packed_scales: dtype == DType::Int32, ..self }
+    }
+
+    /// The scales as a kernel is given them.
+    pub fn stored_scales(&self) -> Option<Host> {
+        let scales = self.scales.as_ref()?;
+        if !self.has_packed_scales {
+            return Some(scales.clone());
+        }
+        let ([batches, rows, columns], mut shape) = (scales.extents(), scales.shape.clone());
+        *shape.last_mut()? = columns.div_ceil(4);
+        let words = (0..batches * rows).flat_map(|index| {
+            let mut bytes = scales.encode(scales.row(index / rows, index % rows).into_iter());
+            bytes.resize(columns.next_multiple_of(4), u8::MAX);
+            Vec::from_iter(bytes.chunks(4).map(|word| DType::Int32.decode(word)))
+        });
+        Some(Host::new(DType::Int32, &shape, words))
+    }
+
+    /// One operand whose values change between the two every eight rows. Its scales do not.
+    pub fn interleaved([gate, up]: [&Self; 2]) -> Self {
+        let scales = gate.scales.as_ref().zip(up.scales.as_ref());
+        Self {
+            values: gate.values.interleaved(&up.values, 8),
+            scales: scales.map(|(gate, up)| gate.interleaved(up, gate.extents()[1])),
+            ..*gate
+        }
     }
 
     /// The values are held as `dtype`, that of the activations, in which they are exact.
@@ -159,7 +210,7 @@ impl HostOperand {
         let blocks = [lead, &[columns.div_ceil(mxfp4::BLOCK)]].concat();
         let scales =
             Host::generate(DType::Fp32, &blocks, || (usual + f64::from(rng.i8(-1..=1))).exp2());
-        Self { values, scales: Some(scales), block: (1, mxfp4::BLOCK) }
+        Self { scales: Some(scales), block: (1, mxfp4::BLOCK), ..values.into() }
     }
 
     /// The codes and the scale bytes, if it is MXFP4.
@@ -182,9 +233,9 @@ impl HostOperand {
     pub fn result(values: Host, scales: Option<Host>) -> Self {
         let is_single = scales.as_ref().is_some_and(|scales| scales.shape == [1]);
         Self {
-            values,
             scales,
             block: if is_single { (usize::MAX, usize::MAX) } else { (1, SCALE_BLOCK) },
+            ..values.into()
         }
     }
 
@@ -195,7 +246,7 @@ impl HostOperand {
 
     /// Activations with a scale for each 1x128 block, if there are scales.
     pub fn blockwise(values: Host, scales: Option<Host>) -> Self {
-        Self { values, scales, block: (1, SCALE_BLOCK) }
+        Self { values, scales, block: (1, SCALE_BLOCK), has_packed_scales: false }
     }
 
     /// One row, dequantised.

@@ -33,7 +33,7 @@ fn code_at(codes: &Host, batch: usize, row: usize, column: usize) -> usize {
 }
 
 /// Each row has one code, so that the infinities of the largest scales meet no zero. The rows go
-/// through `dequantize`, and through a product with the identity.
+/// through `dequantize`, through `unpack`, and through a product with the identity.
 fn every_value(stream: &mut Stream, _: &mut Rng) -> Outcome {
     const N: usize = 16 * 256;
     const K: usize = 2 * BLOCK;
@@ -61,6 +61,18 @@ fn every_value(stream: &mut Stream, _: &mut Rng) -> Outcome {
     mxfp4::dequantize(stream, codes.view(), scales.view(), values.view())?;
     let packed = Placed::poisoned(stream, Uint8, &mxfp4::packed_shape(N, K), Placement::Dense)?;
     mxfp4::pack(stream, codes.view(), scales.view(), packed.view())?;
+    let [codes_again, scales_again] = [K / 2, K / BLOCK]
+        .map(|columns| Placed::poisoned(stream, Uint8, &[N, columns], Placement::Unaligned));
+    let (codes_again, scales_again) = (codes_again?, scales_again?);
+    mxfp4::unpack(stream, packed.view(), codes_again.view(), scales_again.view())?;
+    let (codes_again, scales_again) = (codes_again.read(stream)?, scales_again.read(stream)?);
+    for (row, column) in (0..N * K / 2).map(|i| (i / (K / 2), i % (K / 2))) {
+        let block = 2 * column / BLOCK;
+        let scale = scale(2 * row + block);
+        let expected = [if scale == 255.0 { 0.0 } else { byte(row * K / 2 + column) }, scale];
+        let got = [codes_again.at(0, row, column), scales_again.at(0, row, block)];
+        ensure!(got == expected, "byte [{row}, {column}] unpacks as {got:?}, not {expected:?}");
+    }
     let product = Placed::poisoned(stream, Fp32, &[K, N], Placement::Padded)?;
     Gemm::new(identity.view(), mxfp4::weights(packed.view(), N, K)?, product.view()).run(stream)?;
 

@@ -34,7 +34,7 @@ pub(crate) struct Placed {
 /// NaN in every float type, and an integer that no kernel would write.
 fn poison(dtype: DType) -> u8 {
     match dtype {
-        DType::Int32 | DType::Int64 => 0x5a,
+        DType::Int32 | DType::Int64 | DType::Uint32 => 0x5a,
         DType::E4m3fnuz => 0x80,
         _ => 0xff,
     }
@@ -104,6 +104,13 @@ impl Placed {
     pub fn view(&self) -> TensorView<'_> {
         let strides = [self.pitches[0], self.pitches[1], 1];
         let view = self.tensor.strided(self.offset, &self.shape, &strides[3 - self.shape.len()..]);
+        view.expect("the tensor was sized for this view")
+    }
+
+    /// Without the last dimension.
+    pub fn first_column(&self) -> TensorView<'_> {
+        let lead = &self.shape[..self.shape.len() - 1];
+        let view = self.tensor.strided(self.offset, lead, &self.pitches[2 - lead.len()..]);
         view.expect("the tensor was sized for this view")
     }
 
@@ -212,9 +219,9 @@ impl PlacedOperand {
         }
         let scale_placement =
             if placement == Placement::Dense { placement } else { Placement::Unaligned };
-        let scales = host.scales.as_ref().map(|scales| match column_major {
+        let scales = host.stored_scales().map(|scales| match column_major {
             true => Placed::new(stream, &scales.transposed(), Placement::Padded),
-            false => Placed::new(stream, scales, scale_placement),
+            false => Placed::new(stream, &scales, scale_placement),
         });
         Ok(Self {
             values: Placed::new(stream, &host.values, placement)?,

@@ -33,13 +33,23 @@ pub(crate) struct Layout {
 impl Layout {
     /// `capacity` is the rows of a dense or masked matrix, and else the spare rows at the end.
     pub fn new(grouping: Grouping, counts: &[usize], capacity: usize) -> Self {
+        Self::aligned(grouping, counts, capacity, 128)
+    }
+
+    /// With row ids, groups start at multiples of `alignment`.
+    pub fn aligned(
+        grouping: Grouping,
+        counts: &[usize],
+        capacity: usize,
+        alignment: usize,
+    ) -> Self {
         let mut owners = Vec::new();
         let mut ends = Vec::new();
         for (group, &count) in counts.iter().enumerate() {
             owners.extend(vec![Some(group); count]);
             ends.push(owners.len() as f64);
             match grouping {
-                Grouping::RowIds => owners.resize(owners.len().next_multiple_of(128), None),
+                Grouping::RowIds => owners.resize(owners.len().next_multiple_of(alignment), None),
                 Grouping::Masked => owners.resize((group + 1) * capacity, None),
                 Grouping::Dense | Grouping::Ends => {}
             }
@@ -76,6 +86,7 @@ pub(crate) struct Inputs {
     pub weights: Vec<HostOperand>,
     /// One for each of those, or none.
     biases: Vec<Host>,
+    bias_stride: usize,
     activation: Activation,
 }
 
@@ -89,11 +100,14 @@ impl Inputs {
             shape.a_scaling,
             1,
             1.0,
-        );
+        )
+        .with_scales_in(shape.scale_types[0]);
         let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
         let deviation = (k.max(1) as f64).sqrt().recip();
-        let matrix =
-            |_| HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation);
+        let matrix = |_| {
+            HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation)
+                .with_scales_in(shape.scale_types[1])
+        };
         let weights = (0..shape.matrices()).map(matrix).collect();
         let bias = |_| Host::normal(rng, Fp32, &b_shape[..b_shape.len() - 1], 1.0);
         let biases = (0..shape.matrices()).filter(|_| shape.biased).map(bias).collect();
@@ -102,7 +116,14 @@ impl Inputs {
             Curve::ClampedSilu => Activation::ClampedSilu { alpha: 1.702, limit: 1.5 },
             curve => curve.usual(),
         };
-        Self { a, weights, biases, activation }
+        Self { a, weights, biases, bias_stride: 1, activation }
+    }
+
+    /// Gives the biases any of the types and strides that a kernel learns at run time.
+    pub fn vary_biases(&mut self, rng: &mut Rng) {
+        let dtype = [Fp32, Fp32, DType::Bf16, DType::Fp16][rng.usize(..4)];
+        self.biases.iter_mut().for_each(|bias| *bias = bias.rounded(dtype));
+        self.bias_stride = rng.usize(1..=2);
     }
 
     /// The dequantised weights of one output channel, each row with its bias.
@@ -126,6 +147,7 @@ pub(crate) struct Operands {
     /// Copies of the same weights.
     weights: Vec<Vec<PlacedOperand>>,
     biases: Vec<Placed>,
+    is_interleaved: bool,
     groups: Placed,
     pub out: PlacedOperand,
     grouping: Grouping,
@@ -151,11 +173,25 @@ impl Operands {
             &[&layout.lead[..], &[shape.n]].concat(),
             output,
         )?;
-        let biases =
-            inputs.biases.iter().map(|bias| Placed::new(stream, bias, Placement::Unaligned));
+        let biases = inputs.biases.iter().map(|bias| {
+            let spaced = bias
+                .iter()
+                .flat_map(|value| [value, f64::NAN].into_iter().take(inputs.bias_stride));
+            let shape = [&bias.shape[..], &[inputs.bias_stride]].concat();
+            Placed::new(stream, &Host::new(bias.dtype, &shape, spaced), Placement::Dense)
+        });
+        let a = place(&inputs.a)?;
+        let weights = match &inputs.weights[..] {
+            [gate, up] if shape.is_interleaved => {
+                let both = HostOperand::interleaved([gate, up]);
+                vec![PlacedOperand::new(stream, &both, Placement::Dense, false)?]
+            }
+            apart => apart.iter().map(place).collect::<Result<_>>()?,
+        };
         Ok(Self {
-            a: place(&inputs.a)?,
-            weights: vec![inputs.weights.iter().map(place).collect::<Result<_>>()?],
+            a,
+            weights: vec![weights],
+            is_interleaved: shape.is_interleaved,
             biases: biases.collect::<Result<_>>()?,
             groups: Placed::new(stream, &layout.described, Placement::Unaligned)?,
             out: if shape.out_scaling == Scaling::Tensor {
@@ -183,10 +219,15 @@ impl Operands {
     /// The copies of the weights take turns.
     pub fn gemm(&self, turn: usize) -> Gemm<'_> {
         let (weights, groups) = (&self.weights[turn % self.weights.len()], self.groups.view());
-        let gemm = Gemm::new(self.a.operand(), weights[0].operand(), self.out.operand());
-        let gemm = weights.get(1).map_or(gemm, |up| gemm.gated(up.operand(), self.activation));
-        let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.view()));
-        let gemm = self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.view()));
+        let (mut b, mut up) = (weights[0].operand(), weights.get(1).map(PlacedOperand::operand));
+        if self.is_interleaved {
+            let halves = b.interleaved().expect("it was made so");
+            (b, up) = (halves[0], Some(halves[1]));
+        }
+        let gemm = Gemm::new(self.a.operand(), b, self.out.operand());
+        let gemm = up.map_or(gemm, |up| gemm.gated(up, self.activation));
+        let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.first_column()));
+        let gemm = self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.first_column()));
         match self.grouping {
             Grouping::Dense => gemm,
             Grouping::Ends => gemm.grouped(Groups::Ends(groups)),

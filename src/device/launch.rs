@@ -101,6 +101,7 @@ pub(crate) struct TensorMap {
     pub pitches: [u64; 2],
     pub box_row_bytes: usize,
     pub box_rows: usize,
+    pub box_batches: usize,
     /// In shared memory, by a pattern as wide as a box row, which is then 32, 64 or 128 bytes.
     pub is_swizzled: bool,
 }
@@ -120,6 +121,7 @@ impl TensorMap {
             pitches: [pitch(rows, row_step), pitch(batches, batch_step)].map(|pitch| pitch as u64),
             box_row_bytes,
             box_rows,
+            box_batches: 1,
             is_swizzled: true,
         }
     }

@@ -9,8 +9,11 @@ use crate::{
     group::Topology,
     moe::{Layer, Mlp, Router, Routing, Scoring},
     mxfp4,
-    ops::{SCALE_BLOCK, Scaling, Work, pack},
+    ops::{MAX_EXPERTS, MAX_TOP_K, SCALE_BLOCK, Scaling, Work, pack},
 };
+
+/// More rows of an expert choose no other kernels.
+const MAX_MASKED_ROWS: usize = 1 << 14;
 
 /// The routed experts, or all the shared ones together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,7 +165,9 @@ impl Sizes {
         if self.routed.scaling == Scaling::Mxfp4 {
             let [codes, scales, packed] = [[16, 32], [16, 2], mxfp4::packed_shape(16, 64)]
                 .map(|shape| memory.tensor(DType::Uint8, &shape));
-            return mxfp4::plan_pack(work, codes?, scales?, packed?);
+            let (codes, scales, packed) = (codes?, scales?, packed?);
+            mxfp4::plan_pack(work, codes, scales, packed)?;
+            return mxfp4::plan_unpack(work, codes, scales, packed);
         }
         let sample = |dtype| memory.weights(dtype, &[8, 8], Scaling::Tensor);
         let stored = if is_fp8 { DType::E4m3fn } else { self.dtype };
@@ -171,6 +176,35 @@ impl Sizes {
         } else {
             pack::plan(work, sample(stored)?.values, sample(stored)?.values)
         }
+    }
+
+    /// SGLang runs a shared expert of the routed ones' size as one more that every token chooses.
+    pub fn plan_with_shared_as_routed(&self, work: &mut Work, tokens: usize) -> Result<()> {
+        let joined =
+            Self { experts: self.experts + 1, top_k: self.top_k + 1, shared: None, ..*self };
+        if self.shared != Some(self.routed)
+            || joined.experts > MAX_EXPERTS
+            || joined.top_k > MAX_TOP_K
+        {
+            return Ok(());
+        }
+        joined.plan_every_form(work, tokens)
+    }
+
+    /// The experts alone, on the rows of an engine's low-latency dispatch.
+    pub fn plan_masked(&self, work: &mut Work, tokens: usize) -> Result<()> {
+        let (memory, fp8) = (Imaginary::default(), work.target.fp8());
+        // Such a dispatch reserves room for every token with every expert, so engines keep it small.
+        let shape = [self.experts, tokens.min(MAX_MASKED_ROWS), self.hidden];
+        let (counts, out) =
+            (memory.tensor(DType::Int32, &shape[..1])?, memory.tensor(self.dtype, &shape)?);
+        for is_static in [false, self.routed.scaling == Scaling::Tensor] {
+            let mlp = self.mlp(&memory, fp8, is_static, &shape[..1], self.routed)?;
+            let workspace = memory.tensor(DType::Uint8, &[mlp.workspace_bytes(shape[1])?])?;
+            let x = TensorView::new(out.device, 1 << 60, self.dtype, &shape, None)?;
+            mlp.plan_masked(work, x.into(), (counts, None), out, workspace)?;
+        }
+        Ok(())
     }
 
     /// The calls over an exchange, where each rank has the shared experts whole.
@@ -201,25 +235,34 @@ impl Sizes {
         Ok(())
     }
 
+    fn mlp(
+        &self,
+        memory: &Imaginary,
+        fp8: DType,
+        is_static: bool,
+        lead: &[usize],
+        part: Experts,
+    ) -> Result<Mlp<'static>> {
+        let (hidden, inner) = (self.hidden, part.intermediate);
+        let dtype = if part.is_fp8() { fp8 } else { self.dtype };
+        let [gate, up, down] = [[inner, hidden], [inner, hidden], [hidden, inner]]
+            .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.scaling));
+        let mut mlp = Mlp::new(gate?, up?, down?).activation(self.activation);
+        if self.has_biases {
+            let bias = |channels| memory.tensor(DType::Fp32, &[lead, &[channels]].concat());
+            mlp = mlp.biases(bias(inner)?, bias(inner)?, bias(hidden)?);
+        }
+        if part.is_fp8() && is_static {
+            let scale = memory.tensor(DType::Fp32, &[1])?;
+            mlp = mlp.static_scales(scale, scale);
+        }
+        Ok(mlp)
+    }
+
     fn layer(&self, memory: &Imaginary, fp8: DType, is_static: bool) -> Result<Layer<'static>> {
-        let Self { hidden, experts, dtype, .. } = *self;
-        let mlp = |lead: &[usize], part: Experts| -> Result<Mlp<'static>> {
-            let (dtype, inner) = (if part.is_fp8() { fp8 } else { dtype }, part.intermediate);
-            let [gate, up, down] = [[inner, hidden], [inner, hidden], [hidden, inner]]
-                .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.scaling));
-            let mut mlp = Mlp::new(gate?, up?, down?).activation(self.activation);
-            if self.has_biases {
-                let bias = |channels| memory.tensor(DType::Fp32, &[lead, &[channels]].concat());
-                mlp = mlp.biases(bias(inner)?, bias(inner)?, bias(hidden)?);
-            }
-            if part.is_fp8() && is_static {
-                let scale = memory.tensor(DType::Fp32, &[1])?;
-                mlp = mlp.static_scales(scale, scale);
-            }
-            Ok(mlp)
-        };
+        let mlp = |lead: &[usize], part| self.mlp(memory, fp8, is_static, lead, part);
         let shared = self.shared.map(|shared| mlp(&[], shared)).transpose()?;
-        Layer::new(mlp(&[experts], self.routed)?, shared)
+        Layer::new(mlp(&[self.experts], self.routed)?, shared)
     }
 
     /// One call of the layer.

@@ -245,7 +245,7 @@ impl Model {
         let is_known = match sizes.routed.scaling {
             Scaling::Mxfp4 => sizes.has_biases,
             Scaling::Block | Scaling::None => !sizes.has_biases,
-            Scaling::Tensor | Scaling::Row => false,
+            Scaling::Tensor | Scaling::Row | Scaling::RowBlock => false,
         };
         if !is_known || checkpoint.has("shared_expert_gate.weight") {
             return Err(self.config.refuse_whole(

@@ -141,8 +141,13 @@ impl Model {
                 if let Some(topology) = self.topology_of(self.ep * self.tp) {
                     layer.plan_exchange(work, (topology, self.tp), max_tokens)?;
                 }
-                let shards = layer.shards(self.ep, self.tp).unwrap_or_default();
-                shards.iter().try_for_each(|shard| shard.plan_every_form(work, received))?;
+                for shard in layer.shards(self.ep, self.tp).unwrap_or_default() {
+                    shard.plan_every_form(work, received)?;
+                    shard.plan_with_shared_as_routed(work, received)?;
+                    if self.ep > 1 {
+                        shard.plan_masked(work, received)?;
+                    }
+                }
             }
             Ok(())
         };

@@ -1,5 +1,6 @@
 //! The operations. Each checks its arguments, plans without touching a device, then launches.
 
+mod bias;
 pub mod collective;
 mod crossing;
 pub mod engram;
@@ -14,6 +15,7 @@ mod signal;
 mod work;
 
 pub(crate) use self::operand::Scaling;
+pub(crate) use self::rules::{MAX_EXPERTS, MAX_TOP_K};
 pub(crate) use self::work::Work;
 pub use self::{
     moe::scatter::quantize,

@@ -57,9 +57,10 @@ pub fn quantize<'a>(
     codes: impl Into<TensorView<'a>>,
     scales: impl Into<TensorView<'a>>,
 ) -> Result<()> {
+    let (x, codes, scales) = (x.into(), codes.into(), scales.into());
     Work::run(stream, |work| {
-        let x = work.check("x", x.into())?.of_type(&FLOATS)?;
-        let [codes, scales] = check_pair(work, x, codes.into(), scales.into())?;
+        let x = work.check("x", x)?.of_type(&FLOATS)?;
+        let [codes, scales] = check_pair(work, x, codes, scales)?;
         scales.writable()?.apart_from([x, codes.writable()?.apart_from([x])?])?;
         let variant = Variant::new(&builtin::MXFP4_QUANTIZE, vec![("DTYPE", x.dtype().into())]);
         launch(work, variant, [x, codes, scales], x.extents(), Some(rule == ScaleRule::Ocp));
@@ -74,9 +75,10 @@ pub fn dequantize<'a>(
     scales: impl Into<TensorView<'a>>,
     out: impl Into<TensorView<'a>>,
 ) -> Result<()> {
+    let (codes, scales, out) = (codes.into(), scales.into(), out.into());
     Work::run(stream, |work| {
-        let out = work.check("out", out.into())?.of_type(&FLOATS)?.writable()?;
-        let [codes, scales] = check_pair(work, out, codes.into(), scales.into())?;
+        let out = work.check("out", out)?.of_type(&FLOATS)?.writable()?;
+        let [codes, scales] = check_pair(work, out, codes, scales)?;
         out.apart_from([codes, scales])?;
         let variant = Variant::new(&builtin::MXFP4_DEQUANTIZE, vec![("OUT", out.dtype().into())]);
         launch(work, variant, [codes, scales, out], out.extents(), None);
@@ -102,7 +104,20 @@ pub fn pack<'a>(
     scales: impl Into<TensorView<'a>>,
     packed: impl Into<TensorView<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan_pack(work, codes.into(), scales.into(), packed.into()))
+    let (codes, scales, packed) = (codes.into(), scales.into(), packed.into());
+    Work::run(stream, |work| plan_pack(work, codes, scales, packed))
+}
+
+/// The inverse of [`pack`], for `codes` and `scales` of any strides. A block of scale 255 gets
+/// codes of zero.
+pub fn unpack<'a>(
+    stream: &Stream,
+    packed: impl Into<TensorView<'a>>,
+    codes: impl Into<TensorView<'a>>,
+    scales: impl Into<TensorView<'a>>,
+) -> Result<()> {
+    let (codes, scales, packed) = (codes.into(), scales.into(), packed.into());
+    Work::run(stream, |work| plan_unpack(work, codes, scales, packed))
 }
 
 /// What [`pack`] made of matrices of `n` by `k`, as the weights of a [`Gemm`](crate::Gemm) or an
@@ -131,7 +146,7 @@ pub(crate) fn weights_for(
     let strides = &[0; 3][..shape.len()];
     let values =
         TensorView::new(packed.device, packed.address, activations, &shape, Some(strides))?;
-    Ok(Operand { values, scales: None, packed: Some(packed) })
+    Ok(Operand { packed: Some(packed), ..values.into() })
 }
 
 fn lead<'v>(view: &'v TensorView<'_>) -> &'v [usize] {
@@ -144,6 +159,30 @@ pub(crate) fn plan_pack(
     scales: TensorView<'_>,
     packed: TensorView<'_>,
 ) -> Result<()> {
+    let (tensors, extents) = check_both_forms(work, codes, scales, packed)?;
+    launch(work, Variant::new(&builtin::MXFP4_PACK, Vec::new()), tensors, extents, None);
+    Ok(())
+}
+
+pub(crate) fn plan_unpack(
+    work: &mut Work,
+    codes: TensorView<'_>,
+    scales: TensorView<'_>,
+    packed: TensorView<'_>,
+) -> Result<()> {
+    let (tensors, extents) = check_both_forms(work, codes, scales, packed)?;
+    tensors[1].writable()?.apart_from([tensors[0].writable()?])?;
+    launch(work, Variant::new(&builtin::MXFP4_UNPACK, Vec::new()), tensors, extents, None);
+    Ok(())
+}
+
+/// The three tensors in the order given, and the matrices' extents.
+fn check_both_forms<'a>(
+    work: &Work,
+    codes: TensorView<'a>,
+    scales: TensorView<'a>,
+    packed: TensorView<'a>,
+) -> Result<([Checked<'a>; 3], [usize; 3])> {
     let [_, n, half] = work.check("codes", codes)?.extents();
     let k = 2 * half;
     require!(k.is_multiple_of(8), "codes", "must have rows of a multiple of 4 bytes, not {half}");
@@ -151,9 +190,7 @@ pub(crate) fn plan_pack(
     let [codes, scales] = check_pair(work, values, codes, scales)?;
     let packed =
         check_packed(work.check("packed", packed)?, &values)?.apart_from([codes, scales])?;
-    let variant = Variant::new(&builtin::MXFP4_PACK, Vec::new());
-    launch(work, variant, [codes, scales, packed], values.extents(), None);
-    Ok(())
+    Ok(([codes, scales, packed], values.extents()))
 }
 
 /// The codes and the scales of `values`.
@@ -193,7 +230,7 @@ pub(super) fn check_packed<'a>(
     Ok(packed)
 }
 
-/// Each of the three kernels takes three tensors and the matrices' extents.
+/// Each of the kernels takes three tensors and the matrices' extents.
 fn launch(
     work: &mut Work,
     variant: Variant,

@@ -20,7 +20,8 @@ pub fn pack<'a>(
     source: impl Into<TensorView<'a>>,
     packed: impl Into<TensorView<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan(work, source.into(), packed.into()))
+    let (source, packed) = (source.into(), packed.into());
+    Work::run(stream, |work| plan(work, source, packed))
 }
 
 /// Converts FP8 weights from a checkpoint's e4m3fn to the e4m3fnuz of AMD's CDNA3, and packs them.

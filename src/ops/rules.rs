@@ -10,8 +10,9 @@ use crate::{
 
 pub(super) const HALVES: [DType; 2] = [DType::Bf16, DType::Fp16];
 pub(super) const FLOATS: [DType; 3] = [DType::Fp32, DType::Bf16, DType::Fp16];
-pub(super) const MAX_EXPERTS: usize = 1024;
-const MAX_TOP_K: usize = 32;
+pub(super) const IDS: [DType; 3] = [DType::Int32, DType::Int64, DType::Uint32];
+pub(crate) const MAX_EXPERTS: usize = 1024;
+pub(crate) const MAX_TOP_K: usize = 32;
 
 pub(super) fn check_slots(name: impl ToString + Copy, tokens: usize, top_k: usize) -> Result<()> {
     require!(

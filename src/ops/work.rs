@@ -36,10 +36,12 @@ pub(crate) struct Work {
 
 impl Work {
     /// Plans with `plan` and launches the result.
-    pub fn run(stream: &Stream, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub fn run(stream: &Stream, plan: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        if stream.is_preloading() {
+            return Self::preload(stream, plan);
+        }
         Self::run_without_products(stream, |work| {
-            work.main_loop =
-                stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()));
+            work.main_loop = Self::main_loop_of(stream);
             work.is_batch_invariant = stream.is_batch_invariant();
             plan(work)?;
             if work.has_scaled_product && stream.main_loop().is_none() {
@@ -49,7 +51,21 @@ impl Work {
         })
     }
 
-    /// The same, without the trials of a first product, during which other ranks would be waiting.
+    /// Loads every kernel that `plan` can choose, for its token count or any lower one.
+    pub fn preload(stream: &Stream, plan: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        let device = stream.device();
+        let variants = Self::list(device.target(), Self::main_loop_of(stream), |work| {
+            work.is_batch_invariant = stream.is_batch_invariant();
+            plan(work)
+        })?;
+        device.kernels().get(device.backend(), variants.iter()).map(drop)
+    }
+
+    fn main_loop_of(stream: &Stream) -> MainLoop {
+        stream.main_loop().unwrap_or_else(|| gemm::trial::main_loop(stream.device()))
+    }
+
+    /// As `run`, without the trials of a first product, during which other ranks would be waiting.
     pub fn run_without_products(
         stream: &Stream,
         plan: impl FnOnce(&mut Self) -> Result<()>,
@@ -161,18 +177,6 @@ impl Work {
             view.address
         );
         Ok(())
-    }
-
-    /// A bias for each output channel of `weights`.
-    pub(super) fn check_bias<'a>(
-        &self,
-        weights: Checked<'_>,
-        bias: TensorView<'a>,
-    ) -> Result<Checked<'a>> {
-        let shape = &weights.shape()[..weights.shape().len() - 1];
-        let bias =
-            self.check(Name::BiasOf(weights.name.tensor()), bias)?.of_type(&[DType::Fp32])?;
-        bias.of_shape(&["groups", "channels"][2 - shape.len()..], shape)?.with_contiguous_rows()
     }
 
     pub(super) fn launch(

@@ -72,6 +72,7 @@ pub struct Stream {
     is_owned: bool,
     sms: usize,
     is_batch_invariant: bool,
+    is_preloading: bool,
     /// Overrides the device's.
     main_loop: Option<MainLoop>,
 }
@@ -86,6 +87,7 @@ impl Stream {
             is_owned: true,
             sms: device.facts().sms,
             is_batch_invariant: false,
+            is_preloading: false,
             main_loop: None,
         })
     }
@@ -107,6 +109,7 @@ impl Stream {
             is_owned: false,
             sms: device.facts().sms,
             is_batch_invariant: false,
+            is_preloading: false,
             main_loop: None,
         }
     }
@@ -124,6 +127,17 @@ impl Stream {
     /// lies there. Products of few rows are then not split along K, which costs some speed.
     pub fn set_batch_invariant(&mut self, is_on: bool) {
         self.is_batch_invariant = is_on;
+    }
+
+    /// For the Python package: later ops on one device launch nothing. They load every kernel that
+    /// the same call could need with as many tokens or fewer.
+    #[doc(hidden)]
+    pub fn set_preloading(&mut self, is_on: bool) {
+        self.is_preloading = is_on;
+    }
+
+    pub(crate) fn is_preloading(&self) -> bool {
+        self.is_preloading
     }
 
     pub(crate) fn is_batch_invariant(&self) -> bool {

@@ -41,6 +41,7 @@ const FILES: &[(&str, &str)] = embed![
     "gemm/activation.cuh",
     "gemm/epilogue.cuh",
     "gemm/gemm.cu",
+    "gemm/gemm_fp32.cu",
     "gemm/gemm_warp.cu",
     "gemm/link.cuh",
     "gemm/pack.cu",
@@ -77,6 +78,7 @@ const FILES: &[(&str, &str)] = embed![
     "include/nvidia_matrix.cuh",
     "include/nvidia_system.cuh",
     "include/signal.cuh",
+    "include/stored.cuh",
     "include/tcgen05.cuh",
     "include/tensor.cuh",
     "include/tile.cuh",
@@ -95,6 +97,7 @@ const FILES: &[(&str, &str)] = embed![
     "mxfp4/dequantize.cu",
     "mxfp4/pack.cu",
     "mxfp4/quantize.cu",
+    "mxfp4/unpack.cu",
     "nodes/cross.cu",
     "nodes/reduce.cu",
     "nodes/slices.cuh",
@@ -134,6 +137,7 @@ macro_rules! templates {
 templates! {
     GEMM = "gemm/gemm.cu";
     GEMM_WARP = "gemm/gemm_warp.cu";
+    GEMM_FP32 = "gemm/gemm_fp32.cu";
     PACK = "gemm/pack.cu";
     ROUTE = "moe/route.cu";
     SORT = "moe/sort.cu";
@@ -142,6 +146,7 @@ templates! {
     MXFP4_QUANTIZE = "mxfp4/quantize.cu";
     MXFP4_DEQUANTIZE = "mxfp4/dequantize.cu";
     MXFP4_PACK = "mxfp4/pack.cu";
+    MXFP4_UNPACK = "mxfp4/unpack.cu";
     ALLPAIR = "collective/allpair.cu";
     PACKET = "collective/packet.cu";
     ZERO_COPY = "collective/zero_copy.cu";

@@ -171,7 +171,7 @@ impl Header {
         for (name, argument) in &self.arguments {
             if let ArgumentType::Elements { element, .. } = argument
                 && !is(element, Kind::Dtype)
-                && element.parse::<DType>().is_err()
+                && matches!(element.parse(), Err(_) | Ok(DType::E8m0))
             {
                 return Err(format!("argument {name}: {element:?} is no dtype or dtype parameter"));
             }

@@ -151,7 +151,10 @@ impl Parameter {
     fn typed(&self, value: &Value) -> Option<Value> {
         match (self.kind, value) {
             (Kind::Int, Value::Int(_)) | (Kind::Bool, Value::Bool(_)) => Some(value.clone()),
-            (Kind::Dtype, Value::Word(word)) => word.parse::<DType>().ok().map(Value::from),
+            // Kernels have no such type, and take its bytes as uint8.
+            (Kind::Dtype, Value::Word(word)) => {
+                word.parse::<DType>().ok().filter(|it| *it != DType::E8m0).map(Value::from)
+            }
             (Kind::Choice, Value::Word(word)) if is_identifier(word) => Some(value.clone()),
             _ => None,
         }

@@ -13,12 +13,13 @@
 static_assert(!WRITES_SCALES || TILE_N == SCALE_BLOCK, "an FP8 tile is one scale block wide");
 
 struct Epilogue {
-  const View<const fp32>& a_scales;
-  const View<const fp32>& b_scales;
-  const View<const fp32>& up_scales;
+  const View<const AScale>& a_scales;
+  const View<const BScale>& b_scales;
+  const View<const BScale>& up_scales;
   const View<fp32>& out_scales;
-  const View<const fp32>& b_bias;
-  const View<const fp32>& up_bias;
+  const View<const uint8>& b_bias;
+  const View<const uint8>& up_bias;
+  int bias_type;
   float alpha, limit;
 
   // Called before a tile is multiplied, so that its biases are at hand afterwards.
@@ -26,8 +27,8 @@ struct Epilogue {
     if constexpr (BIASED) {
       // The lanes of a warp go through the tile's width in strides of a memory sector.
       const int column = lesser(tile.first_column + lane_index() * 8 % TILE_N, N - 1);
-      prefetch(b_bias.row(tile.group) + column);
-      if constexpr (GATED) prefetch(up_bias.row(tile.group) + column);
+      prefetch(&b_bias(tile.group, column));
+      if constexpr (GATED) prefetch(&up_bias(tile.group, column));
     }
   }
 
@@ -35,7 +36,10 @@ struct Epilogue {
   template <class Fragment>
   WS_INLINE void apply(Fragment& sums, const Tile& tile, float* scratch) const {
     if constexpr (A_SCALES == Scales::row) scale_rows(sums, tile);
-    if constexpr (SCALES_COLUMNS || BIASED) finish_columns(sums, tile);
+    if (BIASED && bias_type != BIAS_CONTIGUOUS_FP32)
+      finish_columns<false>(sums, tile);
+    else if constexpr (SCALES_COLUMNS || BIASED)
+      finish_columns<true>(sums, tile);
     if constexpr (GATED) join(sums);
     if constexpr (WRITES_SCALES) requantize(sums, tile, scratch);
     if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(sums, out_scales(0));
@@ -49,33 +53,42 @@ struct Epilogue {
 #pragma unroll
     for (int r = 0; r < Fragment::ROWS; ++r) {
       const int row = tile.first_row + lesser(sums.row(r), tile.rows - 1);
-      const float scale = a_scales(tile.batch(), row, 0);
+      const float scale = scale_at(a_scales, tile.batch(), row, 0);
 #pragma unroll
       for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i)
         sums.at(i % MATRICES, r, i / MATRICES) *= scale;
     }
   }
 
+  // A template, so that packed scales, which never come here, need not compile.
+  template <class Stored = BScale>
   WS_INLINE float column_scale(int matrix, const Tile& tile, uint32 column) const {
-    if constexpr (!SCALES_COLUMNS) return 1.0f;
-    const View<const fp32>& scales = matrix == 0 ? b_scales : up_scales;
-    // The host keeps this step within 32 bits, so that an address takes one instruction.
-    const uint32 step = B_SCALES == Scales::row ? scales.stride[1] * sizeof(float) : 0;
-    const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
-    return *reinterpret_cast<const float*>(first + uint64{column} * step);
+    if constexpr (SCALES_COLUMNS) {
+      const View<const BScale>& scales = matrix == 0 ? b_scales : up_scales;
+      // The host keeps this step within 32 bits, so that an address takes one instruction.
+      const uint32 step = B_SCALES == Scales::row ? scales.stride[1] * sizeof(BScale) : 0;
+      const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
+      return scale_of(*reinterpret_cast<const Stored*>(first + uint64{column} * step));
+    } else {
+      return 1.0f;
+    }
   }
 
-  template <class Fragment>
+  // Contiguous fp32 biases lie at constant offsets, which need no address arithmetic.
+  template <bool IS_CONTIGUOUS_FP32, class Fragment>
   WS_INLINE void finish_columns(Fragment& sums, const Tile& tile) const {
     const int first = tile.first_column + sums.column(0);
-    const float* const biases[2] = {opaque(b_bias.row(tile.group) + first),
-                                    opaque(up_bias.row(tile.group) + first)};
+    // The host keeps this step within 32 bits too, and the same for both biases.
+    const uint32 step = IS_CONTIGUOUS_FP32 ? sizeof(float) : b_bias.stride[2];
+    const uint8* const biases[2] = {opaque(b_bias.row(tile.group) + int64{first} * step),
+                                    opaque(up_bias.row(tile.group) + int64{first} * step)};
+    const int type = IS_CONTIGUOUS_FP32 ? BIAS_CONTIGUOUS_FP32 : bias_type;
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
       const float scale = column_scale(matrix, tile, lesser(first + offset, N - 1));
       const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
-      const float bias = has_bias ? biases[matrix][offset] : 0.0f;
+      const float bias = has_bias ? read_bias(biases[matrix] + uint64{step} * offset, type) : 0.0f;
 #pragma unroll
       for (int r = 0; r < Fragment::ROWS; ++r) {
         float& sum = sums.at(matrix, r, c);

@@ -1,8 +1,9 @@
 // The parameters that every GEMM template has.
 #pragma once
 #include "include/mxfp4.cuh"
+#include "include/stored.cuh"
 
-enum class Scales { none, tensor, row, block, mxfp4 };
+enum class Scales { none, tensor, row, block, row_block, mxfp4 };
 enum class Activation { silu, clamped_silu, limited_silu, gelu, gelu_tanh };
 enum class Grouping { dense, ends, row_ids, masked };
 enum class Pair { none, share_a, share_b };
@@ -10,6 +11,8 @@ enum class Pair { none, share_a, share_b };
 // clang-format off
 using In = {{DTYPE}};
 using Out = {{OUT}};
+using AScale = {{A_SCALE}};
+using BScale = {{B_SCALE}};
 constexpr int N = {{N}};
 constexpr int K = {{K}};
 constexpr Scales A_SCALES = Scales::{{A_SCALES}};
@@ -17,6 +20,7 @@ constexpr Scales B_SCALES = Scales::{{B_SCALES}};
 constexpr Scales OUT_SCALES = Scales::{{OUT_SCALES}};
 constexpr Grouping GROUPING = Grouping::{{GROUPING}};
 constexpr bool GATED = {{GATED}};
+constexpr bool INTERLEAVED = {{INTERLEAVED}};
 constexpr Activation ACTIVATION = Activation::{{ACTIVATION}};
 constexpr bool BIASED = {{BIASED}};
 constexpr int TILE_M = {{TILE_M}};
@@ -32,8 +36,14 @@ constexpr int ROW_BYTES = 128;
 constexpr int STAGE_DEPTH = ROW_BYTES / sizeof(In);
 constexpr int STEPS = ceil_div(K, STAGE_DEPTH);
 
-[[maybe_unused]] constexpr bool LOADS_SCALES =
-    A_SCALES == Scales::block || B_SCALES == Scales::block;
+// Rows of b that share a scale in each stage, or 0 if its scales do not change along K.
+constexpr int B_BLOCK_ROWS =
+    B_SCALES == Scales::block ? SCALE_BLOCK : B_SCALES == Scales::row_block;
+[[maybe_unused]] constexpr bool LOADS_SCALES = A_SCALES == Scales::block || B_BLOCK_ROWS > 0;
+
+// Interleaved weights change between b and up after this many rows.
+constexpr int INTERLEAVE = 8;
+static_assert(!INTERLEAVED || (GATED && N % TILE_N == 0), "interleaved weights fill whole tiles");
 
 // Whether the epilogue works out a scale for each 128 channels of a row.
 constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;

@@ -29,16 +29,19 @@ class Scheduler {
   WS_INLINE Scheduler(View<const int32> groups, int group_count, int m)
       : groups(groups), group_count(group_count), m(m) {}
 
-  // The numbers that `turns` gives must rise.
+  // The numbers that `turns` gives must rise. `tile` holds the last result, if there was one.
   template <class Turns>
   WS_INLINE bool next(Turns& turns, Tile& tile) {
     for (;;) {
-      const int index = turns.next();
-      Span span;
-      if (!find_span(index / COLUMN_UNITS, span)) return false;
-      tile = place(span, index - span.units_before * COLUMN_UNITS);
+      if (GROUPING != Grouping::row_ids || next_row % TILE_M == 0) {
+        const int index = turns.next();
+        Span span;
+        if (!find_span(index / COLUMN_UNITS, span)) return false;
+        tile = place(span, index - span.units_before * COLUMN_UNITS);
+        next_row = tile.first_row;
+      }
       if constexpr (GROUPING == Grouping::row_ids) {
-        if (!read_row_ids(tile)) continue;
+        if (!find_run(tile)) continue;
       }
       // The second block of a pair can lie past the last column. It still loads its share.
       if (PAIR == Pair::share_a && tile.first_column >= N) tile.rows = 0;
@@ -51,8 +54,6 @@ class Scheduler {
   // form a rough square and find their operands in the L2 cache.
   static constexpr int BAND = ceil_div(2048, UNIT_M);
 
-  static_assert(GROUPING != Grouping::row_ids || 128 % TILE_M == 0,
-                "with row ids groups start every 128 rows, which a tile must not cross");
   static_assert(GROUPING != Grouping::row_ids || PAIR != Pair::share_b,
                 "a pair must skip the same tiles, so its blocks must read the same row ids");
 
@@ -105,22 +106,35 @@ class Scheduler {
     return {span.group, span.first_row + row, column, clamp(span.rows - row, 0, TILE_M)};
   }
 
-  // The first row names the tile's group, and the tile ends with that group's last row in it.
-  WS_INLINE bool read_row_ids(Tile& tile) const {
-    tile.group = groups(tile.first_row);
-    int end = 0;
+  // The first row from `from` on whose id `matches`, or `end`. They are at most a tile apart.
+  template <class Matches>
+  WS_INLINE int first_row_with(int from, int end, Matches matches) const {
+    int left = 0;
 #pragma unroll
-    for (int i = 0; i < ceil_div(TILE_M, WARP_SIZE); ++i) {
-      const int row = i * WARP_SIZE + lane_index();
-      if (row < tile.rows && groups(tile.first_row + row) == tile.group) end = row + 1;
+    for (int i = ceil_div(TILE_M, WARP_SIZE) - 1; i >= 0; --i) {
+      const int row = from + i * WARP_SIZE + lane_index();
+      if (row < end && matches(groups(row))) left = end - row;
     }
-    tile.rows = warp_max(end);
-    return tile.group >= 0 && tile.group < group_count;
+    return end - warp_max(left);
+  }
+
+  // Rows of several groups can share a tile's place. Each run of one id is then a tile of its own.
+  WS_INLINE bool find_run(Tile& tile) {
+    const int end = lesser(next_row - next_row % TILE_M + TILE_M, m);
+    const int first = first_row_with(next_row, end, [&](uint32 id) { return id < group_count; });
+    next_row = 0;
+    if (first == end) return false;
+    const int group = groups(first);
+    next_row = first_row_with(first, end, [&](int id) { return id != group; });
+    tile = {group, first, tile.first_column, next_row - first};
+    return true;
   }
 
   const View<const int32> groups;
   const int group_count;
   const int m;
+  // With row ids: where the last run has ended.
+  int next_row = 0;
 
   // The first group of the window, and this lane's group in it.
   int window = -WARP_SIZE;

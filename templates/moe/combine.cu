@@ -20,6 +20,7 @@ out = "View<OUT>"
 out_scale = "View<const fp32>"
 tokens = "int32"
 sorted_rows = "int32"
+factor = "fp32"
 */
 #include "include/numeric.cuh"
 
@@ -73,6 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], factors[i]);
     }
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) sums[i] *= factor;
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     if constexpr (is_fp8<Out>) {
       const float inverse = reciprocal(out_scale(0));

@@ -15,14 +15,15 @@ TOP_GROUPS = { type = "int", min = 1, max = 32, default = 1, about = "groups tha
 
 [arguments]
 logits = "View<const DTYPE>"
-bias = "View<const fp32>"
+bias = "View<const uint8>"
+bias_type = "int32"
 ids = "View<int32>"
 weights = "View<fp32>"
 tokens = "int32"
 renormalize = "int32"
 scale = "fp32"
 */
-#include "include/numeric.cuh"
+#include "include/stored.cuh"
 
 enum class Scoring { softmax, top_k_softmax, sigmoid };
 
@@ -144,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route({{arguments}}) {
     for (int i = 0; i < PER_LANE; ++i) {
       const int expert = i * WARP_SIZE + lane;
       merits[i] = expert < EXPERTS ? widen(logits(token, expert)) : minus_infinity();
-      biases[i] = BIASED && expert < EXPERTS ? bias(expert) : 0.0f;
+      biases[i] = BIASED && expert < EXPERTS ? read_bias(&bias(expert), bias_type) : 0.0f;
     }
     const Scorer score(merits);
     if constexpr (BIASED) {

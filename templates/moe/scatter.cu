@@ -9,10 +9,11 @@ HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "ch
 TOP_K = { type = "int", min = 0, max = 32, about = "rows of a token; 0 keeps it in its own row" }
 DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of the tokens" }
 OUT = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn", "e4m3fnuz"], default = "e4m3fn", about = "type of the rows" }
+SCALE = { type = "dtype", one_of = ["fp32", "bf16", "fp16", "uint8", "int32"], default = "fp32", about = "type of the scales of FP8 tokens; uint8 is e8m0, and int32 packs four of those" }
 
 [arguments]
 x = "View<const DTYPE>"
-x_scales = "View<const fp32>"
+x_scales = "View<const SCALE>"
 rows = "View<const int32>"
 out = "View<OUT>"
 out_scales = "View<fp32>"
@@ -20,7 +21,7 @@ tokens = "int32"
 out_rows = "int32"
 scale_is_given = "int32"
 */
-#include "include/numeric.cuh"
+#include "include/stored.cuh"
 
 using In = {{DTYPE}};
 using Out = {{OUT}};
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
     float scale = is_fp8<Out> && scale_is_given ? out_scales(0) : 0.0f;
     if (is_inside) {
       piece = load<WIDTH>(x.row(token) + column);
-      if constexpr (is_fp8<In>) scale = x_scales(token, column / SCALE_BLOCK);
+      if constexpr (is_fp8<In>) scale = scale_at(x_scales, 0, token, column / SCALE_BLOCK);
     }
     const Vector<Out, WIDTH> result = quantize(piece, scale, scale_is_given);
 

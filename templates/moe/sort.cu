@@ -15,6 +15,8 @@ rows = "View<int32>"
 ends = "View<int32>"
 invalid_ids = "View<int32>"
 drawn = "View<int32>"
+expert_map = "View<const int32>"
+known_ids = "int32"
 first_expert = "int32"
 all_experts = "int32"
 slots = "int32"
@@ -57,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   const int thread = thread_index(), warp = thread / WARP_SIZE;
   const int first_range = block_index() * WARPS;
   const auto id_of = [&](uint32 slot) -> Id {
-    const Id id = slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1;
+    Id id = slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1;
+    if (expert_map.data && id >= 0) id = id < known_ids ? expert_map(id) : -2;
     if (id < 0 || id >= all_experts) return id;
     // Another rank's expert makes an unused slot here.
     return is_expert(id - first_expert) ? id - first_expert : -1;

@@ -191,8 +191,8 @@ impl TensorBox {
         ]
         .iter()
         .all(|bytes| bytes.is_multiple_of(16));
-        let fits =
-            (1..=256).contains(&map.box_rows) && map.box_row_bytes <= 256 * map.element_bytes;
+        let fits = [map.box_rows, map.box_batches].iter().all(|extent| (1..=256).contains(extent))
+            && map.box_row_bytes <= 256 * map.element_bytes;
         if !is_aligned || !fits || !shared.offset.is_multiple_of(128) {
             return Err(
                 "gives a tensor copy an unset map, too large a box, or a misaligned address".into(),
@@ -202,7 +202,7 @@ impl TensorBox {
     }
 
     fn bytes(&self) -> usize {
-        (self.map.box_rows * self.map.box_row_bytes) as usize
+        (self.map.box_batches * self.map.box_rows * self.map.box_row_bytes) as usize
     }
 
     /// For each 16 bytes of the box: its shared offset, its global address, and how many of its
@@ -211,8 +211,9 @@ impl TensorBox {
         let (Self { map, corner: [column, row, batch], shared }, width) =
             (*self, self.map.box_row_bytes as usize);
         (0..self.bytes()).step_by(16).map(move |at| {
-            let (row, byte) = (
-                row + (at / width) as i64,
+            let (batch, row, byte) = (
+                batch + (at / width / map.box_rows as usize) as i64,
+                row + (at / width % map.box_rows as usize) as i64,
                 column * map.element_bytes as i64 + (at % width) as i64,
             );
             let is_inside =

@@ -113,7 +113,8 @@ fn encode(map: &TensorMap) -> Result<CUtensorMap> {
         64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
-    let box_extents = [(map.box_row_bytes / map.element_bytes) as u32, map.box_rows as u32, 1];
+    let box_extents =
+        [map.box_row_bytes / map.element_bytes, map.box_rows, map.box_batches].map(|it| it as u32);
     let mut encoded = UNUSED_MAP;
     // SAFETY: the arrays have the lengths that a rank of 3 asks for. The tensor is not touched.
     unsafe {

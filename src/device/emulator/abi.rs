@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 /// Changes whenever anything here does, or the library's other functions.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];
@@ -36,6 +36,7 @@ pub struct TensorMap {
     pub pitches: [u64; 2],
     pub box_row_bytes: u64,
     pub box_rows: u64,
+    pub box_batches: u64,
     pub is_swizzled: bool,
 }
 

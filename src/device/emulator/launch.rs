@@ -88,6 +88,7 @@ fn encode(map: &TensorMap) -> abi::TensorMap {
         pitches: map.pitches,
         box_row_bytes: map.box_row_bytes as u64,
         box_rows: map.box_rows as u64,
+        box_batches: map.box_batches as u64,
         is_swizzled: map.is_swizzled,
     }
 }

@@ -68,7 +68,7 @@ impl<'a> Combine<'a> {
         let mut area = rows;
         if !self.is_sent {
             area = Checked { name: "the exchange's area".into(), view: planner.area(true)? };
-            let (names, shape) = planner.rows_shape(rows.shape().len() == 3);
+            let (names, shape) = planner.rows_shape_like(&rows);
             rows = rows.of_shape(names, &shape)?.with_aligned_rows()?;
         }
         let is_in_area = rows.address == area.address && rows.is_contiguous();

@@ -8,7 +8,11 @@ use crate::{
     DType, Operand, Result, TensorView,
     device::{Argument, RawView},
     error::require,
-    ops::{SCALE_BLOCK, Work, operand::Scaling, rules::Name},
+    ops::{
+        SCALE_BLOCK, Work,
+        operand::Scaling,
+        rules::{IDS, Name},
+    },
 };
 
 /// As in send.cuh.
@@ -49,7 +53,7 @@ pub struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    /// Sends `x` `[tokens, hidden]` to the experts of `ids`, int32 or int64 `[tokens, top_k]`, where
+    /// Sends `x` `[tokens, hidden]` to the experts of `ids`, int32, int64 or uint32 `[tokens, top_k]`, where
     /// -1 is an unused slot. The shape of `out` chooses the form, and int32 `counts`
     /// `[local experts]` is then what a grouped [`Gemm`](crate::Gemm) takes:
     ///
@@ -58,6 +62,7 @@ impl<'a> Dispatch<'a> {
     /// | `[local experts, ranks × max_tokens, hidden]` | each expert's rows |
     /// | `[capacity, hidden]` | where each expert's rows end |
     ///
+    /// The first form may be made for a lower `max_tokens` than the exchange's, if no rank brings more.
     /// If `out` is FP8 and `x` is not, tokens are cast before they travel. The scales of `out` are
     /// fp32 for each 1x128 block, int32 with the exponents of four such, or one that is given. A
     /// given one must be the same on all ranks, as must the single scale of FP8 tokens.
@@ -144,14 +149,22 @@ impl<'a> Dispatch<'a> {
             .of_shape(&["tokens", "hidden"], &[tokens, options.hidden])?
             .with_aligned_rows()?;
         let x_scales = self.x.input_scales(work, "x", 1)?;
+        x_scales.given.map(|scales| scales.of_type(&[DType::Fp32])).transpose()?;
         let ids = work
             .check("ids", self.ids)?
-            .of_type(&[DType::Int32, DType::Int64])?
+            .of_type(&IDS)?
             .of_shape(&["tokens", "top_k"], &[tokens, options.top_k])?;
-        let (names, shape) = planner.rows_shape(self.out.values.shape().len() == 3);
+        let (names, shape) = planner.rows_shape_like(&self.out.values);
         let out = work.check("out", self.out.values)?.of_type(&[x.dtype(), fp8])?;
         let (out, lead) =
             (out.of_shape(names, &shape)?.with_aligned_rows()?, &shape[..shape.len() - 1]);
+
+        let limit = lead[lead.len() - 1] / planner.ranks();
+        require!(
+            lead.len() == 1 || tokens <= limit,
+            "x",
+            "may have the {limit} tokens that out is made for, not {tokens}"
+        );
 
         let int32 = |name: Name, view| work.check(name, view)?.of_type(&[DType::Int32]);
         let by_expert = |name: &'static str, view| {
@@ -213,6 +226,7 @@ impl<'a> Dispatch<'a> {
             has_gaps.into(),
             packed.is_some().into(),
             written.is_some().into(),
+            lead[lead.len() - 1] as u64,
             self.homes.is_some().into(),
         ];
         let sent = [

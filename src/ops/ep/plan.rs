@@ -122,6 +122,21 @@ impl Planner {
         }
     }
 
+    /// The shape that `rows` must have. With gaps they may be made for a lower token limit.
+    pub(super) fn rows_shape_like(
+        &self,
+        rows: &TensorView<'_>,
+    ) -> (&'static [&'static str], Vec<usize>) {
+        let (names, mut shape) = self.rows_shape(rows.shape().len() == 3);
+        if let [_, most, _] = &mut shape[..]
+            && let given @ 1.. = rows.extents()[1]
+            && given.is_multiple_of(self.ranks())
+        {
+            *most = given.min(*most);
+        }
+        (names, shape)
+    }
+
     pub(super) fn require_stages(&self) -> Result<()> {
         let has_stages = !self.options.is_only_fused();
         require!(has_stages, "exchange", "is for the fused layer, and offers nothing else");

@@ -2,6 +2,7 @@
 
 pub(crate) mod activation;
 mod cost;
+mod fp32;
 pub(crate) mod plan;
 mod problem;
 mod recent;
@@ -17,7 +18,7 @@ mod warp;
 pub use self::activation::Activation;
 use self::{shape::Role, tiling::Tiling};
 use super::{Operand, Work};
-use crate::{Result, Stream, TensorView};
+use crate::{DType, Result, Stream, TensorView};
 
 /// Which matrix of `b` each row of `a` is multiplied by. The tensors are int32 and are read on the
 /// device, so a graph replays with new values. No value in them can lead outside a tensor.
@@ -27,8 +28,8 @@ pub enum Groups<'a> {
     /// `a` is `[M, K]`, and `[groups]` holds where each group's rows end. Groups follow each other
     /// from row 0 without padding.
     Ends(TensorView<'a>),
-    /// `a` is `[M, K]`, and `[M]` holds each row's group, or -1 for the padding after a group.
-    /// Groups start at multiples of 128 rows.
+    /// `a` is `[M, K]`, and `[M]` holds each row's group, or -1 for padding. It is fastest when
+    /// groups start at multiples of 128 rows.
     RowIds(TensorView<'a>),
     /// `a` is `[groups, M, K]`, and `[groups]` holds how many rows of each are in use.
     Counts(TensorView<'a>),
@@ -39,7 +40,8 @@ pub enum Groups<'a> {
 /// `a` and `b` are both bf16, fp16 or FP8, or `b` is [MXFP4](crate::mxfp4). Sums are
 /// kept in fp32. K is a multiple of 8, and rows are contiguous and start at multiples of 16 bytes.
 /// `out` is bf16, fp16, fp32, or FP8 with [scales](Operand). Rows of `out` that belong to no group
-/// are not touched.
+/// are not touched. A dense product of 16-bit `a` may also have fp32 `b` and `out`; it does not use
+/// the tensor cores.
 ///
 /// ```no_run
 /// use warpsmith::{DType, Device, Gemm, Stream, Tensor};
@@ -112,12 +114,12 @@ impl<'a> Gemm<'a> {
         Self { up: Some(up.into()), activation, ..self }
     }
 
-    /// Adds fp32 `[N]`, or `[groups, N]`, to each row of `a × bᵀ`. Its rows are contiguous.
+    /// Adds `[N]`, or `[groups, N]`, to each row of `a × bᵀ`. It is fp32, bf16 or fp16.
     pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
         Self { biases: [Some(bias.into()), self.biases[1]], ..self }
     }
 
-    /// The same for `a × upᵀ`. A gated product has both biases or neither.
+    /// The same for `a × upᵀ`. A gated product has both biases, of one type and stride, or neither.
     pub fn up_bias(self, bias: impl Into<TensorView<'a>>) -> Self {
         Self { biases: [self.biases[0], Some(bias.into())], ..self }
     }
@@ -141,6 +143,9 @@ impl<'a> Gemm<'a> {
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {
+        if self.b.values.dtype() == DType::Fp32 {
+            return fp32::plan(self, work);
+        }
         run::plan(work, &self.check(work)?, self.tiling)
     }
 }

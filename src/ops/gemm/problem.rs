@@ -69,6 +69,14 @@ impl<'a> Gemm<'a> {
             bias.map(|bias| work.check_bias(Checked { name: name.into(), ..b }, bias)).transpose()
         };
         let biases = [bias_of(b_name, self.biases[0])?, bias_of(up_name, self.biases[1])?];
+        if let [Some(bias), Some(up_bias)] = biases {
+            require!(
+                (bias.dtype(), bias.steps()[2]) == (up_bias.dtype(), up_bias.steps()[2]),
+                up_bias.name,
+                "must have the type and the last stride of the {}",
+                bias.name
+            );
+        }
         let (curve, constants) = self.activation.check()?;
         let m = self.a.values.extents()[1];
         let input = |name,
@@ -87,7 +95,9 @@ impl<'a> Gemm<'a> {
         let b = weights(b_name, &self.b)?;
         let up = self.up.as_ref().map(|up| weights(up_name, up)).transpose()?;
         require!(
-            up.is_none_or(|up| up.scales.scaling == b.scales.scaling),
+            up.is_none_or(
+                |up| (up.scales.scaling, up.scales.dtype()) == (b.scales.scaling, b.scales.dtype())
+            ) && self.up.is_none_or(|up| up.is_interleaved == self.b.is_interleaved),
             up_name,
             "must be scaled in the same way as {b_name}"
         );
@@ -142,6 +152,8 @@ impl<'a> Gemm<'a> {
             },
             b_scaling: b.scales.scaling,
             out_scaling: out.scales.scaling,
+            scale_types: [a.scales.dtype(), b.scales.dtype()],
+            is_interleaved: self.b.is_interleaved,
             gate: up.map(|_| curve),
             biased: biases[0].is_some(),
             is_batch_invariant: work.is_batch_invariant,

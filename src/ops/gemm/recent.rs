@@ -49,13 +49,16 @@ impl Key {
         else {
             return None;
         };
+        if b.is_interleaved {
+            return None;
+        }
         let (mut present, mut tensors) = (0, Vec::with_capacity(8));
         let mut add = |tensor: Option<&TensorView<'_>>| {
             present = present << 1 | u32::from(tensor.is_some());
             tensors.extend(tensor.map(TensorView::identity));
         };
         for operand in [Some(a), Some(b), up.as_ref(), Some(out)] {
-            add(operand.map(|Operand { values, scales: _, packed: _ }| values));
+            add(operand.map(|Operand { values, scales: _, packed: _, is_interleaved: _ }| values));
             add(operand.and_then(|operand| operand.scales.as_ref()));
             add(operand.and_then(|operand| operand.packed.as_ref()));
         }
@@ -90,7 +93,8 @@ thread_local! {
 
 /// As `Gemm::plan`, into an empty `work`.
 pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
-    let Some(key) = Key::of(gemm, work) else { return gemm.plan(work) };
+    let key = Key::of(gemm, work).filter(|_| !work.is_listing());
+    let Some(key) = key else { return gemm.plan(work) };
     // A thread that is ending has no memory.
     if let Ok(Some(launch)) = RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
         work.steps.push(Step::Launch(launch));

@@ -10,13 +10,13 @@ use super::{
     warp,
 };
 use crate::{
-    Error, Result, TensorView,
-    device::{Argument, Grid, Rows, TensorMap},
+    DType, Error, Result, TensorView,
+    device::{Argument, Grid, RawView, Rows, TensorMap},
     error::require,
     ops::{
-        MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work,
+        MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work, bias,
         mxfp4::{UNIT_BYTES, UNIT_ROWS},
-        operand::Scales,
+        operand::{INTERLEAVE, Scales},
         rules::Checked,
     },
     runtime::Step,
@@ -56,12 +56,21 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
     let out_is_aligned =
         out.values.rows_are_aligned() && (shape.n * shape.out.size()).is_multiple_of(ROW_ALIGNMENT);
-    let mut arguments = Vec::with_capacity(22);
+    let mut arguments = Vec::with_capacity(23);
     let (threads, blocks, of_copies) = if shape.main_loop == MainLoop::Warp {
-        arguments.extend(
-            [Some(a), Some(b), up.as_ref()]
-                .map(|matrix| Argument::from(matrix.map(|matrix| matrix.values.view))),
-        );
+        let weights = |matrix: &Matrix<'_>| {
+            let mut view = RawView::from(matrix.values.view);
+            if shape.is_interleaved {
+                // The last run lies further on than the strides say.
+                view.span += (shape.n - INTERLEAVE) as u64 * view.strides[1];
+            }
+            Argument::View(view)
+        };
+        arguments.extend([
+            a.values.view.into(),
+            weights(b),
+            up.as_ref().map_or(None.into(), weights),
+        ]);
         let block = warp::Block::of(shape, &tiling)
             .ok_or_else(|| Error::argument("tiling", "is not offered"))?;
         (block.threads, work.sms * block.per_sm, None)
@@ -77,8 +86,9 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         b.scales.into(),
         up.map_or(Scales::NONE, |up| up.scales).into(),
         out.scales.into(),
-        biases[0].into(),
-        biases[1].into(),
+        bias::view(biases[0]),
+        bias::view(biases[1]),
+        bias::kind(biases[0]),
         Argument::Fp32(constants[0]),
         Argument::Fp32(constants[1]),
         groups.map(|groups| groups.view).into(),
@@ -115,7 +125,7 @@ fn tensor_maps(
     let columns = a
         .scales
         .given
-        .filter(|_| shape.a_scaling == Scaling::Block)
+        .filter(|scales| shape.a_scaling == Scaling::Block && scales.dtype() == DType::Fp32)
         .map(|scales| Checked { view: scales.transposed(), ..scales });
     let scales_map = columns
         .filter(|columns| columns.rows_are_contiguous() && columns.rows_are_aligned())
@@ -125,6 +135,7 @@ fn tensor_maps(
         });
     let weights = |matrix: &Matrix<'_>| match shape.is_mxfp4() {
         true => units_map(&matrix.values, tiling.columns),
+        false if shape.is_interleaved => interleaved_map(&matrix.values, tiling.columns),
         false => load_map(matrix, tiling.columns, Pair::ShareB),
     };
     [
@@ -147,7 +158,20 @@ fn units_map(packed: &TensorView<'_>, tile_columns: usize) -> TensorMap {
         pitches: [UNIT_BYTES, bytes].map(|pitch| pitch as u64),
         box_row_bytes: UNIT_BYTES,
         box_rows: tile_columns / UNIT_ROWS,
+        box_batches: 1,
         is_swizzled: false,
+    }
+}
+
+/// One of two interleaved matrices, with each run of rows of any expert as a batch.
+fn interleaved_map(values: &TensorView<'_>, tile_columns: usize) -> TensorMap {
+    let ([groups, n, k], plain) =
+        (values.extents(), TensorMap::new(values, INTERLEAVE, STAGE_ROW_BYTES));
+    TensorMap {
+        extents: [k, INTERLEAVE, groups * n / INTERLEAVE].map(|extent| extent as u64),
+        pitches: [plain.pitches[0], 2 * INTERLEAVE as u64 * plain.pitches[0]],
+        box_batches: tile_columns / INTERLEAVE,
+        ..plain
     }
 }
 

@@ -48,6 +48,10 @@ pub(crate) struct Shape {
     pub a_scaling: Scaling,
     pub b_scaling: Scaling,
     pub out_scaling: Scaling,
+    /// Of the scales of `a` and of `b`, as the templates name them.
+    pub scale_types: [DType; 2],
+    /// Whether `b` and `up` take turns in one matrix.
+    pub is_interleaved: bool,
     /// The activation, if the product is gated.
     pub gate: Option<Curve>,
     pub biased: bool,
@@ -72,6 +76,8 @@ impl Shape {
             a_scaling: scaling,
             b_scaling: scaling,
             out_scaling: Scaling::None,
+            scale_types: [DType::Fp32; 2],
+            is_interleaved: false,
             gate: None,
             biased: false,
             is_batch_invariant: false,
@@ -126,6 +132,11 @@ impl fmt::Display for Shape {
         write!(f, "{dtype}")?;
         if self.b_scaling != Scaling::None {
             write!(f, "({},{})", self.a_scaling.name(), self.b_scaling.name())?;
+        }
+        if let [a, b] = self.scale_types
+            && [a, b] != [DType::Fp32; 2]
+        {
+            write!(f, " by {a} and {b}")?;
         }
         f.write_str(if self.biased { " biased" } else { "" })?;
         self.gate.map(|curve| write!(f, " {}", curve.name())).transpose()?;

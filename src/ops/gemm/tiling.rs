@@ -53,11 +53,13 @@ impl Tiling {
 
     /// Every tiling that is offered for `shape`. There is always one.
     pub fn all(shape: &Shape) -> Vec<Self> {
-        match shape.main_loop {
+        let mut all = match shape.main_loop {
             MainLoop::Wgmma => Self::all_for_wgmma(shape),
             MainLoop::Tcgen05 => Self::all_for_tcgen05(shape),
             MainLoop::Warp => warp::all(shape),
-        }
+        };
+        all.retain(|it| !shape.is_interleaved || shape.n.is_multiple_of(it.columns));
+        all
     }
 
     /// Rows and columns that one cluster computes.
@@ -102,6 +104,9 @@ impl Tiling {
             ("OUT", shape.out.into()),
             ("A_SCALES", shape.a_scaling.name().into()),
             ("B_SCALES", shape.b_scaling.name().into()),
+            ("A_SCALE", shape.scale_types[0].into()),
+            ("B_SCALE", shape.scale_types[1].into()),
+            ("INTERLEAVED", shape.is_interleaved.into()),
             ("GROUPING", shape.grouping.name().into()),
             (
                 "OUT_SCALES",

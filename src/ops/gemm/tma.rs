@@ -88,9 +88,10 @@ impl Tiling {
             && stages >= 3
             // Pairs gain nothing there, and might not all run at once on a GPU that ranks share.
             && (!shape.is_part() || (self.math_groups() == 2 && self.cluster() == 1))
-            && (self.swapped || !shape.is_mxfp4())
+            && (self.swapped || !shape.is_mxfp4() && shape.b_scaling != Scaling::RowBlock)
             && (self.split == 1 || !shape.is_batch_invariant)
             && (!shape.writes_scales() || self.columns == SCALE_BLOCK)
+            // Callers start groups at multiples of 128 rows, and a tile across two costs twice.
             && (shape.grouping != Grouping::RowIds || 128usize.is_multiple_of(self.rows))
             // A group's last rows would leave half of such a pair idle.
             && (self.pair != Pair::ShareB || shape.grouping == Grouping::Dense)
@@ -136,8 +137,11 @@ impl Tiling {
         let partial = if shape.dtype.is_fp8() { self.mma_width(shape) / 2 } else { 0 };
         let row_scales =
             if self.swapped && shape.a_scaling == Scaling::Block { self.rows / 4 } else { 0 };
-        let runs =
-            if shape.b_scaling == Scaling::Block { self.runs() * shape.matrices() } else { 0 };
+        let runs = match shape.b_scaling {
+            Scaling::Block => self.runs() * shape.matrices(),
+            Scaling::RowBlock => 4 * self.sums(shape) / self.rows,
+            _ => 0,
+        };
         // Unrounded results stay in their registers while the channels' scales arrive.
         let channel_scales =
             if shape.b_scaling == Scaling::Row && shape.out.size() == 4 { 16 } else { 0 };
@@ -159,7 +163,7 @@ impl Tiling {
     /// Block scales of `a` that a stage has room for.
     pub(super) fn scale_rows(&self, shape: &Shape) -> usize {
         match (shape.a_scaling, shape.grouping) {
-            (Scaling::Block, Grouping::Ends) => self.rows + 4,
+            (Scaling::Block, Grouping::Ends | Grouping::RowIds) => self.rows + 4,
             (Scaling::Block, _) => self.rows,
             _ => 4,
         }
@@ -176,7 +180,8 @@ impl Tiling {
             _ if self.swapped => 32 * self.rows + 8,
             _ => 24,
         };
-        let notes = (4 * self.scale_rows(shape) + 16 + 4 * self.runs() * shape.matrices())
+        let runs = if shape.b_scaling == Scaling::RowBlock { self.columns } else { self.runs() };
+        let notes = (4 * self.scale_rows(shape) + 16 + 4 * runs * shape.matrices())
             .next_multiple_of(128)
             + 16;
         shape.target.shared_bytes().saturating_sub(staging + row_maxima + 32)

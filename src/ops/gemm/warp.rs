@@ -1,7 +1,11 @@
 //! The tilings of templates/gemm/gemm_warp.cu, the warp-level kernel that every target has.
 
 use super::{shape::Shape, tiling::Tiling};
-use crate::{jit::Variant, ops::SCALE_BLOCK, template::builtin};
+use crate::{
+    jit::Variant,
+    ops::{SCALE_BLOCK, Scaling},
+    template::builtin,
+};
 
 /// What follows from a tiling on its target.
 pub(super) struct Block {
@@ -75,6 +79,8 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
     ];
     let suits = |tiling: &Tiling| {
         Block::of(shape, tiling).is_some()
+            // A scale for each column takes registers too.
+            && (shape.b_scaling != Scaling::RowBlock || tiling.rows <= 32)
             && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
     };
     tiles.into_iter().map(|(rows, columns)| Tiling::plain(rows, columns)).filter(suits).collect()

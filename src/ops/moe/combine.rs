@@ -3,6 +3,7 @@
 use super::slots_of;
 use crate::{
     DType, Operand, Result, Stream, TensorView,
+    device::Argument,
     error::require,
     jit::Variant,
     ops::{
@@ -26,14 +27,16 @@ pub fn combine<'a>(
     shared: Option<TensorView<'a>>,
     out: impl Into<Operand<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan(work, sorted.into(), rows.into(), weights, shared, out.into()))
+    let (sorted, rows, out) = (sorted.into(), rows.into(), out.into());
+    Work::run(stream, |work| plan(work, sorted, rows, (weights, 1.0), shared, out))
 }
 
+/// `factor` multiplies the weighted sum, before `shared` is added.
 pub(super) fn plan(
     work: &mut Work,
     sorted: TensorView<'_>,
     rows: TensorView<'_>,
-    weights: Option<TensorView<'_>>,
+    (weights, factor): (Option<TensorView<'_>>, f32),
     shared: Option<TensorView<'_>>,
     out: Operand<'_>,
 ) -> Result<()> {
@@ -87,6 +90,7 @@ pub(super) fn plan(
         scale.into(),
         tokens.into(),
         sorted_rows.into(),
+        Argument::Fp32(factor),
     ];
     let items = tokens * hidden.div_ceil(THREADS * WIDTH);
     work.launch_over(Variant::new(&builtin::COMBINE, settings), items, THREADS, arguments);

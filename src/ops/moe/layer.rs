@@ -13,7 +13,7 @@ use crate::{
     ops::{
         Work,
         gemm::shape::Role,
-        rules::{Checked, check_experts, check_slots},
+        rules::{Checked, MAX_EXPERTS, check_experts, check_slots},
     },
     view::DeviceId,
 };
@@ -72,7 +72,8 @@ impl<'a> Layer<'a> {
     pub fn workspace_bytes(&self, tokens: usize, top_k: usize) -> Result<usize> {
         check_slots("routing", tokens, top_k)?;
         let mut cutter = Cutter::new(DeviceId::Imaginary, 0);
-        self.cut(&mut cutter, tokens, top_k, DType::Bf16)?;
+        // A map can give a gate more ids than the layer has experts.
+        self.cut(&mut cutter, [tokens, top_k, MAX_EXPERTS], DType::Bf16)?;
         Ok(cutter.bytes())
     }
 
@@ -89,7 +90,8 @@ impl<'a> Layer<'a> {
         out: impl Into<Operand<'b>>,
         workspace: impl Into<TensorView<'b>>,
     ) -> Result<()> {
-        Work::run(stream, |work| self.plan(work, x.into(), routing, out.into(), workspace.into()))
+        let (x, out, workspace) = (x.into(), out.into(), workspace.into());
+        Work::run(stream, |work| self.plan(work, x, routing, out, workspace))
     }
 
     pub(crate) fn plan(
@@ -100,17 +102,18 @@ impl<'a> Layer<'a> {
         out: Operand<'_>,
         workspace: TensorView<'_>,
     ) -> Result<()> {
-        for (name, given) in [
-            ("expert_map", routing.expert_map),
-            ("masked", routing.masked),
-            ("received", routing.received),
-        ] {
+        for (name, given) in [("masked", routing.masked), ("received", routing.received)] {
             require!(given.is_none(), name, "applies only to a call over an exchange");
         }
-        let (top_k, used) = self.check_tensors(work, x, routing, out, self.share.1)?;
+        let known_ids = routing.ids(self.share.1);
+        let (top_k, used) = self.check_tensors(work, x, routing, out, known_ids)?;
         let (tokens, mut cutter) = (x.values.extents()[1], Cutter::of(work, workspace, used)?);
         let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
-        let between = self.cut(&mut cutter, tokens, top_k, results.unwrap_or(DType::Bf16))?;
+        let between = self.cut(
+            &mut cutter,
+            [tokens, top_k, routing.logits(self.share.1)],
+            results.unwrap_or(DType::Bf16),
+        )?;
         cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
         let slots = tokens * top_k;
         if slots == 0 {
@@ -118,7 +121,7 @@ impl<'a> Layer<'a> {
         }
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
         let Intermediates { ends, drawn, .. } = between;
-        let layer = sort::InLayer { share: self.share, drawn };
+        let layer = sort::InLayer { share: self.share, expert_map: routing.expert_map, drawn };
         sort::plan(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
 
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
@@ -127,10 +130,11 @@ impl<'a> Layer<'a> {
         let (mut path, output): (Path<'_>, _) = between.routed;
         path.input = self.experts.sorted_like(x, path.input);
         scatter::plan(work, x, Some(between.rows), path.input)?;
-        let sorted = Sorted { ends, rows: slots as f32 / self.share.1 as f32, drawn };
+        let sorted =
+            Sorted { ends, rows: slots as f32 / known_ids.max(self.share.1) as f32, drawn };
         self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)?;
         let shared = between.shared.map(|(_, output)| output);
-        combine::plan(work, output, between.rows, weights, shared, out)
+        combine::plan(work, output, between.rows, (weights, routing.scale), shared, out)
     }
 
     /// The routed experts, and the shared ones or else the routed again.
@@ -156,12 +160,11 @@ impl<'a> Layer<'a> {
         Ok((routing.check(work, x, experts, &mut used)?, used))
     }
 
-    /// `results` is the 16-bit type of the experts' results.
+    /// A gate gives so many `logits` for each token. `results` is the 16-bit type of the experts' results.
     fn cut(
         &self,
         cutter: &mut Cutter,
-        tokens: usize,
-        top_k: usize,
+        [tokens, top_k, logits]: [usize; 3],
         results: DType,
     ) -> Result<Intermediates<'a>> {
         let [experts, _, hidden] = self.experts.gate.values.extents();
@@ -174,7 +177,7 @@ impl<'a> Layer<'a> {
         let shared_out = cutter.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, self.share.1))?;
+        let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, logits))?;
         let shared = self.shared.map(|mlp| cutter.briefly(|cutter| mlp.cut_dense(cutter, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let activations = self.experts.cut(cutter, 1, slots)?;
@@ -189,4 +192,26 @@ impl<'a> Layer<'a> {
             shared,
         })
     }
+}
+
+/// Bytes of workspace for any [`Layer`] of these sizes, whatever its weights' format, for callers
+/// that must reserve it before they have the weights. `experts` are the layer's own, and
+/// `intermediate` is the larger of a routed expert's size and the shared experts' together.
+pub fn workspace_bytes(
+    tokens: usize,
+    top_k: usize,
+    [experts, hidden, intermediate]: [usize; 3],
+    has_shared_experts: bool,
+) -> Result<usize> {
+    let bytes_in = |dtype| {
+        // Only an MLP's first matrix is asked for its sizes.
+        let mlp = |gate| Mlp::new(gate, gate, gate);
+        let shape = [experts, intermediate, hidden];
+        let gate = TensorView::new(DeviceId::Imaginary, 0, dtype, &shape, None)?;
+        let shared = has_shared_experts.then(|| gate.select(0)).transpose()?.map(mlp);
+        Layer { experts: mlp(gate), shared, share: (0, experts) }.workspace_bytes(tokens, top_k)
+    };
+    check_experts("experts", experts)?;
+    // Narrow FP8 rows can take more than 16-bit ones, with their padding and their scales.
+    Ok(bytes_in(DType::Bf16)?.max(bytes_in(DType::E4m3fn)?))
 }

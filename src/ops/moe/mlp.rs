@@ -33,7 +33,7 @@ pub struct Mlp<'a> {
 
 /// What an enclosing op calls the three projections.
 pub(super) type Names = [&'static str; 3];
-const NAMES: Names = ["gate", "up", "down"];
+pub(super) const NAMES: Names = ["gate", "up", "down"];
 
 /// The tensors on the way through an MLP.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ impl<'a> Mlp<'a> {
         Self { gate, up, down, biases: None, activation: Activation::Silu, static_scales: None }
     }
 
-    /// Adds an fp32 bias to each output channel of each projection.
+    /// Adds a bias, in fp32 or 16 bits, to each output channel of each projection.
     pub fn biases(
         self,
         gate: impl Into<TensorView<'a>>,
@@ -89,9 +89,13 @@ impl<'a> Mlp<'a> {
         Self { static_scales: Some([input.into(), hidden.into()]), ..self }
     }
 
-    /// Bytes of workspace for [`run`](Self::run) with up to `tokens` tokens.
+    /// Bytes of workspace for [`run`](Self::run) with up to `tokens` tokens; or, of routed experts,
+    /// for [`run_masked`](Self::run_masked) with as many rows for each.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
-        self.check(&Self::work_for(&[*self]), NAMES, &[], self.gate.values.extents()[2])?;
+        let ([experts, _, hidden], rank) =
+            (self.gate.values.extents(), self.gate.values.shape().len());
+        self.check(&Self::work_for(&[*self]), NAMES, &[experts][..usize::from(rank == 3)], hidden)?;
+        let tokens = tokens.saturating_mul(experts);
         require!(tokens <= MAX_EXTENT, "tokens", "may be 2^30, not {tokens}");
         let mut cutter = Cutter::new(DeviceId::Imaginary, 0);
         self.cut_dense(&mut cutter, tokens).map(|_| cutter.bytes())
@@ -106,12 +110,12 @@ impl<'a> Mlp<'a> {
         out: impl Into<Operand<'b>>,
         workspace: impl Into<TensorView<'b>>,
     ) -> Result<()> {
-        let (x, out) = (x.into(), out.into());
+        let (x, out, workspace) = (x.into(), out.into(), workspace.into());
         Work::run(stream, |work| {
             let ([_, tokens, _], [.., hidden]) = (x.values.extents(), self.gate.values.extents());
             self.check(work, NAMES, &[], hidden)?;
             let used = check_tokens(work, &[*self], x, out, hidden)?;
-            let mut cutter = Cutter::of(work, workspace.into(), used)?;
+            let mut cutter = Cutter::of(work, workspace, used)?;
             let path = self.cut_dense(&mut cutter, tokens)?;
             cutter.check_room(format_args!("{tokens} tokens"))?;
             self.plan_dense(work, NAMES, x, path, out)
@@ -233,7 +237,7 @@ impl<'a> Mlp<'a> {
         })
     }
 
-    fn plan<'b>(
+    pub(super) fn plan<'b>(
         &self,
         work: &mut Work,
         [gate, up, down]: Names,

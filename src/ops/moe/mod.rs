@@ -13,6 +13,7 @@
 mod combine;
 mod fused;
 mod layer;
+mod masked;
 mod mlp;
 mod parallel;
 mod route;
@@ -25,7 +26,7 @@ mod workspace;
 
 pub use self::{
     combine::combine,
-    layer::Layer,
+    layer::{Layer, workspace_bytes},
     mlp::Mlp,
     route::{Router, Scoring, route},
     routing::Routing,

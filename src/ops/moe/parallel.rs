@@ -14,7 +14,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{plan::anchors_for, shape::Role, trial},
+        gemm::{plan::anchors_for, shape::Role},
         rules::MAX_EXPERTS,
     },
     view::DeviceId,
@@ -71,17 +71,12 @@ impl<'a> Layer<'a> {
         exchange: &Exchange,
         gate: Option<&Routing<'_>>,
     ) -> Result<()> {
-        let (device, group) = (stream.device(), exchange.group());
+        let group = exchange.group();
         let load = || {
             group.check_stream(stream)?;
-            let main_loop = stream.main_loop().unwrap_or_else(|| trial::main_loop(device));
-            let variants = Work::list(device.target(), main_loop, |work| {
-                work.is_batch_invariant = stream.is_batch_invariant();
-                self.plan_every_call(work, exchange.planner(), gate)
-            })?;
-            device.kernels().get(device.backend(), variants.iter())
+            Work::preload(stream, |work| self.plan_every_call(work, exchange.planner(), gate))
         };
-        group.together("preparing a layer", load()).map(drop)
+        group.together("preparing a layer", load())
     }
 
     /// For listing: the largest call, with each type of token.
@@ -121,9 +116,10 @@ impl<'a> Layer<'a> {
         out: Operand<'_>,
         workspace: TensorView<'_>,
     ) -> Result<()> {
+        require!(routing.scale == 1.0, "scale", "applies only to a call without an exchange");
         planner.limit_sms(work);
         let (options, tokens) = (planner.options, x.values.extents()[1]);
-        let experts = routing.expert_map.map_or(options.experts, |map| map.extents()[2]);
+        let experts = routing.ids(options.experts);
         let (top_k, used) = self.check_tensors(work, x, routing, out, experts)?;
         require!(
             top_k == options.top_k,

@@ -6,7 +6,7 @@ use crate::{
     error::require,
     jit::Variant,
     ops::{
-        Work,
+        Work, bias,
         rules::{FLOATS, check_experts, check_slots},
     },
     template::builtin,
@@ -66,7 +66,7 @@ impl<'a> Router<'a> {
         }
     }
 
-    /// Adds fp32 `[experts]` to the scores, for choosing only. The weights stay unbiased.
+    /// Adds `[experts]`, in fp32 or 16 bits, to the scores, for choosing only. The weights stay unbiased.
     pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
         Self { bias: Some(bias.into()), ..self }
     }
@@ -125,7 +125,7 @@ impl<'a> Router<'a> {
         );
 
         let bias = self.bias.map(|bias| {
-            work.check("bias", bias)?.of_type(&[DType::Fp32])?.of_shape(&["experts"], &[experts])
+            work.check("bias", bias)?.of_type(&FLOATS)?.of_shape(&["experts"], &[experts])
         });
         let inputs = [Some(logits), bias.transpose()?].into_iter().flatten();
         let output = |name, view, dtype| {
@@ -148,7 +148,8 @@ impl<'a> Router<'a> {
         ];
         let arguments = vec![
             logits.view.into(),
-            self.bias.into(),
+            bias::view(self.bias),
+            bias::kind(self.bias),
             ids.into(),
             weights.into(),
             tokens.into(),
@@ -174,5 +175,6 @@ pub fn route<'a>(
     ids: impl Into<TensorView<'a>>,
     weights: impl Into<TensorView<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| router.plan(work, logits.into(), ids.into(), weights.into()))
+    let (logits, ids, weights) = (logits.into(), ids.into(), weights.into());
+    Work::run(stream, |work| router.plan(work, logits, ids, weights))
 }

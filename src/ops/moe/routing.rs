@@ -2,7 +2,7 @@
 
 use super::{Router, slots_of};
 use crate::{
-    Gemm, Operand, Result, TensorView,
+    DType, Gemm, Operand, Result, TensorView,
     error::require,
     ops::{
         Work,
@@ -16,6 +16,7 @@ use crate::{
 pub struct Routing<'a> {
     source: Source<'a>,
     is_weighted: bool,
+    pub(super) scale: f32,
     pub(super) expert_map: Option<TensorView<'a>>,
     pub(super) masked: Option<TensorView<'a>>,
     pub(super) received: Option<TensorView<'a>>,
@@ -29,7 +30,7 @@ enum Source<'a> {
 
 impl<'a> Routing<'a> {
     /// From the fp32 logits `x × weightᵀ + bias`. `weight` is `[experts, hidden]`, of the type of
-    /// `x`, and `bias` is fp32 `[experts]`.
+    /// `x` or fp32, and `bias` is `[experts]`.
     pub fn gate(
         weight: impl Into<TensorView<'a>>,
         bias: Option<TensorView<'a>>,
@@ -53,7 +54,13 @@ impl<'a> Routing<'a> {
         Self { is_weighted: false, ..self }
     }
 
-    /// For calls over an exchange: see [`Dispatch::expert_map`](crate::ep::Dispatch::expert_map).
+    /// Multiplies the sum of the routed experts, but not the shared ones. Not over an exchange.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// int32 `[any]`: the expert that serves each id, or -1 for none. It is read on the device, so
+    /// a graph follows its contents. A gate then covers its ids.
     pub fn expert_map(self, map: impl Into<TensorView<'a>>) -> Self {
         Self { expert_map: Some(map.into()), ..self }
     }
@@ -71,7 +78,24 @@ impl<'a> Routing<'a> {
     }
 
     fn from(source: Source<'a>) -> Self {
-        Self { source, is_weighted: true, expert_map: None, masked: None, received: None }
+        Self {
+            source,
+            is_weighted: true,
+            scale: 1.0,
+            expert_map: None,
+            masked: None,
+            received: None,
+        }
+    }
+
+    /// How many ids there are for a layer of so many `experts`.
+    pub(super) fn ids(&self, experts: usize) -> usize {
+        self.expert_map.map_or(experts, |map| map.extents()[2])
+    }
+
+    /// The ids that need logits in the workspace.
+    pub(super) fn logits(&self, experts: usize) -> usize {
+        if matches!(self.source, Source::Gate { .. }) { self.ids(experts) } else { 0 }
     }
 
     /// Gives the top-k, and adds the caller's tensors to `used`. A gate must cover `experts`.
@@ -86,6 +110,11 @@ impl<'a> Routing<'a> {
         'a: 'b,
     {
         let [_, tokens, hidden] = x.values.extents();
+        require!(self.scale.is_finite(), "scale", "must be finite, not {}", self.scale);
+        if let Some(map) = self.expert_map {
+            used.push(work.check("expert_map", map)?.of_type(&[DType::Int32])?.of_rank(&["ids"])?);
+            require!(!map.is_empty(), "expert_map", "must not be empty");
+        }
         match self.source {
             Source::Gate { weight, router, .. } => {
                 require!(
@@ -94,7 +123,7 @@ impl<'a> Routing<'a> {
                     "must be bf16 or fp16 for the gate; FP8 tokens need given routing"
                 );
                 work.check("gate weight", weight)?
-                    .of_type(&[x.values.dtype()])?
+                    .of_type(&[x.values.dtype(), DType::Fp32])?
                     .of_shape(&["experts", "hidden"], &[experts, hidden])?;
                 check_slots("router", tokens, router.top_k).map(|()| router.top_k)
             }

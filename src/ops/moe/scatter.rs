@@ -24,7 +24,8 @@ pub fn scatter<'a>(
     rows: impl Into<TensorView<'a>>,
     out: impl Into<Operand<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan(work, x.into(), Some(rows.into()), out.into()))
+    let (x, rows, out) = (x.into(), rows.into(), out.into());
+    Work::run(stream, |work| plan(work, x, Some(rows), out))
 }
 
 /// Quantises `x` `[rows, K]` (bf16, fp16 or fp32) to FP8 with a scale for each 1x128 block:
@@ -32,7 +33,8 @@ pub fn scatter<'a>(
 /// that is read instead. K is a multiple of 8, and the rows of both tensors start at multiples of
 /// 16 bytes.
 pub fn quantize<'a>(stream: &Stream, x: impl Into<TensorView<'a>>, out: Operand<'a>) -> Result<()> {
-    Work::run(stream, |work| plan_quantize(work, x.into(), out))
+    let x = x.into();
+    Work::run(stream, |work| plan_quantize(work, x, out))
 }
 
 pub(super) fn plan_quantize(work: &mut Work, x: TensorView<'_>, out: Operand<'_>) -> Result<()> {
@@ -93,6 +95,7 @@ pub(super) fn plan(
         ("TOP_K", top_k.into()),
         ("DTYPE", from.into()),
         ("OUT", to.into()),
+        ("SCALE", x_scales.dtype().into()),
     ];
     let arguments = vec![
         values.view.into(),

@@ -7,11 +7,14 @@ use crate::{
     DType, Result, Stream, TensorView,
     device::Grid,
     jit::Variant,
-    ops::{Work, rules::check_experts},
+    ops::{
+        Work,
+        rules::{IDS, check_experts},
+    },
     template::builtin,
 };
 
-/// Gives each slot of `ids` (int32 or int64 `[tokens, top_k]`) a row, in a stable order by expert
+/// Gives each slot of `ids` (int32, int64 or uint32 `[tokens, top_k]`) a row, in a stable order by expert
 /// and without gaps. Writes int32 `rows` `[tokens, top_k]` and `ends` `[experts]`, where each
 /// expert's rows end.
 ///
@@ -24,7 +27,8 @@ pub fn sort<'a>(
     ends: impl Into<TensorView<'a>>,
     invalid_ids: Option<TensorView<'a>>,
 ) -> Result<()> {
-    Work::run(stream, |work| plan(work, ids.into(), rows.into(), ends.into(), invalid_ids, None))
+    let (ids, rows, ends) = (ids.into(), rows.into(), ends.into());
+    Work::run(stream, |work| plan(work, ids, rows, ends, invalid_ids, None))
 }
 
 /// What a layer adds to a sort.
@@ -32,6 +36,8 @@ pub fn sort<'a>(
 pub(super) struct InLayer<'a> {
     /// The experts are those from this id on, of this total.
     pub share: (usize, usize),
+    /// Checked: the expert that serves each id.
+    pub expert_map: Option<TensorView<'a>>,
     /// Counters to clear.
     pub drawn: TensorView<'a>,
 }
@@ -45,7 +51,7 @@ pub(super) fn plan(
     layer: Option<InLayer<'_>>,
 ) -> Result<()> {
     const WARPS: usize = 8;
-    let ids = work.check("ids", ids)?.of_type(&[DType::Int32, DType::Int64])?;
+    let ids = work.check("ids", ids)?.of_type(&IDS)?;
     let (tokens, top_k) = slots_of(ids)?;
     let output = |name, view| {
         work.check(name, view)?.of_type(&[DType::Int32])?.writable()?.apart_from([ids])
@@ -64,8 +70,11 @@ pub(super) fn plan(
         slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
     let grid =
         Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
+    // Read as int32, a uint32 id keeps its meaning.
+    let dtype = if ids.dtype() == DType::Int64 { DType::Int64 } else { DType::Int32 };
     let settings =
-        vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", ids.dtype().into())];
+        vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", dtype.into())];
+    let expert_map = layer.and_then(|it| it.expert_map);
     let (first, all) = layer.map_or((0, experts), |it| it.share);
     let arguments = vec![
         ids.view.into(),
@@ -73,6 +82,8 @@ pub(super) fn plan(
         ends.view.into(),
         invalid_ids.into(),
         layer.map(|it| it.drawn).into(),
+        expert_map.into(),
+        expert_map.map_or(0, |map| map.extents()[2]).into(),
         first.into(),
         all.into(),
         slots.into(),

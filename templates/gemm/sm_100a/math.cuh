@@ -102,12 +102,12 @@ WS_INLINE void drain_round(Shared& shared, const Ring& ring, const Buffers& buff
     const int matrix = i / Finished::COLUMNS, c = i % Finished::COLUMNS;
     float partial[tcgen05::LOAD_COLUMNS];
     tcgen05::load(partial, first + matrix * TILE_N + sums.column(c));
-    const float scale =
-        row_scale *
-        (B_SCALES == Scales::block ? notes.b_scales[matrix * RUNS + sums.column(c) / RUN] : 1.0f);
+    const float* const b_scales = notes.b_scales + matrix * RUNS + sums.column(c) / RUN;
+    const float scale = row_scale * (B_SCALES == Scales::block ? *b_scales : 1.0f);
     tcgen05::await_loads(partial);
 #pragma unroll
-    for (int j = 0; j < tcgen05::LOAD_COLUMNS; ++j) sums.at(matrix, 0, c + j) += scale * partial[j];
+    for (int j = 0; j < tcgen05::LOAD_COLUMNS; ++j)
+      sums.at(matrix, 0, c + j) += (RUN == 1 ? scale * b_scales[j] : scale) * partial[j];
   }
   tcgen05::before_sync();
   release(shared.loop.drained[buffers.stage]);

@@ -82,7 +82,8 @@ WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, StageOperands first
 // The block scales of one stage that a thread needs, read before the stage is released.
 struct StageScales {
   // This many consecutive columns of a fragment always lie in one run.
-  static constexpr int SHARING = SWAPPED ? 2 : RUN / 4;
+  static constexpr int SHARING = RUN == 1 ? 1 : SWAPPED ? 2 : RUN / 4;
+  static_assert(RUN > 1 || SWAPPED, "only a swapped tile has the registers for 1x128 scales of b");
 
   float rows[Accumulator::ROWS];
   float columns[MATRICES][ceil_div(Accumulator::COLUMNS, SHARING)];
@@ -96,8 +97,9 @@ struct StageScales {
 #pragma unroll
     for (int i = 0; i < MATRICES * Accumulator::COLUMNS / SHARING; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES;
-      const int run = SWAPPED ? (sums.warpgroup * GROUP_TALL + c * wgmma::ROWS) / RUN : c;
-      columns[matrix][c] = B_SCALES == Scales::block ? notes.b_scales[matrix * RUNS + run] : 1.0f;
+      const int slab_run = (sums.warpgroup * GROUP_TALL + c * wgmma::ROWS) / RUN;
+      const int run = RUN == 1 ? sums.column(c) : SWAPPED ? slab_run : c;
+      columns[matrix][c] = B_BLOCK_ROWS > 0 ? notes.b_scales[matrix * RUNS + run] : 1.0f;
     }
   }
 

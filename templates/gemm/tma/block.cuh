@@ -87,9 +87,10 @@ WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
     if constexpr (TRADES_REGISTERS)
       raise_registers_to<MATH_REGISTERS - Link::SPARE_REGISTERS / 2>();
     await_previous_kernel();
-    compute_tiles(
-        shared, Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit},
-        Store{out_map, out, out_is_aligned != 0}, link);
+    compute_tiles(shared,
+                  Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, bias_type,
+                           alpha, limit},
+                  Store{out_map, out, out_is_aligned != 0}, link);
     if constexpr (Link::IS_PART) {
       Store::complete();
       meet_after_product();

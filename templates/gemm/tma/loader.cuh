@@ -23,7 +23,7 @@ struct OperandLoader {
     if (!IS_MXFP4 && elected()) {
 #pragma unroll 1
       for (int step = 0; step < lesser(STEPS, 3); ++step) {
-        const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
+        const Coordinates at = weights_at(tile, step);
         prefetch_box(b, at);
         if constexpr (GATED) prefetch_box(up, at);
       }
@@ -66,6 +66,15 @@ struct OperandLoader {
  private:
   static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
+  static_assert(PAIR != Pair::share_b || !INTERLEAVED, "interleaved weights are not shared");
+
+  // The map of interleaved weights has a batch for each run of rows, and a box is several batches.
+  static WS_INLINE Coordinates weights_at(const Tile& tile, int step) {
+    if constexpr (INTERLEAVED)
+      return {step * STAGE_DEPTH, 0,
+              tile.group * (N / INTERLEAVE) + tile.first_column / INTERLEAVE};
+    return {step * STAGE_DEPTH, tile.first_column, tile.group};
+  }
 
   template <class... Policy>
   WS_INLINE void load_matrices(Stage& stage, const Tile& tile, int step, Barrier& full,
@@ -87,8 +96,7 @@ struct OperandLoader {
                  full, policy...);
       }
     } else {
-      const Coordinates at = {step * STAGE_DEPTH, tile.first_column, tile.group};
-      load_rows<PAIR == Pair::share_b>(rows, map, at, full, policy...);
+      load_rows<PAIR == Pair::share_b>(rows, map, weights_at(tile, step), full, policy...);
     }
   }
 
@@ -106,14 +114,14 @@ struct OperandLoader {
   }
 };
 
-// The scales of `a` come by tensor copy when they are aligned and column-major. All others come by
-// word copies, which take any strides; for `a` those cost a large product about a tenth of its
-// speed.
+// The fp32 scales of `a` come by tensor copy when they are aligned and column-major. Other fp32
+// ones come by word copies, which take any strides; for `a` those cost a large product about a
+// tenth of its speed. Scales of other types pass through this warp's registers, to be widened.
 struct ScaleLoader {
   const TensorMap& a_map;
-  const View<const fp32>& a_scales;
-  const View<const fp32>& b_scales;
-  const View<const fp32>& up_scales;
+  const View<const AScale>& a_scales;
+  const View<const BScale>& b_scales;
+  const View<const BScale>& up_scales;
   bool a_is_mapped;
 
   WS_INLINE void prefetch_maps() const {
@@ -123,39 +131,10 @@ struct ScaleLoader {
   WS_INLINE void prefetch_weights(const Tile&) const {}
 
   WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
-    const Steps steps;
-    // A lane fetches the scale of one run of b or up.
-    const int lane = lane_index();
-    const bool of_up = GATED && lane >= RUNS;
-    const int block = lesser(tile.first_column + lane % RUNS * RUN, N - 1) / SCALE_BLOCK;
-    const float* b_scale = of_up ? &up_scales(tile.group, block, steps.first)
-                                 : &b_scales(tile.group, block, steps.first);
-    const int64 b_scale_step = of_up ? up_scales.stride[2] : b_scales.stride[2];
-
-#pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      StageNotes& notes = shared.notes[ring.stage];
-      Barrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      if (maps_a()) {
-        if (elected()) {
-          full.expect(sizeof(notes.a_scales));
-          load_box(notes.a_scales, a_map,
-                   {tile.first_row - scales_before(tile), step, tile.batch()}, full);
-        }
-      } else if constexpr (A_SCALES == Scales::block) {
-#pragma unroll 1
-        for (int row = lane; row < tile.rows; row += WARP_SIZE)
-          copy_word_async(&notes.a_scales[scales_before(tile) + row],
-                          &a_scales(tile.batch(), tile.first_row + row, step));
-      }
-      sync_warp();
-      if constexpr (B_SCALES == Scales::block) {
-        if (lane < MATRICES * RUNS) copy_word_async(&notes.b_scales[lane], b_scale);
-        b_scale += b_scale_step;
-      }
-      full.arrive_after_copies();
-    }
+    if constexpr (is_same<AScale, fp32> && is_same<BScale, fp32> && MATRICES * RUNS <= WARP_SIZE)
+      copy(shared, ring, tile);
+    else
+      convert(shared, ring, tile);
   }
 
   static WS_INLINE void announce_end(Shared& shared, const Ring& ring) {
@@ -164,7 +143,91 @@ struct ScaleLoader {
   }
 
  private:
-  static_assert(MATRICES * RUNS <= WARP_SIZE, "each run of columns needs a lane for its scale");
-
   WS_INLINE bool maps_a() const { return A_SCALES == Scales::block && a_is_mapped; }
+
+  // The row of the scales that covers a run of the tile's columns.
+  static WS_INLINE int block_of(const Tile& tile, int run) {
+    return lesser(tile.first_column + run * RUN, N - 1) / greater(B_BLOCK_ROWS, 1);
+  }
+
+  WS_INLINE void load_mapped(StageNotes& notes, const Tile& tile, int step, Barrier& full) const {
+    if (!elected()) return;
+    full.expect(sizeof(notes.a_scales));
+    load_box(notes.a_scales, a_map, {tile.first_row - scales_before(tile), step, tile.batch()},
+             full);
+  }
+
+  WS_INLINE void copy(Shared& shared, Ring& ring, const Tile& tile) const {
+    const Steps steps;
+    // A lane fetches the scale of one run of b or up.
+    const int lane = lane_index();
+    const bool of_up = GATED && lane >= RUNS;
+    const int block = block_of(tile, lane % RUNS);
+    const BScale* b_scale = of_up ? &up_scales(tile.group, block, steps.first)
+                                  : &b_scales(tile.group, block, steps.first);
+    const int64 b_scale_step = of_up ? up_scales.stride[2] : b_scales.stride[2];
+
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+      StageNotes& notes = shared.notes[ring.stage];
+      Barrier& full = shared.full[ring.stage];
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      if (maps_a()) {
+        load_mapped(notes, tile, step, full);
+      } else if constexpr (A_SCALES == Scales::block) {
+#pragma unroll 1
+        for (int row = lane; row < tile.rows; row += WARP_SIZE)
+          copy_word_async(&notes.a_scales[scales_before(tile) + row],
+                          &a_scales(tile.batch(), tile.first_row + row, step));
+      }
+      sync_warp();
+      if constexpr (B_BLOCK_ROWS > 0) {
+        if (lane < MATRICES * RUNS) copy_word_async(&notes.b_scales[lane], b_scale);
+        b_scale += b_scale_step;
+      }
+      full.arrive_after_copies();
+    }
+  }
+
+  WS_INLINE void convert(Shared& shared, Ring& ring, const Tile& tile) const {
+    const Steps steps;
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+      StageNotes& notes = shared.notes[ring.stage];
+      Barrier& full = shared.full[ring.stage];
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      if (maps_a()) {
+        load_mapped(notes, tile, step, full);
+      } else if constexpr (A_SCALES == Scales::block) {
+        fill<TILE_M>(notes.a_scales + scales_before(tile), tile.rows, [&](int row) {
+          return scale_at(a_scales, tile.batch(), tile.first_row + row, step);
+        });
+      }
+      sync_warp();
+      if constexpr (B_BLOCK_ROWS > 0) {
+#pragma unroll 1
+        for (int matrix = 0; matrix < MATRICES; ++matrix)
+          fill<RUNS>(notes.b_scales + matrix * RUNS, RUNS, [&](int run) {
+            const View<const BScale> scales = matrix == 0 ? b_scales : up_scales;
+            return scale_at(scales, tile.group, block_of(tile, run), step);
+          });
+      }
+      full.arrive();
+    }
+  }
+
+  // Writes `count` of at most MOST values. A lane has several reads in flight before it stores.
+  template <int MOST, class Read>
+  static WS_INLINE void fill(float* values, int count, Read read) {
+    constexpr int BATCH = lesser(ceil_div(MOST, WARP_SIZE), 4);
+#pragma unroll 1
+    for (int first = lane_index(); first < count; first += BATCH * WARP_SIZE) {
+      float held[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) held[i] = read(lesser(first + i * WARP_SIZE, count - 1));
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (first + i * WARP_SIZE < count) values[first + i * WARP_SIZE] = held[i];
+    }
+  }
 };

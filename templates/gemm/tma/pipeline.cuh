@@ -17,16 +17,14 @@ enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, UNIT_DRAWN };
 
 constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
-constexpr int RUN = power_of_two_factor(TILE_N, SCALE_BLOCK);
+constexpr int RUN = power_of_two_factor(TILE_N, B_BLOCK_ROWS == 1 ? 1 : SCALE_BLOCK);
 constexpr int RUNS = TILE_N / RUN;
 
 // A tensor copy starts on a 16-byte boundary, so it may bring the scales of up to three rows that
-// come before a tile. Only groups given by their ends start at such rows.
-constexpr int SCALE_ROWS =
-    A_SCALES != Scales::block ? 1 : TILE_M + (GROUPING == Grouping::ends ? 4 : 0);
-WS_INLINE int scales_before(const Tile& tile) {
-  return GROUPING == Grouping::ends ? tile.first_row & 3 : 0;
-}
+// come before a tile.
+constexpr bool STARTS_AT_ANY_ROW = GROUPING == Grouping::ends || GROUPING == Grouping::row_ids;
+constexpr int SCALE_ROWS = A_SCALES != Scales::block ? 1 : TILE_M + (STARTS_AT_ANY_ROW ? 4 : 0);
+WS_INLINE int scales_before(const Tile& tile) { return STARTS_AT_ANY_ROW ? tile.first_row & 3 : 0; }
 
 static_assert(SCALE_ROWS <= 256, "the scales of a tile do not fit one tensor copy");
 

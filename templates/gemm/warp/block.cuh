@@ -26,7 +26,8 @@ template <class Link>
 WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
   // clang-format on
   const Operands operands{a, b, up, a_scales, b_scales, up_scales};
-  const Epilogue epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, alpha, limit};
+  const Epilogue epilogue{a_scales, b_scales,  up_scales, out_scales, b_bias,
+                          up_bias,  bias_type, alpha,     limit};
   const Staging<TILE_M, TILE_N> staging{memory};
 
   Scheduler scheduler{groups, group_count, m};

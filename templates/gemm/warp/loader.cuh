@@ -9,14 +9,15 @@ WS_INLINE uint8* piece_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 piece) {
 
 // This thread's share in loading ROWS rows of one operand, stage after stage, each in
 // LOADING_SLICES parts. IS_RAGGED says whether a tile can reach past the operand's last row.
-template <int ROWS, bool IS_RAGGED>
+// With a SPREAD of 2, each INTERLEAVE rows are followed by as many of another matrix.
+template <int ROWS, bool IS_RAGGED, int SPREAD = 1>
 class RowLoader {
  public:
   // Rows from `count` on are filled with zeros.
   WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(matrix.row(batch, first_row + own_row())) +
+      : source(reinterpret_cast<const uint8*>(matrix.row(batch, stored(first_row + own_row()))) +
                16 * own_piece()),
-        pieces_per_row(opaque(matrix.stride[1] * sizeof(In) / 16)),
+        pieces_per_row(opaque(SPREAD * matrix.stride[1] * sizeof(In) / 16)),
         rows_left(count - own_row()) {}
 
   WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
@@ -43,6 +44,7 @@ class RowLoader {
   static constexpr int ROUND_ROWS = THREADS / 8;
   static constexpr int ROUNDS = ceil_div(ROWS, ROUND_ROWS);
 
+  static WS_INLINE int stored(int row) { return row + (SPREAD - 1) * (row - row % INTERLEAVE); }
   static WS_INLINE int own_row() { return thread_index() / 8; }
   static WS_INLINE int own_piece() { return thread_index() % 8; }
   static WS_INLINE bool takes_part(int round) {
@@ -109,14 +111,14 @@ struct Operands {
   const View<const In>& a;
   const View<const In>& b;
   const View<const In>& up;
-  const View<const fp32>& a_scales;
-  const View<const fp32>& b_scales;
-  const View<const fp32>& up_scales;
+  const View<const AScale>& a_scales;
+  const View<const BScale>& b_scales;
+  const View<const BScale>& up_scales;
 };
 
 struct StageLoader {
   RowLoader<TILE_M, true> a;
-  Either<IS_MXFP4, UnitLoader, RowLoader<TILE_N, N % TILE_N != 0>> b, up;
+  Either<IS_MXFP4, UnitLoader, RowLoader<TILE_N, N % TILE_N != 0, 1 + INTERLEAVED>> b, up;
 
   WS_INLINE StageLoader(const Operands& from, const Tile& tile)
       : a(from.a, tile.batch(), tile.first_row, tile.rows),

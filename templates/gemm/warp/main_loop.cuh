@@ -77,19 +77,21 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
                                     Fragment& sums, Start start_loads) {
   // This many neighbouring atoms always share a scale block.
   constexpr int SHARING = power_of_two_factor(16 * ATOMS_N, SCALE_BLOCK) / 16;
+  const auto b_scale = [&](int matrix, int row) {
+    return scale_at(matrix == 0 ? from.b_scales : from.up_scales, tile.group, row, step);
+  };
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
 #pragma unroll
   for (int r = 0; r < Fragment::ROWS; ++r) {
     const int row = tile.first_row + lesser(Fragment::row(r), tile.rows - 1);
-    rows[r] = A_SCALES == Scales::block ? from.a_scales(tile.batch(), row, step) : 1.0f;
+    rows[r] = A_SCALES == Scales::block ? scale_at(from.a_scales, tile.batch(), row, step) : 1.0f;
   }
 #pragma unroll
   for (int n = 0; n < MATRICES * ATOMS_N / SHARING; ++n) {
     const int column =
         lesser(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
-    const View<const fp32>& scales = n % MATRICES == 0 ? from.b_scales : from.up_scales;
     columns[n % MATRICES][n / MATRICES] =
-        B_SCALES == Scales::block ? scales(tile.group, column / SCALE_BLOCK, step) : 1.0f;
+        B_SCALES == Scales::block ? b_scale(n % MATRICES, column / SCALE_BLOCK) : 1.0f;
   }
 
   Fragment partial = {};
@@ -106,7 +108,12 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   for (int i = 0; i < MATRICES * Fragment::COLUMNS * Fragment::ROWS; ++i) {
     const int r = i % Fragment::ROWS, c = i / Fragment::ROWS % Fragment::COLUMNS;
     const int matrix = i / Fragment::ROWS / Fragment::COLUMNS;
-    sums.at(matrix, r, c) += rows[r] * columns[matrix][c / 4 / SHARING] * partial.at(matrix, r, c);
+    // There are too many 1x128 scales to ask for ahead.
+    const float column =
+        B_SCALES == Scales::row_block
+            ? b_scale(matrix, lesser(tile.first_column + Fragment::column(c), N - 1))
+            : columns[matrix][c / 4 / SHARING];
+    sums.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
   }
 }
 

@@ -1,0 +1,53 @@
+// clang-format off
+/* warpsmith
+format = 1
+kernel = "mxfp4_unpack"
+about = "puts packed MXFP4 weights back in a checkpoint's order"
+
+[arguments]
+codes = "View<uint8>"
+scales = "View<uint8>"
+packed = "View<const uint8>"
+matrices = "int32"
+rows = "int32"
+columns = "int32"
+*/
+// clang-format on
+#include "include/mxfp4.cuh"
+
+using namespace mxfp4;
+
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP_SIZE;
+
+// The inverse of `spread`.
+WS_INLINE uint32 code_of(uint32 bits) { return (bits >> 12 & 8) | (bits >> 6 & 7); }
+
+// A warp to a unit, as in pack.cu.
+// clang-format off
+extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_unpack({{arguments}}) {
+  // clang-format on
+  admit_next_kernel();
+  await_previous_kernel();
+  const int lane = lane_index();
+  const int slices = ceil_div(columns, UNIT_DEPTH), units = ceil_div(rows, UNIT_ROWS);
+  for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;
+       i < static_cast<int64>(matrices) * units * slices; i += block_count() * WARPS) {
+    const int slice = i % slices, index = i / slices % units, matrix = i / slices / units;
+    const int top = index * UNIT_ROWS, left = slice * UNIT_DEPTH;
+    const Unit& unit = reinterpret_cast<const Unit*>(packed.row(matrix, slice))[index];
+#pragma unroll 1
+    for (int word = 0; word < LANE_WORDS; ++word) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int row = top + row_of(lane, pair), column = left + depth_of(lane, word, pair);
+        const uint32 bits = spread_pair(unit.lanes[lane].at[word], pair);
+        if (row < rows && column < columns)
+          codes(matrix, row, column / 2) = code_of(bits) | code_of(bits >> 16) << 4;
+      }
+    }
+    const int row = lane / 2, block = lane % 2;
+    if (row < UNIT_ROWS && top + row < rows && left + block * BLOCK < columns)
+      scales(matrix, top + row, left / BLOCK + block) = unit.scale(row, block);
+  }
+}
