@@ -1,6 +1,6 @@
 VENV := .toolchain/venv
 BIN := $(VENV)/bin
-KERNELS := $(shell find templates examples python/tests -name '*.cu' -o -name '*.cuh') $(wildcard tests/data/*.cpp tests/data/*.cu)
+KERNELS := $(shell find templates examples python -name '*.cu' -o -name '*.cuh') $(wildcard tests/data/*.cpp tests/data/*.cu)
 TARGETS := sm_90a sm_100a gfx942 gfx950
 COVER := --pairwise
 # Name a Python whose PyTorch sees a GPU to run the GPU tests too.

@@ -1,9 +1,9 @@
 """Warpsmith under DeepEP's names: low-latency dispatch and combine, and engram."""
 
-from typing import NoReturn
+from typing import Any
 
 import torch
-from warpsmith.compat._missing import refuse
+from warpsmith.compat._upstream import DEEP_EP
 
 from . import utils
 from .buffer import Buffer
@@ -15,5 +15,5 @@ __all__ = ["Buffer", "ElasticBuffer", "EventOverlap", "topk_idx_t", "utils"]
 topk_idx_t = torch.int64
 
 
-def __getattr__(name: str) -> NoReturn:
-    refuse(f"deep_ep.{name}")
+def __getattr__(name: str) -> Any:
+    return DEEP_EP.missing(name, ["Config", "EPHandle", "EventHandle"])

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from warpsmith import ep
+from warpsmith import Kernel, ep
 from warpsmith._torch import Operand
-from warpsmith.compat._missing import StandIn, refuse
+from warpsmith.compat._overlap import await_signals
 from warpsmith.compat._ranks import join, round_up, settle
+from warpsmith.compat._upstream import DEEP_EP, StandIn, or_real, refuse, refuse_given
 
 from .utils.event import EventOverlap
 
 Hook = Callable[[], None]
 _DEADLINE = 100.0
+# However large a buffer is said to be, room for more tokens is made only when they are asked for.
+_MOST_TOKENS_AHEAD = 4096
+_COMBINE_WEIGHTS = Kernel(Path(__file__).with_name("combine_weights.cu"))
+_THREADS = 128
 
 
 class _Handle(tuple[Tensor, Tensor, int, int, int]):
@@ -29,10 +36,18 @@ class _Handle(tuple[Tensor, Tensor, int, int, int]):
 class Buffer(StandIn):
     """Memory is taken at the first dispatch of each shape, which waits for all ranks.
 
-    So make one call before capturing a graph. The sizes and the network options are not used.
+    So make one call before capturing a graph. One piece of memory serves every token limit whose
+    size hint is within `num_rdma_bytes`. The network options are not used.
     """
 
     num_sms = 20
+    _known = (
+        "dispatch",
+        "combine",
+        "get_dispatch_layout",
+        "get_dispatch_config",
+        "get_combine_config",
+    )
 
     def __init__(
         self,
@@ -46,6 +61,7 @@ class Buffer(StandIn):
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        **for_the_real_buffer: object,
     ) -> None:
         if group is None and comm is None:
             raise ValueError("group or comm: one must be given")
@@ -55,7 +71,7 @@ class Buffer(StandIn):
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
         self.explicitly_destroy = explicitly_destroy
-        self._exchanges: dict[tuple[int, ...], ep.Exchange] | None = {}
+        self._exchanges: dict[tuple[int, ...], dict[int, ep.Exchange]] | None = {}
         device = self._group.device
         self._mask = (
             torch.zeros(self.group_size, dtype=torch.int32, device=device)
@@ -69,6 +85,7 @@ class Buffer(StandIn):
         if not self.explicitly_destroy:
             raise RuntimeError("destroy needs explicitly_destroy=True")
         self._exchanges = None
+        self._destroy_real()
         settle(self._group)
 
     @staticmethod
@@ -80,9 +97,13 @@ class Buffer(StandIn):
         if new_num_sms % 2:
             raise ValueError(f"new_num_sms: must be even, not {new_num_sms}")
         Buffer.num_sms = new_num_sms
+        DEEP_EP.tell("Buffer.set_num_sms", new_num_sms)
 
     @staticmethod
-    def capture() -> EventOverlap:
+    def capture() -> Any:
+        # Only the high-throughput methods take an event, and those are the real package's.
+        if (capture := DEEP_EP.find("Buffer.capture")) is not None:
+            return capture()
         return EventOverlap(torch.cuda.current_stream().record_event())
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
@@ -106,8 +127,13 @@ class Buffer(StandIn):
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """No call leaves anything to clean."""
+        """No call of ours leaves anything to clean."""
+        if "_real" in vars(self):
+            self._real.clean_low_latency_buffer(
+                num_max_dispatch_tokens_per_rank, hidden, num_experts
+            )
 
+    @or_real
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -121,20 +147,24 @@ class Buffer(StandIn):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        **later: object,
     ) -> tuple[Operand, Tensor, _Handle, EventOverlap, Hook | None]:
+        refuse_given(**later)
         if use_ue8m0 and not round_scale:
             raise ValueError("use_ue8m0: needs round_scale")
         if x.dim() != 2 or topk_idx.dim() != 2:
             raise ValueError("x and topk_idx: must each have a row for each token")
         tokens, hidden = num_max_dispatch_tokens_per_rank, x.shape[1]
         exchange = self._exchange(num_experts, topk_idx.shape[1], hidden, tokens)
-        cast: ep.Cast = "fp8_ue8m0" if use_ue8m0 else "fp8_rounded" if round_scale else "fp8"
+        fp8: ep.Cast = "fp8_ue8m0" if use_ue8m0 else "fp8_rounded" if round_scale else "fp8"
+        cast, shape = fp8 if use_fp8 else None, self._rows_shape(tokens, hidden, num_experts)
 
         def call(split: Any) -> Any:
             return exchange.dispatch(
                 x,
                 topk_idx,
-                cast=cast if use_fp8 else None,
+                cast=cast,
+                out=exchange._new_rows(x, cast, shape),
                 received=cumulative_local_expert_recv_stats,
                 waited=dispatch_wait_recv_cost_stats,
                 masked=self._mask,
@@ -146,6 +176,7 @@ class Buffer(StandIn):
         handle.exchange, handle.native = exchange, got.handle
         return got.rows, got.counts, handle, event, hook
 
+    @or_real
     def low_latency_combine(
         self,
         x: Tensor,
@@ -158,20 +189,35 @@ class Buffer(StandIn):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        comp_signal: Tensor | None = None,
+        packed_recv_count: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 0,
+        **later: object,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        if use_logfmt:
-            refuse("use_logfmt")
+        """`use_logfmt` permits a lossy form for the rows on their way, and ours stay exact."""
+        refuse_given(**later)
+        if "_real" in vars(self) and not isinstance(handle, _Handle):
+            refuse("another package's handle")
         exchange = self._exchange_of(handle)
-        if topk_idx.shape != handle.native.places.shape:
-            raise ValueError(
-                f"topk_idx: must be as dispatched, not of shape {list(topk_idx.shape)}"
-            )
-        rows, waited = exchange.area() if zero_copy else x, combine_wait_recv_cost_stats
+        places = handle.native.places
+        for name, given in [("topk_idx", topk_idx), ("topk_weights", topk_weights)]:
+            if given.shape != places.shape:
+                raise ValueError(f"{name}: must be as dispatched, not of shape {list(given.shape)}")
+        if overlap:
+            await_signals(comp_signal)
+        rows, waited = self._area(handle) if zero_copy else x, combine_wait_recv_cost_stats
 
         def call(split: Any) -> Any:
+            weights = places.new_empty(places.shape, dtype=torch.float32)
+            blocks = -(-places.numel() // _THREADS)
+            _COMBINE_WEIGHTS[blocks](places, topk_idx, topk_weights, weights, *places.shape)
             return exchange.combine(
                 rows,
-                topk_weights,
+                weights,
                 handle.native,
                 out=out,
                 waited=waited,
@@ -179,11 +225,11 @@ class Buffer(StandIn):
                 split=split,
             )
 
-        return self._run(call, async_finish, return_recv_hook, (x, topk_weights, handle))
+        return self._run(call, async_finish, return_recv_hook, (x, topk_idx, topk_weights, handle))
 
     def get_next_low_latency_combine_buffer(self, handle: _Handle) -> Tensor:
         self._in_flight.finish()
-        return self._exchange_of(handle).area()
+        return self._area(handle)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         if not 0 <= rank_to_mask < self.group_size:
@@ -204,20 +250,34 @@ class Buffer(StandIn):
     def _exchange(self, experts: int, top_k: int, hidden: int, tokens: int) -> ep.Exchange:
         if self._exchanges is None:
             raise RuntimeError("the buffer has been destroyed")
-        key = experts, top_k, hidden, tokens
-        if key not in self._exchanges:
-            self._exchanges[key] = ep.Exchange(
-                self._group, experts=experts, top_k=top_k, hidden=hidden, max_tokens=tokens
+        by_limit = self._exchanges.setdefault((experts, top_k, hidden), {})
+        most = max(by_limit, default=0)
+        if tokens > most:
+            # Graphs and handles may still use the smaller ones, so sizes at least double.
+            most = max(tokens, 2 * most, self._tokens_paid_for(hidden, experts))
+            by_limit[most] = ep.Exchange(
+                self._group, experts=experts, top_k=top_k, hidden=hidden, max_tokens=most
             )
-        return self._exchanges[key]
+        return by_limit[most]
+
+    def _tokens_paid_for(self, hidden: int, experts: int) -> int:
+        def hint(tokens: int) -> int:
+            return self.get_low_latency_rdma_size_hint(tokens, hidden, self.group_size, experts)
+
+        return bisect_right(range(1, _MOST_TOKENS_AHEAD + 1), self.num_rdma_bytes, key=hint)
 
     def _exchange_of(self, handle: _Handle) -> ep.Exchange:
-        if (
-            not isinstance(handle, _Handle)
-            or handle.exchange not in (self._exchanges or {}).values()
-        ):
+        ours = [it for by_limit in (self._exchanges or {}).values() for it in by_limit.values()]
+        if not isinstance(handle, _Handle) or handle.exchange not in ours:
             raise ValueError("handle: must be one that this buffer's dispatch returned")
         return handle.exchange
+
+    def _rows_shape(self, tokens: int, hidden: int, experts: int) -> tuple[int, int, int]:
+        return experts // self.group_size, self.group_size * tokens, hidden
+
+    def _area(self, handle: _Handle) -> Tensor:
+        area, shape = self._exchange_of(handle).area(), self._rows_shape(*handle[2:])
+        return area.view(-1)[: math.prod(shape)].view(shape)
 
     def _run(
         self,

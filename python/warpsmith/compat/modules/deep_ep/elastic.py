@@ -9,14 +9,16 @@ import torch
 import warpsmith
 from torch import Tensor
 from warpsmith import engram
-from warpsmith.compat._missing import StandIn
 from warpsmith.compat._ranks import join, round_up, settle
+from warpsmith.compat._upstream import StandIn
 
 _PAGE = 2 << 20
 
 
 class ElasticBuffer(StandIn):
     """`engram_write` makes the table. The options for dispatch and the network are not used."""
+
+    _known = ("dispatch", "combine", "get_theoretical_num_sms", "get_buffer_size_hint", "capture")
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class ElasticBuffer(StandIn):
         num_cpu_timeout_secs: int = 300,
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
+        **for_the_real_buffer: object,
     ) -> None:
         self.group, self._group = group, join(group, num_gpu_timeout_secs)
         self.rank_idx, self.num_ranks = self._group.rank, self._group.size
@@ -59,6 +62,7 @@ class ElasticBuffer(StandIn):
         if self._collectives is not None:
             self.barrier(with_cpu_sync=True)
         self._collectives = self._table = self._scales = self._form = None
+        self._destroy_real()
 
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True

@@ -1,66 +1,25 @@
 """Warpsmith under DeepGEMM's names: dense and grouped GEMMs, and the mega MoE layer."""
 
-from typing import NoReturn
+from typing import Any
 
-from warpsmith.compat._missing import refuse
+from warpsmith.compat._upstream import DEEP_GEMM
 
-from . import utils
-from .gemm import (
-    bf16_gemm_nt,
-    fp8_gemm_nt,
-    get_num_sms,
-    m_grouped_bf16_gemm_nt_contiguous,
-    m_grouped_bf16_gemm_nt_masked,
-    m_grouped_fp8_gemm_nt_contiguous,
-    m_grouped_fp8_gemm_nt_masked,
-    set_num_sms,
-)
-from .mega import (
-    SymmBuffer,
-    fp8_mega_moe,
-    get_symm_buffer_for_mega_moe,
-    transform_weights_for_mega_moe,
-)
-from .utils.layout import (
-    align,
-    ceil_div,
-    get_mk_alignment_for_contiguous_layout,
-    get_mn_major_tma_aligned_tensor,
-    get_tma_aligned_size,
-    transform_sf_into_required_layout,
-)
+from . import mega, testing, utils  # noqa: F401
+from .gemm import *  # noqa: F403
+from .mega import *  # noqa: F403
+from .settings import *  # noqa: F403
+from .utils import *  # noqa: F403
 
-fp8_fp4_gemm_nt = fp8_gemm_nt
-m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
-m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
-transform_weights_for_mega_moe_sm90 = transform_weights_for_mega_moe
-
-__all__ = [
-    "SymmBuffer",
-    "align",
-    "bf16_gemm_nt",
-    "ceil_div",
-    "fp8_fp4_gemm_nt",
-    "fp8_gemm_nt",
-    "fp8_mega_moe",
-    "get_mk_alignment_for_contiguous_layout",
-    "get_mn_major_tma_aligned_tensor",
-    "get_num_sms",
-    "get_symm_buffer_for_mega_moe",
-    "get_tma_aligned_size",
-    "m_grouped_bf16_gemm_nt_contiguous",
-    "m_grouped_bf16_gemm_nt_masked",
-    "m_grouped_fp8_fp4_gemm_nt_contiguous",
-    "m_grouped_fp8_fp4_gemm_nt_masked",
-    "m_grouped_fp8_gemm_nt_contiguous",
-    "m_grouped_fp8_gemm_nt_masked",
-    "set_num_sms",
-    "transform_sf_into_required_layout",
-    "transform_weights_for_mega_moe",
-    "transform_weights_for_mega_moe_sm90",
-    "utils",
-]
+# Programs import these long before they know whether they will call them.
+_KNOWN = """
+    einsum fp8_einsum tf32_hc_prenorm_gemm fp8_gemm_nt_skip_head_mid
+    fp8_mqa_logits fp8_paged_mqa_logits fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits
+    get_paged_mqa_logits_metadata
+    cublaslt_gemm_nt cublaslt_gemm_nn cublaslt_gemm_tn cublaslt_gemm_tt
+    k_grouped_fp8_gemm_nt_contiguous k_grouped_fp8_gemm_tn_contiguous
+    k_grouped_bf16_gemm_tn_contiguous
+""".split()
 
 
-def __getattr__(name: str) -> NoReturn:
-    refuse(f"deep_gemm.{name}")
+def __getattr__(name: str) -> Any:
+    return DEEP_GEMM.missing(name, [*_KNOWN, *utils.KNOWN])

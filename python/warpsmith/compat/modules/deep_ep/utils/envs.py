@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from warpsmith.compat._upstream import DEEP_EP
 
 _local_rank = 0
 
@@ -39,3 +40,7 @@ def dist_print(s: str = "", once_in_node: bool = False) -> None:
     if _local_rank == 0 or not once_in_node:
         print(s, flush=True)
     dist.barrier()
+
+
+def __getattr__(name: str) -> Any:
+    return DEEP_EP.missing(f"utils.envs.{name}")

@@ -1,7 +1,22 @@
-"""FP8 with a scale for each 128 channels, in plain PyTorch."""
+"""Casts and comparisons in plain PyTorch. FP8 has a scale for each 128 channels."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from warpsmith.compat._measure import count_bytes, dissimilarity
+from warpsmith.compat._ranks import round_up as align
+from warpsmith.compat._upstream import DEEP_EP
+
+__all__ = [
+    "align",
+    "calc_diff",
+    "ceil_div",
+    "count_bytes",
+    "hash_tensor",
+    "per_token_cast_back",
+    "per_token_cast_to_fp8",
+]
 
 _BLOCK = 128
 
@@ -18,9 +33,29 @@ def per_token_cast_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def per_token_cast_back(x_fp8: Tensor, x_scales: Tensor) -> Tensor:
-    """The scales are float32, or int32 with four exponents each."""
-    if x_scales.dtype == torch.int32:
-        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=x_scales.device)
-        x_scales = (((x_scales.unsqueeze(2) >> shifts) & 0xFF) << 23).flatten(1).view(torch.float32)
-    factors = x_scales.repeat_interleave(_BLOCK, 1)[:, : x_fp8.shape[1]]
+    """The scales are float32, or int32 with four exponents each, in any shape of the right size."""
+    if x_fp8.numel() == 0:
+        return x_fp8.bfloat16()
+    scales = x_scales.flatten()
+    if scales.dtype == torch.int32:
+        scales = (scales.contiguous().view(torch.uint8).int() << 23).view(torch.float32)
+    tokens, hidden = x_fp8.shape
+    factors = scales.view(tokens, -1).repeat_interleave(_BLOCK, 1)[:, :hidden]
     return x_fp8.float().mul_(factors).bfloat16()
+
+
+def calc_diff(x: Tensor, y: Tensor) -> float:
+    return dissimilarity(x.double() + 1, y.double() + 1)
+
+
+def hash_tensor(t: Tensor) -> int:
+    """The same for any order of its rows."""
+    return int(t.contiguous().view(torch.int32).sum().item())
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def __getattr__(name: str) -> Any:
+    return DEEP_EP.missing(f"utils.math.{name}")

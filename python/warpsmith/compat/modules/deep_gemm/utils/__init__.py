@@ -1,5 +1,16 @@
-"""DeepGEMM's helpers for layouts."""
+"""DeepGEMM's helpers for layouts and casts."""
 
-from . import layout
+from typing import Any
 
-__all__ = ["layout"]
+from warpsmith.compat._upstream import DEEP_GEMM
+
+from . import layout, math
+from .layout import *  # noqa: F403
+from .math import *  # noqa: F403
+
+__all__ = [*layout.__all__, *math.__all__]
+KNOWN = [*layout.KNOWN, *math.KNOWN]
+
+
+def __getattr__(name: str) -> Any:
+    return DEEP_GEMM.missing(f"utils.{name}", KNOWN)
