@@ -1,0 +1,285 @@
+"""vLLM's own MoE layer on two ranks, with the plug-in and the emulator behind it."""
+
+import os
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+import warpsmith.compat
+from rank import MEETING, RANK, RANKS, Absent, Log, run_cases
+
+warpsmith.compat.install()
+Absent(
+    "xgrammar",
+    "llguidance",
+    "meteorjson",
+    "torchvision",
+    "mistral_common",
+    "vllm._C",
+    "vllm._C_stable_libtorch",
+    "vllm.vllm_flash_attn",
+)
+
+import vllm.platforms
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+
+
+class Hopper(Platform):
+    """vLLM chooses its back ends as on an H100, but its tensors are on the CPU."""
+
+    _enum, device_name, device_type, dispatch_key = PlatformEnum.CUDA, "cuda", "cpu", "CPU"
+    dist_backend = "gloo"
+    get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
+    get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100")
+    device_count = classmethod(lambda cls: RANKS)
+    supports_fp8 = classmethod(lambda cls: True)
+
+
+vllm.platforms._current_platform = Hopper()
+torch.accelerator.empty_cache = lambda: None
+for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+    setattr(torch.ops._C, f"cutlass_{question}", lambda capability: False)
+
+import checkpoint
+from checkpoint import EXPERTS, HIDDEN, Checkpoint
+from vllm import config, distributed, plugins
+from vllm.distributed.device_communicators.all2all import DeepEPLLAll2AllManager
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import layer as moe_layer
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
+from vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_ll import (
+    DeepEPLLPrepareAndFinalize,
+)
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import reload
+from vllm.v1.worker.workspace import init_workspace_manager
+
+make_layer = getattr(moe_layer, "FusedMoEFactory", None) or moe_layer.FusedMoE
+# It asks the model's config, and there is no model.
+mxfp4_oracle._user_moe_activation_override = lambda: None
+log = Log("vllm")
+
+
+@contextmanager
+def engine(**parallel):
+    settings = config.VllmConfig(
+        device_config=config.DeviceConfig("cpu"),
+        parallel_config=config.ParallelConfig(
+            tensor_parallel_size=RANKS, distributed_executor_backend="mp", **parallel
+        ),
+    )
+    settings.scheduler_config.max_num_batched_tokens = 8
+    with config.set_current_vllm_config(settings):
+        yield settings
+
+
+def layer_for(stored, quantization=None, **options):
+    if quantization is not None:
+        name = quantization["quant_method"]
+        quantization = get_quantization_config(name).from_config(dict(quantization))
+    return make_layer(
+        EXPERTS,
+        stored.ids.shape[1],
+        HIDDEN,
+        stored.w1.real.shape[1],
+        params_dtype=stored.dtype,
+        quant_config=quantization,
+        prefix="model.layers.0.mlp.experts",
+        custom_routing_function=lambda **_: (stored.weights, stored.ids),
+        **options,
+    )
+
+
+def load(layer, stored):
+    """As the models' `load_weights` do."""
+    experts = layer.routed_experts
+    if experts.moe_config.has_bias:
+        return load_as_gpt_oss(experts, stored)
+    for name, shard, expert, tensor in stored.by_expert():
+        if (parameter := getattr(experts, name, None)) is not None:
+            parameter.weight_loader(parameter, tensor, name, shard, expert)
+
+
+def load_as_gpt_oss(experts, stored):
+    for name, tensor in stored.share_as_gpt_oss(RANK, RANKS, "bias").items():
+        parameter = getattr(experts, name)
+        if stored.format == "mxfp4":
+            parameter.weight_loader(parameter, tensor, name, None, None)
+        else:
+            parameter.copy_(tensor)
+
+
+def finish(layer):
+    layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+    assert log.take() == []
+
+
+def call(layer, stored):
+    with set_forward_context(None, config.get_current_vllm_config()):
+        return layer(stored.x.clone(), torch.zeros(len(stored.x), EXPERTS))
+
+
+@contextmanager
+def serving(stored, quantization=None, parallel=None, **options):
+    with engine(**parallel or {}):
+        layer = layer_for(stored, quantization, **options)
+        reload.record_metadata_for_reloading(layer)
+        load(layer, stored)
+        finish(layer)
+        yield layer
+
+
+def check(stored, quantization=None, expected=None, **options):
+    with serving(stored, quantization, **options) as layer:
+        before = warpsmith.stats()
+        stored.assert_near(call(layer, stored), expected)
+        assert warpsmith.stats() == before, "a kernel was not loaded ahead"
+
+
+EXPERT_PARALLEL = {"enable_expert_parallel": True}
+GPT_OSS = {"activation": "swigluoai", "has_bias": True}
+MXFP4 = {"quant_method": "gpt_oss_mxfp4"}
+
+
+def case_bf16_over_tensor_parallel_ranks():
+    check(Checkpoint("bf16"))
+
+
+def case_fp16_and_gelu_over_expert_parallel_ranks():
+    check(Checkpoint("fp16", checkpoint.gelu), parallel=EXPERT_PARALLEL, activation="gelu")
+
+
+def case_block_fp8():
+    check(Checkpoint("block"), checkpoint.BLOCK_FP8)
+
+
+def case_fp8_with_static_tensor_scales():
+    check(Checkpoint("tensor"), checkpoint.STATIC_FP8)
+
+
+def case_fp8_with_channel_scales():
+    check(Checkpoint("channel"), checkpoint.compressed_tensors("channel"))
+
+
+def case_other_activations():
+    check(Checkpoint("bf16", checkpoint.gelu_tanh), activation="gelu_pytorch_tanh")
+    check(Checkpoint("bf16", checkpoint.limited(0.5)), swiglu_limit=0.5)
+    constants = {"swiglu_alpha": 1.5, "swiglu_beta": 1.0, "swiglu_limit": 0.5}
+    stored = Checkpoint("bf16", checkpoint.clamped(1.5, 0.5))
+    check(stored, activation="swigluoai_uninterleave", **constants)
+
+
+def case_gpt_oss_in_bf16():
+    check(Checkpoint("bf16", checkpoint.clamped(1.702, 7), has_bias=True), **GPT_OSS)
+
+
+def case_gpt_oss_in_mxfp4_with_one_copy_that_updates_reach():
+    first, second, third = checkpoint.three_gpt_oss(inner=160)
+    with serving(first, MXFP4, **GPT_OSS) as layer:
+        first.assert_near(call(layer, first))
+        held = sum(it.nbytes for it in layer.parameters())
+        assert held < 1.4 * first.share_bytes(RANKS)
+        addresses = [it.data_ptr() for it in layer.parameters() if it.numel() > EXPERTS]
+        expected = lambda stored: stored.expected(first.x, first.ids, first.weights)  # noqa: E731
+
+        load(layer, second)
+        first.assert_near(call(layer, first), expected(second))
+        reload.initialize_layerwise_reload(layer)
+        load(layer, third)
+        reload.finalize_layerwise_reload(layer, None)
+        first.assert_near(call(layer, first), expected(third))
+        assert addresses == [it.data_ptr() for it in layer.parameters() if it.numel() > EXPERTS]
+
+
+def case_the_weight_on_the_input():
+    stored = Checkpoint("bf16", top_k=1)
+    expected = stored.expected(stored.x * stored.weights, weights=torch.ones_like(stored.weights))
+    check(stored, expected=expected, apply_router_weight_on_input=True)
+
+
+def case_experts_that_change_ranks_in_place():
+    stored = Checkpoint("block")
+    with serving(stored, checkpoint.BLOCK_FP8, EXPERT_PARALLEL) as layer:
+        stored.assert_near(call(layer, stored))
+        experts = layer.routed_experts
+        for tensor in experts.get_expert_weights():
+            as_bytes, both = tensor.view(torch.uint8), [None] * RANKS
+            torch.distributed.all_gather_object(both, as_bytes)
+            as_bytes.copy_(both[1 - RANK])
+        experts.expert_map.copy_(experts.expert_map.roll(EXPERTS // RANKS))
+        stored.assert_near(call(layer, stored))
+
+
+def case_more_tokens_than_the_engine_announced():
+    stored = Checkpoint("bf16")
+    with engine() as settings:
+        settings.scheduler_config.max_num_batched_tokens = 2
+        layer = layer_for(stored)
+        load(layer, stored)
+        finish(layer)
+        stored.assert_near(call(layer, stored))
+
+
+def case_rows_from_a_low_latency_dispatch():
+    parallel = EXPERT_PARALLEL | {"all2all_backend": "deepep_low_latency"}
+    ranks = distributed.get_ep_group()
+    with engine():
+        ranks.device_communicator.all2all_manager = DeepEPLLAll2AllManager(ranks.cpu_group)
+    for format, quantization in [("block", checkpoint.BLOCK_FP8), ("bf16", None)]:
+        stored, own = Checkpoint(format), slice(RANK, None, RANKS)
+        with (
+            patch.object(DeepEPLLPrepareAndFinalize, "SUPPORTED_HIDDEN_SIZES", [HIDDEN, 2048]),
+            serving(stored, quantization, parallel, is_sequence_parallel=True) as layer,
+        ):
+            routing = stored.weights[own].contiguous(), stored.ids[own].long()
+            got = layer.routed_experts.forward_modular(stored.x[own].contiguous(), *routing)
+            stored.assert_near(got, stored.expected()[own])
+
+
+def case_layers_that_stay_with_vllm():
+    def reason(quantization=None, **options):
+        with engine() as settings:
+            settings.lora_config = options.pop("lora", None)
+            method = layer_for(
+                Checkpoint("bf16"), quantization, **options
+            ).routed_experts.quant_method
+        assert "process_weights_after_loading" not in vars(method)
+        return log.take()
+
+    (line,) = reason(activation="swiglustep")
+    assert "model.layers.0.mlp.experts" in line and "its activation is swiglustep" in line
+    assert reason(activation="swiglustep") == []
+    assert "LoRA" in reason(lora=config.LoRAConfig())[0]
+    with patch.object(sys.modules[__name__], "HIDDEN", 132):
+        assert "132" in reason()[0]
+
+
+def case_compiled_graphs_are_cached_apart():
+    with engine() as settings:
+        assert (
+            "warpsmith" in (getattr(settings, "compile_factors", None) or settings.compute_hash)()
+        )
+
+
+def start():
+    """By the flag where vLLM has one for us, and else by the variable."""
+    has_flag = hasattr(config.kernel, "validate_moe_backend")
+    os.environ["WARPSMITH_PLUGIN"] = "0" if has_flag else "1"
+    plugins.load_general_plugins()
+    if has_flag:
+        assert "warpsmith._engines.experts" not in sys.modules
+        kernels = config.KernelConfig(moe_backend="warpsmith")
+        config.VllmConfig(device_config=config.DeviceConfig("cpu"), kernel_config=kernels)
+        assert os.environ["WARPSMITH_PLUGIN"] == "1"
+
+
+if __name__ == "__main__":
+    warpsmith.emulate("sm_90a")
+    torch.set_grad_enabled(False)
+    start()
+    with engine():
+        distributed.init_distributed_environment(RANKS, RANK, f"file://{MEETING}", RANK, "gloo")
+        distributed.initialize_model_parallel(RANKS)
+    init_workspace_manager(torch.device("cpu"))
+    run_cases(globals())
