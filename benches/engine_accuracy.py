@@ -94,7 +94,12 @@ def write_model(folder: Path, format: str) -> None:
         config |= {"num_experts": experts, "moe_intermediate_size": inner, "norm_topk_prob": True}
     if format == "fp8":
         scheme = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        config["quantization_config"] = {"quant_method": "fp8", **scheme}
+        spared = [f"model.layers.{index}.mlp.gate" for index in range(LAYERS)]
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "modules_to_not_convert": ["lm_head", *spared],
+            **scheme,
+        }
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -221,6 +226,8 @@ def compare(engine: str, formats: list[str], arguments: str, root: Path) -> bool
         if not any(sides[1].rglob("*.kernel")):
             raise SystemExit(f"the plug-in did not take the {format} layers")
         stock, ours = (errors_of(root / format, records) for records in sides)
+        if max(stock.values()) > 0.1:
+            raise SystemExit(f"the engine does not read the {format} model as the reference does")
         for name in stock:
             worst = max(worst, ratio := ours[name] / stock[name])
             print(f"{format}, {name}: stock {stock[name]:.5f}, ours {ours[name]:.5f}, {ratio:.2f}x")

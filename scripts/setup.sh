@@ -49,6 +49,25 @@ conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3 zlib lib
 conda_environment torch python=3.12 pytorch-cpu pytest numpy transformers=5.17
 conda_environment s3 seaweedfs=4.18
 
+# packages_for_engines FOLDER PIP_ARGUMENT...: installed again whenever the arguments change.
+packages_for_engines() {
+  local folder=.toolchain/engines/$1
+  shift
+  [ "$(cat "$folder/packages.txt" 2>/dev/null)" = "$*" ] && return
+  rm -rf "$folder"
+  .toolchain/torch/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+    --no-compile --target "$folder" "$@"
+  echo "$*" >"$folder/packages.txt"
+}
+
+# The engines come without their dependencies, most of which need a GPU.
+mapfile -t common < <(grep -v '^#' scripts/engine-requirements.txt)
+packages_for_engines common "${common[@]}"
+packages_for_engines vllm-0.26 --no-deps vllm==0.26.0 compressed-tensors==0.17.0
+packages_for_engines vllm-0.36 --no-deps vllm==0.36.0 compressed-tensors==0.20.1
+packages_for_engines sglang-0.5 --no-deps sglang==0.5.17 compressed-tensors==0.17.0 transformers==5.12.1 tokenizers==0.22.2
+packages_for_engines sglang-1.0 --no-deps sglang==1.0.1 compressed-tensors==0.18.0
+
 # conda-forge's HIP has no headers. Triton's wheel carries ROCm's own.
 if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ]; then
   unpacked=$(mktemp -d)

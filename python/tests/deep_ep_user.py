@@ -4,7 +4,7 @@ import deep_ep
 import torch
 import warpsmith
 from deep_ep.utils.envs import init_dist
-from deep_ep.utils.math import per_token_cast_back, per_token_cast_to_fp8
+from deep_ep.utils.math import calc_diff, hash_tensor, per_token_cast_back, per_token_cast_to_fp8
 
 RANKS, TOKENS, HIDDEN, EXPERTS, TOP_K = 2, 6, 512, 4, 3
 
@@ -72,6 +72,29 @@ def low_latency(rank, group):
     buffer.destroy()
 
 
+def as_engines_call_it(rank, group):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(16, HIDDEN, RANKS, EXPERTS)
+    buffer = deep_ep.Buffer(group, 0, size, True)
+    x, _, weights = batch(rank)
+    ids = torch.rand(len(x), EXPERTS).topk(TOP_K).indices
+    # The combine names the same experts in another order, and leaves one out.
+    fewer = ids.flip(1).index_fill(1, torch.tensor([1]), -1)
+    factors = (weights * (fewer >= 0) * 2.0 ** fewer.float()).sum(1, keepdim=True)
+    own = 2.0 ** torch.arange(EXPERTS).view(RANKS, -1, 1, 1)[rank]
+    for limit in (TOKENS, 16, 9):
+        rows, _, handle, *_ = buffer.low_latency_dispatch(x, ids, limit, EXPERTS, use_fp8=False)
+        assert rows.shape == (EXPERTS // RANKS, RANKS * limit, HIDDEN)
+        results = buffer.get_next_low_latency_combine_buffer(handle).copy_(rows * own)
+        out, *_ = buffer.low_latency_combine(results, fewer, weights, handle, zero_copy=limit == 9)
+        torch.testing.assert_close(out, (x * factors).bfloat16())
+    assert [len(it) for it in buffer._exchanges.values()] == [1]
+
+    values, scales = per_token_cast_to_fp8(x)
+    assert calc_diff(per_token_cast_back(values, scales.view(-1, 2)), x) < 1e-3
+    assert per_token_cast_back(values[:0], scales[:0]).shape == (0, HIDDEN)
+    assert hash_tensor(x.flip(0)) == hash_tensor(x) != hash_tensor(-x)
+
+
 def engram(rank, group):
     torch.manual_seed(0)
     values, scales = per_token_cast_to_fp8(torch.randn(RANKS * 50, 256))
@@ -89,6 +112,7 @@ def main(rank):
     warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
     _, _, group = init_dist(rank, RANKS)
     low_latency(rank, group)
+    as_engines_call_it(rank, group)
     engram(rank, group)
     torch.distributed.destroy_process_group()
     print("done")

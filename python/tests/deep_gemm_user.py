@@ -41,6 +41,55 @@ def products():
     )
     assert_near(d[1, :100], real_a[0, :100] @ real_b[1].T)
     assert_near(d[1, 128:], expected[0, 128:])
+    assert (d[1, 100:128] == 0).all()
+
+
+def layouts():
+    a, b = torch.randn(200, HIDDEN), torch.randn(3, 128, HIDDEN)
+    expected = a.float() @ b.float().mT
+    d = torch.full((200, 128), torch.nan)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(64)
+    ends = torch.tensor([5, 64, 130]).int()
+    deep_gemm.m_grouped_bf16_gemm_nn_contiguous(a, b.mT.contiguous(), d, ends, use_psum_layout=True)
+    assert_near(d[:5], expected[0, :5])
+    assert_near(d[64:130], expected[2, 64:130])
+    assert (d[5:64] == 0).all() and (d[130:192] == 0).all() and d[192:].isnan().all()
+    deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+
+    by_token = deep_gemm.per_token_cast_to_fp8(a, use_ue8m0=True)
+    by_block = deep_gemm.per_block_cast_to_fp8(b[0], use_ue8m0=False)
+    assert (by_token[1].log2() % 1 == 0).all() and 224 <= by_token[0].float().abs().max() <= 448
+    turned = [[it.T.contiguous() for it in pair] for pair in (by_token, by_block)]
+    deep_gemm.fp8_gemm_tn(*map(tuple, turned), d, alpha=0.5)
+    assert deep_gemm.testing.calc_diff(d, expected[0] / 2) < 0.001
+
+    values, scales = deep_gemm.per_token_cast_to_fp8(b[1], use_ue8m0=True)
+    words = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+    assert torch.equal(deep_gemm.unpack_ue8m0_from_int(words)[:, :2], scales)
+    deep_gemm.fp8_gemm_nt(by_token, (values, words), d, recipe=(1, 1, 128))
+    assert deep_gemm.testing.calc_diff(d, expected[1]) < 0.001
+
+    deep_gemm.set_compile_mode(1)
+    deep_gemm.bf16_gemm_nt(a, b[2], d)
+    deep_gemm.set_compile_mode(0)
+    assert deep_gemm.testing.calc_diff(d, expected[1]) < 0.001
+    before = warpsmith.stats()
+    deep_gemm.bf16_gemm_nt(a[:3], b[2], d[:3])
+    assert_near(d[:3], expected[2, :3])
+    assert warpsmith.stats() == before
+
+
+def requantizing():
+    values = torch.randn(128, 256).to(torch.float8_e4m3fn)
+    exponents = torch.randint(126, 128, (128, 8), dtype=torch.uint8)
+    real = values.float() * torch.exp2(exponents - 127.0).repeat_interleave(32, 1)
+    stored_rows = torch.arange(128).view(4, 32).T.flatten()
+    stored = values, exponents.view(torch.int32)[stored_rows]
+    values, words = deep_gemm.requantize_fp8_weights_for_sm90_mega_moe(stored, True)
+    scales = deep_gemm.unpack_ue8m0_from_int(words)[stored_rows.argsort()]
+    assert torch.equal(scales[:, ::4], scales[:, 3::4])
+    got = values.float() * scales.repeat_interleave(32, 1)
+    torch.testing.assert_close(got, real.float(), rtol=0, atol=2**-9)
 
 
 def layer(rank, group):
@@ -63,6 +112,18 @@ def layer(rank, group):
     inner = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
     assert_near(y, torch.einsum("tki,tkhi,tk->th", inner, real_second[ids], factors), 0.06)
     assert stats.tolist() == [1 + (all_ids == 2 * rank + it).sum().item() for it in range(2)]
+
+    # As the engines do it: they interleave for themselves, and fill the buffer from bf16 tokens.
+    by_turns = torch.stack(
+        [it.unflatten(1, (-1, 8)) for it in first[0][own].float().chunk(2, 1)], 2
+    )
+    l1 = by_turns.flatten(1, 3).to(first[0].dtype), first[1][own]
+    l1 = l1[0], deep_gemm.transform_fp8_block_sf_for_sm90_mega_moe(*l1, is_l1=True)
+    places = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+    deep_gemm.mega_moe_pre_dispatch_sm90(real_x.bfloat16(), ids, factors, *places, 9, 128, 2.0)
+    twice = torch.full_like(y, torch.nan)
+    deep_gemm.fp8_fp4_mega_moe(twice, l1, weights[1], buffer, activation_clamp=0.5)
+    assert_near(twice.float(), 2 * y.float(), 0.1)
     buffer.destroy()
 
 
@@ -84,6 +145,8 @@ def main(rank):
     _, _, group = init_dist(rank, RANKS)
     if rank == 0:
         products()
+        layouts()
+        requantizing()
     layer(rank, group)
     memory(group)
     torch.distributed.destroy_process_group()

@@ -56,16 +56,84 @@ def test_deep_gemms_own_script_passes(gpu, ranks):
         assert "[PASSED]" in "".join(pool.map(rank, range(ranks)))
 
 
-def test_what_is_not_offered_is_refused_by_name(torch, python):
-    program = """
-import warpsmith.compat
+STAND_INS = """
+import sys, torch, warpsmith, warpsmith.compat
 warpsmith.compat.install()
-import deep_ep
-for name in ("Config", "Buffer.get_dispatch_config", "ElasticBuffer.dispatch"):
-    try:
-        eval(f"deep_ep.{name}")
-    except NotImplementedError as error:
-        print(name in str(error))
-print(hasattr(deep_ep, "Config"))
+import deep_ep, deep_gemm
 """
-    assert python(program).split() == ["True", "True", "True", "False"]
+
+
+def test_without_the_real_packages_a_name_fails_at_its_call(torch, python):
+    program = """
+from deep_ep import Buffer, Config
+from deep_gemm import fp8_paged_mqa_logits
+annotation = deep_ep.EPHandle | None
+for call in (Config, Buffer.get_dispatch_config, deep_ep.ElasticBuffer.dispatch, fp8_paged_mqa_logits):
+    try:
+        call(8)
+    except NotImplementedError as error:
+        print(call.__name__ in str(error) and "not installed" in str(error))
+print(hasattr(deep_gemm, "no_release_has_this"))
+"""
+    assert python(STAND_INS + program).split() == ["True"] * 4 + ["False"]
+
+
+REAL_DEEP_GEMM = """
+from .extra import fp8_mqa_logits
+settings = []
+set_pdl = set_num_sms = settings.append
+def fp8_fp4_gemm_nt(a, b, d, **named):
+    return f"real product with {named}"
+"""
+
+
+@pytest.mark.parametrize("place", ["deep_gemm", "vllm/third_party/deep_gemm"])
+def test_what_is_not_offered_goes_to_the_real_deep_gemm(torch, python, tmp_path, place):
+    (tmp_path / place).mkdir(parents=True)
+    (tmp_path / place / "__init__.py").write_text(REAL_DEEP_GEMM)
+    (tmp_path / place / "extra.py").write_text("def fp8_mqa_logits(): return 'real logits'")
+    program = f"""
+sys.path.append({str(tmp_path)!r})
+{"import vllm" if "vllm" in place else ""}
+deep_gemm.set_pdl(True)
+from deep_gemm.extra import fp8_mqa_logits
+assert fp8_mqa_logits() == deep_gemm.fp8_mqa_logits() == "real logits"
+deep_gemm.set_num_sms(7)
+pair = torch.zeros(8, 128, dtype=torch.float8_e4m3fn), torch.zeros(8, 4)
+print(deep_gemm.fp8_gemm_nt(pair, pair, None, recipe=(1, 1, 32)))
+print(deep_gemm.fp8_mqa_logits.__module__.removesuffix(".extra") in sys.modules)
+print(sys.modules[fp8_mqa_logits.__module__.removesuffix(".extra")].settings)
+"""
+    expected = ["real product with {'recipe': (1, 1, 32)}", "True", "[True, 7]"]
+    assert python(STAND_INS + program).splitlines() == expected
+
+
+REAL_DEEP_EP = """
+from deep_ep.kinds import Config
+class Buffer:
+    def __init__(self, group, *sizes, **named):
+        self.made_with = sizes, named
+    def dispatch(self, x):
+        return x, self.made_with
+    def low_latency_dispatch(self, *arguments, use_nvfp4):
+        return "real NVFP4 rows"
+"""
+
+
+def test_high_throughput_calls_go_to_a_real_buffer(torch, python, tmp_path):
+    (tmp_path / "deep_ep").mkdir()
+    (tmp_path / "deep_ep/__init__.py").write_text(REAL_DEEP_EP)
+    (tmp_path / "deep_ep/kinds.py").write_text("class Config: is_real = True")
+    program = f"""
+import os
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+sys.path.append({str(tmp_path)!r})
+warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+buffer = deep_ep.Buffer(torch.distributed.group.WORLD, 5, 6, use_fabric=True)
+print(deep_ep.Config.is_real, hasattr(buffer, "dispatch"), "_real" in vars(buffer))
+print(buffer.dispatch(1))
+print(buffer.low_latency_dispatch(None, None, 4, 4, use_nvfp4=True))
+"""
+    expected = ["True True False", "(1, ((5, 6), {'use_fabric': True}))", "real NVFP4 rows"]
+    assert python(STAND_INS + program).splitlines()[-3:] == expected

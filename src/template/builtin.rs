@@ -91,8 +91,11 @@ const FILES: &[(&str, &str)] = embed![
     "moe/fused.cu",
     "moe/fused.cuh",
     "moe/fused_warp.cu",
+    "moe/local_expert.cuh",
+    "moe/permute.cu",
     "moe/route.cu",
     "moe/scatter.cu",
+    "moe/scatter.cuh",
     "moe/sort.cu",
     "mxfp4/dequantize.cu",
     "mxfp4/pack.cu",
@@ -142,6 +145,7 @@ templates! {
     ROUTE = "moe/route.cu";
     SORT = "moe/sort.cu";
     SCATTER = "moe/scatter.cu";
+    PERMUTE = "moe/permute.cu";
     COMBINE = "moe/combine.cu";
     MXFP4_QUANTIZE = "mxfp4/quantize.cu";
     MXFP4_DEQUANTIZE = "mxfp4/dequantize.cu";

@@ -21,45 +21,8 @@ tokens = "int32"
 out_rows = "int32"
 scale_is_given = "int32"
 */
-#include "include/stored.cuh"
+#include "moe/scatter.cuh"
 
-using In = {{DTYPE}};
-using Out = {{OUT}};
-constexpr int HIDDEN = {{HIDDEN}};
-constexpr int TOP_K = {{TOP_K}};
-// clang-format on
-
-static_assert(is_same<In, Out> || is_fp8<Out>, "the only conversion is to FP8");
-
-constexpr int THREADS = 128;
-// A thread stores 16 bytes, unless rows end in half of that.
-constexpr int WIDTH = is_fp8<Out> && HIDDEN % 16 == 0 ? 16 : 8;
-// A block takes one chunk of one token at a time.
-constexpr int CHUNKS = ceil_div(HIDDEN, THREADS* WIDTH);
-constexpr int COPIES = greater(TOP_K, 1);
-
-// All lanes take part, with zeros past the end of the row.
-template <class T>
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scale, bool is_given) {
-  float values[WIDTH], largest = 0.0f;
-#pragma unroll
-  for (int i = 0; i < WIDTH; ++i) {
-    values[i] = widen(piece.at[i]);
-    largest = max_of(largest, magnitude(values[i]));
-  }
-  if (!is_given) scale = fp8_scale(max_across_lanes<1, SCALE_BLOCK / WIDTH>(largest));
-  const float inverse = reciprocal(scale);
-#pragma unroll
-  for (int i = 0; i < WIDTH; ++i) values[i] *= inverse;
-  return narrow<Out>(values);
-}
-
-// Tokens that already have the rows' type keep their values and their scale.
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<Out, WIDTH>& piece, float&, bool) {
-  return piece;
-}
-
-// clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
   // clang-format on
   admit_next_kernel();
@@ -68,27 +31,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
   for (int64 item = block_index(); item < static_cast<int64>(tokens) * CHUNKS;
        item += block_count()) {
     const int token = item / CHUNKS;
-    const int column = (item % CHUNKS * THREADS + thread_index()) * WIDTH;
-    const bool is_inside = column < HIDDEN;
-
     uint32 targets[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) targets[i] = TOP_K == 0 ? token : rows(token, i);
-    Vector<In, WIDTH> piece = {};
-    float scale = is_fp8<Out> && scale_is_given ? out_scales(0) : 0.0f;
-    if (is_inside) {
-      piece = load<WIDTH>(x.row(token) + column);
-      if constexpr (is_fp8<In>) scale = scale_at(x_scales, 0, token, column / SCALE_BLOCK);
-    }
-    const Vector<Out, WIDTH> result = quantize(piece, scale, scale_is_given);
-
+    const TokenPiece piece(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      // An unused slot's -1 fails this test too.
-      if (!is_inside || targets[i] >= out_rows) continue;
-      store(out.row(targets[i]) + column, result);
-      if (is_fp8<Out> && !scale_is_given && column % SCALE_BLOCK == 0)
-        out_scales(targets[i], column / SCALE_BLOCK) = scale;
-    }
+    for (int i = 0; i < COPIES; ++i)
+      piece.write(targets[i], out, out_rows, out_scales, scale_is_given);
   }
 }

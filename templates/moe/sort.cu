@@ -23,6 +23,7 @@ slots = "int32"
 log2_warp_slots = "int32"
 */
 #include "moe/drawn.cuh"
+#include "moe/local_expert.cuh"
 
 using Id = {{DTYPE}};
 constexpr int EXPERTS = {{EXPERTS}};
@@ -38,7 +39,7 @@ constexpr int RANGES = WARPS + 2;
 // Ids that a thread has in flight.
 constexpr int BATCH = 8;
 
-WS_INLINE bool is_expert(Id id) { return id >= 0 && id < EXPERTS; }
+WS_INLINE bool is_expert(Id id) { return LocalExperts<EXPERTS>::is_expert(id); }
 
 // The lanes that hold the same value, which is at most EXPERTS.
 WS_INLINE LaneMask lanes_alike(int value) {
@@ -58,12 +59,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   __shared__ int starts[EXPERTS + 1];
   const int thread = thread_index(), warp = thread / WARP_SIZE;
   const int first_range = block_index() * WARPS;
-  const auto id_of = [&](uint32 slot) -> Id {
-    Id id = slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1;
-    if (expert_map.data && id >= 0) id = id < known_ids ? expert_map(id) : -2;
-    if (id < 0 || id >= all_experts) return id;
-    // Another rank's expert makes an unused slot here.
-    return is_expert(id - first_expert) ? id - first_expert : -1;
+  const LocalExperts<EXPERTS> local{expert_map, known_ids, first_expert, all_experts};
+  const auto id_of = [&](uint32 slot) {
+    return local.of<Id>(slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1);
   };
 
   admit_next_kernel();

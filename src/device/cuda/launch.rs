@@ -20,7 +20,7 @@ use crate::{
     error::require,
 };
 
-const MAX_ARGUMENTS: usize = 104;
+const MAX_ARGUMENTS: usize = 128;
 const MAX_TENSOR_MAPS: usize = 10;
 const UNUSED_MAP: CUtensorMap = CUtensorMap { opaque: [0; 16] };
 
@@ -134,4 +134,11 @@ fn encode(map: &TensorMap) -> Result<CUtensorMap> {
         ))?
     };
     Ok(encoded)
+}
+
+#[test]
+fn every_built_in_template_has_room_for_its_arguments() {
+    for template in crate::template::builtin::all() {
+        assert!(template.header.arguments.len() <= MAX_ARGUMENTS, "{}", template.name());
+    }
 }

@@ -3,8 +3,10 @@
 use super::{
     Routing, combine,
     mlp::{Mlp, Names, Path, Sorted, check_tokens},
+    permute,
     routing::Chosen,
-    scatter, sort,
+    scatter,
+    sort::{InLayer, Sort},
     workspace::Cutter,
 };
 use crate::{
@@ -121,15 +123,16 @@ impl<'a> Layer<'a> {
         }
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
         let Intermediates { ends, drawn, .. } = between;
-        let layer = sort::InLayer { share: self.share, expert_map: routing.expert_map, drawn };
-        sort::plan(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
+        let layer = InLayer { share: self.share, expert_map: routing.expert_map, drawn };
+        let sort = Sort::new(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
 
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
             mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
         }
         let (mut path, output): (Path<'_>, _) = between.routed;
         path.input = self.experts.sorted_like(x, path.input);
-        scatter::plan(work, x, Some(between.rows), path.input)?;
+        let scatter = scatter::check(work, x, Some(between.rows), path.input)?;
+        permute::launch(work, sort, scatter);
         let sorted =
             Sorted { ends, rows: slots as f32 / known_ids.max(self.share.1) as f32, drawn };
         self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)?;

@@ -16,6 +16,7 @@ mod layer;
 mod masked;
 mod mlp;
 mod parallel;
+mod permute;
 mod route;
 mod routing;
 pub(super) mod scatter;

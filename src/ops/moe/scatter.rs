@@ -3,6 +3,7 @@
 use super::slots_of;
 use crate::{
     DType, Operand, Result, Stream, TensorView,
+    device::Argument,
     error::require,
     jit::Variant,
     ops::{
@@ -10,8 +11,11 @@ use crate::{
         operand::Scaling,
         rules::{Checked, FLOATS},
     },
-    template::builtin,
+    template::{Value, builtin},
 };
+
+/// As in scatter.cuh.
+pub(super) const THREADS: usize = 128;
 
 /// Copies each token of `x` `[tokens, hidden]` to the rows of `out` `[any, hidden]` that int32
 /// `rows` `[tokens, top_k]` names. A row outside `out`, such as -1, is skipped.
@@ -49,7 +53,31 @@ pub(super) fn plan(
     rows: Option<TensorView<'_>>,
     out: Operand<'_>,
 ) -> Result<()> {
-    const THREADS: usize = 128;
+    check(work, x, rows, out)?.launch(work);
+    Ok(())
+}
+
+/// A scatter whose tensors have been checked. permute.cu takes the same settings and arguments.
+pub(super) struct Scatter {
+    pub settings: Vec<(&'static str, Value)>,
+    pub arguments: Vec<Argument>,
+    /// The chunks of all tokens.
+    pub items: usize,
+}
+
+impl Scatter {
+    pub fn launch(self, work: &mut Work) {
+        let variant = Variant::new(&builtin::SCATTER, self.settings);
+        work.launch_over(variant, self.items, THREADS, self.arguments);
+    }
+}
+
+pub(super) fn check(
+    work: &Work,
+    x: Operand<'_>,
+    rows: Option<TensorView<'_>>,
+    out: Operand<'_>,
+) -> Result<Scatter> {
     let values = work
         .check("x", x.values)?
         .of_type(&work.result_types())?
@@ -107,7 +135,5 @@ pub(super) fn plan(
         out_rows.into(),
         scale_is_given.into(),
     ];
-    let items = tokens * hidden.div_ceil(THREADS * width);
-    work.launch_over(Variant::new(&builtin::SCATTER, settings), items, THREADS, arguments);
-    Ok(())
+    Ok(Scatter { settings, arguments, items: tokens * hidden.div_ceil(THREADS * width) })
 }

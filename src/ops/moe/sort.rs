@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::slots_of;
 use crate::{
     DType, Result, Stream, TensorView,
-    device::Grid,
+    device::{Argument, Grid},
     jit::Variant,
     ops::{
         Work,
@@ -28,7 +28,10 @@ pub fn sort<'a>(
     invalid_ids: Option<TensorView<'a>>,
 ) -> Result<()> {
     let (ids, rows, ends) = (ids.into(), rows.into(), ends.into());
-    Work::run(stream, |work| plan(work, ids, rows, ends, invalid_ids, None))
+    Work::run(stream, |work| {
+        Sort::new(work, ids, rows, ends, invalid_ids, None)?.launch(work);
+        Ok(())
+    })
 }
 
 /// What a layer adds to a sort.
@@ -42,53 +45,68 @@ pub(super) struct InLayer<'a> {
     pub drawn: TensorView<'a>,
 }
 
-pub(super) fn plan(
-    work: &mut Work,
-    ids: TensorView<'_>,
-    rows: TensorView<'_>,
-    ends: TensorView<'_>,
-    invalid_ids: Option<TensorView<'_>>,
-    layer: Option<InLayer<'_>>,
-) -> Result<()> {
-    const WARPS: usize = 8;
-    let ids = work.check("ids", ids)?.of_type(&IDS)?;
-    let (tokens, top_k) = slots_of(ids)?;
-    let output = |name, view| {
-        work.check(name, view)?.of_type(&[DType::Int32])?.writable()?.apart_from([ids])
-    };
-    let rows = output("rows", rows)?.of_shape(&["tokens", "top_k"], &[tokens, top_k])?;
-    let ends = output("ends", ends)?.of_rank(&["experts"])?.apart_from([rows])?;
-    let experts = ends.extents()[2];
-    check_experts("ends", experts)?;
-    if let Some(counter) = invalid_ids {
-        output("invalid_ids", counter)?.of_one_element()?.apart_from([rows, ends])?;
+/// A sort whose tensors have been checked.
+pub(super) struct Sort<'a> {
+    pub ids: TensorView<'a>,
+    rows: TensorView<'a>,
+    pub experts: usize,
+    pub slots: usize,
+    /// From `ends` to `all_experts`, which permute.cu takes too.
+    pub arguments: [Argument; 7],
+}
+
+impl<'a> Sort<'a> {
+    pub fn new(
+        work: &Work,
+        ids: TensorView<'a>,
+        rows: TensorView<'a>,
+        ends: TensorView<'a>,
+        invalid_ids: Option<TensorView<'a>>,
+        layer: Option<InLayer<'a>>,
+    ) -> Result<Self> {
+        let ids = work.check("ids", ids)?.of_type(&IDS)?;
+        let (tokens, top_k) = slots_of(ids)?;
+        let output = |name, view| {
+            work.check(name, view)?.of_type(&[DType::Int32])?.writable()?.apart_from([ids])
+        };
+        let rows = output("rows", rows)?.of_shape(&["tokens", "top_k"], &[tokens, top_k])?;
+        let ends = output("ends", ends)?.of_rank(&["experts"])?.apart_from([rows])?;
+        let experts = ends.extents()[2];
+        check_experts("ends", experts)?;
+        if let Some(counter) = invalid_ids {
+            output("invalid_ids", counter)?.of_one_element()?.apart_from([rows, ends])?;
+        }
+        let expert_map = layer.and_then(|it| it.expert_map);
+        let (first, all) = layer.map_or((0, experts), |it| it.share);
+        let arguments = [
+            ends.view.into(),
+            invalid_ids.into(),
+            layer.map(|it| it.drawn).into(),
+            expert_map.into(),
+            expert_map.map_or(0, |map| map.extents()[2]).into(),
+            first.into(),
+            all.into(),
+        ];
+        Ok(Self { ids: ids.view, rows: rows.view, experts, slots: tokens * top_k, arguments })
     }
 
-    // Even without slots one block runs, to write the ends.
-    let slots = tokens * top_k;
-    let warp_slots =
-        slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
-    let grid =
-        Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
-    // Read as int32, a uint32 id keeps its meaning.
-    let dtype = if ids.dtype() == DType::Int64 { DType::Int64 } else { DType::Int32 };
-    let settings =
-        vec![("EXPERTS", experts.into()), ("TOP_K", top_k.into()), ("DTYPE", dtype.into())];
-    let expert_map = layer.and_then(|it| it.expert_map);
-    let (first, all) = layer.map_or((0, experts), |it| it.share);
-    let arguments = vec![
-        ids.view.into(),
-        rows.view.into(),
-        ends.view.into(),
-        invalid_ids.into(),
-        layer.map(|it| it.drawn).into(),
-        expert_map.into(),
-        expert_map.map_or(0, |map| map.extents()[2]).into(),
-        first.into(),
-        all.into(),
-        slots.into(),
-        (warp_slots.ilog2() as usize).into(),
-    ];
-    work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments);
-    Ok(())
+    pub fn launch(self, work: &mut Work) {
+        const WARPS: usize = 8;
+        let Self { ids, rows, experts, slots, arguments } = self;
+        let warp_slots =
+            slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
+        // Even without slots one block runs, to write the ends.
+        let grid =
+            Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
+        // Read as int32, a uint32 id keeps its meaning.
+        let dtype = if ids.dtype() == DType::Int64 { DType::Int64 } else { DType::Int32 };
+        let settings = vec![
+            ("EXPERTS", experts.into()),
+            ("TOP_K", ids.extents()[2].into()),
+            ("DTYPE", dtype.into()),
+        ];
+        let sizes = [slots, warp_slots.ilog2() as usize].map(Argument::from);
+        let arguments = [ids.into(), rows.into()].into_iter().chain(arguments).chain(sizes);
+        work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments.collect());
+    }
 }

@@ -132,10 +132,8 @@ fn a_call_is_its_stages_in_order_and_zero_tokens_launch_nothing() {
         let workspace = imaginary(Uint8, &[layer.workspace_bytes(tokens, 2).unwrap()]);
         plan(&layer, imaginary(Bf16, &[tokens, 256]), &routing, workspace).unwrap()
     };
-    assert_eq!(
-        kernels(3),
-        ["gemm", "route", "sort", "gemm", "gemm", "scatter", "gemm", "gemm", "combine"]
-    );
+    assert_eq!(kernels(3), ["gemm", "route", "gemm", "gemm", "permute", "gemm", "gemm", "combine"]);
+    assert_eq!(kernels(257)[4..6], ["sort", "scatter"]);
     assert!(kernels(0).is_empty());
 }
 

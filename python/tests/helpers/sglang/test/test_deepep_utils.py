@@ -3,14 +3,9 @@
 import torch
 from deep_ep.utils import testing
 from deep_ep.utils.envs import init_dist
-from deep_ep.utils.math import per_token_cast_back
+from deep_ep.utils.math import calc_diff, per_token_cast_back
 
 __all__ = ["bench", "bench_kineto", "calc_diff", "hash_tensor", "init_dist", "per_token_cast_back"]
-
-
-def calc_diff(x, y):
-    x, y = x.double() + 1, y.double() + 1
-    return (1 - 2 * (x * y).sum() / (x * x + y * y).sum()).item()
 
 
 def hash_tensor(tensor):
