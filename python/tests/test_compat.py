@@ -68,7 +68,8 @@ def test_without_the_real_packages_a_name_fails_at_its_call(torch, python):
 from deep_ep import Buffer, Config
 from deep_gemm import fp8_paged_mqa_logits
 annotation = deep_ep.EPHandle | None
-for call in (Config, Buffer.get_dispatch_config, deep_ep.ElasticBuffer.dispatch, fp8_paged_mqa_logits):
+dispatch = deep_ep.ElasticBuffer.dispatch
+for call in (Config, Buffer.get_dispatch_config, dispatch, fp8_paged_mqa_logits):
     try:
         call(8)
     except NotImplementedError as error:
@@ -129,7 +130,8 @@ import os
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 sys.path.append({str(tmp_path)!r})
 warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 buffer = deep_ep.Buffer(torch.distributed.group.WORLD, 5, 6, use_fabric=True)
 print(deep_ep.Config.is_real, hasattr(buffer, "dispatch"), "_real" in vars(buffer))
 print(buffer.dispatch(1))

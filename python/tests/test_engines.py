@@ -1,4 +1,4 @@
-"""The plug-ins, inside the engines' own MoE layers. engines/ has the programs that the ranks run."""
+"""The plug-ins, inside the engines' own MoE layers. engines/ has the ranks' programs."""
 
 import importlib.metadata
 import os

@@ -185,9 +185,9 @@ fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
 const RANKS: [(usize, usize); 3] = [(1, 1), (8, 1), (4, 32)];
 
 #[test]
-fn deepseek_v3_on_eight_ranks_has_at_most_64_variants() {
+fn deepseek_v3_on_eight_ranks_has_at_most_80_variants() {
     let model = read(CONFIG).unwrap().sharded(8, 1).unwrap();
-    assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 64);
+    assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 80);
 }
 
 #[test]
@@ -269,7 +269,7 @@ mod manifests {
         let expected = list(MANIFEST, &Options::default()).unwrap();
         for part in [
             "sm_90a sort EXPERTS=32 TOP_K=8",
-            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row OUT_SCALES=block GROUPING=masked",
+            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row A_SCALE=fp32 B_SCALE=fp32 OUT_SCALES=block GROUPING=masked",
             "gfx950 pack DTYPE=fp16 OUT=fp16",
         ] {
             assert!(expected.iter().any(|line| line.starts_with(part)), "{part}");

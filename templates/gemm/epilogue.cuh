@@ -88,7 +88,13 @@ struct Epilogue {
       const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
       const float scale = column_scale(matrix, tile, lesser(first + offset, N - 1));
       const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
-      const float bias = has_bias ? read_bias(biases[matrix] + uint64{step} * offset, type) : 0.0f;
+      // With a step that is not constant, a guard on each load would spill, so columns past the
+      // edge read the last one.
+      const int place = IS_CONTIGUOUS_FP32 ? offset : lesser(offset, N - 1 - first);
+      float bias = 0.0f;
+      if (has_bias || !IS_CONTIGUOUS_FP32)
+        bias = read_bias(biases[matrix] + int64{step} * place, type);
+      if (!has_bias) bias = 0.0f;
 #pragma unroll
       for (int r = 0; r < Fragment::ROWS; ++r) {
         float& sum = sums.at(matrix, r, c);

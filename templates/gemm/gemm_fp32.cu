@@ -31,6 +31,7 @@ constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int ROWS = SPLIT_K ? 4 : 8;
 constexpr int COLUMNS = SPLIT_K ? 2 : 4;
 constexpr int WIDTH = 8;
+constexpr int UNROLLED_STEPS = SPLIT_K ? 4 : 1;
 // Without a split the warps lie side by side, and find each other's operands in the L1 cache.
 constexpr int WARPS_K = SPLIT_K ? WARPS : 1;
 constexpr int WARPS_M = SPLIT_K ? 1 : 4;
@@ -52,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
     const int first_row = (tile / column_tiles * WARPS_M + warp % WARPS_M) * ROWS;
     const int first_column = (tile % column_tiles * WARPS_N + warp / WARPS_M % WARPS_N) * COLUMNS;
     float accumulators[ROWS][COLUMNS] = {};
-#pragma unroll(SPLIT_K ? 4 : 1)
+#pragma unroll UNROLLED_STEPS
     for (int k = (warp % WARPS_K * WARP_SIZE + lane) * WIDTH; k < K;
          k += WARPS_K * WARP_SIZE * WIDTH) {
       // Rows and columns past the edge repeat the last one, and are not stored.

@@ -69,13 +69,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
         // An unused slot's weight is not even read: it may be NaN.
         if (sources[i] >= sorted_rows) continue;
         pieces[i] = load<WIDTH>(sorted.row(sources[i]) + column);
-        factors[i] = weights.data ? widen(weights(token, first + i)) : 1.0f;
+        factors[i] = weights.data ? factor * widen(weights(token, first + i)) : factor;
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], factors[i]);
     }
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) sums[i] *= factor;
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     if constexpr (is_fp8<Out>) {
       const float inverse = reciprocal(out_scale(0));

@@ -10,17 +10,16 @@ struct LocalExperts {
   // The layer has the experts from `first` on, of `all`.
   int first, all;
 
-  template <class Id>
-  static WS_INLINE bool is_expert(Id id) {
-    return id >= 0 && id < EXPERTS;
-  }
+  static constexpr int INVALID = -2;
 
-  // -1 for an unused slot, which another rank's expert makes too. Any other result that is no
-  // expert marks an invalid id.
+  static WS_INLINE bool is_expert(int id) { return id >= 0 && id < EXPERTS; }
+
+  // -1 for an unused slot, which another rank's expert makes too.
   template <class Id>
-  WS_INLINE Id of(Id id) const {
-    if (map.data && id >= 0) id = id < known_ids ? map(id) : -2;
-    if (id < 0 || id >= all) return id;
+  WS_INLINE int of(Id given) const {
+    int id = given == static_cast<int>(given) ? given : INVALID;
+    if (map.data && id >= 0) id = id < known_ids ? map(id) : INVALID;
+    if (id < -1 || id >= all) return INVALID;
     return is_expert(id - first) ? id - first : -1;
   }
 };

@@ -49,7 +49,6 @@ WS_INLINE uint32 key_of(int expert, int slot) { return expert * MAX_SLOTS + slot
 
 WS_INLINE int row_of(uint32 key, const uint32* keys, int slots) {
   int lesser_keys = 0;
-#pragma unroll 4
   for (int first = 0; first < slots; first += WARP_SIZE) {
     const int slot = first + lane_index();
     lesser_keys += count_lanes(lanes_where(slot < slots && keys[slot] < key));
@@ -83,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
     sync_block();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int64 expert = local.of(experts[i]);
+      const int expert = local.of(experts[i]);
       if (local.is_expert(expert))
         count_one_shared(&counts[expert]);
       else if (expert != -1 && invalid_ids.data)
@@ -100,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
   const TokenPiece piece(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
 #pragma unroll
   for (int i = 0; i < BATCH; ++i) {
-    const int64 expert = local.of(experts[i]);
+    const int expert = local.of(experts[i]);
     const int slot = thread + i * THREADS;
     keys[slot] = local.is_expert(expert) ? key_of(expert, slot) : UNUSED;
   }

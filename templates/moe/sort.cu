@@ -39,7 +39,7 @@ constexpr int RANGES = WARPS + 2;
 // Ids that a thread has in flight.
 constexpr int BATCH = 8;
 
-WS_INLINE bool is_expert(Id id) { return LocalExperts<EXPERTS>::is_expert(id); }
+WS_INLINE bool is_expert(int id) { return LocalExperts<EXPERTS>::is_expert(id); }
 
 // The lanes that hold the same value, which is at most EXPERTS.
 WS_INLINE LaneMask lanes_alike(int value) {
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   clear_drawn(drawn);
 
   for (int first = thread; first < slots; first += THREADS * BATCH) {
-    Id batch[BATCH];
+    int batch[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) batch[i] = id_of(first + i * THREADS);
 #pragma unroll
@@ -105,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
   const uint32 end = begin + (1u << log2_warp_slots);
   for (uint32 first = begin; first < end && first < slots; first += WARP_SIZE) {
     const uint32 slot = first + lane_index();
-    const Id id = id_of(slot);
+    const int id = id_of(slot);
     const bool is_valid = is_expert(id);
     const LaneMask alike = lanes_alike(is_valid ? id : EXPERTS);
     const int ahead = count_lanes(alike & ((LaneMask(1) << lane_index()) - 1));

@@ -23,7 +23,7 @@ fn compile_reports_resources_and_emits_each_form() {
 fn wrong_calls_exit_with_2_and_failed_work_with_1() {
     let machine = Machine::new();
     for (line, status, part) in [
-        ("compile gem", 2, "gemm, gemm_warp, pack"),
+        ("compile gem", 2, "gemm, gemm_warp, gemm_fp32"),
         ("compile gemm --set N=8", 2, "parameter K is not set"),
         ("compile gemm --set N=8 K=9", 2, "multiple of 8"),
         ("compile gemm --target sm_75", 2, "must be sm_90a"),

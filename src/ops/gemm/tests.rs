@@ -40,7 +40,8 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
         (Gemm::new(elsewhere, b, out), "a: ", "not on cuda:1"),
         (Gemm::new(imaginary(Bf16, &[5, 72]), b, out), "a: ", "[M, K] = [5, 64], not [5, 72]"),
         (Gemm::new(imaginary(Fp16, &[5, 64]), b, out), "a: ", "must be bf16, not fp16"),
-        (Gemm::new(a, imaginary(Fp32, &[24, 64]), out), "b: ", "bf16, fp16 or e4m3fn"),
+        (Gemm::new(a, imaginary(Int32, &[24, 64]), out), "b: ", "bf16, fp16 or e4m3fn"),
+        (Gemm::new(a, imaginary(Fp32, &[24, 64]), out), "out: ", "must be fp32"),
         (Gemm::new(a, imaginary(Bf16, &[24, 60]), out), "b: ", "multiple of 8"),
         (Gemm::new(a, experts, out), "b: ", "shape [N, K]"),
         (Gemm::new(a, imaginary(Bf16, &[64, 24]).transposed(), out), "b: ", "stride 1"),
@@ -69,7 +70,7 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
             "[1, 2] (per 128x128 block)",
         ),
         (
-            Gemm::new(Operand::scaled(a8.values, imaginary(Bf16, &[5, 2])), b8, out),
+            Gemm::new(Operand::scaled(a8.values, imaginary(Int64, &[5, 2])), b8, out),
             "scales of a: ",
             "fp32",
         ),
@@ -94,7 +95,7 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
             "[groups, M, K]",
         ),
         (Gemm::new(a, b, out).bias(imaginary(Fp32, &[5])), "bias of b: ", "[24], not [5]"),
-        (Gemm::new(a, b, out).bias(imaginary(Bf16, &[24])), "bias of b: ", "fp32"),
+        (Gemm::new(a, b, out).bias(imaginary(Int32, &[24])), "bias of b: ", "fp32"),
         (
             Gemm::new(a, b, out).gated(b, Activation::Silu).bias(imaginary(Fp32, &[24])),
             "up_bias: ",

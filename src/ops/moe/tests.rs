@@ -96,7 +96,7 @@ fn bad_calls_are_refused_by_the_callers_names() {
             Routing::given(imaginary(Fp32, &[5, 2]), imaginary(Fp32, &[5, 2]), None),
             room,
             "ids: ",
-            "int32 or int64",
+            "int32, int64 or uint32",
         ),
         (
             x,
