@@ -16,10 +16,14 @@ mod config;
 mod device;
 mod dtype;
 mod error;
+#[doc(hidden)]
+pub mod fork;
 mod fp8;
 #[cfg(test)]
 mod fp8_tests;
 mod group;
+#[doc(hidden)]
+pub mod interrupt;
 mod jit;
 pub mod kernel;
 mod locate;

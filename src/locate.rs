@@ -51,12 +51,20 @@ pub(crate) fn prefixes() -> Vec<Place> {
     let packages: indexmap::IndexSet<&Path> = loaded
         .iter()
         .filter_map(|file| {
-            file.ancestors()
-                .find(|folder| PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name)))
+            let is_for_packages =
+                |folder: &&Path| PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name));
+            // `pip install --target` puts them in a folder of any name.
+            let beside_ours =
+                || file.parent().filter(|folder| folder.ends_with("warpsmith"))?.parent();
+            file.ancestors().find(is_for_packages).or_else(beside_ours)
         })
         .collect();
     for packages in packages {
         prefixes.extend(wheels(packages).map(|wheel| (wheel, "this process's Python packages")));
+    }
+    let python_path = env::var_os("PYTHONPATH").unwrap_or_default();
+    for packages in env::split_paths(&python_path).filter(|folder| folder.is_absolute()) {
+        prefixes.extend(wheels(&packages).map(|wheel| (wheel, "PYTHONPATH")));
     }
     let mut add_environment = |root: PathBuf, origin| {
         let pythons = fs::read_dir(root.join("lib")).into_iter().flatten().flatten();

@@ -23,6 +23,8 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(5);
 /// And for so many rounds, as a busy host can let that time pass without running them.
 const PATIENT_ROUNDS: u32 = 100;
+/// Between asking the host whether to go on.
+const ASKING_PERIOD: Duration = Duration::from_millis(40);
 
 type Pause = Result<Flow>;
 
@@ -163,8 +165,18 @@ impl<'a> Scheduler<'a> {
 
     fn run(&mut self) -> Result<()> {
         let (mut last_progress, mut idle_rounds) = ((0, Instant::now()), 0u32);
+        let (mut turns, mut last_asked) = (0u32, Instant::now());
         loop {
             let machine = self.machine();
+            turns = turns.wrapping_add(1);
+            if (turns % 256 == 0 || machine.ready.is_empty())
+                && last_asked.elapsed() > ASKING_PERIOD
+            {
+                if (machine.launch.is_interrupted)() {
+                    return Err("was interrupted".into());
+                }
+                last_asked = Instant::now();
+            }
             // Now and then a copy is early, so that code cannot rely on its being late either.
             if !machine.in_flight.is_empty()
                 && (machine.ready.is_empty() || machine.rng.u16(..4096) == 0)

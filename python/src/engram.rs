@@ -4,13 +4,12 @@ use pyo3::prelude::*;
 use warpsmith::engram::{self, Fetch, Memory};
 
 use crate::{
-    Object,
+    Count, Object,
     detached::Detached,
     ep::Half,
     group::Group,
-    launch,
+    launch, record,
     tensor::{lasting_view, stream, view},
-    to_python,
 };
 
 #[pyclass(frozen, module = "warpsmith._native")]
@@ -29,7 +28,7 @@ impl Table {
         let (stream, memory) =
             (stream("device", &like, None)?, if on_host { Memory::Host } else { Memory::Gpu });
         let make = || engram::Table::new(&group.0, &stream, dtype.parse()?, shape, memory);
-        like.py().detach(make).map(|it| Self(it.into())).map_err(to_python)
+        launch(like.py(), make).map(|it| Self(it.into()))
     }
 
     fn write(&self, first: usize, values: Object<'_>) -> PyResult<()> {
@@ -43,22 +42,24 @@ impl Table {
         tensors: [Object<'py>; 2],
         scales: Option<[Object<'py>; 2]>,
         invalid: Option<Object<'py>>,
-        manner: (Option<usize>, bool),
+        manner: (Option<Count>, bool),
     ) -> PyResult<Option<Half>> {
         let ([indices, out], (sms, is_split)) = (tensors, manner);
         let stream = stream("indices", &indices, sms)?;
         let mut fetch = Fetch::new(lasting_view("indices", &indices)?, lasting_view("out", &out)?);
-        if let Some([table, out]) = scales {
+        if let Some([table, out]) = &scales {
             fetch =
-                fetch.scales(lasting_view("scales", &table)?, lasting_view("scales of out", &out)?);
+                fetch.scales(lasting_view("scales", table)?, lasting_view("scales of out", out)?);
         }
-        if let Some(counter) = invalid {
-            fetch = fetch.invalid_indices(lasting_view("invalid_indices", &counter)?);
+        if let Some(counter) = &invalid {
+            fetch = fetch.invalid_indices(lasting_view("invalid_indices", counter)?);
         }
-        let issued = out.py().detach(|| match is_split {
+        let issued = launch(out.py(), || match is_split {
             true => self.0.issue(&stream, &fetch).map(Some),
             false => self.0.fetch(&stream, &fetch).map(|()| None),
-        });
-        Ok(issued.map_err(to_python)?.map(|pending| Half::new(|stream| pending.wait(stream))))
+        })?;
+        let [table, out_scales] = [0, 1].map(|side| scales.as_ref().map(|both| &both[side]));
+        record(out.py(), [&out].into_iter().chain(out_scales).chain(&invalid), || table)?;
+        Ok(issued.map(|pending| Half::new(|stream| pending.wait(stream))))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     Object,
     detached::Detached,
     group::Group,
-    launch,
+    launch, record,
     tensor::{lasting_view, stream},
     to_python,
 };
@@ -77,11 +77,11 @@ type Method<T> = fn(T, TensorView<'static>) -> T;
 fn with_optional<'py, T, const N: usize>(
     call: T,
     methods: [(&str, Method<T>); N],
-    tensors: [Option<Object<'py>>; N],
+    tensors: &[Option<Object<'py>>; N],
 ) -> PyResult<T> {
     methods.into_iter().zip(tensors).try_fold(call, |call, ((name, method), tensor)| {
         Ok(match tensor {
-            Some(tensor) => method(call, lasting_view(name, &tensor)?),
+            Some(tensor) => method(call, lasting_view(name, tensor)?),
             None => call,
         })
     })
@@ -96,8 +96,12 @@ fn operand(name: &str, (values, scales): &Pair<'_>) -> PyResult<Operand<'static>
     Ok(Operand::scaled(values, lasting_view("scales", scales)?))
 }
 
-fn handle([places, runs]: &[Object<'_>; 2]) -> PyResult<Handle<'static>> {
-    Ok(Handle::new(lasting_view("handle", places)?, lasting_view("handle", runs)?))
+/// The places, the runs and the stamp.
+type HandleFields<'py> = (Object<'py>, Object<'py>, Option<Object<'py>>);
+
+fn handle((places, runs, stamp): &HandleFields<'_>) -> PyResult<Handle<'static>> {
+    let handle = Handle::new(lasting_view("handle", places)?, lasting_view("handle", runs)?);
+    with_optional(handle, [("handle", Handle::stamp)], std::array::from_ref(stamp))
 }
 
 #[pyclass(frozen, module = "warpsmith._native")]
@@ -108,10 +112,8 @@ impl Exchange {
     #[new]
     fn new(group: &Group, like: Object<'_>, sizes: Sizes) -> PyResult<Self> {
         let stream = stream("device", &like, None)?;
-        like.py()
-            .detach(|| ep::Exchange::new(&group.0, &stream, &sizes.options()?))
+        launch(like.py(), || ep::Exchange::new(&group.0, &stream, &sizes.options()?))
             .map(|it| Self(it.into()))
-            .map_err(to_python)
     }
 
     fn bytes_and_capacity(&self) -> (usize, usize) {
@@ -127,20 +129,18 @@ impl Exchange {
     fn dispatch<'py>(
         &self,
         given: (Pair<'py>, Object<'py>),
-        results: (Pair<'py>, Object<'py>, [Object<'py>; 2]),
+        results: (Pair<'py>, Object<'py>, HandleFields<'py>),
         optional: [Option<Object<'py>>; 6],
         flags: [bool; 2],
     ) -> PyResult<Option<Half>> {
-        let ((x, ids), (out, counts, places_and_runs), [rounds_scales, is_split]) =
-            (given, results, flags);
+        let ((x, ids), (out, counts, fields), [rounds_scales, is_split]) = (given, results, flags);
         let (py, stream) = (ids.py(), stream("x", &x.0, None)?);
-        let (ids, counts) = (lasting_view("ids", &ids)?, lasting_view("counts", &counts)?);
         let call = Dispatch::new(
             operand("x", &x)?,
-            ids,
+            lasting_view("ids", &ids)?,
             operand("out", &out)?,
-            counts,
-            handle(&places_and_runs)?,
+            lasting_view("counts", &counts)?,
+            handle(&fields)?,
         );
         let methods: [(_, Method<Dispatch<'static>>); 6] = [
             ("expert_map", Dispatch::expert_map),
@@ -153,38 +153,45 @@ impl Exchange {
         let call = with_optional(
             if rounds_scales { call.round_scales() } else { call },
             methods,
-            optional,
+            &optional,
         )?;
-        let sent = py.detach(|| match is_split {
+        let sent = launch(py, || match is_split {
             true => self.0.send_dispatch(&stream, &call).map(Some),
             false => self.0.dispatch(&stream, &call).map(|()| None),
-        });
-        Ok(sent.map_err(to_python)?.map(|receipt| Half::new(|stream| receipt.receive(stream))))
+        })?;
+        // All the optional tensors but the expert map are written.
+        let written =
+            [&out.0, &counts].into_iter().chain(&out.1).chain(optional[1..].iter().flatten());
+        record(py, written, || [&x.0].into_iter().chain(&x.1))?;
+        Ok(sent.map(|receipt| Half::new(|stream| receipt.receive(stream))))
     }
 
     fn combine<'py>(
         &self,
-        given: (Object<'py>, Option<Object<'py>>, [Object<'py>; 2]),
+        given: (Object<'py>, Option<Object<'py>>, HandleFields<'py>),
         out: Pair<'py>,
         optional: [Option<Object<'py>>; 3],
         is_split: bool,
     ) -> PyResult<Option<Half>> {
-        let (rows, weights, places_and_runs) = given;
+        let (rows, weights, fields) = given;
         let (py, stream) = (rows.py(), stream("rows", &rows, None)?);
-        let weights = weights.map(|it| lasting_view("weights", &it)).transpose()?;
+        let factors = weights.as_ref().map(|it| lasting_view("weights", it)).transpose()?;
         let call = Combine::new(
             lasting_view("rows", &rows)?,
-            weights,
-            handle(&places_and_runs)?,
+            factors,
+            handle(&fields)?,
             operand("out", &out)?,
         );
         let methods: [(_, Method<Combine<'static>>); 3] =
             [("shared", Combine::shared), ("waited", Combine::waited), ("masked", Combine::masked)];
-        let call = with_optional(call, methods, optional)?;
-        let sent = py.detach(|| match is_split {
+        let call = with_optional(call, methods, &optional)?;
+        let sent = launch(py, || match is_split {
             true => self.0.send_combine(&stream, &call).map(Some),
             false => self.0.combine(&stream, &call).map(|()| None),
-        });
-        Ok(sent.map_err(to_python)?.map(|receipt| Half::new(|stream| receipt.receive(stream))))
+        })?;
+        let [shared, watched @ ..] = &optional;
+        let written = [&out.0].into_iter().chain(watched.iter().flatten());
+        record(py, written, || [&rows].into_iter().chain(&weights).chain(shared))?;
+        Ok(sent.map(|receipt| Half::new(|stream| receipt.receive(stream))))
     }
 }

@@ -4,7 +4,7 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyString};
 use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
-    Object, launch,
+    Count, Object, launch, record,
     tensor::{Options, leading_operand, operand, stream, view},
 };
 
@@ -39,11 +39,11 @@ pub fn gemm<'py>(
     out: &Object<'py>,
     epilogue: (Maybe<'py>, Object<'py>, Maybe<'py>, Maybe<'py>),
     groups: (Maybe<'py>, Maybe<'py>, Maybe<'py>),
-    expected_rows: Option<usize>,
+    expected_rows: Option<Count>,
     options: Options,
 ) -> PyResult<()> {
-    let (py, (a, stream)) = (a.py(), leading_operand("a", a, options)?);
-    let mut gemm = Gemm::new(a, operand("b", b)?, operand("out", out)?);
+    let (py, (rows, stream)) = (a.py(), leading_operand("a", a, options)?);
+    let mut gemm = Gemm::new(rows, operand("b", b)?, operand("out", out)?);
     let (up, curve, bias, up_bias) = &epilogue;
     match (up, activation(curve)?) {
         (Some(up), activation) => gemm = gemm.gated(operand("up", up)?, activation),
@@ -57,7 +57,7 @@ pub fn gemm<'py>(
         gemm = gemm.up_bias(view("up_bias", bias)?);
     }
     if let Some(rows) = expected_rows {
-        gemm = gemm.expected_rows(rows);
+        gemm = gemm.expected_rows(rows.named("expected_rows")?);
     }
     gemm = match &groups {
         (None, None, None) => gemm,
@@ -70,26 +70,30 @@ pub fn gemm<'py>(
             ));
         }
     };
-    launch(py, || gemm.run(&stream))
+    launch(py, || gemm.run(&stream))?;
+    record(py, [out], || [a, b].into_iter().chain([up, bias, up_bias].into_iter().flatten()))
 }
 
 #[pyfunction]
-pub fn quantize<'py>(x: &Object<'py>, out: &Object<'py>, sms: Option<usize>) -> PyResult<()> {
+pub fn quantize<'py>(x: &Object<'py>, out: &Object<'py>, sms: Option<Count>) -> PyResult<()> {
     let (py, stream) = (x.py(), stream("x", x, sms)?);
-    let (x, out) = (view("x", x)?, operand("out", out)?);
-    launch(py, || warpsmith::quantize(&stream, x, out))
+    let (from, to) = (view("x", x)?, operand("out", out)?);
+    launch(py, || warpsmith::quantize(&stream, from, to))?;
+    record(py, [out], || [x])
 }
 
 #[pyfunction]
 pub fn pack<'py>(source: &Object<'py>, packed: &Object<'py>) -> PyResult<()> {
     let (py, stream) = (source.py(), stream("source", source, None)?);
-    let (source, packed) = (view("source", source)?, view("out", packed)?);
-    launch(py, || warpsmith::pack(&stream, source, packed))
+    let (from, to) = (view("source", source)?, view("out", packed)?);
+    launch(py, || warpsmith::pack(&stream, from, to))?;
+    record(py, [packed], || [source])
 }
 
 #[pyfunction]
 pub fn to_fnuz<'py>(source: &Object<'py>, converted: &Object<'py>) -> PyResult<()> {
     let (py, stream) = (source.py(), stream("source", source, None)?);
-    let (source, converted) = (operand("source", source)?, operand("out", converted)?);
-    launch(py, || warpsmith::to_fnuz(&stream, source, converted))
+    let (from, to) = (operand("source", source)?, operand("out", converted)?);
+    launch(py, || warpsmith::to_fnuz(&stream, from, to))?;
+    record(py, [converted], || [source])
 }

@@ -8,7 +8,7 @@ use warpsmith::{DType, Deadlines, Stream, Tensor, TensorView, collective};
 use crate::{
     Object, Raised,
     detached::Detached,
-    launch,
+    interruptibly, launch, record,
     tensor::{flat_view, stream},
     to_python,
 };
@@ -49,7 +49,8 @@ impl Group {
         let all_gather = |own: &[u8]| {
             raised.during(|py| all_gather.call1(py, (PyBytes::new(py, own),))?.extract(py))
         };
-        let group = like.py().detach(|| warpsmith::Group::new(&device, deadlines, all_gather));
+        let group =
+            interruptibly(like.py(), || warpsmith::Group::new(&device, deadlines, all_gather))?;
         group.map(|it| Self(it.into())).map_err(|error| raised.or(error))
     }
 
@@ -69,12 +70,19 @@ impl Group {
         self.0.check().map_err(to_python)
     }
 
-    fn zeros(&self, like: Object<'_>, bytes: usize) -> PyResult<Memory> {
+    /// The ranks must agree on the tensor that the bytes are for.
+    fn zeros(
+        &self,
+        like: Object<'_>,
+        bytes: usize,
+        dtype: String,
+        shape: String,
+    ) -> PyResult<Memory> {
         let stream = stream("device", &like, None)?;
-        like.py()
-            .detach(|| self.0.zeros(&stream, DType::Uint8, &[bytes]))
-            .map(|it| Memory(it.into()))
-            .map_err(to_python)
+        launch(like.py(), || {
+            self.0.agree("making a tensor", &[("dtype", dtype), ("shape", shape)])?;
+            self.0.zeros(&stream, DType::Uint8, &[bytes]).map(|it| Memory(it.into()))
+        })
     }
 }
 
@@ -117,7 +125,8 @@ fn call<'py>(
     let dtype = dtype.map(str::parse).transpose().map_err(to_python)?;
     let (from, to) = (flat_view("input", input, dtype)?, flat_view("out", out, dtype)?);
     let stream = stream("input", input, None)?;
-    launch(input.py(), || op(&stream, from, to))
+    launch(input.py(), || op(&stream, from, to))?;
+    record(input.py(), [out], || [input])
 }
 
 #[pymethods]
@@ -126,7 +135,7 @@ impl Collectives {
     fn new(group: &Group, like: Object<'_>, settings: Settings) -> PyResult<Self> {
         let stream = stream("device", &like, None)?;
         let make = || collective::Collectives::new(&group.0, &stream, &settings.options()?);
-        like.py().detach(make).map(|it| Self(it.into())).map_err(to_python)
+        launch(like.py(), make).map(|it| Self(it.into()))
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -151,8 +160,18 @@ impl Collectives {
         call([&input, &out], dtype, |stream, input, out| self.0.reduce_scatter(stream, input, out))
     }
 
-    fn all_gather<'py>(&self, input: Object<'py>, out: Object<'py>) -> PyResult<()> {
-        call([&input, &out], None, |stream, input, out| self.0.all_gather(stream, input, out))
+    /// `bytes` are the input and the result in a type that the library knows, and `dtype` names their own.
+    fn all_gather<'py>(
+        &self,
+        input: Object<'py>,
+        out: Object<'py>,
+        bytes: [Object<'py>; 2],
+        dtype: &str,
+    ) -> PyResult<()> {
+        let (from, to) = (flat_view("input", &bytes[0], None)?, flat_view("out", &bytes[1], None)?);
+        let stream = stream("input", &bytes[0], None)?;
+        launch(input.py(), || self.0.all_gather_as(&stream, dtype, from, to))?;
+        record(input.py(), [&out], || [&input])
     }
 
     fn barrier(&self, like: Object<'_>) -> PyResult<()> {

@@ -16,6 +16,7 @@ use warpsmith::{
 use crate::{
     Object, Raised,
     group::Group,
+    interruptibly, record,
     tensor::{stream, view},
     to_python,
 };
@@ -104,10 +105,17 @@ impl Kernel {
         };
         // SAFETY: the tensors live through the call. What the kernel does is its author's to vouch
         // for, as with any native code that a Python program loads.
-        let launched =
-            grid.py().detach(|| unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) });
-        launched.map_err(|error| raised.or(error))
+        let launch = || unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) };
+        interruptibly(grid.py(), launch)?.map_err(|error| raised.or(error))?;
+        let written = given.iter().flatten().zip(self.0.writes()).filter(|(_, writes)| *writes);
+        record(grid.py(), written.map(|(it, _)| without_peers(it)), || {
+            given.iter().flatten().map(without_peers)
+        })
     }
+}
+
+fn without_peers<'a, 'py>(given: &'a Object<'py>) -> &'a Object<'py> {
+    given.cast::<Peers>().map_or(given, |peers| peers.get().tensor.bind(given.py()))
 }
 
 fn refuse(name: &str, wanted: &str, given: &Object<'_>) -> PyErr {

@@ -1,5 +1,8 @@
 //! `warpsmith._native`. The typed wrappers in python/warpsmith are the public interface.
 
+mod autograd;
+mod calls;
+mod count;
 mod detached;
 mod devices;
 mod dlpack;
@@ -19,6 +22,12 @@ use pyo3::{
     create_exception,
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
+};
+
+use self::{
+    autograd::record,
+    calls::{interruptibly, launch},
+    count::Count,
 };
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -68,11 +77,6 @@ impl Raised {
     }
 }
 
-/// Other Python threads run meanwhile, as a first use compiles and a full queue blocks.
-fn launch(py: Python<'_>, op: impl FnOnce() -> warpsmith::Result<()> + Send) -> PyResult<()> {
-    py.detach(op).map_err(to_python)
-}
-
 #[pyfunction]
 fn stats() -> (u64, u64, u64, u64, u64, u64, f64) {
     let warpsmith::Stats {
@@ -92,7 +96,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        Error, RankError, command,
+        Error, RankError,
+        calls::{after_fork, before_fork},
+        command,
         devices::{emulate, imagine, preload_on},
         engram::Table,
         ep::{Exchange, Half, exchange_bytes},

@@ -6,9 +6,8 @@ use pyo3::prelude::*;
 use warpsmith::{DType, Model};
 
 use crate::{
-    Object, Raised,
+    Object, Raised, interruptibly, launch,
     tensor::{lasting_view, stream},
-    to_python,
 };
 
 /// On the device of the tensor `like`. `ranks` is ep and tp.
@@ -23,7 +22,7 @@ pub fn preload(
     let device = stream("device", &like, None)?.device().clone();
     let model = || Model::open(config)?.sharded(ranks.0, ranks.1);
     let load = || model()?.batch_invariant(batch_invariant).preload(&device, max_tokens);
-    like.py().detach(load).map_err(to_python)
+    launch(like.py(), load)
 }
 
 /// `place(parts, facts)` gives a tensor for each (name, dtype, shape), and keeps them alive.
@@ -32,6 +31,7 @@ pub fn load<'py>(
     folder: PathBuf,
     ranks: (usize, usize, bool),
     layer_and_rank: [usize; 2],
+    is_in_use: bool,
     like: &Object<'py>,
     place: &Object<'py>,
 ) -> PyResult<()> {
@@ -46,6 +46,8 @@ pub fn load<'py>(
         })
     };
     let model = || Model::open(&folder)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
-    let loaded = like.py().detach(|| model()?.load_into(&stream, &folder, layer_and_rank, place));
+    let loaded = interruptibly(like.py(), || {
+        model()?.load_into(&stream, &folder, layer_and_rank, is_in_use, place)
+    })?;
     loaded.map_err(|error| raised.or(error))
 }

@@ -7,10 +7,10 @@ use warpsmith::{
 };
 
 use crate::{
-    Object,
+    Count, Object,
     ep::Exchange,
     gemm::activation,
-    launch,
+    launch, record,
     tensor::{Options, operand, optional_view, stream, stream_with, view},
     to_python,
 };
@@ -76,43 +76,51 @@ impl<'py> MlpFields<'py> {
         }
         Ok(mlp.activation(activation(curve)?))
     }
+
+    fn tensors(&self) -> impl Iterator<Item = &Object<'py>> {
+        let Self(gate, up, down, biases, _, scales) = self;
+        [gate, up, down].into_iter().chain(biases.iter().flatten()).chain(scales.iter().flatten())
+    }
 }
 
 const DENSE: [&str; 3] = ["gate", "up", "down"];
 
 #[pyfunction]
-pub fn mlp_workspace_bytes(mlp: MlpFields<'_>, tokens: usize) -> PyResult<usize> {
-    mlp.mlp(DENSE)?.workspace_bytes(tokens).map_err(to_python)
+pub fn mlp_workspace_bytes(mlp: MlpFields<'_>, tokens: Count) -> PyResult<usize> {
+    mlp.mlp(DENSE)?.workspace_bytes(tokens.named("tokens")?).map_err(to_python)
 }
 
 #[pyfunction]
 pub fn mlp<'py>(
-    mlp: MlpFields<'py>,
+    fields: MlpFields<'py>,
     x: &Object<'py>,
     out: &Object<'py>,
     workspace: &Object<'py>,
     options: Options,
 ) -> PyResult<()> {
-    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, mlp.mlp(DENSE)?);
-    let (x, out, workspace) =
+    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, fields.mlp(DENSE)?);
+    let (rows, result, room) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
-    launch(py, || mlp.run(&stream, x, out, workspace))
+    launch(py, || mlp.run(&stream, rows, result, room))?;
+    record(py, [out, workspace], || fields.tensors().chain([x]))
 }
 
 /// `groups` is the counts, and the rows to expect.
 #[pyfunction]
 pub fn masked_mlp<'py>(
-    mlp: MlpFields<'py>,
+    fields: MlpFields<'py>,
     x: &Object<'py>,
-    groups: (Object<'py>, Option<usize>),
+    groups: (Object<'py>, Option<Count>),
     out: &Object<'py>,
     workspace: &Object<'py>,
     options: Options,
 ) -> PyResult<()> {
-    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, mlp.mlp(DENSE)?);
-    let (x, counts, expected_rows) = (operand("x", x)?, view("counts", &groups.0)?, groups.1);
-    let (out, workspace) = (view("out", out)?, view("workspace", workspace)?);
-    launch(py, || mlp.run_masked(&stream, x, counts, expected_rows, out, workspace))
+    let (py, stream, mlp) = (x.py(), stream_with("x", x, options)?, fields.mlp(DENSE)?);
+    let (rows, counts) = (operand("x", x)?, view("counts", &groups.0)?);
+    let expected_rows = Count::optional(groups.1, "expected_rows")?;
+    let (result, room) = (view("out", out)?, view("workspace", workspace)?);
+    launch(py, || mlp.run_masked(&stream, rows, counts, expected_rows, result, room))?;
+    record(py, [out, workspace], || fields.tensors().chain([x]))
 }
 
 /// The routed experts, the shared ones, what the first are part of, and how they reach the rest.
@@ -120,7 +128,7 @@ pub fn masked_mlp<'py>(
 pub struct LayerFields<'py>(
     MlpFields<'py>,
     Option<MlpFields<'py>>,
-    Option<(usize, usize)>,
+    Option<(Count, Count)>,
     Spread<'py>,
 );
 
@@ -133,7 +141,8 @@ impl<'py> LayerFields<'py> {
         let experts = experts.mlp(["experts.gate", "experts.up", "experts.down"])?;
         let shared = shared.as_ref().map(|it| it.mlp(["shared.gate", "shared.up", "shared.down"]));
         let layer = Layer::new(experts, shared.transpose()?).map_err(to_python)?;
-        part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all)).map_err(to_python)
+        let Some((first, all)) = part_of else { return Ok(layer) };
+        layer.part_of(first.named("part_of")?, all.named("part_of")?).map_err(to_python)
     }
 
     fn exchange(&self) -> Option<&ep::Exchange> {
@@ -165,7 +174,8 @@ impl<'py> LayerFields<'py> {
 }
 
 #[pyfunction]
-pub fn workspace_bytes(layer: LayerFields<'_>, tokens: usize, top_k: usize) -> PyResult<usize> {
+pub fn workspace_bytes(layer: LayerFields<'_>, tokens: Count, top_k: Count) -> PyResult<usize> {
+    let (tokens, top_k) = (tokens.named("tokens")?, top_k.named("top_k")?);
     let (exchange, layer) = (layer.exchange(), layer.layer()?);
     let bytes = exchange
         .map_or_else(|| layer.workspace_bytes(tokens, top_k), |it| layer.workspace_bytes_over(it));
@@ -205,23 +215,37 @@ pub enum RoutingFields<'py> {
 
 #[pyfunction]
 pub fn layer<'py>(
-    layer: LayerFields<'py>,
+    fields: LayerFields<'py>,
     x: &Object<'py>,
-    routing: RoutingFields<'py>,
+    choice: RoutingFields<'py>,
     weighting: (bool, f32),
     out: &Object<'py>,
     workspace: &Object<'py>,
     options: Options,
 ) -> PyResult<()> {
-    let (py, stream, routing) = (x.py(), stream_with("x", x, options)?, layer.routing(&routing)?);
-    let (exchange, layer) = (layer.exchange(), layer.layer()?);
+    let (py, stream, routing) = (x.py(), stream_with("x", x, options)?, fields.routing(&choice)?);
+    let (exchange, layer) = (fields.exchange(), fields.layer()?);
     let (is_weighted, scale) = weighting;
     let routing = if is_weighted { routing } else { routing.unweighted() }.scale(scale);
-    let (x, out, workspace) =
+    let (rows, result, room) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
     launch(py, || match exchange {
-        Some(exchange) => layer.run_over(&stream, exchange, x, &routing, out, workspace),
-        None => layer.run(&stream, x, &routing, out, workspace),
+        Some(exchange) => layer.run_over(&stream, exchange, rows, &routing, result, room),
+        None => layer.run(&stream, rows, &routing, result, room),
+    })?;
+    let LayerFields(experts, shared, _, (_, [_, masked, received])) = &fields;
+    let (weights, bias, invalid_ids) = match &choice {
+        RoutingFields::Gate((weight, bias), _) => (weight, bias, &None),
+        RoutingFields::Given(_, weights, invalid_ids) => (weights, &None, invalid_ids),
+    };
+    let counters = [masked, received, invalid_ids].into_iter().flatten();
+    record(py, [out, workspace].into_iter().chain(counters), || {
+        [experts]
+            .into_iter()
+            .chain(shared)
+            .flat_map(MlpFields::tensors)
+            .chain([x, weights])
+            .chain(bias)
     })
 }
 
@@ -231,12 +255,13 @@ pub fn route<'py>(
     logits: &Object<'py>,
     ids: &Object<'py>,
     weights: &Object<'py>,
-    sms: Option<usize>,
+    sms: Option<Count>,
 ) -> PyResult<()> {
     let (py, stream) = (logits.py(), stream("logits", logits, sms)?);
-    let (router, logits) = (router.router()?, view("logits", logits)?);
-    let (ids, weights) = (view("ids", ids)?, view("weights", weights)?);
-    launch(py, || moe::route(&stream, &router, logits, ids, weights))
+    let (router, scores) = (router.router()?, view("logits", logits)?);
+    let chosen = (view("ids", ids)?, view("weights", weights)?);
+    launch(py, || moe::route(&stream, &router, scores, chosen.0, chosen.1))?;
+    record(py, [ids, weights], || [logits])
 }
 
 #[pyfunction]
@@ -245,12 +270,13 @@ pub fn sort<'py>(
     rows: &Object<'py>,
     ends: &Object<'py>,
     invalid_ids: Option<&Object<'py>>,
-    sms: Option<usize>,
+    sms: Option<Count>,
 ) -> PyResult<()> {
     let (py, stream) = (ids.py(), stream("ids", ids, sms)?);
-    let (ids, rows, ends) = (view("ids", ids)?, view("rows", rows)?, view("ends", ends)?);
-    let invalid_ids = optional_view("invalid_ids", invalid_ids)?;
-    launch(py, || moe::sort(&stream, ids, rows, ends, invalid_ids))
+    let (ids, sorted) = (view("ids", ids)?, (view("rows", rows)?, view("ends", ends)?));
+    let counter = optional_view("invalid_ids", invalid_ids)?;
+    launch(py, || moe::sort(&stream, ids, sorted.0, sorted.1, counter))?;
+    record(py, [rows, ends].into_iter().chain(invalid_ids), || [])
 }
 
 #[pyfunction]
@@ -258,11 +284,12 @@ pub fn scatter<'py>(
     x: &Object<'py>,
     rows: &Object<'py>,
     out: &Object<'py>,
-    sms: Option<usize>,
+    sms: Option<Count>,
 ) -> PyResult<()> {
     let (py, stream) = (x.py(), stream("x", x, sms)?);
-    let (x, rows, out) = (operand("x", x)?, view("rows", rows)?, operand("out", out)?);
-    launch(py, || moe::scatter(&stream, x, rows, out))
+    let (tokens, rows, result) = (operand("x", x)?, view("rows", rows)?, operand("out", out)?);
+    launch(py, || moe::scatter(&stream, tokens, rows, result))?;
+    record(py, [out], || [x])
 }
 
 #[pyfunction]
@@ -272,11 +299,12 @@ pub fn combine<'py>(
     weights: Option<&Object<'py>>,
     shared: Option<&Object<'py>>,
     out: &Object<'py>,
-    sms: Option<usize>,
+    sms: Option<Count>,
 ) -> PyResult<()> {
     let (py, stream) = (sorted.py(), stream("sorted", sorted, sms)?);
-    let (sorted, rows, weights) =
+    let (results, rows, factors) =
         (view("sorted", sorted)?, view("rows", rows)?, optional_view("weights", weights)?);
-    let (shared, out) = (optional_view("shared", shared)?, operand("out", out)?);
-    launch(py, || moe::combine(&stream, sorted, rows, weights, shared, out))
+    let (addend, sums) = (optional_view("shared", shared)?, operand("out", out)?);
+    launch(py, || moe::combine(&stream, results, rows, factors, addend, sums))?;
+    record(py, [out], || [sorted].into_iter().chain(weights).chain(shared))
 }

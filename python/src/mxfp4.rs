@@ -4,7 +4,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use warpsmith::mxfp4::{self, ScaleRule};
 
 use crate::{
-    Object, launch,
+    Object, launch, record,
     tensor::{stream, view},
 };
 
@@ -25,8 +25,8 @@ pub fn mxfp4_quantize<'py>(
         }
     };
     let (py, stream) = (x.py(), stream("x", x, None)?);
-    let (x, codes, scales) = (view("x", x)?, view("codes", codes)?, view("scales", scales)?);
-    launch(py, || mxfp4::quantize(&stream, x, rule, codes, scales))
+    let views = (view("x", x)?, view("codes", codes)?, view("scales", scales)?);
+    launch(py, || mxfp4::quantize(&stream, views.0, rule, views.1, views.2))
 }
 
 #[pyfunction]
@@ -36,8 +36,8 @@ pub fn mxfp4_dequantize<'py>(
     out: &Object<'py>,
 ) -> PyResult<()> {
     let (py, stream) = (codes.py(), stream("codes", codes, None)?);
-    let (codes, scales, out) = (view("codes", codes)?, view("scales", scales)?, view("out", out)?);
-    launch(py, || mxfp4::dequantize(&stream, codes, scales, out))
+    let views = (view("codes", codes)?, view("scales", scales)?, view("out", out)?);
+    launch(py, || mxfp4::dequantize(&stream, views.0, views.1, views.2))
 }
 
 #[pyfunction]
@@ -47,8 +47,9 @@ pub fn mxfp4_pack<'py>(
     out: &Object<'py>,
 ) -> PyResult<()> {
     let (py, stream) = (codes.py(), stream("codes", codes, None)?);
-    let (codes, scales, out) = (view("codes", codes)?, view("scales", scales)?, view("out", out)?);
-    launch(py, || mxfp4::pack(&stream, codes, scales, out))
+    let views = (view("codes", codes)?, view("scales", scales)?, view("out", out)?);
+    launch(py, || mxfp4::pack(&stream, views.0, views.1, views.2))?;
+    record(py, [out], || [])
 }
 
 #[pyfunction]
@@ -58,9 +59,9 @@ pub fn mxfp4_unpack<'py>(
     scales: &Object<'py>,
 ) -> PyResult<()> {
     let (py, stream) = (packed.py(), stream("packed", packed, None)?);
-    let (codes, scales) = (view("codes", codes)?, view("scales", scales)?);
-    let packed = view("packed", packed)?;
-    launch(py, || mxfp4::unpack(&stream, packed, codes, scales))
+    let views = (view("packed", packed)?, view("codes", codes)?, view("scales", scales)?);
+    launch(py, || mxfp4::unpack(&stream, views.0, views.1, views.2))?;
+    record(py, [codes, scales], || [])
 }
 
 #[pyfunction]

@@ -8,7 +8,7 @@ use pyo3::{
 use warpsmith::{DType, Device, Operand, Stream, TensorView, mxfp4};
 
 use crate::{
-    devices,
+    Count, devices,
     dlpack::{Layout, current_stream, with_layout},
     to_python,
 };
@@ -105,10 +105,10 @@ pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand
     if let Ok(packed) = operand.cast::<PyTuple>()
         && packed.len() == 4
         && let Ok((data, n, k, takes_fp8)) =
-            packed.extract::<(Bound<'py, PyAny>, usize, usize, bool)>()
+            packed.extract::<(Bound<'py, PyAny>, Count, Count, bool)>()
     {
         let weights = if takes_fp8 { mxfp4::weights_for_fp8 } else { mxfp4::weights };
-        return weights(view(name, &data)?, n, k).map_err(to_python);
+        return weights(view(name, &data)?, n.named(name)?, k.named(name)?).map_err(to_python);
     }
     let (values, scales) = split(name, operand)?;
     with_scales(name, view(name, &values)?, scales)
@@ -127,7 +127,7 @@ fn with_scales<'py>(
 }
 
 /// The framework's current stream on the device of `operand`.
-pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<usize>) -> PyResult<Stream> {
+pub fn stream(name: &str, operand: &Bound<'_, PyAny>, sms: Option<Count>) -> PyResult<Stream> {
     let (tensor, _) = split(name, operand)?;
     let place = with_layout(name, &tensor, |layout| Ok((layout.kind, layout.ordinal)))?;
     stream_at(name, &tensor, place, sms)
@@ -137,7 +137,7 @@ fn stream_at(
     name: &str,
     tensor: &Bound<'_, PyAny>,
     (kind, ordinal): (i32, u32),
-    sms: Option<usize>,
+    sms: Option<Count>,
 ) -> PyResult<Stream> {
     let device = devices::at(name, kind, ordinal)?;
     let handle =
@@ -145,12 +145,12 @@ fn stream_at(
     // SAFETY: it is this device's current stream, which the framework keeps through the call.
     let mut stream = unsafe { Stream::from_raw(device, handle) };
     stream.set_preloading(devices::is_preloading());
-    sms.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
+    Count::optional(sms, "sms")?.map(|sms| stream.limit_sms(sms)).transpose().map_err(to_python)?;
     Ok(stream)
 }
 
 /// The most SMs to use, and whether results must not depend on the batch.
-pub type Options = (Option<usize>, bool);
+pub type Options = (Option<Count>, bool);
 
 pub fn stream_with(name: &str, operand: &Bound<'_, PyAny>, options: Options) -> PyResult<Stream> {
     let mut stream = stream(name, operand, options.0)?;

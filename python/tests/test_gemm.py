@@ -98,3 +98,24 @@ def test_tensors_without_the_dlpack_table_take_the_slow_way(torch):
 
     a, b = torch.randn(9, 64).bfloat16(), torch.nn.Parameter(torch.randn(24, 64).bfloat16())
     assert torch.equal(warpsmith.gemm(a.as_subclass(Older), b), warpsmith.gemm(a, b))
+
+
+@pytest.mark.parametrize("rows", [5, 100])
+def test_groups_of_row_ids_may_start_anywhere(torch, rows):
+    a, b = torch.randn(3 * rows, 64).bfloat16(), torch.randn(3, 40, 64).bfloat16()
+    row_ids = torch.arange(3 * rows, dtype=torch.int32) // rows
+    expected = torch.einsum("mk,mnk->mn", a.float(), b[row_ids].float())
+    assert_near(warpsmith.gemm(a, b, row_ids=row_ids), expected)
+
+
+def test_a_negative_count_is_refused_by_name(torch):
+    a = torch.ones(8, 64).bfloat16()
+    for name, call in [
+        ("sms", lambda: warpsmith.gemm(a, a, sms=-1)),
+        ("sms", lambda: warpsmith.quantize(a, sms=1 << 70)),
+        ("expected_rows", lambda: warpsmith.gemm(a, a, expected_rows=-1)),
+        ("tokens", lambda: warpsmith.moe.Mlp(a, a, a).workspace_bytes(-1)),
+        ("experts", lambda: warpsmith.moe.sort(a.int(), -1)),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: "):
+            call()

@@ -153,3 +153,12 @@ print(len(seen), seen[-1], out.eq(32).all().item())
     command = [sys.executable, "-m", "warpsmith", "prewarm", manifest, "--bundle", bundle, "--json"]
     assert json.loads(subprocess.check_output(command, env=environment("b")))["compiled"] == 3
     assert python(program, environment("c", WARPSMITH_BUNDLES=bundle)) == f"1 {chosen} True"
+
+
+def test_an_output_that_overlaps_itself_is_refused(torch):
+    add = warpsmith.Kernel(Path(__file__).parents[2] / "examples/tutorial/add.cu")
+    x, one = torch.ones(64), torch.ones(1)
+    with pytest.raises(ValueError, match="is written, so it must not overlap itself"):
+        add[1](x, x, one.expand(64))
+    add[1](one.expand(64), x, x)
+    assert x.eq(2).all()

@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import importlib.resources
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import warpsmith
@@ -54,3 +56,16 @@ def test_what_is_not_a_tensor_is_refused_by_name(call, name):
 def test_a_router_refuses_counts_out_of_range():
     with pytest.raises(ValueError, match="^top_k: must be a whole number from 1 to 32, not -1"):
         moe.Router("softmax", -1)
+
+
+def test_nvrtc_is_found_beside_a_package_installed_with_target(python, tmp_path):
+    shutil.copytree(Path(warpsmith.__file__).parent, tmp_path / "warpsmith")
+    (tmp_path / "nvidia/cu13/lib").mkdir(parents=True)
+    (tmp_path / "nvidia/cu13/lib/libnvrtc.so.13").write_text("found, though it cannot be loaded")
+    program = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+from warpsmith import _native
+_native.command([sys.executable], ["doctor"])
+"""
+    assert str(tmp_path / "nvidia/cu13/lib") in python(program, {})

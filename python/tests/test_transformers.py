@@ -96,3 +96,56 @@ def test_what_it_cannot_run_is_refused(torch, model):
         model("mixtral", hidden_act="relu")(tokens)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         model("mixtral")(tokens).logits.sum().backward()
+
+
+def experts_of(torch, name, **settings):
+    import transformers
+
+    module = __import__(f"transformers.models.{name}.modeling_{name}", fromlist=[""])
+    (kind,) = [it for key, it in vars(module).items() if key.endswith("Experts")]
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(name, **sizes, num_local_experts=8, **settings)
+    config._experts_implementation = "warpsmith"
+    warpsmith.register_transformers()
+    experts = kind(config).bfloat16().requires_grad_(False)
+    for parameter in experts.parameters():
+        parameter.normal_(0, 1)
+    return experts
+
+
+def tokens_for(torch, count):
+    ids = torch.stack([torch.randperm(8)[:2] for _ in range(count)])
+    return torch.randn(count, 64).bfloat16(), ids, torch.rand(count, 2)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "gpt_oss", "openai_privacy_filter"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_clamps_are_found_by_what_they_do_and_parameters_stay_savable(torch, name, tokens):
+    experts, (x, ids, weights) = experts_of(torch, name), tokens_for(torch, tokens)
+    for limit in (experts.limit, 2.5):
+        experts.limit = limit
+        eager = copy.deepcopy(experts).float()
+        eager.config._experts_implementation = "eager"
+        expected = eager(x.float(), ids, weights)
+        assert (experts(x, ids, weights) - expected).norm() < 0.01 * expected.norm()
+    assert all(parameter.is_contiguous() for parameter in experts.parameters())
+
+
+def test_a_step_that_is_not_performed_is_refused_whatever_the_class_is_called(torch):
+    from transformers.integrations.moe import use_experts_implementation
+
+    plain, given = experts_of(torch, "mixtral"), tokens_for(torch, 3)
+    for step in (lambda self, y: y * self.scale, lambda self, y: y.clamp(max=100)):
+
+        @use_experts_implementation
+        class GptOssExperts(type(plain)):
+            def forward(self, *arguments, step=step):
+                return step(self, type(plain).forward.__wrapped__(self, *arguments))
+
+        experts = GptOssExperts(plain.config).bfloat16()
+        experts.scale = torch.nn.Parameter(torch.ones(64))
+        with pytest.raises(NotImplementedError, match="has a step that Warpsmith does not perform"):
+            experts(*given)
+    plain.has_post_expert_norm = True
+    with pytest.raises(NotImplementedError, match="has_post_expert_norm"):
+        plain(*given)

@@ -1,9 +1,11 @@
 """GPU kernels for mixture-of-experts inference, compiled at first use and cached by hash.
 
 Every call takes PyTorch tensors, runs on their device's current stream, and can be captured in a
-CUDA graph. A bad argument raises ValueError or TypeError before anything is launched. There is no
-backward pass.
+CUDA graph. A bad argument raises ValueError or TypeError before anything is launched. A backward
+pass that reaches a result raises NotImplementedError.
 """
+
+import os
 
 from . import _native, engram, ep, moe, mxfp4
 from ._collectives import Collectives
@@ -38,6 +40,12 @@ __all__ = [
     "to_fnuz",
     "why_unsupported",
 ]
+
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.after_fork,
+    after_in_child=_native.after_fork,
+)
 
 
 def emulate(target: str | None) -> None:

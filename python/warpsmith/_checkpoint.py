@@ -43,6 +43,8 @@ class Share:
         """Allocates the tensors the first time, and overwrites them afterwards."""
         import torch
 
+        from ._autograd import raise_versions
+
         def place(parts: list[tuple[str, str, list[int]]], facts: str) -> list[torch.Tensor]:
             if not self.tensors:
                 self.facts = json.loads(facts)
@@ -56,7 +58,9 @@ class Share:
             return [self.tensors[name] for name in names]
 
         require_counts(0, layer=layer)
-        _native.load(os.fspath(folder), self._ranks, (layer, self._rank), self._like, place)
+        path, is_in_use = os.fspath(folder), bool(self.tensors)
+        _native.load(path, self._ranks, (layer, self._rank), is_in_use, self._like, place)
+        raise_versions(list(self.tensors.values()))
 
     def _difference(self, names: list[str], facts: dict[str, Any]) -> str | None:
         """What overwriting the tensors would not carry over."""

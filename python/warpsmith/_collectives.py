@@ -116,7 +116,8 @@ class Collectives:
 
     def _launch(self, name: str, input: Tensor, out: Tensor, dtype: str | None) -> None:
         if name == "all_gather":
-            self._native.all_gather(_as_known("input", input), _as_known("out", out))
+            known = _as_known("input", input), _as_known("out", out)
+            self._native.all_gather(input, out, known, str(input.dtype))
         else:
             getattr(self._native, name)(input, out, dtype)
 

@@ -79,7 +79,8 @@ class Group:
         extents = [shape] if isinstance(shape, int) else list(shape)
         for extent in extents:
             require_counts(0, shape=extent)
-        memory = self._native.zeros(self._like, min(math.prod(extents) * dtype.itemsize, 1 << 62))
+        size = min(math.prod(extents) * dtype.itemsize, 1 << 62)
+        memory = self._native.zeros(self._like, size, str(dtype), str(extents))
         return lend(memory, memory.address, extents, dtype, self.device)
 
     def peers(self, tensor: torch.Tensor) -> object:

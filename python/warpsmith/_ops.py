@@ -4,6 +4,7 @@ The package's wrappers are traced, so it is they that allocate results. An op on
 fake implementation has nothing to do. Each function here takes what its namesake in `_native` does.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._autograd import forbid_traced_backward
 from ._flat import FlatWeights, activation_of, flat_activation, flat_mlp, joined, mlp_of
 from ._mlp import Mlp, new_workspace
 from ._torch import Link, Operand, Weights, linked, pair
@@ -25,7 +27,16 @@ def _writes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]
         name = f"warpsmith::{function.__name__.lstrip('_')}"
         op: Callable[..., None] = torch.library.custom_op(name, function, mutates_args=names)
         torch.library.register_fake(name, lambda *arguments: None)
-        return op
+        parameters = list(inspect.signature(function).parameters)
+        written = tuple(parameters.index(it) for it in names if it != "order")
+
+        def call(*arguments: Any) -> None:
+            lists = [it if isinstance(it, (list, tuple)) else [it] for it in arguments]
+            tensors = [it for items in lists for it in items if isinstance(it, Tensor)]
+            outputs = [arguments[index] for index in written]
+            forbid_traced_backward(lambda: op(*arguments), outputs, tensors)
+
+        return call
 
     return define
 

@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._gemm import Activation, ClampedSilu
+from ._autograd import without_backward
+from ._flat import activation_of, flat_activation
 from ._mlp import Mlp
-from ._no_backward import without_backward
+from ._probe import form_of
 from ._torch import is_compiling
 from .moe import Layer
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 
 
 def register() -> None:
@@ -33,55 +25,47 @@ def register() -> None:
 
 def forward(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Ids past the last expert, which stand for another rank's, add nothing."""
-    activation = _activation(experts)
+    name, constants, interleaved = _form(experts)
     if (dtype := experts.down_proj.dtype) not in (torch.bfloat16, torch.float16):
         raise ValueError(f"Warpsmith needs the model loaded as bfloat16 or float16, not {dtype}")
+    matrices = [experts.gate_up_proj, experts.down_proj]
+    biases = [experts.gate_up_proj_bias, experts.down_proj_bias] if experts.has_bias else []
 
     def compute() -> Tensor:
-        biases = None
-        if experts.has_bias:
-            biases = experts.gate_up_proj_bias.float(), experts.down_proj_bias.float()
+        slots, parts = ids, [it.mT if experts.is_transposed else it for it in matrices] + biases
+        if parts[0].stride(-1) != 1 and not is_compiling():
+            slots, parts = _only_chosen(ids, parts)
+        gate_up, down = (it if it.stride(-1) == 1 else it.contiguous() for it in parts[:2])
         mlp = Mlp.fused(
-            _matrices(experts, experts.gate_up_proj),
-            _matrices(experts, experts.down_proj),
-            interleaved=not getattr(experts, "is_concatenated", True),
-            biases=biases,
-            activation=activation,
+            gate_up,
+            down,
+            interleaved=interleaved,
+            biases=(parts[2], parts[3]) if biases else None,
+            activation=activation_of(name, constants),
         )
-        return Layer(mlp)(x.to(dtype).contiguous(), ids, weights).to(x.dtype)
+        return Layer(mlp)(x.to(dtype).contiguous(), slots, weights).to(x.dtype)
 
-    return without_backward(compute, x, weights, experts.gate_up_proj, experts.down_proj)
-
-
-def _activation(experts: Any) -> Activation:
-    """What is not known is refused, as a guess would give wrong logits."""
-    kind = type(experts).__name__
-    if kind == "GptOssExperts":
-        return ClampedSilu(experts.alpha, experts.limit)
-    is_plain = experts._apply_gate.__name__ == "_default_apply_gate"
-    if not is_plain or not getattr(experts, "has_gate", True):
-        raise NotImplementedError(f"Warpsmith does not know how {kind} activates its experts")
-    name = getattr(experts.act_fn, "__name__", type(experts.act_fn).__name__)
-    if name not in _ACTIVATIONS:
-        raise NotImplementedError(f"Warpsmith's experts have SiLU or GELU, not {name}")
-    return _ACTIVATIONS[name]
+    return without_backward(compute, x, weights, *matrices, *biases)
 
 
-def _matrices(experts: Any, parameter: Tensor) -> Tensor:
-    """[experts, outputs, inputs] with contiguous rows.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _form(experts: Any) -> tuple[str, tuple[float, ...], bool]:
+    """In plain values, which torch.compile can hold as a constant."""
+    activation, interleaved = form_of(experts)
+    name, constants = flat_activation(activation)
+    return name, tuple(constants), interleaved
 
-    A transposed parameter gets the new order once. It keeps its shape and values, so nothing is
-    held twice and later changes to it are seen.
+
+def _only_chosen(ids: Tensor, parts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """An expert for each slot, where that is less to copy than all of them.
+
+    Kernels need contiguous rows, and a parameter must keep its strides to stay savable.
     """
-    matrices = parameter.mT if experts.is_transposed else parameter
-    if matrices.stride(-1) == 1:
-        return matrices
-    if is_compiling() or (parameter.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return matrices.contiguous()
-    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-        parameter.data = (
-            parameter.data.mT.contiguous().mT
-            if experts.is_transposed
-            else parameter.data.contiguous()
-        )
-    return _matrices(experts, parameter)
+    # A power of two, as each number of experts has its own kernels.
+    experts, count = len(parts[0]), 1 << (ids.numel() - 1).bit_length()
+    if count >= experts:
+        return ids, parts
+    chosen = torch.nn.functional.pad(ids.flatten(), (0, count - ids.numel())).clamp(0, experts - 1)
+    slots = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    is_here = (ids >= 0) & (ids < experts)
+    return slots.where(is_here, -1), [it.index_select(0, chosen) for it in parts]

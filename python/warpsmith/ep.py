@@ -30,10 +30,11 @@ if TYPE_CHECKING:
 __all__ = ["Dispatched", "Exchange", "Handle", "Pending"]
 
 Cast = Literal["fp8", "fp8_rounded", "fp8_ue8m0"]
+_STAMP = "_warpsmith_stamp"
 
 
 class Handle(NamedTuple):
-    """What a dispatch leaves for any number of combines.
+    """What a dispatch leaves for any number of combines. All ranks give that of one dispatch.
 
     Attributes:
         places: int32 [tokens, top_k], whose values are not for reading.
@@ -245,7 +246,10 @@ class Exchange:
         sources = like.new_empty(values_of("out", out).shape[:-1], dtype=int32)
         optional = expert_map, invalid_ids, sources, received, waited, masked
         flags = cast == "fp8_rounded", split
-        half = self._native.dispatch((pair(x), ids), (pair(out), counts, handle), optional, flags)
+        # A handle has just its two fields, so its stamp goes wherever its runs do.
+        stamp = vars(handle.runs)[_STAMP] = like.new_empty(1, dtype=int32)
+        results = pair(out), counts, (*handle, stamp)
+        half = self._native.dispatch((pair(x), ids), results, optional, flags)
         result = Dispatched(out, counts, handle, sources)
         return Pending(half, self.group._like, result, (x, ids, optional)) if split else result
 
@@ -308,7 +312,8 @@ class Exchange:
             raise TypeError(f"handle: must be that of a dispatch, not {type(handle).__name__}")
         if out is None:
             out = values_of("rows", rows).new_empty((handle.places.shape[0], *rows.shape[-1:]))
-        given, optional = (rows, weights, handle), (shared, waited, masked)
+        stamped = *handle, getattr(handle.runs, _STAMP, None)
+        given, optional = (rows, weights, stamped), (shared, waited, masked)
         half = self._native.combine(given, pair(out), optional, split)
         return Pending(half, self.group._like, out, (given, optional)) if split else out
 

@@ -280,6 +280,8 @@ def sort(
     An id that names no expert gets row -1. Unless it is -1 itself, it is counted in `invalid_ids`.
     """
     if out is None:
+        if experts < 0:
+            raise ValueError(f"experts: must not be negative, as {experts} is")
         shape, int32 = _slots("ids", ids), torch().int32
         out = ids.new_empty(shape, dtype=int32), ids.new_empty(experts, dtype=int32)
     elif hasattr(out[1], "shape") and tuple(out[1].shape) != (experts,):

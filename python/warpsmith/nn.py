@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import moe
-from ._no_backward import without_backward
+from ._autograd import without_backward
 
 __all__ = ["Moe"]
 

@@ -220,13 +220,11 @@ impl<'a> Bench<'a> {
             chosen[chosen.len() - top_k..].iter().filter(|&&id| size.ranks > 1 || id < held);
         let last = Vec::from_iter(host.row(0, tokens - 1).iter().map(|value| value * scale));
         let results = parallel::map(&Vec::from_iter(served), parallel::cores(), |&id| {
-            self.weights.reference(&last, id % held)
+            self.weights.reference(&last, id % held, tp as f64)
         });
-        let sum = |column| tp as f64 * results.iter().map(|it| it[column]).sum::<f64>();
-        let expected = Vec::from_iter((0..hidden).map(sum));
         let got =
             Vec::from_iter(out.values.read_row(stream, 0, tokens - 1)?.iter().map(|it| it * scale));
-        reference::compare_layer_row(tokens - 1, &got, &expected, dtype.is_fp8())?;
+        reference::compare_layer_row(tokens - 1, &got, &results, dtype.is_fp8())?;
 
         // The table counts the work of rank 0, as the script's does.
         let own = Vec::from_iter(

@@ -96,17 +96,10 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
 
         call(0)?;
         let last = tokens - 1;
-        let outputs = parallel::map(&ids.row(0, last), parallel::cores(), |&id| {
-            weights.reference(&x.row(0, last), id as usize)
+        let slots = Vec::from_iter(ids.row(0, last).into_iter().zip(factors.row(0, last)));
+        let expected = parallel::map(&slots, parallel::cores(), |&(id, factor)| {
+            weights.reference(&x.row(0, last), id as usize, factor)
         });
-        let sum = |column: usize| {
-            outputs
-                .iter()
-                .zip(factors.row(0, last))
-                .map(|(output, factor)| factor * output[column])
-                .sum()
-        };
-        let expected: Vec<f64> = (0..hidden).map(sum).collect();
         reference::compare_layer_row(
             last,
             &out.read_row(stream, 0, last)?,

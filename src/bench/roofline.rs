@@ -52,6 +52,17 @@ pub(crate) fn read_csv(path: &Path) -> Result<Vec<Point>> {
     let text =
         Vec::from_iter(text.lines().map(|line| if is_blank(line) { "" } else { line })).join("\n");
     let separator = text.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    // Where the comma does not part the fields, a spreadsheet writes it for the decimal point.
+    let is_grouped = |field: &str| field.contains(',') && field.matches([',', '.']).count() > 1;
+    if separator != b','
+        && let Some(field) = text.split([';', '\t', '\n']).find(|it| is_grouped(it))
+    {
+        return Err(Error::file(
+            path,
+            format!("has {field:.40?}; save its numbers without commas between thousands"),
+        ));
+    }
+    let text = if separator == b',' { text } else { text.replace(',', ".") };
     let mut reader = csv::ReaderBuilder::new()
         .delimiter(separator)
         .trim(csv::Trim::All)
@@ -59,7 +70,14 @@ pub(crate) fn read_csv(path: &Path) -> Result<Vec<Point>> {
     let refuse =
         |why: String| Error::file(path, format!("must be a table of x,flops,bytes,time_ns: {why}"));
     let points: Result<Vec<Point>, _> = reader.deserialize().collect();
-    let mut points = points.map_err(|error| refuse(error.to_string()))?;
+    let mut points = points.map_err(|error| {
+        let advice = if separator == b',' && text.contains('"') {
+            "; a number may hold no comma, and needs a decimal point"
+        } else {
+            ""
+        };
+        refuse(format!("{error}{advice}"))
+    })?;
     let is_sound = |it: &Point| {
         [it.x, it.flops, it.bytes, it.time_ns].iter().all(|n| (1e-9..1e30).contains(n))
     };
@@ -127,6 +145,10 @@ mod tests {
         );
         assert_eq!([read(text.clone()).unwrap(), read(saved).unwrap()], [points; 2]);
         assert_eq!(read(text.replace(',', ";") + ";;;\n  \n").unwrap(), points);
+        let halves = points.map(|point| Point { time_ns: 123.5, ..point });
+        assert_eq!(read(text.replace(',', ";").replace("123", "123,5")).unwrap(), halves);
+        assert_refused(read(text.replace(',', ";").replace("123", "1.234,5")), "/", "thousands");
+        assert_refused(read(text.replace("123", "\"123,5\"")), "/", "needs a decimal point");
         assert_refused(read(text.replace("123", "0")), "/", "row 1 has a number");
         assert_refused(read(text.replace("flops", "ops")), "/", "missing field `flops`");
     }

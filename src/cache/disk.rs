@@ -160,8 +160,34 @@ impl Disk {
         self.paths(id).into_iter().filter_map(move |path| self.read(&path, id))
     }
 
-    pub fn holds(&self, id: &Id) -> bool {
-        !self.paths(id).is_empty()
+    /// Whether an entry's file is there, sound or not.
+    pub fn has_file(&self, made: &Description, maker: Maker) -> bool {
+        self.path(&made.id, &made.compiler_fingerprint, maker).is_some_and(|path| path.is_file())
+    }
+
+    /// A folder that [`list`](Self::list) would pass over because it cannot be read, and why.
+    pub fn unreadable_folder(&self) -> Option<(PathBuf, io::Error)> {
+        let is_ours = |depth: usize, name: &str| {
+            if depth == 0 { name.len() == 2 } else { Id::parse(name).is_some() }
+        };
+        let mut folders = vec![(self.below("")?, 0)];
+        while let Some((folder, depth)) = folders.pop() {
+            // Looking up `.` needs the right to enter, which listing alone does not.
+            match fs::read_dir(folder.join(".")).and_then(|it| it.collect::<io::Result<Vec<_>>>()) {
+                Ok(files) if depth < 2 => folders.extend(
+                    files
+                        .iter()
+                        .filter(|it| is_ours(depth, &it.file_name().to_string_lossy()))
+                        .map(|it| (folder.join(it.file_name()), depth + 1)),
+                ),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) if depth == 0 || error.kind() != io::ErrorKind::NotADirectory => {
+                    return Some((folder, error));
+                }
+                _ => {}
+            }
+        }
+        None
     }
 
     fn paths(&self, id: &Id) -> Vec<PathBuf> {

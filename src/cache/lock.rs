@@ -12,6 +12,7 @@ use std::{
 };
 
 use super::{Disk, Id};
+use crate::{Result, interrupt};
 
 /// Many times what a compile takes. A holder that needs longer is probably stopped.
 const MAX_WAIT: Duration = Duration::from_secs(10);
@@ -72,21 +73,22 @@ pub(crate) enum Turn<T> {
 
 impl Disk {
     /// Waits until `look` finds the kernel or it is the caller's turn to compile it.
-    pub fn await_turn<T>(&self, id: &Id, look: impl Fn() -> Option<T>) -> Turn<T> {
-        let Some(folder) = self.work_folder() else { return Turn::Mine(None) };
+    pub fn await_turn<T>(&self, id: &Id, look: impl Fn() -> Option<T>) -> Result<Turn<T>> {
+        let Some(folder) = self.work_folder() else { return Ok(Turn::Mine(None)) };
         let started = Instant::now();
         loop {
+            interrupt::check()?;
             let attempt = Lock::attempt(&folder, id.as_str());
             match (look(), attempt) {
-                (Some(found), _) => return Turn::Done(found),
-                (None, Attempt::Held(lock)) => return Turn::Mine(Some(lock)),
-                (None, Attempt::Impossible) => return Turn::Mine(None),
+                (Some(found), _) => return Ok(Turn::Done(found)),
+                (None, Attempt::Held(lock)) => return Ok(Turn::Mine(Some(lock))),
+                (None, Attempt::Impossible) => return Ok(Turn::Mine(None)),
                 (None, Attempt::Busy) if started.elapsed() < MAX_WAIT => thread::sleep(POLL),
                 (None, Attempt::Busy) => {
                     tracing::warn!(
                         "another process has held the lock on {id:.12} for {MAX_WAIT:?}; compiling without it"
                     );
-                    return Turn::Mine(None);
+                    return Ok(Turn::Mine(None));
                 }
             }
         }

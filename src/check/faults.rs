@@ -299,3 +299,52 @@ fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
     let (device, _) = recorder(Builder::new(Disk::new(None)).into(), Target::Gfx950);
     assert_refused(trial::require_scaled(&device), "weights", "gave wrong results in a trial");
 }
+
+/// Each row must show the fault by itself.
+#[test]
+fn a_wrong_scale_or_a_missing_expert_in_one_fp8_row_is_caught() {
+    use super::{
+        host::Host,
+        mlp::{Format, Weights},
+        placed::{Placed, Placement},
+        reference::compare_layer_row,
+    };
+    use crate::{
+        moe::{Layer, Routing},
+        ops::Scaling,
+    };
+
+    let (stream, rng) = (&stream_on(Target::Sm90a), &mut fastrand::Rng::with_seed(1));
+    let [tokens, top_k, hidden] = [100, 8, 256];
+    let format = Format::plain(DType::E4m3fn, Scaling::Block);
+    let experts =
+        Weights::random(stream, rng, format, &[top_k, 128, hidden], Placement::Dense).unwrap();
+    let layer = Layer::new(experts.mlp(), None).unwrap();
+    let x = Host::normal(rng, DType::Bf16, &[tokens, hidden], 1.0);
+    let slots = |dtype, slot: &dyn Fn(usize) -> f64| {
+        Host::new(dtype, &[tokens, top_k], (0..tokens * top_k).map(|it| slot(it % top_k)))
+    };
+    let weight = |slot| 0.1 + slot as f64 / 8.0;
+    let (ids, weights) = (slots(DType::Int32, &|slot| slot as f64), slots(DType::Fp32, &weight));
+    let terms = Vec::from_iter(
+        (0..tokens)
+            .map(|it| experts.terms(None, &x.row(0, it), &ids.row(0, it), &weights.row(0, it))),
+    );
+
+    let passing_rows = |ids: &Host, scale: f32| {
+        let [x, ids, weights] =
+            [&x, ids, &weights].map(|it| Placed::new(stream, it, Placement::Dense).unwrap());
+        let workspace =
+            Tensor::zeros(stream, DType::Uint8, &[layer.workspace_bytes(tokens, top_k).unwrap()])
+                .unwrap();
+        let routing = Routing::given(ids.view(), weights.view(), None).scale(scale);
+        layer.run(stream, x.view(), &routing, x.view(), &workspace).unwrap();
+        let got = x.read(stream).unwrap();
+        (0..tokens)
+            .filter(|&it| compare_layer_row(it, &got.row(0, it), &terms[it], true).is_ok())
+            .count()
+    };
+    let without_lightest = slots(DType::Int32, &|slot| if slot == 0 { -1.0 } else { slot as f64 });
+    let found = [(&ids, 1.0), (&ids, 1.1), (&ids, 0.9), (&without_lightest, 1.0)];
+    assert_eq!(found.map(|(ids, scale)| passing_rows(ids, scale)), [tokens, 0, 0, 0]);
+}

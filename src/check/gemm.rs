@@ -81,6 +81,7 @@ fn shapes(machine: Machine) -> Vec<Shape> {
         ((E4m3fn, Block, Block, E4m3fn, Dense, true), Some(Curve::GeluTanh), false),
         ((Bf16, None, None, Bf16, Masked, true), Some(Curve::Gelu), false),
         ((Fp16, None, None, Fp32, Ends, false), Option::None, false),
+        ((Bf16, None, None, Fp32, Ends, true), Some(Curve::LimitedSilu), false),
     ];
     let scaled = [
         ((E4m3fn, Block, Mxfp4, Fp32, Dense, false), Option::None, false),

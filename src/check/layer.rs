@@ -246,17 +246,18 @@ impl Fixture {
             .flatten()
             .any(|format| format.dtype.is_fp8());
         for token in (0..self.spec.tokens).filter(|&token| !x.at(0, token, 0).is_nan()) {
-            let input = x.row(0, token);
-            let shared = self.shared.as_ref().map(|shared| shared.reference(&input, 0));
-            let mut expected = shared.unwrap_or(vec![0.0; input.len()]);
-            for (id, weight) in ids.row(0, token).into_iter().zip(weights.row(0, token)) {
-                if (0.0..self.spec.rule.experts as f64).contains(&id) {
-                    let output = self.experts.reference(&input, id as usize);
-                    let weight = if self.spec.is_weighted { weight } else { 1.0 };
-                    expected.iter_mut().zip(output).for_each(|(sum, value)| *sum += weight * value);
-                }
-            }
-            reference::compare_layer_row(token, &got.row(0, token), &expected, has_fp8)?;
+            let factors = if self.spec.is_weighted {
+                weights.row(0, token)
+            } else {
+                vec![1.0; self.spec.rule.top_k]
+            };
+            let terms = self.experts.terms(
+                self.shared.as_ref(),
+                &x.row(0, token),
+                &ids.row(0, token),
+                &factors,
+            );
+            reference::compare_layer_row(token, &got.row(0, token), &terms, has_fp8)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::{
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
-    reference::Expected,
+    reference::{Expected, through_fp8},
 };
 use crate::{
     Activation, DType, Error, Gemm, Groups, Operand, Result, Stream, TensorView,
@@ -133,9 +133,14 @@ impl Weights {
         Ok(out)
     }
 
-    /// One expert's output for one token, with nothing rounded on the way.
-    pub fn reference(&self, x: &[f64], expert: usize) -> Vec<f64> {
+    /// One expert's output for one token, times `weight`. Only what becomes FP8 on the way is rounded.
+    pub fn reference(&self, x: &[f64], expert: usize, weight: f64) -> Vec<f64> {
+        let Format { dtype, is_static, .. } = self.format;
         let project = |index: usize, input: &[f64]| -> Vec<Expected> {
+            let rounded = dtype
+                .is_fp8()
+                .then(|| through_fp8(input, dtype, is_static.then_some(STATIC_SCALE)));
+            let input = rounded.as_deref().unwrap_or(input);
             let (weights, bias) = (&self.host[index], self.biases.get(index));
             let channel = |channel| {
                 let sum = Expected::dot(input, &weights.row(expert, channel), DType::Fp32);
@@ -145,6 +150,20 @@ impl Weights {
         };
         let join = |(gate, up)| Expected::gated(gate, up, self.format.activation).value;
         let hidden: Vec<f64> = project(0, x).into_iter().zip(project(1, x)).map(join).collect();
-        project(2, &hidden).iter().map(|output| output.value).collect()
+        project(2, &hidden).iter().map(|output| weight * output.value).collect()
+    }
+
+    /// The terms of a token's result: that of each slot which names an expert, and the `shared` one.
+    pub fn terms(
+        &self,
+        shared: Option<&Self>,
+        x: &[f64],
+        ids: &[f64],
+        weights: &[f64],
+    ) -> Vec<Vec<f64>> {
+        let experts = 0.0..self.host[0].values.extents()[0] as f64;
+        let slots = ids.iter().zip(weights).filter(|(id, _)| experts.contains(*id));
+        let routed = slots.map(|(&id, &weight)| self.reference(x, id as usize, weight));
+        routed.chain(shared.map(|shared| shared.reference(x, 0, 1.0))).collect()
     }
 }

@@ -114,6 +114,7 @@ impl Inputs {
         // A limit that many sums pass.
         let activation = match shape.gate.unwrap_or(Curve::Silu) {
             Curve::ClampedSilu => Activation::ClampedSilu { alpha: 1.702, limit: 1.5 },
+            Curve::LimitedSilu => Activation::LimitedSilu { limit: 1.5 },
             curve => curve.usual(),
         };
         Self { a, weights, biases, bias_stride: 1, activation }

@@ -3,7 +3,10 @@
 
 use std::f64::consts::PI;
 
-use super::{Outcome, ensure, host::HostOperand};
+use super::{
+    Outcome, ensure,
+    host::{Host, HostOperand},
+};
 use crate::{Activation, DType, ops::SCALE_BLOCK};
 
 /// An exact value, and the error that fp32 arithmetic may have gathered on the way to it.
@@ -145,31 +148,51 @@ pub(crate) fn expect_untouched(result: &HostOperand, batch: usize, row: usize) -
     Ok(())
 }
 
-/// Compares a token's result with a reference that skips the layer's inner roundings. Those make an
-/// error of about 5% of the row's size with FP8 activations and 0.4% with 16-bit ones; each element
-/// may be off by ten times that, and the row as a whole by three times.
+/// A row as FP8 gives it back: by the `given` scale, or by one for each block.
+pub(crate) fn through_fp8(row: &[f64], fp8: DType, given: Option<f64>) -> Vec<f64> {
+    let of_block = |block: &[f64]| {
+        let largest = block.iter().fold(1e-10, |largest, value| f64::max(largest, value.abs()));
+        let scale = given.unwrap_or(largest / largest_of(fp8));
+        let codes = Host::new(fp8, &[block.len()], block.iter().map(|value| value / scale));
+        Vec::from_iter(codes.iter().map(|code| code * scale))
+    };
+    row.chunks(SCALE_BLOCK).flat_map(of_block).collect()
+}
+
+/// Compares a token's result with the sum of its experts' weighted `terms`.
+///
+/// The terms have FP8's roundings in them, so what is left is the 16-bit ones, about 0.4% of the
+/// row's size, and FP8 values near a tie that went the other way, at most about 3%. Such noise
+/// points nowhere, whereas a wrong scale or a missing expert shows along the sum or along a term.
 pub(crate) fn compare_layer_row(
     token: usize,
     got: &[f64],
-    expected: &[f64],
+    terms: &[Vec<f64>],
     has_fp8: bool,
 ) -> Outcome {
-    let rms = |values: &mut dyn Iterator<Item = f64>| {
-        (values.map(|value| value * value).sum::<f64>() / got.len() as f64).sqrt()
-    };
-    let usual = rms(&mut expected.iter().copied()) * if has_fp8 { 0.05 } else { 0.004 };
-    for (column, (got, expected)) in got.iter().zip(expected).enumerate() {
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let rms = |values: &[f64]| (dot(values, values) / got.len() as f64).sqrt();
+    let expected = Vec::from_iter((0..got.len()).map(|at| terms.iter().map(|it| it[at]).sum()));
+    let (noise, share) = if has_fp8 { (0.03, 0.05) } else { (0.004, 0.005) };
+    let usual = rms(&expected) * noise;
+    let errors = Vec::from_iter(got.iter().zip(&expected).map(|(got, expected)| got - expected));
+    for (column, error) in errors.iter().enumerate() {
+        let (got, expected, most) = (got[column], expected[column], 10.0 * usual);
         ensure!(
-            (got - expected).abs() <= 10.0 * usual,
-            "element [{token}, {column}] is {got}, not {expected} within {:e}",
-            10.0 * usual
+            error.abs() <= most,
+            "element [{token}, {column}] is {got}, not {expected} within {most:e}"
         );
     }
-    let error = rms(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
-    ensure!(
-        error <= 3.0 * usual,
-        "token {token} is off by {error:e} on average, over {:e}",
-        3.0 * usual
-    );
+    let (error, most) = (rms(&errors), 3.0 * usual);
+    ensure!(error <= most, "token {token} is off by {error:e} on average, over {most:e}");
+    for (index, term) in terms.iter().chain([&expected]).enumerate() {
+        let (along, squared) = (dot(&errors, term), dot(term, term));
+        ensure!(
+            along.abs() <= share * squared + 6.0 * usual * squared.sqrt(),
+            "token {token} has {:.3} times {}",
+            1.0 + along / squared,
+            if index < terms.len() { format!("its term {index}") } else { "its result".into() }
+        );
+    }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! `warpsmith cache`.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     time::UNIX_EPOCH,
 };
@@ -61,13 +61,17 @@ pub(super) enum Action {
 
 pub(super) fn run(action: &Action) -> Outcome<Report> {
     let disk = Settings::from_environment().0.disk;
-    let cache = || match disk.root() {
+    let root = || match disk.root() {
         // A cache that is not there yet is empty, but one that cannot be read is not.
         Some(root) if !matches!(root.try_exists(), Ok(false)) => {
             root.read_dir().map(|_| &disk).map_err(|error| Error::file(root, error))
         }
         Some(_) => Ok(&disk),
         None => Err(Error::argument("WARPSMITH_CACHE_DIR", "must be set, as HOME is not")),
+    };
+    let cache = || match (root()?, disk.unreadable_folder()) {
+        (_, Some((folder, error))) => Err(Error::file(folder, error)),
+        (disk, None) => Ok(disk),
     };
     Ok(match action {
         Action::Stats => stats(cache()?),
@@ -80,7 +84,7 @@ pub(super) fn run(action: &Action) -> Outcome<Report> {
         Action::Verify { bundle: None } => verify(cache()?.list().map(|listed| damage(&listed))),
         Action::Gc { max_bytes, unpin } => collect(cache()?, *max_bytes, *unpin)?,
         Action::Export { file, target } => export(cache()?, file, target)?,
-        Action::Import { files, pin } => import(cache()?, files, *pin)?,
+        Action::Import { files, pin } => import(root()?, files, *pin)?,
     })
 }
 
@@ -114,7 +118,9 @@ fn stats(disk: &Disk) -> Report {
 }
 
 /// Each entry with its size, and what else is known of it.
-fn listing(entries: impl Iterator<Item = (Description, u64, serde_json::Value)>) -> Report {
+fn listing(entries: impl Iterator<Item = Option<(Description, u64, serde_json::Value)>>) -> Report {
+    let mut unread = 0;
+    let entries = entries.inspect(|entry| unread += usize::from(entry.is_none())).flatten();
     let row = |(made, bytes, more): (Description, u64, serde_json::Value)| {
         let pairs: Vec<_> =
             made.parameters.iter().map(|(name, it)| format!("{name}={it}")).collect();
@@ -132,7 +138,10 @@ fn listing(entries: impl Iterator<Item = (Description, u64, serde_json::Value)>)
         (line, json)
     };
     let (lines, entries): (Vec<_>, Vec<_>) = entries.map(row).unzip();
-    Report::new(lines, json!({ "entries": entries }))
+    if unread > 0 {
+        note(format!("error: {unread} more entries cannot be read; `cache verify` names them"));
+    }
+    Report::new(lines, json!({ "entries": entries })).succeeded_if(unread == 0)
 }
 
 fn list_cache(disk: &Disk) -> Report {
@@ -140,13 +149,15 @@ fn list_cache(disk: &Disk) -> Report {
         let used = listed.used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let path = listed.path.display().to_string();
         let more = json!({ "path": path, "last_used": used, "pinned": listed.is_pinned });
-        Some((listed.describe()?, listed.bytes, more))
+        let described = listed.describe().map(|made| (made, listed.bytes, more));
+        // One that has been evicted since it was listed is not missed.
+        (described.is_some() || listed.path.exists()).then_some(described)
     }))
 }
 
 fn list_bundle(bundle: &Bundle) -> Report {
     let records = bundle.records().iter();
-    listing(records.filter_map(|at| Some((bundle.describe(at)?, at.bytes as u64, json!({})))))
+    listing(records.map(|at| Some((bundle.describe(at)?, at.bytes as u64, json!({})))))
 }
 
 /// One that has been evicted since it was listed is not damaged.
@@ -193,15 +204,36 @@ fn collect(disk: &Disk, max_bytes: Option<u64>, unpin: bool) -> Outcome<Report> 
     Ok(Report::new([line], json).succeeded_if(swept.stuck == 0))
 }
 
-fn export(disk: &Disk, file: &Path, targets: &[Target]) -> Result<Report> {
+fn export(disk: &Disk, file: &Path, targets: &[Target]) -> Outcome<Report> {
     let mut writer = Writer::new(file)?;
     let is_wanted = |name: &str| targets.is_empty() || targets.iter().any(|it| it.name() == name);
+    let (mut found, mut left_out) = (BTreeSet::new(), 0);
     for listed in disk.list() {
         match listed.read() {
-            Ok(entry) if is_wanted(&entry.description.target) => writer.add(&entry)?,
-            Ok(_) => {}
-            Err(why) => note(format!("leaving out {}: {why}", listed.path.display())),
+            Ok(entry) if is_wanted(&entry.description.target) => {
+                writer.add(&entry)?;
+                found.insert(entry.description.target);
+            }
+            Err(why) if listed.path.exists() => {
+                note(format!("error: {}: {why}", listed.path.display()));
+                left_out += 1;
+            }
+            _ => {}
         }
+    }
+    let root = disk.root().unwrap_or(Path::new("")).display();
+    let lack = match targets.iter().find(|target| !found.contains(target.name())) {
+        _ if left_out > 0 => {
+            Some(format!("{left_out} entries that cannot be read; `cache gc` removes damaged ones"))
+        }
+        Some(target) => Some(format!("no entries for {target}")),
+        None => found.is_empty().then(|| "no entries".into()),
+    };
+    if let Some(lack) = lack {
+        return Err(Failure::Wrong(format!(
+            "{} was not written, as the cache {root} has {lack}",
+            file.display()
+        )));
     }
     let (entries, bytes) = writer.finish()?;
     let line = format!("wrote {entries} entries to {}, {bytes} bytes", file.display());
@@ -219,13 +251,25 @@ fn import(disk: &Disk, files: &[PathBuf], pin: bool) -> Outcome<Report> {
     }
     records().try_for_each(|(bundle, record)| bundle.read(record).map(drop))?;
 
+    let mut written = Vec::new();
     for (bundle, record) in records() {
         let entry = bundle.read(record)?;
         let pinned = if pin { disk.pin(&entry.description.id) } else { Ok(()) };
         (pinned.and_then(|()| disk.write(&entry, Maker::Elsewhere)))
             .map_err(|error| Failure::Wrong(format!("the cache cannot be written: {error}")))?;
+        written.push((entry.description, record.bytes as u64));
     }
-    let entries = records().count();
+    // Writing the later ones may have evicted the earlier.
+    let offered = written.len();
+    written.retain(|(made, _)| disk.has_file(made, Maker::Elsewhere));
+    let (entries, bytes) = (written.len(), written.iter().map(|(_, bytes)| bytes).sum());
+    if entries < offered {
+        note(format!(
+            "error: {} of {offered} entries do not fit in WARPSMITH_CACHE_MAX_BYTES; raise it, or use --pin",
+            offered - entries
+        ));
+    }
     let line = format!("imported {entries} entries, {}", HumanBytes(bytes));
-    Ok(Report::new([line], json!({ "entries": entries, "bytes": bytes })))
+    Ok(Report::new([line], json!({ "entries": entries, "bytes": bytes }))
+        .succeeded_if(entries == offered))
 }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, Model, Result, Target,
-    cache::{Id, Maker, bundle::Writer},
+    cache::{Id, Maker, Wanted, bundle::Writer},
     check::{Failure, Outcome},
     device::sharing,
     jit::{Builder, Built, Origin, identify},
@@ -94,24 +94,32 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         if arguments.pin {
             pin(&builder, id)?;
         }
-        builder.disk().put(choice, Maker::Elsewhere);
-        if let Some(bundle) = &bundle {
-            locked(bundle).add(choice)?;
+        let is_stored = builder.disk().put(choice, Maker::Elsewhere);
+        match &bundle {
+            Some(bundle) => locked(bundle).add(choice)?,
+            None if is_stored => {}
+            None => {
+                return Err(Failure::Wrong(
+                    "the cache cannot be written, so the autotuner's choices are lost".into(),
+                ));
+            }
         }
     }
 
     // A running job can do without the cache, but filling it may be all that this command is for.
-    let is_lost =
-        |id: &Id, origin| bundle.is_none() && origin != Origin::Layer && !builder.disk().holds(id);
-    let kept = |outcome| match outcome {
-        Ok((id, origin)) if is_lost(&id, origin) => Err(match builder.stats().evicted {
+    let is_lost = |id: &Id, origin, (target, bound): &(Target, Bound<'_>)| {
+        let wanted = Wanted { id, bound, platform: platform(*target), refused: &[] };
+        bundle.is_none() && origin != Origin::Layer && builder.on_disk(&wanted).is_none()
+    };
+    let kept = |(outcome, job)| match outcome {
+        Ok((id, origin)) if is_lost(&id, origin, job) => Err(match builder.stats().evicted {
             0 => "the cache cannot be written".to_owned(),
             _ => "the kernels do not fit in WARPSMITH_CACHE_MAX_BYTES".to_owned(),
         }),
         Ok((_, origin)) => Ok(origin),
         Err(failure) => Err(Failure::to_string(&failure)),
     };
-    let outcomes: Vec<Result<Origin, String>> = outcomes.into_iter().map(kept).collect();
+    let outcomes: Vec<Result<Origin, String>> = outcomes.into_iter().zip(&jobs).map(kept).collect();
     let failures = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     // A missing compiler fails every variant in the same words.
     for message in failures.clone().collect::<indexmap::IndexSet<_>>() {

@@ -1,10 +1,18 @@
 //! Clang as a child process: for AMD targets that hipRTC does not know, and for the emulator's
 //! bitcode of NVIDIA targets.
 
-use std::{fs, io, path::Path, process::Command};
+use std::{
+    fs, io,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{self, Command, Stdio},
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::OPTIONS;
 use crate::{
+    interrupt,
     platform::{Output, Platform},
     template::Source,
 };
@@ -60,7 +68,7 @@ pub(super) fn compile(
             command.args(["-emit-llvm", "-c"]);
         }
         // The prefix keeps a file whose name starts with a dash from being read as an option.
-        let output = command.arg(Path::new(".").join(&source.file)).args(["-o", "-"]).output()?;
+        let output = output_of(command.arg(Path::new(".").join(&source.file)).args(["-o", "-"]))?;
         Ok((
             output.status.success(),
             output.stdout,
@@ -72,4 +80,18 @@ pub(super) fn compile(
         Ok((false, _, log)) => Err(log),
         Err(error) => Err(format!("{} could not be run: {error}", program.display())),
     }
+}
+
+fn output_of(command: &mut Command) -> io::Result<process::Output> {
+    if !interrupt::is_possible() {
+        return command.output();
+    }
+    // In a group of its own it can be ended with its children.
+    command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let child = command.spawn()?;
+    let group = Pid::from_child(&child);
+    interrupt::abandonable(move |_| child.wait_with_output()).map_err(|error| {
+        let _ = kill_process_group(group, Signal::KILL);
+        io::Error::other(error)
+    })?
 }

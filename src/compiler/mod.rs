@@ -25,7 +25,7 @@ use self::{
     rtc::Rtc,
 };
 use crate::{
-    Error, Result, Target, locate,
+    Error, Result, Target, interrupt, locate,
     platform::{Output, Platform},
     template::{Bound, Source},
 };
@@ -225,14 +225,16 @@ impl Compiler {
         let (binary, log) = match self.found.kind {
             Kind::Clang => clang::compile(&self.found.path, source, platform),
             Kind::Nvrtc | Kind::Hiprtc => {
-                let library = self.library()?;
-                library
-                    .compile(source, &self.rtc_options(library, platform), platform.output)
-                    .map(|(binary, log)| (binary, with_own_names(&log)))
-                    .map_err(|log| with_own_names(&log))
+                let library = *self.library()?;
+                let (source, options) = (source.clone(), self.rtc_options(&library, platform));
+                interrupt::abandonable(move |flag| {
+                    library.compile(&source, &options, platform.output, flag)
+                })?
+                .map(|(binary, log)| (binary, with_own_names(&log)))
+                .map_err(|log| with_own_names(&log))
             }
         }
-        .map_err(refuse)?;
+        .map_err(|log| interrupt::check().map_or_else(Refusal::from, |()| refuse(log)))?;
 
         let resources = match (platform.output, platform.target.is_amd()) {
             (Output::Bitcode, _) => Some(Resources::default()),

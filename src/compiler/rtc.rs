@@ -8,6 +8,7 @@ use std::{
     fs,
     path::Path,
     ptr,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use libloading::Library;
@@ -21,6 +22,10 @@ type Strings = *const *const c_char;
 type GetSize = unsafe extern "C" fn(Program, *mut usize) -> Status;
 type GetBytes = unsafe extern "C" fn(Program, *mut c_char) -> Status;
 
+/// The compile is given up once this returns 1.
+type FlowCallback = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+
+#[derive(Clone, Copy)]
 pub(super) struct Rtc {
     pub version: (u32, u32),
     create: unsafe extern "C" fn(
@@ -37,6 +42,8 @@ pub(super) struct Rtc {
     code: (GetSize, GetBytes),
     /// Only hipRTC has it.
     bitcode: Option<(GetSize, GetBytes)>,
+    /// NVRTC has it from 12.8 on.
+    set_flow_callback: Option<unsafe extern "C" fn(Program, FlowCallback, *mut c_void) -> Status>,
 }
 
 impl Rtc {
@@ -73,6 +80,7 @@ impl Rtc {
                 destroy: symbol!("DestroyProgram"),
                 log: (symbol!("GetProgramLogSize"), symbol!("GetProgramLog")),
                 code: (symbol!("Get{code}Size"), symbol!("Get{code}")),
+                set_flow_callback: library.get("nvrtcSetFlowCallback").ok().map(|it| *it),
                 bitcode: if kind == Kind::Nvrtc {
                     None
                 } else {
@@ -88,6 +96,7 @@ impl Rtc {
         source: &Source,
         options: &[String],
         output: Output,
+        is_abandoned: &AtomicBool,
     ) -> Result<(Vec<u8>, String), String> {
         let main = CStrings::new([&source.text, &source.file])?;
         let names = CStrings::new(source.headers.keys())?;
@@ -95,7 +104,7 @@ impl Rtc {
         let options = CStrings::new(options)?;
 
         let mut program: Program = ptr::null_mut();
-        // SAFETY: every string ends in NUL and outlives the calls, the counts are the arrays'
+        // SAFETY: every string ends in NUL, they and the flag outlive the calls, the counts are the arrays'
         // lengths, buffers have the size that the library asks for, and the program is destroyed once.
         unsafe {
             let [text, file] = [main.pointers[0], main.pointers[1]];
@@ -103,6 +112,9 @@ impl Rtc {
                 (self.create)(&mut program, text, file, names.count(), headers.all(), names.all());
             if status != 0 {
                 return Err(format!("creating the program failed with status {status}"));
+            }
+            if let Some(set) = self.set_flow_callback {
+                set(program, read_flag, ptr::from_ref(is_abandoned).cast_mut().cast());
             }
             let status = (self.compile)(program, options.count(), options.all());
             let fetch = |(get_size, get_bytes): (GetSize, GetBytes)| {
@@ -131,6 +143,13 @@ impl Rtc {
             }
         }
     }
+}
+
+/// # Safety
+/// `flag` points to an `AtomicBool`.
+unsafe extern "C" fn read_flag(flag: *mut c_void, _: *mut c_void) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed).into()
 }
 
 /// The loader's own words are in the error's source.

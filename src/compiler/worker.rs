@@ -2,7 +2,7 @@
 //! compile and not the program. Only the command uses them: a library cannot start itself again.
 //!
 //! A worker's standard input is a socket. It reads a line of JSON, and answers with another and
-//! then the binary. It ends when the socket closes, and so never outlives its parent for long.
+//! then the binary. It ends as soon as the socket closes, and so does not outlive its parent.
 
 use std::{
     collections::HashMap,
@@ -18,14 +18,18 @@ use std::{
         Mutex, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process_group, waitid},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Compiled, Compiler, Refusal, found::Found};
-use crate::{platform::Platform, sync::locked, template::Source};
+use crate::{interrupt, platform::Platform, sync::locked, template::Source};
 
 /// The hidden subcommand that runs [`work`].
 pub(crate) const COMMAND: &str = "worker";
@@ -33,6 +37,8 @@ pub(crate) const COMMAND: &str = "worker";
 pub(crate) static HOST: OnceLock<Vec<OsString>> = OnceLock::new();
 /// Compilers leak, so a worker is replaced after this many compiles.
 const MAX_COMPILES: usize = 200;
+/// For so long, a compile that passed its deadline is refused without another try.
+const OVERDUE_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
 struct Job {
@@ -48,6 +54,13 @@ type Answer = Result<(Compiled, usize), Refusal>;
 /// The life of a worker.
 pub(crate) fn work() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let watched = socket.try_clone()?;
+    // A compile cannot look up from its work.
+    thread::Builder::new().spawn(move || {
+        let hang_up = || poll(&mut [PollFd::new(&watched, PollFlags::RDHUP)], None);
+        let _ = rustix::io::retry_on_intr(hang_up);
+        let _ = kill_process_group(getpid(), Signal::KILL);
+    })?;
     let mut compilers: HashMap<PathBuf, Option<Compiler>> = HashMap::new();
     for line in BufReader::new(&socket).lines() {
         let Job { compiler: found, kernel, source, platform } = serde_json::from_str(&line?)?;
@@ -92,9 +105,17 @@ impl Worker {
         Ok(Self { child, socket: BufReader::new(socket), compiles: 0 })
     }
 
-    fn ask(&mut self, job: &str) -> io::Result<Result<Compiled, Refusal>> {
+    fn ask(&mut self, job: &str, deadline: Duration) -> io::Result<Result<Compiled, Refusal>> {
         self.compiles += 1;
         self.socket.get_ref().write_all(job.as_bytes())?;
+        let (started, pause) = (Instant::now(), interrupt::POLL.try_into().unwrap_or_default());
+        while poll(&mut [PollFd::new(self.socket.get_ref(), PollFlags::IN)], Some(&pause)) != Ok(1)
+        {
+            interrupt::check().map_err(io::Error::other)?;
+            if started.elapsed() > deadline {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
         let mut line = String::new();
         self.socket.read_line(&mut line)?;
         match serde_json::from_str::<Answer>(&line)? {
@@ -105,6 +126,11 @@ impl Worker {
             }
             Err(refusal) => Ok(Err(refusal)),
         }
+    }
+
+    fn is_stopped(&self) -> bool {
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        matches!(waitid(WaitId::Pid(Pid::from_child(&self.child)), options), Ok(Some(_)))
     }
 
     /// Ends it, and says how it ended.
@@ -119,11 +145,18 @@ pub(crate) struct Pool {
     deadline: Duration,
     idle: Mutex<Vec<Worker>>,
     lost: AtomicU64,
+    /// When each job passed its deadline.
+    overdue: Mutex<HashMap<blake3::Hash, Instant>>,
 }
 
 impl Pool {
     pub fn new(deadline: Duration) -> Self {
-        Self { deadline, idle: Mutex::default(), lost: AtomicU64::new(0) }
+        Self {
+            deadline,
+            idle: Mutex::default(),
+            lost: AtomicU64::new(0),
+            overdue: Mutex::default(),
+        }
     }
 
     /// Workers that died or passed the deadline.
@@ -144,22 +177,35 @@ impl Pool {
         let job = serde_json::to_string(&Job { compiler, kernel: kernel.into(), source, platform })
             .map_err(|error| unusable(error.to_string()))?
             + "\n";
+        let (hash, late) = (
+            blake3::hash(job.as_bytes()),
+            format!("it passed its deadline of {:?}", self.deadline),
+        );
+        let mut overdue = locked(&self.overdue);
+        overdue.retain(|_, since| since.elapsed() < OVERDUE_FOR);
+        if overdue.contains_key(&hash) {
+            return Err(unusable(format!("{late}, and is not tried again for {OVERDUE_FOR:?}")));
+        }
+        drop(overdue);
         let mut idle = locked(&self.idle).pop();
         let mut tries_left = 2;
         loop {
             let mut worker = (idle.take().map_or_else(|| Worker::start(self.deadline), Ok))
                 .map_err(|error| unusable(format!("no worker could be started: {error}")))?;
-            let error = match worker.ask(&job) {
+            let error = match worker.ask(&job, self.deadline) {
                 Ok(result) => {
                     self.keep(worker);
                     return result;
                 }
                 Err(error) => error,
             };
-            let ending = worker.end();
+            let (is_stopped, ending) = (worker.is_stopped(), worker.end());
+            interrupt::check()?;
             self.lost.fetch_add(1, Ordering::Relaxed);
             if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) {
-                return Err(unusable(format!("it passed its deadline of {:?}", self.deadline)));
+                // A worker that has been stopped says nothing about its job.
+                locked(&self.overdue).extend((!is_stopped).then(|| (hash, Instant::now())));
+                return Err(unusable(late));
             }
             tries_left -= 1;
             if tries_left == 0 {

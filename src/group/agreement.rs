@@ -60,7 +60,8 @@ impl Group {
     }
 
     /// Refuses all ranks unless they give the same value under each name.
-    pub(crate) fn agree(&self, step: &str, terms: &[(&str, String)]) -> Result<()> {
+    #[doc(hidden)]
+    pub fn agree(&self, step: &str, terms: &[(&str, String)]) -> Result<()> {
         let all = self.share(step, Ok(terms.iter().map(|it| it.1.clone()).collect::<Vec<_>>()))?;
         terms.iter().enumerate().try_for_each(|(index, (name, _))| {
             require_equal(

@@ -3,6 +3,7 @@
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
     mem::MaybeUninit,
+    net::Shutdown,
     os::{
         fd::{AsFd, BorrowedFd},
         linux::net::SocketAddrExt,
@@ -12,12 +13,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 
-use crate::{Error, Result, device::sharing::Ticket};
+use crate::{Error, Result, device::sharing::Ticket, fork::Uninherited, interrupt};
 
 /// Fits in a socket's buffer, so that all ranks can send before any receives.
 const MAX_MESSAGE: usize = 64 << 10;
@@ -47,10 +49,10 @@ impl Address {
         }
     }
 
-    pub fn listen(&self) -> Result<UnixListener> {
+    pub fn listen(&self) -> Result<Uninherited<UnixListener>> {
         let listener = UnixListener::bind_addr(&self.socket()?).map_err(unavailable)?;
         listener.set_nonblocking(true).map_err(unavailable)?;
-        Ok(listener)
+        Ok(listener.into())
     }
 
     pub(super) fn socket(&self) -> Result<SocketAddr> {
@@ -70,7 +72,7 @@ fn is_same_user(stream: &UnixStream) -> bool {
 #[derive(Debug)]
 pub(super) struct Mesh {
     /// By rank in the node. This rank's own place is empty.
-    peers: Vec<Option<UnixStream>>,
+    peers: Vec<Option<Uninherited<UnixStream>>>,
     /// The node's first rank in the group.
     first: usize,
     patience: Duration,
@@ -85,7 +87,8 @@ impl Mesh {
         for high in 0..ranks {
             for low in 0..high {
                 let (ours, theirs) = UnixStream::pair().map_err(unavailable)?;
-                (all[high].peers[low], all[low].peers[high]) = (Some(ours), Some(theirs));
+                (all[high].peers[low], all[low].peers[high]) =
+                    (Some(ours.into()), Some(theirs.into()));
             }
         }
         Ok(all)
@@ -111,9 +114,10 @@ impl Mesh {
         while let Some(absent) =
             (0..addresses.len()).find(|&peer| peer != rank && mesh.peers[peer].is_none())
         {
+            interrupt::check()?;
             if absent < rank {
                 match call(&addresses[absent], rank) {
-                    Ok(stream) => mesh.peers[absent] = Some(stream),
+                    Ok(stream) => mesh.peers[absent] = Some(stream.into()),
                     Err(error) if error.kind() == ErrorKind::ConnectionRefused && !all_listen => {
                         thread::sleep(PAUSE);
                     }
@@ -152,7 +156,7 @@ impl Mesh {
                 Err(rustix::io::Errno::AGAIN) => silent.push(caller),
                 Ok((33, _)) if greeting[1..] == own.secret && usize::from(greeting[0]) > rank => {
                     if let Some(place @ None) = self.peers.get_mut(usize::from(greeting[0])) {
-                        *place = Some(caller);
+                        *place = Some(caller.into());
                     }
                 }
                 _ => {}
@@ -170,18 +174,58 @@ impl Mesh {
             // A rank that has gone shows when it is read from.
             let _ = send(stream, &own.bytes, own.descriptor.as_ref().map(AsFd::as_fd));
         }
-        let (until, patience, mut own) = (Instant::now() + self.patience, self.patience, Some(own));
-        let from = |(rank, peer): (usize, &Option<UnixStream>)| match peer {
-            None => Ok(own.take().unwrap_or_default()),
-            Some(stream) => receive(stream, until).map_err(|error| match error.kind() {
-                ErrorKind::WouldBlock => {
-                    Error::rank(rank, format!("did not come to set-up within {patience:?}"))
-                }
-                _ => Error::rank(rank, "has left the group"),
-            }),
+        self.receive_all(own).inspect_err(|error| {
+            self.failure = Some(error.clone());
+            // The others would wait for this rank at their next step.
+            if interrupt::is_pending() {
+                self.peers.iter().flatten().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+            }
+        })
+    }
+
+    /// Listens to all at once, so that a slow rank does not hide a dead one.
+    fn receive_all(&self, own: Ticket) -> Result<Vec<Ticket>> {
+        let (until, pause) = (
+            Instant::now() + self.patience,
+            interrupt::POLL.min(self.patience).try_into().unwrap_or_default(),
+        );
+        let late = |peer| {
+            Error::rank(
+                self.first + peer,
+                format!("did not come to set-up within {:?}", self.patience),
+            )
         };
-        let all: Result<_> = (self.first..).zip(&self.peers).map(from).collect();
-        all.inspect_err(|error| self.failure = Some(error.clone()))
+        let mut own = Some(own);
+        let mut tickets =
+            Vec::from_iter(self.peers.iter().map(|peer| own.take_if(|_| peer.is_none())));
+        loop {
+            let awaited =
+                self.peers.iter().enumerate().filter(|(peer, _)| tickets[*peer].is_none());
+            let awaited = Vec::from_iter(
+                awaited.filter_map(|(peer, stream)| Some((peer, stream.as_deref()?))),
+            );
+            let Some(&(first_awaited, _)) = awaited.first() else {
+                return Ok(tickets.into_iter().flatten().collect());
+            };
+            let mut polled = Vec::from_iter(
+                awaited.iter().map(|(_, stream)| PollFd::new(*stream, PollFlags::IN)),
+            );
+            if !matches!(poll(&mut polled, Some(&pause)), Ok(1..)) {
+                interrupt::check()?;
+                if Instant::now() > until {
+                    return Err(late(first_awaited));
+                }
+            }
+            for (&(peer, stream), _) in
+                awaited.iter().zip(&polled).filter(|(_, it)| !it.revents().is_empty())
+            {
+                tickets[peer] =
+                    Some(receive(stream, until).map_err(|error| match error.kind() {
+                        ErrorKind::WouldBlock => late(peer),
+                        _ => Error::rank(self.first + peer, "has left the group"),
+                    })?);
+            }
+        }
     }
 }
 

@@ -24,7 +24,7 @@ use self::{
     memory::Registry,
     mesh::Mesh,
     rail::Rail,
-    status::{FAILURE, Status},
+    status::{FAILURE, INTERRUPTED, Status},
 };
 pub(crate) use self::{
     memory::{Located, Region},
@@ -36,6 +36,7 @@ use crate::{
     Device, Result,
     device::{RawView, sharing::Link},
     error::require,
+    interrupt,
 };
 
 /// How long a rank waits for the others.
@@ -146,6 +147,15 @@ impl Group {
     /// For a new op, if there are other nodes.
     pub(crate) fn lease_rail(&self) -> Result<Option<Lease>> {
         self.0.rail.as_ref().map(Rail::lease).transpose()
+    }
+
+    /// Passes on the result of a call. One that was cut short leaves this rank out of step for good.
+    pub(crate) fn unless_interrupted<T>(&self, result: Result<T>) -> Result<T> {
+        if result.is_err() && interrupt::is_pending() {
+            let rank = self.local_rank() as u8;
+            self.0.status.set(FAILURE, u32::from_le_bytes([rank, rank, INTERRUPTED, 0]).into());
+        }
+        result
     }
 
     /// Only for a failed trial, whose op then resets its signals on every rank.

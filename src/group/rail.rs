@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Deadlines, Topology,
-    status::{self, CALLS, SET_UP, Status},
+    status::{self, ABORTED, CALLS, SET_UP, Status},
     watchdog::Watchdog,
 };
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
         RawView, Rows,
         nccl::{Communicator, Crossing, Nccl},
     },
+    interrupt, parallel,
     runtime::Step,
     sync::locked,
 };
@@ -76,9 +77,10 @@ impl Rail {
             unsafe { device.backend().call_library(stream.handle(), join) }
         };
         let _ = thread::Builder::new().name("warpsmith-join".into()).spawn(start);
-        let communicator = joined
-            .recv_timeout(deadlines.set_up)
-            .map_err(|why| format!("{why}, with a deadline of {:?}", deadlines.set_up))
+        let communicator = interrupt::receive(&joined, deadlines.set_up)?
+            .ok_or_else(|| {
+                format!("there was no answer within the deadline of {:?}", deadlines.set_up)
+            })
             .and_then(|joined| joined.map_err(|error| error.to_string()))
             .map_err(|why| Error::rank(rank, format!("could not reach the other nodes: {why}")))?;
         let communicator = Arc::new(communicator);
@@ -154,9 +156,17 @@ impl Rail {
         let (from, to) = (whole.address, whole.address + MESSAGE_BYTES as u64);
         let crossing = Crossing { bytes: MESSAGE_BYTES, from, to, pitches: [0, MESSAGE_BYTES] };
         self.status.set(SET_UP, 1 + self.crossings.fetch_add(1, Ordering::Relaxed));
-        // SAFETY: the messages lie in the tensor, which outlasts the wait.
-        let sent = unsafe { stream.submit(&[Step::Cross(self.communicator.clone(), crossing)]) };
-        let ended = sent.and(stream.synchronize());
+        let transfer = || {
+            // SAFETY: the messages lie in the tensor, which outlasts the wait.
+            let sent =
+                unsafe { stream.submit(&[Step::Cross(self.communicator.clone(), crossing)]) };
+            sent.and(stream.synchronize())
+        };
+        // Only the watchdog can end NCCL's wait.
+        let ended =
+            parallel::apart(transfer, || self.status.set(ABORTED, 1)).unwrap_or_else(|error| {
+                Err(Error::Unavailable(format!("set-up needs a thread: {error}")))
+            });
         self.status.set(SET_UP, 0);
         ended.and(self.messages.read_rows(stream, Rows::one(to, whole.span() - MESSAGE_BYTES)))
     }

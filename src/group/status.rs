@@ -16,11 +16,15 @@ use crate::{
 /// Why a kernel gave up, or zero. signal.cuh has the format.
 pub(super) const FAILURE: usize = 0;
 /// Set before NCCL is aborted, which can cut off a message whose header has come. cross.cu reads it.
+/// Setting it asks the watchdog for that abort.
 pub(super) const ABORTED: usize = FAILURE + 1;
 /// This word and those of `CALLS` have a new mark, other than zero, during each wait for other nodes.
 pub(super) const SET_UP: usize = 2;
 /// One for each op.
 pub(super) const CALLS: Range<usize> = 3..HOST_WORDS;
+
+/// The one cause of a failure that the host reports.
+pub(super) const INTERRUPTED: u8 = 7;
 
 pub(super) struct Status(Mapping);
 
@@ -62,6 +66,7 @@ impl Status {
             3 => "brought more tokens than max_tokens".into(),
             4 => "was sent more rows than its capacity".into(),
             5 => "has more tokens for one node than node_capacity".into(),
+            INTERRUPTED => "was interrupted in a call".into(),
             _ if culprit == reporter => return Some(cut_off(culprit, lost)),
             _ => return Some(silent(culprit, reporter, lost)),
         };

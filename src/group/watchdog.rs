@@ -73,6 +73,9 @@ fn watch(
     let mut marks = [(0, Instant::now()); CALLS.end];
     while stopped.recv_timeout(grace / 8) == Err(RecvTimeoutError::Timeout) {
         let (status, now) = (status.upgrade()?, Instant::now());
+        if status.get(ABORTED) != 0 {
+            return Some("the call was interrupted".into());
+        }
         for index in CALLS.chain([SET_UP]) {
             let mark = status.get(index);
             if mark != marks[index].0 {

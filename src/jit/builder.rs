@@ -16,6 +16,7 @@ use crate::{
     Error, Result, Target,
     cache::{Description, Disk, Entry, Id, Layer, Maker, Remote, Turn, Wanted},
     compiler::{self, Compiler, worker::Pool},
+    interrupt,
     platform::{Output, Platform},
     sync::locked,
     template::{Bound, Source},
@@ -142,6 +143,7 @@ impl Builder {
     ) -> Result<Built> {
         let (template, target) = (bound.template.name(), platform.target);
         let _span = tracing::debug_span!("build", template, %target).entered();
+        interrupt::check()?;
         let (source, id) = identify(bound, platform)?;
         self.recorder.note(bound, target, None);
         let wanted = Wanted { id: &id, bound, platform, refused };
@@ -155,10 +157,8 @@ impl Builder {
     /// The kernel, if this machine has it. A bundle's needs no search for a compiler.
     pub fn look_up(&self, wanted: &Wanted<'_>) -> Option<(Entry, Origin)> {
         let shipped = self.layers.iter().find_map(|layer| layer.get(wanted));
-        let found = shipped.map(|entry| (entry, Origin::Layer)).or_else(|| {
-            let compiler = self.compiler(wanted.platform).ok();
-            Some((self.disk.get(wanted, compiler.map(|it| &*it.fingerprint))?, Origin::Disk))
-        })?;
+        let found = shipped.map(|entry| (entry, Origin::Layer));
+        let found = found.or_else(|| Some((self.on_disk(wanted)?, Origin::Disk)))?;
         locked(&self.stats).cached += 1;
         tracing::debug!(
             "read {} from the cache: {}",
@@ -166,6 +166,12 @@ impl Builder {
             wanted.bound.describe()
         );
         Some(found)
+    }
+
+    /// The entry of the cache that a job on this machine would use.
+    pub fn on_disk(&self, wanted: &Wanted<'_>) -> Option<Entry> {
+        let compiler = self.compiler(wanted.platform).ok();
+        self.disk.get(wanted, compiler.map(|it| &*it.fingerprint))
     }
 
     /// All that this machine has under an id, from any compiler.
@@ -205,6 +211,7 @@ impl Builder {
 
     /// Compiles a kernel that was found nowhere, or waits for the process that does.
     fn make(&self, wanted: &Wanted<'_>, source: &Source) -> Result<(Entry, Origin)> {
+        interrupt::check()?;
         locked(&self.stats).misses += 1;
         match self.on_miss {
             OnMiss::Compile => {}
@@ -219,7 +226,7 @@ impl Builder {
             _ => Error::Unavailable(format!("{}; {lack}", self.explain(wanted))),
         })?;
         let turn = tracing::debug_span!("wait")
-            .in_scope(|| self.disk.await_turn(wanted.id, || self.look_up(wanted)));
+            .in_scope(|| self.disk.await_turn(wanted.id, || self.look_up(wanted)))?;
         if let Turn::Done(found) = turn {
             return Ok(found);
         }

@@ -9,8 +9,7 @@ use crate::{
     Result,
     cache::Id,
     device::{Backend, Function},
-    parallel,
-    sync::locked,
+    fork, interrupt, parallel,
     template::Bound,
     view::DeviceId,
 };
@@ -63,7 +62,7 @@ impl Kernels {
         if facts.id == DeviceId::Imaginary {
             return Ok(Vec::new());
         }
-        let platform = facts.platform;
+        let (platform, _no_fork) = (facts.platform, fork::hold_off());
         let wanted: Vec<(&Variant, Arc<Slot>)> = variants
             .map(|variant| (variant, self.slots.entry(variant.clone()).or_default().clone()))
             .collect();
@@ -71,7 +70,7 @@ impl Kernels {
         let missing: Vec<_> =
             wanted.iter().filter(|(_, slot)| slot.function.get().is_none()).collect();
         let builds = parallel::map(&missing, parallel::compilers(), |(variant, slot)| {
-            let mut built = locked(&slot.built);
+            let mut built = interrupt::lock(&slot.built)?;
             if built.is_none() && slot.function.get().is_none() {
                 *built = Some(self.builder.build(&variant.bind()?, platform)?);
             }
@@ -81,7 +80,7 @@ impl Kernels {
 
         // On the caller's thread, which is the one that may be capturing a graph.
         let load = |(variant, slot): &(&Variant, Arc<Slot>)| {
-            let mut held = locked(&slot.built);
+            let mut held = interrupt::lock(&slot.built)?;
             if let Some(function) = slot.function.get() {
                 return Ok(*function);
             }
@@ -93,6 +92,7 @@ impl Kernels {
 
     /// The kernels of a user's template, built side by side. It is slow, so keep them.
     pub fn load_each(&self, backend: &dyn Backend, bounds: &[Bound<'_>]) -> Vec<Result<Function>> {
+        let _no_fork = fork::hold_off();
         let build = |bound: &Bound<'_>| self.builder.build(bound, backend.facts().platform);
         let load = |(bound, built): (&Bound<'_>, Result<Built>)| {
             let built = built?;
@@ -111,6 +111,7 @@ impl Kernels {
         let _span = tracing::debug_span!("load", template = bound.template.name()).entered();
         let mut refused = Vec::new();
         loop {
+            interrupt::check()?;
             let Built { entry, origin, .. } = match next.take() {
                 Some(built) => built,
                 None => self.builder.build_except(bound, backend.facts().platform, &refused)?,

@@ -6,11 +6,11 @@ use super::{Kernel, Parameters, call::Call, variant::Loaded};
 use crate::{
     DType, Error, Result, Stream, Tensor,
     device::{Argument, RawTensor},
+    fork, interrupt,
     jit::{
         BUDGET, Occasion,
         tune::{self, Contest},
     },
-    sync::locked,
     template::{ArgumentType, Bound},
 };
 
@@ -38,7 +38,8 @@ impl Kernel {
         grid: GridOf<'_>,
         call: &Call,
     ) -> Result<Arc<Loaded>> {
-        let mut history = locked(&self.tuning);
+        let _no_fork = fork::hold_off();
+        let mut history = interrupt::lock(&self.tuning)?;
         if let Some(loaded) = self.variants.get(&call.key) {
             return Ok(loaded.clone());
         }
@@ -76,6 +77,7 @@ impl Kernel {
             let extents = loaded.as_ref().map_or(Ok([0; 3]), |it| grid(&it.parameters))?;
             entrants.push(Entrant { bound, loaded, extents });
         }
+        interrupt::check()?;
         // Another day may have what is missing today, or something to time.
         let is_final = entrants.iter().all(|it| match &it.loaded {
             Ok(_) => !it.extents.contains(&0),
@@ -173,11 +175,13 @@ impl<'a> Contest for Trials<'a> {
     /// There is no reference to compare with, so it is enough to load and run.
     fn is_right(&mut self, entrant: &Entrant<'a>) -> Result<bool> {
         let Err(why) = self.run(entrant) else { return Ok(true) };
+        interrupt::check()?;
         self.failures.push((entrant.bound.describe(), why));
         Ok(false)
     }
 
     fn microseconds(&mut self, entrant: &Entrant<'a>) -> Result<f64> {
+        interrupt::check()?;
         (0..LAUNCHES).try_fold(f64::INFINITY, |best, _| Ok(best.min(self.run(entrant)?)))
     }
 }

@@ -129,6 +129,20 @@ impl Key {
         given: Argument<'_>,
     ) -> Result<device::Argument> {
         use ArgumentType::{Elements, Fp32, Int32, Int64};
+        if let (
+            Elements { is_const: false, .. },
+            Argument::Tensor(view) | Argument::Peers(_, view),
+        ) = (declared, given)
+        {
+            let repeats = |(&extent, &stride): (&usize, &usize)| extent > 1 && stride == 0;
+            require!(
+                view.is_empty() || !view.shape().iter().zip(view.strides()).any(repeats),
+                name,
+                "is written, so it must not overlap itself, as shape {:?} with strides {:?} does; declare it const if it is only read",
+                view.shape(),
+                view.strides()
+            );
+        }
         Ok(match (declared, given) {
             (Int32, Argument::Int(value)) => {
                 device::Argument::Int32(value.try_into().map_err(|_| {

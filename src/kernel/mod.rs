@@ -82,6 +82,13 @@ impl Kernel {
         self.template.header.arguments.keys().map(String::as_str)
     }
 
+    /// For each argument, whether the kernel may write it.
+    #[doc(hidden)]
+    pub fn writes(&self) -> impl Iterator<Item = bool> {
+        let arguments = self.template.header.arguments.values();
+        arguments.map(|it| matches!(it, ArgumentType::Elements { is_const: false, .. }))
+    }
+
     /// Puts the kernel on `stream`, with as many blocks along three axes as `grid` gives.
     ///
     /// Dtypes and alignment come from the tensors, and other parameters from `settings`, the

@@ -1,113 +1,153 @@
-//! Finds tensors in safetensors files, which are mapped and not read.
+//! Finds the tensors of one layer's MoE block.
 
 use std::{
-    collections::HashMap,
-    fs::File,
-    path::{Component, Path, PathBuf},
+    collections::BTreeMap,
+    path::{Path, PathBuf},
 };
 
-use memmap2::Mmap;
-use safetensors::{Dtype, tensor::Metadata};
+use safetensors::{Dtype, tensor::TensorInfo};
 
-use crate::{DType, Error, Result, error::one_of, text};
+use super::{
+    files::{Files, refuse_adapter},
+    shard::Shard,
+};
+use crate::{DType, Error, Result, error::one_of};
 
-const INDEX: &str = "model.safetensors.index.json";
-/// For the index, and for a file's header.
-const MAX_JSON_BYTES: usize = 100 << 20;
+/// What comes before `layers.` in the name of a language model's tensor.
+const ROOTS: [&str; 5] =
+    ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
 
-struct Shard {
-    path: PathBuf,
-    map: Mmap,
-    /// Where the tensors' bytes start.
-    start: usize,
-    header: Metadata,
-}
-
-impl Shard {
-    fn open(path: PathBuf) -> Result<Self> {
-        let refuse = |why: String| Error::file(&path, why);
-        // SAFETY: the map is only read. As for any loader, the file must not shrink meanwhile.
-        let map = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|error| refuse(error.to_string()))?;
-        let cut_off = || refuse("is cut off inside its header".into());
-        let (length, rest) = map.split_first_chunk().ok_or_else(cut_off)?;
-        let length = usize::try_from(u64::from_le_bytes(*length)).unwrap_or(usize::MAX);
-        if length > MAX_JSON_BYTES {
-            return Err(refuse(
-                "is not a safetensors file; was it fetched without Git LFS?".into(),
-            ));
-        }
-        let header: Metadata = serde_json::from_slice(rest.get(..length).ok_or_else(cut_off)?)
-            .map_err(|error| refuse(format!("has a malformed header: {error}")))?;
-
-        let (start, tensors) = (8 + length, header.tensors());
-        let lost = tensors.iter().filter(|(_, info)| info.data_offsets.1 > map.len() - start);
-        if let Some((name, _)) = lost.min_by_key(|(_, info)| info.data_offsets) {
-            return Err(refuse(format!("is cut off inside the tensor {}", name.escape_debug())));
-        }
-        Ok(Self { path, map, start, header })
-    }
-}
-
-/// The tensors of one layer's MoE block.
 pub(super) struct Checkpoint {
     path: PathBuf,
-    /// What their names start with.
+    /// What the block's names start with.
     prefix: String,
     shards: Vec<Shard>,
+    /// By the rest of its name, the shard of each of the block's tensors.
+    tensors: BTreeMap<String, usize>,
 }
 
 /// A tensor whose type and shape have been checked.
 #[derive(Clone, Copy)]
 pub(super) struct Stored<'a> {
     pub dtype: DType,
-    pub bytes: &'a [u8],
+    shard: &'a Shard,
+    offset: usize,
+}
+
+impl Stored<'_> {
+    /// From the element `first` on.
+    pub fn read(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
+        self.shard.read(self.offset + first * self.dtype.size(), bytes)
+    }
+}
+
+/// A tensor's layer, and the rest of its name.
+fn place_of(name: &str) -> Option<(usize, &str)> {
+    let rest = ROOTS.iter().find_map(|root| name.strip_prefix(root)?.strip_prefix("layers."))?;
+    let (number, rest) = rest.split_once('.')?;
+    Some((number.parse().ok()?, rest))
+}
+
+/// Of the `holders` of a tensor, the one to read it from. transformers takes the last, whatever the
+/// index says, and engines take the one that is `indexed`; so those two must agree.
+fn choose(
+    name: &str,
+    shards: &[Shard],
+    holders: &[usize],
+    indexed: Option<&PathBuf>,
+) -> Result<usize> {
+    let last = holders[holders.len() - 1];
+    let mut rivals = holders
+        .iter()
+        .filter(|&&it| indexed.is_none_or(|file| *file == shards[it].path))
+        .peekable();
+    if let (Some(file), None) = (indexed, rivals.peek()) {
+        return Err(Error::file(
+            file,
+            format!("lacks the tensor {name:?}, which its index puts there"),
+        ));
+    }
+    for rival in rivals.filter(|&&it| it != last).map(|&it| &shards[it]) {
+        if !rival.has_same(name, &shards[last])? {
+            let other = shards[last].path.display();
+            return Err(Error::file(
+                &rival.path,
+                format!(
+                    "has the tensor {name:?}, and {other} has another of that name; remove the stale one"
+                ),
+            ));
+        }
+    }
+    Ok(last)
 }
 
 impl Checkpoint {
-    /// `path` is a file, or a folder with an index or with safetensors files. Only the files that
-    /// hold this layer need to be there.
-    pub fn open(path: &Path, layer: usize) -> Result<Self> {
-        let prefixes = ["model", "model.language_model", "language_model.model"]
-            .map(|root| format!("{root}.layers.{layer}.mlp."));
-        let prefix_of = |name: &str| prefixes.iter().find(|prefix| name.starts_with(*prefix));
-        let shards: Result<Vec<_>> = if !path.is_dir() {
-            Shard::open(path.into()).map(|shard| vec![shard])
-        } else if path.join(INDEX).exists() {
-            let open = |(file, name): (String, String)| {
-                Shard::open(path.join(&file)).map_err(|error| {
-                    Error::file(
+    /// Of the files that an index names, only those that hold this layer's block need be there.
+    pub fn open(path: &Path, named: Option<&str>, layer: usize) -> Result<Self> {
+        refuse_adapter(path, layer)?;
+        let Files { paths, index } = Files::of(path, named)?;
+        let mut survey = Survey { layer, ..Survey::default() };
+        let mut needed = BTreeMap::new();
+        for (name, file) in index.iter().filter(|(name, _)| survey.note(name)) {
+            needed.entry(file).or_insert(name);
+        }
+
+        let (mut shards, mut holders) = (Vec::new(), BTreeMap::<_, Vec<usize>>::new());
+        for file in &paths {
+            let shard = match (Shard::open(file), needed.get(file)) {
+                (Ok(shard), _) => shard,
+                (Err(error), _) if index.is_empty() => return Err(error),
+                (Err(_), None) => continue,
+                (Err(error), Some(name)) => {
+                    let name = name.escape_debug();
+                    return Err(Error::file(
                         path,
-                        format!("cannot give the tensor {}: {error}", name.escape_debug()),
-                    )
-                })
+                        format!("cannot give the tensor {name}: {error}"),
+                    ));
+                }
             };
-            indexed_files(path, |name| prefix_of(name).is_some())?.into_iter().map(open).collect()
-        } else {
-            let listing = path.read_dir().map_err(|error| Error::file(path, error))?;
-            let mut files: Vec<_> = listing.flatten().map(|file| file.path()).collect();
-            files.retain(|file| file.extension().is_some_and(|end| end == "safetensors"));
-            files.sort();
-            files.into_iter().map(Shard::open).collect()
+            let mut names = shard.header.offset_keys();
+            names.retain(|name| survey.note(name));
+            for name in &names {
+                holders.entry(name.clone()).or_default().push(shards.len());
+            }
+            shards.extend(Some(shard).filter(|_| !names.is_empty()));
+        }
+
+        let prefix = survey.prefix().map_err(|problem| Error::file(path, problem))?;
+        let own = |(name, holders): (String, Vec<usize>)| match name.strip_prefix(&prefix) {
+            Some(rest) => {
+                Ok((rest.to_owned(), choose(&name, &shards, &holders, index.get(&name))?))
+            }
+            None => Err(Error::file(
+                path,
+                format!("has layer {layer} twice, as {prefix}* and {name:?}"),
+            )),
         };
-        let shards = shards?;
-        let mut names = shards.iter().flat_map(|shard| shard.header.offset_keys());
-        let prefix = names.find_map(|name| prefix_of(&name)).unwrap_or(&prefixes[0]).clone();
-        Ok(Self { path: path.into(), prefix, shards })
+        let tensors = holders.into_iter().map(own).collect::<Result<_>>()?;
+        Ok(Self { path: path.into(), prefix, shards, tensors })
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        let name = format!("{}{name}", self.prefix);
-        self.shards.iter().any(|shard| shard.header.info(&name).is_some())
+    /// Like every name here, `name` follows the block's prefix.
+    fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
+        let shard = &self.shards[*self.tensors.get(name)?];
+        Some((shard, shard.header.info(&format!("{}{name}", self.prefix))?))
     }
 
-    /// `name` follows the layer's prefix.
+    /// Of the tensors that have any elements.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let is_filled = |name: &&str| self.find(name).is_some_and(|(_, it)| !it.shape.contains(&0));
+        self.tensors.keys().map(String::as_str).filter(is_filled)
+    }
+
+    pub fn refuse(&self, name: &str, problem: &str) -> Error {
+        let path = self.find(name).map_or(&self.path, |(shard, _)| &shard.path);
+        Error::file(path, format!("the tensor {}{} {problem}", self.prefix, name.escape_debug()))
+    }
+
     pub fn get(&self, name: &str, types: &[DType], shape: &[usize]) -> Result<Stored<'_>> {
-        let name = format!("{}{name}", self.prefix);
-        let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(&name)?)));
-        let (shard, info) =
-            found.ok_or_else(|| Error::file(&self.path, format!("lacks the tensor {name}")))?;
-        let refuse = |problem| Error::file(&shard.path, format!("the tensor {name} {problem}"));
+        let lack = || Error::file(&self.path, format!("lacks the tensor {}{name}", self.prefix));
+        let (shard, info) = self.find(name).ok_or_else(lack)?;
         let dtype = match info.dtype {
             Dtype::BF16 => Some(DType::Bf16),
             Dtype::F16 => Some(DType::Fp16),
@@ -116,39 +156,77 @@ impl Checkpoint {
             Dtype::U8 => Some(DType::Uint8),
             _ => None,
         };
-        let dtype = dtype
-            .filter(|dtype| types.contains(dtype))
-            .ok_or_else(|| refuse(format!("must be {}, not {}", one_of(types), info.dtype)))?;
+        let dtype = dtype.filter(|dtype| types.contains(dtype)).ok_or_else(|| {
+            self.refuse(name, &format!("must be {}, not {}", one_of(types), info.dtype))
+        })?;
         if info.shape != shape {
-            return Err(refuse(format!("must have the shape {shape:?}, not {:?}", info.shape)));
+            return Err(
+                self.refuse(name, &format!("must have the shape {shape:?}, not {:?}", info.shape))
+            );
         }
-        let bytes = shard.map[shard.start..].get(info.data_offsets.0..info.data_offsets.1);
-        let bytes = bytes.filter(|it| it.len() == shape.iter().product::<usize>() * dtype.size());
-        Ok(Stored { dtype, bytes: bytes.ok_or_else(|| refuse("has wrong offsets".into()))? })
+        // Parsing the header has checked the offsets against the shape.
+        Ok(Stored { dtype, shard, offset: info.data_offsets.0 })
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.shards.iter().try_for_each(Shard::check_unchanged)
     }
 }
 
-/// The files that hold wanted tensors, each with the name of one.
-fn indexed_files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, String)>> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
+/// What the names of a whole checkpoint say about one layer.
+#[derive(Default)]
+struct Survey {
+    layer: usize,
+    last_layer: Option<usize>,
+    /// Of the first tensor under `mlp.`.
+    prefix: Option<String>,
+    has_experts: bool,
+    is_dense: bool,
+    /// A tensor of experts that has another prefix.
+    elsewhere: Option<String>,
+}
+
+impl Survey {
+    /// Whether the tensor is one of the block's.
+    fn note(&mut self, name: &str) -> bool {
+        let place = place_of(name);
+        self.last_layer = self.last_layer.max(place.map(|(layer, _)| layer));
+        let rest = place.filter(|(layer, _)| *layer == self.layer).map(|(_, rest)| rest);
+        let Some(rest) = rest.and_then(|rest| rest.strip_prefix("mlp.")) else {
+            let is_of_experts = name.contains("expert") || name.contains("moe");
+            if is_of_experts
+                && self.elsewhere.is_none()
+                && name.contains(&format!(".{}.", self.layer))
+                && place.is_none_or(|(layer, _)| layer == self.layer)
+            {
+                self.elsewhere = Some(name.into());
+            }
+            return false;
+        };
+        self.prefix.get_or_insert_with(|| name[..name.len() - rest.len()].into());
+        self.has_experts |= rest.starts_with("experts.");
+        self.is_dense |= rest.starts_with("down_proj.");
+        true
     }
 
-    let path = folder.join(INDEX);
-    let index: Index = serde_json::from_str(&text::read(&path, MAX_JSON_BYTES)?)
-        .map_err(|error| Error::file(&path, format!("is not a valid index: {error}")))?;
-    let wanted = index.weight_map.into_iter().filter(|(name, _)| is_wanted(name));
-    let mut files: Vec<_> = wanted.map(|(name, file)| (file, name)).collect();
-    files.sort();
-    files.dedup_by(|later, earlier| later.0 == earlier.0);
-    let escapes =
-        |file: &str| !Path::new(file).components().all(|it| matches!(it, Component::Normal(_)));
-    match files.iter().find(|(file, _)| escapes(file)) {
-        Some((file, name)) => Err(Error::file(
-            path,
-            format!("puts {name:?} in {file:?}, which is outside its folder"),
-        )),
-        None => Ok(files),
+    /// That of the block, or why the layer has none.
+    fn prefix(self) -> Result<String, String> {
+        let Self { layer, .. } = self;
+        match self {
+            Self { has_experts: true, prefix: Some(prefix), .. } => Ok(prefix),
+            Self { is_dense: true, .. } => {
+                Err(format!("layer {layer} is dense: it has no experts"))
+            }
+            Self { elsewhere: Some(name), .. } => Err(format!(
+                "has experts under names such as {name:?}, which are not supported; they must start with model.layers.{layer}.mlp."
+            )),
+            Self { prefix: Some(prefix), .. } => Ok(prefix),
+            Self { last_layer: Some(last), .. } if last < layer => {
+                Err(format!("has no layer {layer}: its last layer is {last}"))
+            }
+            Self { .. } => Err(format!(
+                "has no tensor of layer {layer} that starts with model.layers.{layer}.mlp."
+            )),
+        }
     }
 }

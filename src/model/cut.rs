@@ -57,12 +57,16 @@ impl<'c> Cut<'c> {
         [self.rows.share.held.len(), self.columns.held.len()]
     }
 
-    fn bytes(&self, dtype: DType) -> Vec<u8> {
+    fn bytes(&self, dtype: DType) -> Result<Vec<u8>> {
         let (Axis { share: rows, step, phase }, Share { own, held }) = (&self.rows, &self.columns);
         let (from, size) = (self.from.dtype, self.from.dtype.size());
         let mut bytes = vec![0; rows.held.len() * held.len() * size];
+        let pitch = step * self.pitch;
+        let span = rows.own.len().checked_sub(1).map_or(0, |last| last * pitch + own.len());
+        let mut stored = vec![0; span * size];
+        self.from.read(rows.own.start * pitch + phase * self.pitch + own.start, &mut stored)?;
         for row in rows.own.clone() {
-            let source = &self.from.bytes[((row * step + phase) * self.pitch + own.start) * size..];
+            let source = &stored[(row - rows.own.start) * pitch * size..];
             let first = (row - rows.held.start) * held.len() + own.start - held.start;
             bytes[first * size..][..own.len() * size].copy_from_slice(&source[..own.len() * size]);
         }
@@ -83,9 +87,9 @@ impl<'c> Cut<'c> {
             for (to, element) in converted.chunks_mut(dtype.size()).zip(bytes.chunks(size)) {
                 dtype.encode(from.decode(element), to);
             }
-            return converted;
+            return Ok(converted);
         }
-        bytes
+        Ok(bytes)
     }
 }
 
@@ -108,33 +112,47 @@ pub(crate) struct Part<'c> {
 }
 
 impl Part<'_> {
-    /// `to` has been checked against it.
-    pub(super) fn write(&self, stream: &Stream, to: TensorView<'_>) -> Result<()> {
-        let upload = |index: usize, bytes: &[u8]| {
-            let rows = Rows::one(to.address + (index * bytes.len()) as u64, bytes.len());
-            // SAFETY: `to` is contiguous memory of this device, and its shape is that of the cuts.
-            unsafe { stream.device().backend().upload(stream.handle(), rows, bytes) }
+    /// The bytes of each cut in turn, read when they are asked for.
+    pub(super) fn read(&self) -> Box<dyn Iterator<Item = Result<Vec<u8>>> + '_> {
+        let doubled = |bytes: Vec<u8>| {
+            let scales = bytes.as_chunks().0.iter().map(|scale| f32::from_le_bytes(*scale));
+            scales.flat_map(|scale| (2.0 * scale).to_le_bytes()).collect()
         };
         match &self.content {
-            Content::Plain(cuts) => {
-                (0..).zip(cuts).try_for_each(|(index, cut)| upload(index, &cut.bytes(self.dtype)))
+            Content::Plain(cuts) => Box::new(cuts.iter().map(|cut| cut.bytes(self.dtype))),
+            Content::Doubled(cuts) => {
+                Box::new(cuts.iter().map(move |cut| cut.bytes(Fp32).map(doubled)))
             }
-            Content::Doubled(cuts) => (0..).zip(cuts).try_for_each(|(index, cut)| {
-                let bytes = cut.bytes(Fp32);
-                let scales = bytes.as_chunks().0.iter().map(|scale| f32::from_le_bytes(*scale));
-                upload(index, &Vec::from_iter(scales.flat_map(|scale| (2.0 * scale).to_le_bytes())))
-            }),
-            Content::Packed(pairs) => {
-                let [codes, scales] =
-                    pairs[0].each_ref().map(|it| Tensor::unfilled(stream, Uint8, &it.sides()));
-                let (codes, scales) = (codes?, scales?);
-                for (index, pair) in pairs.iter().enumerate() {
-                    codes.write_bytes(stream, &pair[0].bytes(Uint8))?;
-                    scales.write_bytes(stream, &pair[1].bytes(Uint8))?;
-                    mxfp4::pack(stream, &codes, &scales, to.select(index)?)?;
-                }
-                stream.synchronize()
+            Content::Packed(pairs) => Box::new(pairs.iter().flatten().map(|cut| cut.bytes(Uint8))),
+        }
+    }
+
+    /// `to` has been checked against it, and `pieces` are those of [`read`](Self::read).
+    pub(super) fn write(
+        &self,
+        stream: &Stream,
+        to: TensorView<'_>,
+        pieces: impl Iterator<Item = Result<Vec<u8>>>,
+    ) -> Result<()> {
+        let Content::Packed(pairs) = &self.content else {
+            return pieces.enumerate().try_for_each(|(index, bytes)| {
+                let bytes = bytes?;
+                let rows = Rows::one(to.address + (index * bytes.len()) as u64, bytes.len());
+                // SAFETY: `to` is contiguous memory of this device, and its shape is that of the cuts.
+                unsafe { stream.device().backend().upload(stream.handle(), rows, &bytes) }
+            });
+        };
+        let [codes, scales] =
+            pairs[0].each_ref().map(|it| Tensor::unfilled(stream, Uint8, &it.sides()));
+        let (codes, scales) = (codes?, scales?);
+        for (index, bytes) in pieces.enumerate() {
+            if index % 2 == 0 {
+                codes.write_bytes(stream, &bytes?)?;
+            } else {
+                scales.write_bytes(stream, &bytes?)?;
+                mxfp4::pack(stream, &codes, &scales, to.select(index / 2)?)?;
             }
         }
+        stream.synchronize()
     }
 }

@@ -1,170 +1,215 @@
-//! What each family of models means by the keys of its config.
+//! The families of models, each as transformers' config class and MoE block have it.
 
-use super::{
-    layer::{Experts, Sizes},
-    quantization::Quantization,
+use crate::moe::Scoring;
+
+/// A setting of the block, and where its value comes from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setting<T> {
+    /// Those that the family's block reads. With none, the value is fixed.
+    pub keys: &'static [&'static str],
+    /// Where the config has none of them.
+    pub default: T,
+}
+
+const fn fixed<T>(value: T) -> Setting<T> {
+    Setting { keys: &[], default: value }
+}
+
+const fn keyed<T>(keys: &'static [&'static str], default: T) -> Setting<T> {
+    Setting { keys, default }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Shared {
+    /// So many of the routed experts' size.
+    Count(Setting<usize>),
+    /// One of so many channels, which a gate of its own scales.
+    Gated(usize),
+}
+
+/// Whether scores have a bias for choosing, and whether experts are chosen within groups.
+pub(super) type Method = (bool, bool);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Family {
+    /// Each `model_type`, without the `_text` that a multimodal model's inner one ends in.
+    pub names: &'static [&'static str],
+    /// Where a size has no default, this is 0.
+    pub hidden: usize,
+    pub intermediate: Setting<usize>,
+    pub experts: usize,
+    pub top_k: Setting<usize>,
+    pub shared: Shared,
+    pub scoring: Setting<Scoring>,
+    pub method: Setting<Method>,
+    pub groups: Setting<usize>,
+    pub top_groups: usize,
+    pub renormalize: Setting<bool>,
+    pub scale: Setting<f32>,
+    /// gpt-oss's block: biases everywhere, a clamped activation, and tensors that hold all experts.
+    pub is_gpt_oss: bool,
+}
+
+const TOP_K: &[&str] = &["num_experts_per_tok"];
+const MOE_SIZE: &[&str] = &["moe_intermediate_size"];
+const MLP_SIZE: &[&str] = &["intermediate_size"];
+const NORM: &[&str] = &["norm_topk_prob"];
+const SCALE: &[&str] = &["routed_scaling_factor"];
+const GROUPS: &[&str] = &["n_group"];
+const SHARED: &[&str] = &["n_shared_experts"];
+
+const MIXTRAL: Family = Family {
+    names: &["minimax", "minimax_m1", "minimax_text_01", "mixtral"],
+    hidden: 4096,
+    intermediate: keyed(MLP_SIZE, 14336),
+    experts: 8,
+    top_k: keyed(TOP_K, 2),
+    shared: Shared::Count(fixed(0)),
+    scoring: fixed(Scoring::Softmax),
+    method: fixed((false, false)),
+    groups: fixed(1),
+    top_groups: 1,
+    renormalize: fixed(true),
+    scale: fixed(1.0),
+    is_gpt_oss: false,
 };
-use crate::{Activation, DType, Result, config::Config, error::one_of, moe::Scoring};
 
-/// How a family routes where its config is silent.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Style {
-    /// Softmax, within groups if `topk_method` says so.
-    DeepSeekV2,
-    /// Sigmoid with a bias, within groups.
-    DeepSeekV3,
-    /// Sigmoid with a bias, and experts of `intermediate_size`.
-    MiniMaxM2,
-    /// Softmax, and experts of `intermediate_size`.
-    Mixtral,
-    /// Softmax.
-    Qwen,
-    /// Top-k and then softmax, with biases and a clamped activation.
-    GptOss,
-}
+const DEEPSEEK_V2: Family = Family {
+    names: &["deepseek_v2"],
+    intermediate: keyed(MOE_SIZE, 1407),
+    experts: 64,
+    top_k: keyed(TOP_K, 0),
+    shared: Shared::Count(keyed(SHARED, 2)),
+    method: keyed(&["topk_method"], (false, false)),
+    groups: keyed(GROUPS, 1),
+    top_groups: 0,
+    renormalize: fixed(false),
+    scale: keyed(SCALE, 1.0),
+    ..MIXTRAL
+};
 
-/// By `model_type`, without the `_text` that a multimodal model's inner one ends in.
-const FAMILIES: [(&str, Style); 22] = [
-    ("deepseek", Style::DeepSeekV2),
-    ("deepseek_v2", Style::DeepSeekV2),
-    ("deepseek_v3", Style::DeepSeekV3),
-    ("deepseek_v32", Style::DeepSeekV3),
-    ("glm4_moe", Style::DeepSeekV3),
-    ("glm4_moe_lite", Style::DeepSeekV3),
-    ("glm4v_moe", Style::DeepSeekV3),
-    ("glm_moe_dsa", Style::DeepSeekV3),
-    ("gpt_oss", Style::GptOss),
-    ("kimi_k2", Style::DeepSeekV3),
-    ("kimi_linear", Style::DeepSeekV3),
-    ("kimi_vl", Style::DeepSeekV3),
-    ("minimax", Style::Mixtral),
-    ("minimax_m1", Style::Mixtral),
-    ("minimax_m2", Style::MiniMaxM2),
-    ("minimax_text_01", Style::Mixtral),
-    ("mixtral", Style::Mixtral),
-    ("qwen2_moe", Style::Qwen),
-    ("qwen3_5_moe", Style::Qwen),
-    ("qwen3_moe", Style::Qwen),
-    ("qwen3_next", Style::Qwen),
-    ("qwen3_vl_moe", Style::Qwen),
+const DEEPSEEK_V3: Family = Family {
+    names: &["deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_vl"],
+    hidden: 7168,
+    intermediate: keyed(MOE_SIZE, 2048),
+    experts: 256,
+    top_k: keyed(TOP_K, 8),
+    shared: Shared::Count(keyed(SHARED, 1)),
+    scoring: fixed(Scoring::Sigmoid),
+    method: fixed((true, true)),
+    groups: keyed(GROUPS, 8),
+    top_groups: 4,
+    renormalize: keyed(NORM, true),
+    scale: keyed(SCALE, 2.5),
+    is_gpt_oss: false,
+};
+
+const GLM: Family = Family {
+    names: &["glm_moe_dsa"],
+    hidden: 6144,
+    groups: keyed(GROUPS, 1),
+    top_groups: 1,
+    ..DEEPSEEK_V3
+};
+
+const QWEN2: Family = Family {
+    names: &["qwen2_moe"],
+    hidden: 2048,
+    intermediate: keyed(MOE_SIZE, 1408),
+    experts: 60,
+    top_k: keyed(TOP_K, 4),
+    shared: Shared::Gated(5632),
+    renormalize: keyed(NORM, false),
+    ..MIXTRAL
+};
+
+pub(super) const FAMILIES: [Family; 15] = [
+    // transformers lacks this one, so it follows the code in its own repository.
+    Family {
+        names: &["deepseek"],
+        experts: 0,
+        shared: Shared::Count(keyed(SHARED, 0)),
+        renormalize: keyed(NORM, false),
+        ..DEEPSEEK_V2
+    },
+    DEEPSEEK_V2,
+    DEEPSEEK_V3,
+    Family {
+        names: &["glm4_moe", "glm4v_moe"],
+        hidden: 4096,
+        intermediate: keyed(MOE_SIZE, 1408),
+        experts: 128,
+        scale: keyed(SCALE, 1.0),
+        ..GLM
+    },
+    Family {
+        names: &["glm4_moe_lite"],
+        hidden: 2048,
+        intermediate: keyed(MOE_SIZE, 1536),
+        experts: 64,
+        top_k: keyed(TOP_K, 4),
+        scale: keyed(SCALE, 1.8),
+        ..GLM
+    },
+    GLM,
+    Family {
+        names: &["gpt_oss"],
+        hidden: 2880,
+        intermediate: keyed(MLP_SIZE, 2880),
+        experts: 128,
+        top_k: keyed(TOP_K, 4),
+        scoring: fixed(Scoring::TopKSoftmax),
+        is_gpt_oss: true,
+        ..MIXTRAL
+    },
+    Family {
+        names: &["kimi_linear"],
+        hidden: 2304,
+        intermediate: keyed(MOE_SIZE, 1024),
+        top_k: keyed(&["num_experts_per_tok", "num_experts_per_token"], 8),
+        shared: Shared::Count(keyed(&["n_shared_experts", "num_shared_experts"], 1)),
+        groups: keyed(&["n_group", "num_expert_group"], 1),
+        renormalize: keyed(&["norm_topk_prob", "moe_renormalize"], true),
+        scale: keyed(SCALE, 2.446),
+        ..GLM
+    },
+    Family {
+        names: &["minimax_m2"],
+        hidden: 3072,
+        intermediate: keyed(MLP_SIZE, 1536),
+        experts: 256,
+        top_k: keyed(TOP_K, 8),
+        scoring: fixed(Scoring::Sigmoid),
+        method: fixed((true, false)),
+        ..MIXTRAL
+    },
+    MIXTRAL,
+    QWEN2,
+    Family {
+        names: &["qwen3_5_moe"],
+        intermediate: keyed(MOE_SIZE, 512),
+        experts: 256,
+        top_k: keyed(TOP_K, 8),
+        shared: Shared::Gated(512),
+        renormalize: fixed(true),
+        ..QWEN2
+    },
+    Family {
+        names: &["qwen3_moe"],
+        intermediate: keyed(MOE_SIZE, 768),
+        experts: 128,
+        top_k: keyed(TOP_K, 8),
+        shared: MIXTRAL.shared,
+        ..QWEN2
+    },
+    Family {
+        names: &["qwen3_next"],
+        intermediate: keyed(MOE_SIZE, 512),
+        experts: 512,
+        top_k: keyed(TOP_K, 10),
+        shared: Shared::Gated(512),
+        renormalize: keyed(NORM, true),
+        ..QWEN2
+    },
+    Family { names: &["qwen3_vl_moe"], shared: MIXTRAL.shared, renormalize: fixed(true), ..QWEN2 },
 ];
-const EXPERTS: [&str; 3] = ["n_routed_experts", "num_experts", "num_local_experts"];
-const TOP_K: [&str; 3] = ["num_experts_per_tok", "num_experts_per_token", "experts_per_token"];
-
-/// The different MoE layers of a model.
-pub(super) fn read(outer: &Config) -> Result<Vec<Sizes>> {
-    let inner = outer.section("text_config")?;
-    let config = inner.as_ref().unwrap_or(outer);
-    let style = style(config, outer)?;
-    let activation = activation(config, style)?;
-    let dtype = half_type(config)?.or(half_type(outer)?).unwrap_or(DType::Bf16);
-    let quantization = Quantization::read(config, outer)?;
-
-    let intermediate = config.count(match style {
-        Style::Mixtral | Style::MiniMaxM2 | Style::GptOss => &["intermediate_size"],
-        _ => &["moe_intermediate_size"],
-    })?;
-    let shared = match config.optional_count(&["n_shared_experts", "num_shared_experts"])? {
-        Some(count) => count * intermediate,
-        None => {
-            // MiniMax gives a list of one.
-            let sizes = ["shared_expert_intermediate_size", "shared_intermediate_size"];
-            config.counts(&sizes, 0..=1 << 30)?.into_iter().max().unwrap_or(0)
-        }
-    };
-    let (scoring, biased, groups) = routing(config, style)?;
-    let (hidden, experts) = (config.count(&["hidden_size"])?, config.count(&EXPERTS)?);
-    let top_k = config.count(&TOP_K)?;
-
-    if quantization.is_mxfp4() && dtype != DType::Bf16 {
-        return Err(
-            config.refuse_whole(format!("has MXFP4 weights, which need bfloat16, not {dtype}"))
-        );
-    }
-    let usually_renormalizes = !matches!(style, Style::DeepSeekV2 | Style::Qwen);
-    let renormalize = config.flag("norm_topk_prob")?.or(config.flag("moe_renormalize")?);
-    let scale = config.positive("routed_scaling_factor")?.unwrap_or(1.0);
-
-    let layer = |(routed, shared_scaling)| Sizes {
-        hidden,
-        dtype,
-        experts,
-        routed: Experts { intermediate, scaling: routed },
-        shared: (shared > 0).then_some(Experts { intermediate: shared, scaling: shared_scaling }),
-        activation,
-        has_biases: style == Style::GptOss,
-        renormalize: renormalize.unwrap_or(usually_renormalizes),
-        scale,
-        top_k,
-        scoring,
-        biased,
-        groups,
-    };
-    Ok(quantization.scalings().into_iter().map(layer).collect())
-}
-
-fn style(config: &Config, outer: &Config) -> Result<Style> {
-    let named = if config.word(&["model_type"])?.is_some() { config } else { outer };
-    let family = named.word(&["model_type"])?;
-    let family = family.ok_or_else(|| config.refuse("model_type", "is missing"))?;
-    let stem = family.strip_suffix("_text").unwrap_or(&family);
-    let known = FAMILIES.iter().find(|(name, _)| *name == stem);
-    let problem = match (known, config.optional_count(&EXPERTS)?) {
-        (Some((_, style)), None | Some(1..)) => return Ok(*style),
-        (None, None) if !config.mentions("expert") => "is a dense model: it has no experts".into(),
-        (_, Some(0)) => "is a dense model: it has no experts".into(),
-        _ => format!("is not supported; it must be {}", one_of(FAMILIES.map(|(name, _)| name))),
-    };
-    Err(named.refuse("model_type", format!("{family:?} {problem}")))
-}
-
-fn activation(config: &Config, style: Style) -> Result<Activation> {
-    let limit = config.positive("swiglu_limit")?;
-    if style == Style::GptOss {
-        let alpha = config.positive("swiglu_alpha")?.unwrap_or(1.702);
-        return Ok(Activation::ClampedSilu { alpha, limit: limit.unwrap_or(7.0) });
-    }
-    if limit.is_some() {
-        return Err(config.refuse("swiglu_limit", "is supported only in gpt-oss"));
-    }
-    let names = [
-        ("silu", Activation::Silu),
-        ("swish", Activation::Silu),
-        ("gelu", Activation::Gelu),
-        ("gelu_pytorch_tanh", Activation::GeluTanh),
-    ];
-    Ok(config.choice(&["hidden_act"], &names)?.unwrap_or_default())
-}
-
-/// The scoring, whether it is biased, and the groups with how many of them are kept.
-fn routing(config: &Config, style: Style) -> Result<(Scoring, bool, (usize, usize))> {
-    if style == Style::GptOss {
-        return Ok((Scoring::TopKSoftmax, false, (1, 1)));
-    }
-    let is_sigmoid = matches!(style, Style::DeepSeekV3 | Style::MiniMaxM2);
-    let scorings = [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid)];
-    let scoring = (config.choice(&["scoring_func", "moe_router_activation_func"], &scorings)?)
-        .unwrap_or(if is_sigmoid { Scoring::Sigmoid } else { Scoring::Softmax });
-
-    let methods = [
-        ("greedy", (false, false)),
-        ("group_limited_greedy", (false, true)),
-        ("noaux_tc", (true, true)),
-    ];
-    let (biased, is_grouped) = (config.choice(&["topk_method"], &methods)?)
-        .unwrap_or((is_sigmoid, style == Style::DeepSeekV3));
-    let biased = config.flag("use_routing_bias")?.unwrap_or(biased);
-    let groups = config.optional_count(&["n_group", "num_expert_group"])?.filter(|_| is_grouped);
-    let groups = match groups {
-        Some(groups @ 2..) => (groups, config.count(&["topk_group"])?),
-        _ => (1, 1),
-    };
-    Ok((scoring, biased, groups))
-}
-
-fn half_type(config: &Config) -> Result<Option<DType>> {
-    config.optional(&["dtype", "torch_dtype"], "bfloat16 or float16", |value| {
-        let dtype = value.as_str()?.trim().parse().ok();
-        dtype.filter(|dtype| matches!(dtype, DType::Bf16 | DType::Fp16))
-    })
-}

@@ -74,7 +74,7 @@ impl Experts {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sizes {
     pub hidden: usize,
-    /// Of the tokens and the gate.
+    /// Of the tokens.
     pub dtype: DType,
     pub experts: usize,
     pub routed: Experts,
@@ -109,7 +109,10 @@ impl Sizes {
     /// The different layers that the ranks hold, or what does not divide.
     pub fn shards(&self, ep: usize, tp: usize) -> Result<Vec<Self>, String> {
         if !self.experts.is_multiple_of(ep) {
-            return Err(format!("has {} experts, which do not divide by ep {ep}", self.experts));
+            return Err(format!(
+                "has {} experts, which do not divide by ep {ep}; uneven shares are not supported",
+                self.experts
+            ));
         }
         let mut shards = Vec::new();
         for rank in 0..tp {
@@ -135,11 +138,14 @@ impl Sizes {
         let memory = Imaginary::default();
         let logits = |dtype| memory.tensor(dtype, &[tokens, self.experts]);
         let slots = |dtype| memory.tensor(dtype, &[tokens, self.top_k]);
-        let [x, gate] =
-            [tokens, self.experts].map(|rows| memory.tensor(self.dtype, &[rows, self.hidden]));
-        let product = Gemm::new(x?, gate?, logits(DType::Fp32)?);
+        let x = memory.tensor(self.dtype, &[tokens, self.hidden])?;
         let bias = memory.tensor(DType::Fp32, &[self.experts])?;
-        if self.has_biases { product.bias(bias) } else { product }.plan(work)?;
+        // No config says whether its checkpoint keeps the gate in fp32.
+        for dtype in [self.dtype, DType::Fp32] {
+            let gate = memory.tensor(dtype, &[self.experts, self.hidden])?;
+            let product = Gemm::new(x, gate, logits(DType::Fp32)?);
+            if self.has_biases { product.bias(bias) } else { product }.plan(work)?;
+        }
         let router = self.router(Some(bias));
         [DType::Fp32, self.dtype].into_iter().try_for_each(|dtype| {
             router.plan(work, logits(dtype)?, slots(DType::Int32)?, slots(DType::Fp32)?)

@@ -1,6 +1,6 @@
 //! Finds one rank's share of a layer in a checkpoint.
 
-use std::{ops::Range, path::Path};
+use std::{collections::HashSet, ops::Range, path::Path};
 
 use super::{
     Model,
@@ -29,6 +29,8 @@ struct Reader<'c> {
     tp: (usize, usize),
     has_own_tokens: bool,
     parts: Vec<Part<'c>>,
+    /// The names of the tensors that this rank or another one uses.
+    used: HashSet<String>,
 }
 
 impl<'c> Reader<'c> {
@@ -42,8 +44,11 @@ impl<'c> Reader<'c> {
         self.parts.push(Part { name: name.into(), dtype, shape: shape.into(), content });
     }
 
+    /// It becomes `dtype`, unless it is fp32: rounding a gate would change the choice of experts.
     fn whole(&mut self, name: &str, stored: &str, dtype: DType, shape: &[usize]) -> Result<()> {
         let (from, count) = (self.checkpoint.get(stored, &FLOATS, shape)?, shape.iter().product());
+        let dtype = if from.dtype == Fp32 { Fp32 } else { dtype };
+        self.used.insert(stored.into());
         let cut = Cut::new(from, count, Axis::whole(0..1), Axis::whole(0..count));
         self.add(name, dtype, shape, Content::Plain(vec![cut]));
         Ok(())
@@ -72,6 +77,7 @@ impl<'c> Reader<'c> {
                     (Axis { share: share.clone(), step: 2, phase: index }, Axis::whole(0..k).share)
                 }
             };
+            self.used.extend(["blocks", "scales", "bias"].map(|end| format!("{stem}_{end}")));
             let blocks = k.div_ceil(mxfp4::BLOCK);
             let get = |end, types: &[DType], shape: &[usize]| {
                 self.checkpoint.get(&format!("{stem}_{end}"), types, shape)
@@ -112,8 +118,12 @@ impl<'c> Reader<'c> {
         if biased {
             self.whole("router.bias", "gate.e_score_correction_bias", Fp32, &[all])?;
         }
-        let stems: Vec<_> =
-            self.experts.clone().map(|expert| format!("experts.{expert}")).collect();
+        let stem = |expert| format!("experts.{expert}");
+        (0..all).for_each(|expert| self.note_used(&stem(expert), routed));
+        shared.inspect(|shared| self.note_used("shared_experts", *shared));
+        // Qwen saves it even for a shared expert of no channels. Any other has been refused.
+        self.used.extend(shared.is_none().then(|| "shared_expert_gate.weight".into()));
+        let stems = Vec::from_iter(self.experts.clone().map(stem));
         self.mlp("experts", (routed, self.share(routed)?), &stems, &[stems.len()])?;
         // Where the ranks' results are summed, the shared experts go with the first routed ones.
         let Some(shared) = shared.filter(|_| self.has_own_tokens || self.experts.start == 0) else {
@@ -122,6 +132,14 @@ impl<'c> Reader<'c> {
         let whole = Axis::whole(0..shared.intermediate).share;
         let share = if self.has_own_tokens { whole } else { self.share(shared)? };
         self.mlp("shared", (shared, share), &["shared_experts".into()], &[])
+    }
+
+    fn note_used(&mut self, stem: &str, part: Experts) {
+        let ends = &["weight", "weight_scale_inv"][..1 + usize::from(part.is_fp8())];
+        for end in ends {
+            self.used
+                .extend(PROJECTIONS.map(|projection| format!("{stem}.{projection}_proj.{end}")));
+        }
     }
 
     fn mlp(
@@ -191,17 +209,24 @@ pub(super) struct Held {
 }
 
 impl Model {
-    /// Checks the whole layer, asks `place` for each part's memory, and only then copies.
+    /// Checks the whole layer, asks `place` for each part's memory, and only then copies. Where
+    /// that memory `is_in_use`, the whole share is read first, so that a failure leaves it alone.
     pub(super) fn fill<'v>(
         &self,
         stream: &Stream,
         path: &Path,
         [layer, rank]: [usize; 2],
+        is_in_use: bool,
         place: impl FnOnce(Held, &[Part<'_>]) -> Result<Vec<TensorView<'v>>>,
     ) -> Result<Held> {
         let ranks = self.ep * self.tp;
         require!(rank < ranks, "rank", "must be under ep x tp, which is {ranks}, not {rank}");
-        let checkpoint = Checkpoint::open(path, layer)?;
+        if let Some(conflict) = &self.description.conflict {
+            return Err(conflict.clone());
+        }
+        let named =
+            self.config.optional(&["transformers_weights"], "a file's name", |it| it.as_str())?;
+        let checkpoint = Checkpoint::open(path, named, layer)?;
         let sizes = self.stored_sizes(&checkpoint)?;
         let count = sizes.experts / self.ep;
         let first_expert = rank / self.tp * count;
@@ -213,8 +238,14 @@ impl Model {
             tp: (rank % self.tp, self.tp),
             has_own_tokens: self.has_own_tokens,
             parts: Vec::new(),
+            used: HashSet::new(),
         };
         if sizes.has_biases { reader.interleaved() } else { reader.separate() }?;
+        if let Some(name) = checkpoint.names().find(|name| !reader.used.contains(*name)) {
+            return Err(
+                checkpoint.refuse(name, "has no place in the block that the config describes")
+            );
+        }
 
         let held =
             Held { sizes, first_expert, intermediate: reader.share(sizes.routed)?.held.len() };
@@ -228,30 +259,80 @@ impl Model {
                 "must be contiguous {dtype} of the shape {shape:?}, on the stream's device"
             );
         }
-        reader.parts.iter().zip(views).try_for_each(|(part, view)| part.write(stream, view))?;
+        let mut placed = reader.parts.iter().zip(views);
+        if is_in_use {
+            let staged = reader.parts.iter().map(|part| part.read().collect::<Result<Vec<_>>>());
+            let staged = staged.collect::<Result<Vec<_>>>()?;
+            checkpoint.check_unchanged()?;
+            for ((part, view), pieces) in placed.zip(staged) {
+                part.write(stream, view, pieces.into_iter().map(Ok))?;
+            }
+        } else {
+            placed.try_for_each(|(part, view)| part.write(stream, view, part.read()))?;
+            checkpoint.check_unchanged()?;
+        }
         Ok(held)
     }
 
-    /// Of the model's kinds of layer, the one that the checkpoint has here.
+    /// The config's layer, with each kind of expert in the format that the checkpoint has here.
     fn stored_sizes(&self, checkpoint: &Checkpoint) -> Result<Sizes> {
-        let is_stored = |part: Experts, stem: &str| {
-            part.is_fp8() == checkpoint.has(&format!("{stem}.down_proj.weight_scale_inv"))
+        let layers = &self.description.layers;
+        let named = |start: &str, end: &str| {
+            checkpoint.names().find(|name| name.starts_with(start) && name.ends_with(end))
         };
-        let fits = |sizes: &&Sizes| {
-            is_stored(sizes.routed, "experts.0")
-                && sizes.shared.is_none_or(|shared| is_stored(shared, "shared_experts"))
+        let refuse_any = |start, end, problem| match named(start, end) {
+            Some(name) => Err(checkpoint.refuse(name, problem)),
+            None => Ok(()),
         };
-        let sizes = *self.layers.iter().find(fits).unwrap_or(&self.layers[0]);
-        let is_known = match sizes.routed.scaling {
-            Scaling::Mxfp4 => sizes.has_biases,
-            Scaling::Block | Scaling::None => !sizes.has_biases,
-            Scaling::Tensor | Scaling::Row | Scaling::RowBlock => false,
-        };
-        if !is_known || checkpoint.has("shared_expert_gate.weight") {
-            return Err(self.config.refuse_whole(
-                "describes weights that cannot be loaded; those of gpt-oss can in MXFP4, and those of DeepSeek and Qwen3 in 16 bits or block-scaled FP8, unless their shared experts have a gate",
-            ));
+        let mut sizes = layers[0];
+        if sizes.has_biases {
+            refuse_any(
+                "experts.",
+                "_proj",
+                "is not in MXFP4, the one format of gpt-oss that is supported",
+            )?;
+            return match sizes.routed.scaling {
+                Scaling::Mxfp4 => Ok(sizes),
+                _ => Err(self
+                    .config
+                    .refuse_whole("must have the quant_method mxfp4 for gpt-oss to be loaded")),
+            };
         }
+        refuse_any(
+            "experts.",
+            "_proj",
+            "stacks all experts, which is not supported; they must be stored one by one",
+        )?;
+        refuse_any(
+            "shared_expert.",
+            "",
+            "is of a shared expert with a gate of its own, which is not supported",
+        )?;
+        refuse_any(
+            "",
+            ".weight_scale",
+            "is a kind of scale that is not supported; FP8 weights need a weight_scale_inv for each 128x128 block",
+        )?;
+        if sizes.routed.scaling == Scaling::Mxfp4 && named("experts.", "_proj.weight").is_none() {
+            return Err(self
+                .config
+                .refuse_whole("has MXFP4 weights, which can be loaded only for gpt-oss"));
+        }
+
+        let has_blocks = layers.iter().any(|layer| layer.routed.scaling == Scaling::Block);
+        let stored = |part: Experts, stem| match named(stem, ".weight_scale_inv") {
+            None => Ok(Experts { scaling: Scaling::None, ..part }),
+            Some(_) if has_blocks => Ok(Experts { scaling: Scaling::Block, ..part }),
+            Some(name) => Err(checkpoint.refuse(
+                name,
+                "needs a config with FP8 in 128x128 blocks, the one kind that can be loaded",
+            )),
+        };
+        sizes.routed = stored(sizes.routed, "experts.")?;
+        // A family's default alone does not call for tensors.
+        let has_shared = self.description.states_shared || named("shared_experts.", "").is_some();
+        let shared = sizes.shared.filter(|_| has_shared);
+        sizes.shared = shared.map(|shared| stored(shared, "shared_experts.")).transpose()?;
         Ok(sizes)
     }
 }

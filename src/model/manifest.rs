@@ -1,6 +1,9 @@
 //! A TOML file that lists models, products and single variants. docs/prewarm.md gives the format.
 
-use std::path::Path;
+use std::{
+    collections::{HashMap, hash_map},
+    path::{Path, PathBuf},
+};
 
 use serde_json::Value as Json;
 
@@ -21,6 +24,8 @@ use crate::{
 const FORMAT: usize = 1;
 /// Over an hour of compiling on one core.
 pub(crate) const MAX_VARIANTS: usize = 20_000;
+/// Counting each time that one is named again, as the ranks of a recorded job may.
+const MAX_MENTIONS: usize = 20 * MAX_VARIANTS;
 const DEFAULT_MAX_TOKENS: usize = 8192;
 
 /// What a command line says. It wins over what a manifest does.
@@ -37,7 +42,12 @@ pub(crate) struct Options {
 /// Variants to build, each once, in the order in which they were named.
 #[derive(Default)]
 pub(crate) struct List {
-    variants: indexmap::IndexMap<(Target, String, String), Bound<'static>>,
+    variants: indexmap::IndexMap<(Target, usize, String), Bound<'static>>,
+    /// The address of each template that has been met, with the index of its text or path.
+    templates: HashMap<usize, usize>,
+    homes: indexmap::IndexSet<String>,
+    files: HashMap<PathBuf, &'static Template>,
+    mentions: usize,
     /// The autotuner's, to be stored with them.
     pub choices: Vec<Entry>,
 }
@@ -48,11 +58,21 @@ impl List {
     }
 
     fn add(&mut self, from: &Config, target: Target, bound: Bound<'static>) -> Result<()> {
-        let template = match &bound.template.home {
-            Home::Text(text) => blake3::hash(text.as_bytes()).to_string(),
-            _ => bound.template.path(),
-        };
+        let address = std::ptr::from_ref(bound.template).addr();
+        let template = *self.templates.entry(address).or_insert_with(|| {
+            let home = match &bound.template.home {
+                Home::Text(text) => text.clone(),
+                _ => bound.template.path(),
+            };
+            self.homes.insert_full(home).0
+        });
         self.variants.insert((target, template, bound.describe()), bound);
+        self.mentions += 1;
+        if self.mentions > MAX_MENTIONS {
+            return Err(from.refuse_whole(format!(
+                "passes the limit of {MAX_MENTIONS} variants, counting repeats"
+            )));
+        }
         if self.variants.len() > MAX_VARIANTS { Err(too_many(from)) } else { Ok(()) }
     }
 
@@ -110,16 +130,17 @@ impl List {
             ));
         }
 
+        let defaults = Options::read(&top)?;
         for table in &models {
             table.only(&["config", "ep", "tp", "node_size", "target", "max_tokens"])?;
             let model = match table.get("config") {
                 Some(Json::String(file)) => Model::open(folder.join(file))?,
-                _ => Model::read(table.required_section("config")?)?,
+                _ => Model::read(table.required_section("config")?, None)?,
             };
-            self.add_model(&model, &given.over(table, &top)?)?;
+            self.add_model(&model, &given.over(table, &defaults)?)?;
         }
         for table in &gemms {
-            let (product, options) = (Product::read(table)?, given.over(table, &top)?);
+            let (product, options) = (Product::read(table)?, given.over(table, &defaults)?);
             for target in options.targets() {
                 let plan = |work: &mut Work| {
                     work.is_batch_invariant = options.is_batch_invariant;
@@ -131,14 +152,14 @@ impl List {
             }
         }
         for table in &collectives {
-            self.add_collectives(table, &given.over(table, &top)?)?;
+            self.add_collectives(table, &given.over(table, &defaults)?)?;
         }
         for table in &kernels {
             table.only(&["template", "file", "source", "parameters", "target", "chosen_for"])?;
             // Its parameters may suit only the targets that it names, so no others replace them.
             let mut targets = targets(table)?;
             if targets.is_empty() {
-                targets = given.over(table, &top)?.targets();
+                targets = given.over(table, &defaults)?.targets();
             } else if !given.targets.is_empty() {
                 targets.retain(|target| given.targets.contains(target));
             }
@@ -191,7 +212,13 @@ impl List {
             })?,
             (None, Some(""), None) => return Err(table.refuse("file", "is empty")),
             // The command builds what it has listed, and ends.
-            (None, Some(file), None) => Box::leak(Box::new(Template::open(&folder.join(file))?)),
+            (None, Some(file), None) => match self.files.entry(folder.join(file)) {
+                hash_map::Entry::Occupied(opened) => *opened.get(),
+                hash_map::Entry::Vacant(place) => {
+                    let template = Template::open(place.key())?;
+                    *place.insert(Box::leak(Box::new(template)))
+                }
+            },
             (None, None, Some(text)) => {
                 Box::leak(Box::new(Template::of_text(text).map_err(refuse)?))
             }
@@ -200,36 +227,29 @@ impl List {
         let occasion = table.section("chosen_for")?.as_ref().map(occasion).transpose()?;
 
         // A parameter with a list of values multiplies the variants.
-        let mut combinations: Vec<Vec<(String, Value)>> = vec![Vec::new()];
-        if let Some(parameters) = table.section("parameters")? {
+        let (parameters, mut lists, mut count) = (table.section("parameters")?, Vec::new(), 1);
+        if let Some(parameters) = &parameters {
             for name in parameters.keys() {
                 let read = |value: &Json| serde_json::from_value::<Value>(value.clone()).ok();
                 let values =
                     parameters.list(&[name], "a whole number, true, false or a word", read)?;
-                if values.is_empty() {
-                    return Err(parameters.refuse(name, "has no value"));
+                count *= values.len();
+                match count {
+                    0 => return Err(parameters.refuse(name, "has no value")),
+                    1..=MAX_VARIANTS => lists.push((name, values)),
+                    _ => return Err(too_many(table)),
                 }
-                if combinations.len() * values.len() > MAX_VARIANTS {
-                    return Err(too_many(table));
-                }
-                let extended = |start: Vec<(String, Value)>| {
-                    values
-                        .iter()
-                        .map(move |value| [&start[..], &[(name.into(), value.clone())]].concat())
-                };
-                combinations = combinations.into_iter().flat_map(extended).collect();
             }
         }
-        for settings in &combinations {
-            let bound = template.bind(settings).map_err(refuse)?;
+        for index in 0..count {
+            let settings = combination(&lists, index);
+            let bound = template.bind(&settings).map_err(refuse)?;
             let autotune = template.header.autotune.as_ref();
             let candidates = autotune.map(|it| it.candidates(&bound)).unwrap_or_default();
             let is_open =
-                autotune.is_some_and(|it| it.is_left_open_by(settings.iter().map(|it| &*it.0)));
+                autotune.is_some_and(|it| it.is_left_open_by(settings.iter().map(|it| it.0)));
             if occasion.is_some()
-                && (is_open
-                    || combinations.len() > 1
-                    || candidates.iter().all(|it| it.values != bound.values))
+                && (is_open || count > 1 || candidates.iter().all(|it| it.values != bound.values))
             {
                 let rule =
                     "needs parameters that are one configuration of the template's [autotune]";
@@ -246,6 +266,18 @@ impl List {
         }
         Ok(())
     }
+}
+
+/// The last list changes fastest.
+fn combination<'a>(lists: &[(&'a str, Vec<Value>)], mut index: usize) -> Vec<(&'a str, Value)> {
+    let pick = |(name, values): &(&'a str, Vec<Value>)| {
+        let value = values[index % values.len()].clone();
+        index /= values.len();
+        (*name, value)
+    };
+    let mut settings = Vec::from_iter(lists.iter().rev().map(pick));
+    settings.reverse();
+    settings
 }
 
 fn occasion(table: &Config) -> Result<Occasion> {
@@ -266,23 +298,33 @@ fn first_of<T: Clone, const N: usize>(lists: [&[T]; N]) -> Vec<T> {
 }
 
 fn targets(table: &Config) -> Result<Vec<Target>> {
-    table.list(&["target"], &one_of(Target::ALL), |name| name.as_str()?.trim().parse().ok())
+    let named =
+        table.list(&["target"], &one_of(Target::ALL), |name| name.as_str()?.trim().parse().ok())?;
+    Ok(indexmap::IndexSet::<Target>::from_iter(named).into_iter().collect())
 }
 
 impl Options {
-    /// These, with what they leave open taken from `table`, or else from the `top` of its file.
-    fn over(&self, table: &Config, top: &Config) -> Result<Self> {
-        let ranks = |key| table.counts(&[key], 1..=MAX_RANKS);
-        let tokens = |table: &Config| table.count_in(&["max_tokens"], 1..=MAX_TOKENS);
-        let node_size = |table: &Config| table.count_in(&["node_size"], 1..=sharing::MAX_RANKS);
+    fn read(table: &Config) -> Result<Self> {
         Ok(Self {
-            targets: first_of([&self.targets, &targets(table)?, &targets(top)?]),
-            max_tokens: self.max_tokens.or(tokens(table)?).or(tokens(top)?),
-            ep: first_of([&self.ep, &ranks("ep")?]),
-            tp: first_of([&self.tp, &ranks("tp")?]),
-            node_size: self.node_size.or(node_size(table)?).or(node_size(top)?),
-            is_batch_invariant: self.is_batch_invariant
-                || top.flag("batch_invariant")? == Some(true),
+            targets: targets(table)?,
+            max_tokens: table.count_in(&["max_tokens"], 1..=MAX_TOKENS)?,
+            ep: table.counts(&["ep"], 1..=MAX_RANKS)?,
+            tp: table.counts(&["tp"], 1..=MAX_RANKS)?,
+            node_size: table.count_in(&["node_size"], 1..=sharing::MAX_RANKS)?,
+            is_batch_invariant: table.flag("batch_invariant")? == Some(true),
+        })
+    }
+
+    /// These, with what they leave open taken from `table`, or else from the `top` of its file.
+    fn over(&self, table: &Config, top: &Self) -> Result<Self> {
+        let own = Self::read(table)?;
+        Ok(Self {
+            targets: first_of([&self.targets, &own.targets, &top.targets]),
+            max_tokens: self.max_tokens.or(own.max_tokens).or(top.max_tokens),
+            ep: first_of([&self.ep, &own.ep]),
+            tp: first_of([&self.tp, &own.tp]),
+            node_size: self.node_size.or(own.node_size).or(top.node_size),
+            is_batch_invariant: self.is_batch_invariant || top.is_batch_invariant,
         })
     }
 

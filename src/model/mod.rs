@@ -3,7 +3,9 @@
 
 mod checkpoint;
 mod cut;
+mod description;
 mod family;
+mod files;
 mod imaginary;
 mod layer;
 mod load;
@@ -12,13 +14,15 @@ pub(crate) mod manifest;
 #[cfg(feature = "cli")]
 mod product;
 mod quantization;
+mod shard;
+mod spared;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 use std::path::Path;
 
-use self::layer::Sizes;
+use self::description::Description;
 pub use self::weights::Weights;
 use crate::{
     Device, Error, Result, Target,
@@ -47,8 +51,7 @@ pub(crate) const MAX_RANKS: usize = 1024;
 pub struct Model {
     /// For messages.
     config: Config,
-    /// Layers differ where a checkpoint leaves some unquantised.
-    layers: Vec<Sizes>,
+    description: Description,
     ep: usize,
     tp: usize,
     /// For listing the kernels between ranks.
@@ -58,15 +61,17 @@ pub struct Model {
 }
 
 impl Model {
-    /// Reads the file, or the folder that holds it. A dense model, or one whose family or
-    /// quantisation is not known, is an error that names it.
+    /// Reads the file, or the folder that holds it, and any `hf_quant_config.json` beside it. A dense
+    /// model, or one whose family or quantisation is not known, is an error that names it.
     pub fn open(config: impl AsRef<Path>) -> Result<Self> {
-        Self::read(Config::open_json(config.as_ref())?)
+        let config = Config::open_json(config.as_ref())?;
+        let quantization_file = config.beside(quantization::MODELOPT_FILE)?;
+        Self::read(config, quantization_file.as_ref())
     }
 
-    fn read(config: Config) -> Result<Self> {
+    fn read(config: Config, quantization_file: Option<&Config>) -> Result<Self> {
         Ok(Self {
-            layers: family::read(&config)?,
+            description: Description::read(&config, quantization_file)?,
             config,
             ep: 1,
             tp: 1,
@@ -86,7 +91,7 @@ impl Model {
                 "must be 1 to {MAX_RANKS}, not {ranks}"
             );
         }
-        for layer in &self.layers {
+        for layer in &self.description.layers {
             layer.shards(ep, tp).map_err(|problem| self.config.refuse_whole(problem))?;
         }
         Ok(Self { ep, tp, ..self.clone() })
@@ -136,7 +141,7 @@ impl Model {
         let received = (max_tokens * self.ep).min(MAX_TOKENS);
         let plan = |work: &mut Work| {
             work.is_batch_invariant = self.is_batch_invariant;
-            for layer in &self.layers {
+            for layer in &self.description.layers {
                 layer.plan_routing(work, max_tokens)?;
                 if let Some(topology) = self.topology_of(self.ep * self.tp) {
                     layer.plan_exchange(work, (topology, self.tp), max_tokens)?;
@@ -155,7 +160,7 @@ impl Model {
             self.config.refuse_whole(format!("describes a layer that cannot run: {error}"))
         })?;
         if let Some(topology) = self.topology_of(self.tp) {
-            let dtypes = [self.layers[0].dtype];
+            let dtypes = [self.description.layers[0].dtype];
             variants.extend(algorithm::variants(topology, &dtypes, Accumulation::Fp32, false));
         }
         Ok(variants)

@@ -1,14 +1,16 @@
-//! Reads a `quantization_config`.
+//! Reads a `quantization_config`, or ModelOpt's `hf_quant_config.json`.
 
 use serde_json::Value;
 
+use super::spared::{Matching, Spared};
 use crate::{Result, config::Config, ops::Scaling};
 
+pub(super) const MODELOPT_FILE: &str = "hf_quant_config.json";
+
 pub(super) struct Quantization {
-    /// What one scale of the weights covers.
-    scaling: Scaling,
-    /// Modules that stay in 16 bits, as names or patterns.
-    spared: Vec<String>,
+    /// What one scale of the weights covers. There are two where the config leaves it open.
+    scalings: Vec<Scaling>,
+    spared: Spared,
 }
 
 #[derive(Clone, Copy)]
@@ -20,63 +22,103 @@ enum Method {
     ModelOpt,
 }
 
+const METHODS: [(&str, Method); 5] = [
+    ("fp8", Method::Fp8),
+    ("fbgemm_fp8", Method::Fbgemm),
+    ("compressed-tensors", Method::CompressedTensors),
+    ("mxfp4", Method::Mxfp4),
+    ("modelopt", Method::ModelOpt),
+];
+
 impl Quantization {
-    pub fn read(config: &Config, outer: &Config) -> Result<Self> {
-        const KEY: &str = "quantization_config";
-        let Some(format) = config.section(KEY)?.or(outer.section(KEY)?) else {
-            return Ok(Self { scaling: Scaling::None, spared: Vec::new() });
-        };
-        let methods = [
-            ("fp8", Method::Fp8),
-            ("fbgemm_fp8", Method::Fbgemm),
-            ("compressed-tensors", Method::CompressedTensors),
-            ("mxfp4", Method::Mxfp4),
-            ("modelopt", Method::ModelOpt),
-        ];
-        let scaling = match format.required_choice("quant_method", &methods)? {
-            Method::Fp8 => {
-                format.choice(&["fmt"], &[("e4m3", ()), ("e4m3fn", ()), ("float8_e4m3fn", ())])?;
-                blocks(&format, "weight_block_size")?.unwrap_or(Scaling::Tensor)
+    /// `file` is [`MODELOPT_FILE`], which counts where the config does not name another method.
+    pub fn read(config: &Config, outer: &Config, file: Option<&Config>) -> Result<Self> {
+        let section = |key| Ok::<_, crate::Error>(config.section(key)?.or(outer.section(key)?));
+        let stated = section("quantization_config")?.or(section("compression_config")?);
+        let method = match &stated {
+            Some(format)
+                if format.get("quant_algo").is_some() && format.get("quant_method").is_none() =>
+            {
+                Some(Method::ModelOpt)
             }
-            Method::Fbgemm => Scaling::Row,
-            Method::Mxfp4 => Scaling::Mxfp4,
-            Method::CompressedTensors => compressed_tensors(&format)?,
+            Some(format) => Some(format.required_choice("quant_method", &METHODS)?),
+            None => None,
+        };
+        if let Some(file) = file
+            && matches!(method, None | Some(Method::ModelOpt))
+        {
+            let format = file.section("quantization")?.unwrap_or_else(|| file.clone());
+            // Without an algorithm, only the cache of keys and values is quantised.
+            if format.get("quant_algo").is_some() || !format.has("quant_algo") && method.is_none() {
+                return Self::of(&format, Method::ModelOpt);
+            }
+        }
+        if let Some((format, method)) = stated.zip(method) {
+            return Self::of(&format, method);
+        }
+        if outer.get("quantization").is_some_and(|it| it.get("bits").is_some()) {
+            return Err(outer.refuse("quantization", "is MLX's, which is not supported"));
+        }
+        Ok(Self { scalings: vec![Scaling::None], spared: Spared::default() })
+    }
+
+    fn of(format: &Config, method: Method) -> Result<Self> {
+        let scalings = match method {
+            Method::Fp8 => fp8(format)?,
+            Method::Fbgemm => vec![Scaling::Row],
+            Method::Mxfp4 => vec![Scaling::Mxfp4],
+            Method::CompressedTensors => vec![compressed_tensors(format)?],
             Method::ModelOpt => {
-                format.required_choice("quant_algo", &[("fp8", Scaling::Tensor)])?
+                vec![format.required_choice("quant_algo", &[("fp8", Scaling::Tensor)])?]
             }
         };
-        let lists = ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"];
-        let spared = format.list(&lists, "a name", |name| Some(name.as_str()?.to_owned()))?;
-        Ok(Self { scaling, spared })
+        let matching = match method {
+            Method::CompressedTensors => Matching::CompressedTensors,
+            Method::ModelOpt => Matching::ModelOpt,
+            Method::Fp8 | Method::Fbgemm | Method::Mxfp4 => Matching::Transformers,
+        };
+        let mut patterns = Vec::new();
+        for key in ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"] {
+            patterns.extend(format.list(&[key], "a name", Value::as_str)?);
+        }
+        // Whatever a group does not target is spared too.
+        let is_selective = format.any_within(|key, value| {
+            key == "targets"
+                && value.as_array().is_some_and(|names| !names.iter().any(|it| it == "Linear"))
+        });
+        let spared = if is_selective { Spared::ALL } else { Spared::by(&patterns, matching) };
+        Ok(Self { scalings, spared })
     }
 
     pub fn is_mxfp4(&self) -> bool {
-        self.scaling == Scaling::Mxfp4
+        self.scalings == [Scaling::Mxfp4]
     }
 
     /// Those of the routed and the shared experts, for each kind of layer that there can be.
     pub fn scalings(&self) -> Vec<(Scaling, Scaling)> {
-        // The last word of a pattern, once a projection's name is taken off.
-        let spares = |modules: &[&str]| {
-            self.spared.iter().any(|pattern| {
-                let words =
-                    pattern.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-                let is_module = |word: &&str| {
-                    word.len() > 2 && !word.ends_with("_proj") && word.parse::<u32>().is_err()
-                };
-                words.rev().find(is_module).is_some_and(|word| modules.contains(&word))
-            })
+        let kept = |scaling, is_spared| {
+            [Some(scaling), Some(Scaling::None).filter(|_| is_spared)].into_iter().flatten()
         };
-        let mut all = vec![(self.scaling, self.scaling)];
-        if spares(&["shared_expert", "shared_experts"]) {
-            all.push((self.scaling, Scaling::None));
+        let mut all = indexmap::IndexSet::new();
+        for &scaling in &self.scalings {
+            for routed in kept(scaling, self.spared.routed) {
+                all.extend(kept(scaling, self.spared.shared).map(|shared| (routed, shared)));
+            }
         }
-        if spares(&["experts", "mlp", "block_sparse_moe", "layers", "mtp"]) {
-            all.push((Scaling::None, Scaling::None));
-        }
-        all.dedup();
-        all
+        all.into_iter().collect()
     }
+}
+
+fn fp8(format: &Config) -> Result<Vec<Scaling>> {
+    const KEY: &str = "weight_block_size";
+    format.choice(&["fmt"], &[("e4m3", ()), ("e4m3fn", ()), ("float8_e4m3fn", ())])?;
+    let is_static = format.word(&["activation_scheme"])?.is_some_and(|it| it == "static");
+    Ok(match blocks(format, KEY)? {
+        Some(blocks) => vec![blocks],
+        None if is_static || format.has(KEY) => vec![Scaling::Tensor],
+        // Engines take a missing key for a scale per tensor, and transformers for blocks.
+        None => vec![Scaling::Tensor, Scaling::Block],
+    })
 }
 
 fn blocks(format: &Config, key: &str) -> Result<Option<Scaling>> {

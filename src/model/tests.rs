@@ -30,7 +30,7 @@ const DEEPSEEK_V3: Sizes = Sizes {
     activation: Activation::Silu,
     has_biases: false,
     renormalize: true,
-    scale: 1.0,
+    scale: 2.5,
     top_k: 8,
     scoring: Scoring::Sigmoid,
     biased: true,
@@ -63,9 +63,9 @@ fn a_config_reads_the_same_however_it_was_saved() {
         CONFIG.replace("bfloat16", "BFloat16").replace("fp8", "FP8").replace("7168", "7168.0"),
         format!(r#"{{"model_type": "outer", "text_config": {CONFIG}}}"#),
     ] {
-        assert_eq!(read(&text).unwrap().layers, [DEEPSEEK_V3], "{text}");
+        assert_eq!(read(&text).unwrap().description.layers, [DEEPSEEK_V3], "{text}");
         let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(read(wide).unwrap().layers, [DEEPSEEK_V3], "{text}");
+        assert_eq!(read(wide).unwrap().description.layers, [DEEPSEEK_V3], "{text}");
     }
 }
 
@@ -78,7 +78,7 @@ fn each_family_has_its_own_routing_and_sizes() {
         ("deepseek_v2", groups("greedy"), (Softmax, false, (1, 1), 768, 1536)),
         ("deepseek_v2", groups("group_limited_greedy"), (Softmax, false, (4, 2), 768, 1536)),
         ("deepseek_v32", groups("noaux_tc"), (Sigmoid, true, (4, 2), 768, 1536)),
-        ("kimi_k2", json!({ "n_group": 1, "topk_group": 1 }), (Sigmoid, true, (1, 1), 768, 0)),
+        ("kimi_k2", json!({ "n_group": 1, "topk_group": 1 }), (Sigmoid, true, (1, 1), 768, 768)),
         ("kimi_linear", linear, (Sigmoid, true, (2, 1), 768, 768)),
         ("glm4v_moe_text", json!({ "n_shared_experts": 1 }), (Sigmoid, true, (1, 1), 768, 768)),
         ("minimax_m2", json!({ "use_routing_bias": false }), (Sigmoid, false, (1, 1), 1536, 0)),
@@ -100,7 +100,7 @@ fn each_family_has_its_own_routing_and_sizes() {
         ),
     ] {
         let model = small(family, more).unwrap();
-        let Sizes { scoring, biased, groups, routed, shared, .. } = model.layers[0];
+        let Sizes { scoring, biased, groups, routed, shared, .. } = model.description.layers[0];
         let shared = shared.map_or(0, |shared| shared.intermediate);
         assert_eq!((scoring, biased, groups, routed.intermediate, shared), expected, "{family}");
         assert!(model.variants(Target::Gfx942, 64).is_ok());
@@ -115,21 +115,49 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
         json!({ "quant_method": "compressed-tensors", "config_groups": { "group_0": { "weights": weights } } })
     };
     let sparing = |name: &str| json!({ "quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": [name] });
+    let modelopt = || json!({ "quant_method": "modelopt", "quant_algo": "FP8" });
+    let with = |mut format: Value, key: &str, pattern: &str| {
+        format[key] = json!([pattern]);
+        format
+    };
     let read =
         |format| small("glm4_moe", json!({ "n_shared_experts": 1, "quantization_config": format }));
     for (format, expected) in [
         (json!({ "quant_method": "fp8", "activation_scheme": "static" }), vec![(Tensor, Tensor)]),
-        (json!({ "quant_method": "modelopt", "quant_algo": "FP8" }), vec![(Tensor, Tensor)]),
+        (modelopt(), vec![(Tensor, Tensor)]),
         (compressed("float", "channel"), vec![(Row, Row)]),
         (sparing("model.layers.3.mlp.gate"), vec![(Block, Block)]),
         (sparing("model.layers.3.mlp.shared_expert_gate"), vec![(Block, Block)]),
         (sparing("model.layers.3.self_attn.o_proj"), vec![(Block, Block)]),
-        (sparing("re:.*shared_experts.*"), vec![(Block, Block), (Block, None)]),
-        (sparing("model.layers.61.mlp.experts.112.up_proj"), vec![(Block, Block), (None, None)]),
-        (sparing("model.layers.61"), vec![(Block, Block), (None, None)]),
+        (sparing(".*shared_experts"), vec![(Block, Block), (Block, None)]),
+        (sparing("shared_experts.down_proj"), vec![(Block, Block), (Block, None)]),
+        (sparing("model.layers.61.mlp.experts.112.up_proj"), vec![(Block, Block), (None, Block)]),
+        (sparing(r"model\.layers\.(7|58)\.mlp\.experts"), vec![(Block, Block), (None, Block)]),
+        (
+            sparing("model.layers.61"),
+            vec![(Block, Block), (Block, None), (None, Block), (None, None)],
+        ),
+        (json!({ "quant_method": "fp8" }), vec![(Tensor, Tensor), (Block, Block)]),
+        (
+            with(compressed("float", "channel"), "ignore", "re:.*mlp.shared_e"),
+            vec![(Row, Row), (Row, None)],
+        ),
+        (
+            with(compressed("float", "channel"), "ignore", "model.layers.3.mlp.shared_e"),
+            vec![(Row, Row)],
+        ),
+        (
+            with(modelopt(), "exclude_modules", "*.mlp.shared_e*"),
+            vec![(Tensor, Tensor), (Tensor, None)],
+        ),
+        (with(modelopt(), "exclude_modules", "*.mlp.gate"), vec![(Tensor, Tensor)]),
     ] {
         let model = read(format.clone()).unwrap();
-        let found = model.layers.iter().map(|it| (it.routed.scaling, it.shared.unwrap().scaling));
+        let found = model
+            .description
+            .layers
+            .iter()
+            .map(|it| (it.routed.scaling, it.shared.unwrap().scaling));
         assert_eq!(Vec::from_iter(found), expected, "{format}");
         assert!(model.variants(Target::Sm90a, 64).is_ok());
     }
@@ -144,7 +172,8 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
 #[test]
 fn what_cannot_be_served_is_refused_by_key() {
     for (from, to, part) in [
-        ("\"hidden_size\"", "\"width\"", "hidden_size is missing"),
+        ("7168", "null", "hidden_size is missing"),
+        ("\"hidden_act\"", "\"moe_latent_size\"", "moe_latent_size gives the experts a latent"),
         ("7168", "\"wide\"", "hidden_size must be a whole number"),
         ("7168", "NaN", "hidden_size must be a whole number"),
         ("7168", "-8", "hidden_size must be a whole number"),
@@ -167,6 +196,48 @@ fn what_cannot_be_served_is_refused_by_key() {
     assert_refused(read(CONFIG).unwrap().sharded(1, 3), "/", "2048, which tp 3 does not divide");
     let odd = read(CONFIG.replace("7168", "7164")).unwrap();
     assert_refused(odd.variants(Target::Sm90a, 8), "/", "cannot run");
+}
+
+#[test]
+fn a_config_with_experts_anywhere_is_not_called_dense() {
+    for config in [
+        json!({ "model_type": "dbrx", "ffn_config": { "moe_num_experts": 16 } }),
+        json!({ "model_type": "outer", "parts": [{ "language": { "n_routed_experts": 64 } }] }),
+        json!({ "model_type": "outer", "thinker_config": { "model_type": "qwen3_moe" } }),
+    ] {
+        let refusal = read(config.to_string()).unwrap_err().to_string();
+        assert!(refusal.contains("is not supported") && !refusal.contains("dense"), "{refusal}");
+    }
+    let dense = json!({ "model_type": "gemma4", "num_experts": null, "enable_moe_block": false });
+    assert_refused(read(dense.to_string()), "/", "dense model");
+}
+
+#[test]
+fn modelopts_own_file_gives_the_format() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), r#"{"model_type": "qwen3_moe"}"#).unwrap();
+    let scaling = |algorithm: Value| {
+        let file = json!({ "quantization": { "quant_algo": algorithm } });
+        fs::write(folder.path().join("hf_quant_config.json"), file.to_string()).unwrap();
+        Model::open(folder.path()).map(|model| model.description.layers[0].routed.scaling)
+    };
+    assert_eq!(scaling("FP8".into()).unwrap(), Scaling::Tensor);
+    assert_eq!(scaling(Value::Null).unwrap(), Scaling::None);
+    assert_refused(
+        scaling("NVFP4".into()),
+        "/",
+        "hf_quant_config.json: quantization.quant_algo \"nvfp4\"",
+    );
+}
+
+#[test]
+fn a_huge_value_is_left_out_and_is_an_error_only_if_it_is_read() {
+    let huge = format!("[{}0]", "0,".repeat(1 << 20));
+    let ignored = CONFIG.replacen('{', &format!(r#"{{"a": {huge}, "b": {{"c": {huge}}},"#), 1);
+    assert_eq!(read(ignored).unwrap().description.layers, [DEEPSEEK_V3]);
+    let needed =
+        CONFIG.replace("\"quant_method\"", &format!(r#""ignore": {huge}, "quant_method""#));
+    assert_refused(read(needed), "/", "quantization_config.ignore passes the limit");
 }
 
 #[test]
@@ -310,7 +381,16 @@ mod manifests {
     #[test]
     fn a_faulty_manifest_is_refused_by_key() {
         let many = format!("parameters = {{ N = {0:?}, K = {0:?} }}", Vec::from_iter(1..200));
+        let unknown = String::from_iter((0..100).map(|key| format!(", KEY_{key} = 1")));
+        let unknown = format!("parameters = {{ DTYPE = {:?}{unknown} }}", ["fp16"; 20_000]);
+        let endless = format!("ep = 8{}", "\n".repeat(1 << 22));
         for (from, to, part) in [
+            (
+                "parameters = { DTYPE = [\"fp16\"], OUT = \"fp16\" }",
+                &*unknown,
+                "no parameter \"KEY_0\"",
+            ),
+            ("ep = 8", &endless, "passes the limit of 4194304"),
             ("format = 1", "", "needs the line `format = 1`"),
             ("format = 1", "format = 2", "format is 2"),
             ("format = 1", "format = 1\nTarget = 1", "Target is not known"),

@@ -46,12 +46,13 @@ impl Model {
     ) -> Result<Weights> {
         let mut tensors = IndexMap::new();
         let kept = &mut tensors;
-        let held = self.fill(stream, checkpoint.as_ref(), [layer, rank], move |_, parts| {
-            for Part { name, dtype, shape, .. } in parts {
-                kept.insert(name.clone(), Tensor::unfilled(stream, *dtype, shape)?);
-            }
-            Ok(IndexMap::values(kept).map(Tensor::view).collect())
-        })?;
+        let held =
+            self.fill(stream, checkpoint.as_ref(), [layer, rank], false, move |_, parts| {
+                for Part { name, dtype, shape, .. } in parts {
+                    kept.insert(name.clone(), Tensor::unfilled(stream, *dtype, shape)?);
+                }
+                Ok(IndexMap::values(kept).map(Tensor::view).collect())
+            })?;
         Ok(Weights { model: self.clone(), rank, held, tensors })
     }
 
@@ -63,13 +64,14 @@ impl Model {
         stream: &Stream,
         checkpoint: &Path,
         layer_and_rank: [usize; 2],
+        is_in_use: bool,
         place: impl FnOnce(&[(&str, DType, &[usize])], String) -> Result<Vec<TensorView<'v>>>,
     ) -> Result<()> {
         let described = |held: Held, parts: &[Part<'_>]| {
             let tensors = parts.iter().map(|it| (it.name.as_str(), it.dtype, &it.shape[..]));
             place(&Vec::from_iter(tensors), held.to_json()?)
         };
-        self.fill(stream, checkpoint, layer_and_rank, described).map(drop)
+        self.fill(stream, checkpoint, layer_and_rank, is_in_use, described).map(drop)
     }
 }
 
@@ -95,8 +97,8 @@ impl Held {
 
 impl Weights {
     /// Overwrites them in place, so that a captured graph replays with the new ones. The checkpoint
-    /// is checked whole first, against the config that they were loaded by, and a faulty one
-    /// changes nothing.
+    /// is checked and read into host memory first, by the config that they were loaded by. One that
+    /// is faulty, or is written to meanwhile, changes nothing.
     pub fn reload(
         &self,
         stream: &Stream,
@@ -104,7 +106,7 @@ impl Weights {
         layer: usize,
     ) -> Result<()> {
         let views = |_, _: &[Part<'_>]| Ok(self.tensors.values().map(Tensor::view).collect());
-        self.model.fill(stream, checkpoint.as_ref(), [layer, self.rank], views).map(drop)
+        self.model.fill(stream, checkpoint.as_ref(), [layer, self.rank], true, views).map(drop)
     }
 
     /// The experts.

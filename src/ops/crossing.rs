@@ -40,6 +40,8 @@ pub(super) struct Post {
     pub seat: Seat,
     pub topology: Topology,
     pub node: usize,
+    /// A word of device memory on which the ranks must agree too, for one call.
+    pub agreed: Argument,
     /// There is none for listing kernels.
     lease: Option<Lease>,
     /// Both start at the first header.
@@ -73,7 +75,7 @@ impl Post {
             span: span as u64,
             ..memory.after(at)
         });
-        Self { seat, topology, node: 0, lease: None, boxes }
+        Self { seat, topology, node: 0, agreed: None.into(), lease: None, boxes }
     }
 
     /// The most that a message can hold.
@@ -123,6 +125,7 @@ impl Post {
                 Argument::View(status),
                 rank.into(),
                 signature(terms.iter().copied().chain([bytes as u64])),
+                self.agreed,
                 ranks.into(),
                 self.node.into(),
                 self.topology.nodes.into(),

@@ -73,9 +73,14 @@ impl Seat {
 
 /// Stands for all that the ranks must agree on.
 pub(super) fn signature(terms: impl IntoIterator<Item = u64>) -> Argument {
+    Argument::Int32(digest(terms) as i32)
+}
+
+pub(super) fn digest(terms: impl IntoIterator<Item = u64>) -> u64 {
     let mix =
         |hash: u64, term: u64| (hash ^ term).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
-    Argument::Int32(terms.into_iter().fold(1, mix) as i32)
+    // A term that equals the hash so far clears it, so no small number may start it.
+    terms.into_iter().fold(0x243f_6a88_85a3_08d3, mix)
 }
 
 #[cfg(test)]

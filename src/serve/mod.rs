@@ -1,12 +1,17 @@
 //! A server that compiles and caches for a fleet. docs/service.md gives its routes and limits.
 
 mod metrics;
+mod places;
 mod queue;
 mod routes;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use hyper::server::conn::http1;
+use hyper::{
+    Request,
+    server::conn::http1,
+    service::{Service as _, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
@@ -15,15 +20,12 @@ use hyper_util::{
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
-    sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use self::{metrics::Requests, queue::Queue};
+use self::{metrics::Requests, places::Places, queue::Queue};
 use crate::jit::Builder;
 
-/// Under the usual limit on open files. Later connections wait to be accepted.
-const MAX_CONNECTIONS: usize = 512;
 /// For a request's head, and again for its body.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// So that a client that never reads its answer does not keep its place.
@@ -78,19 +80,26 @@ async fn accept(
     ready(listener.local_addr()?);
 
     let routes = TowerToHyperService::new(routes::router(service));
-    let (places, open) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), GracefulShutdown::new());
+    let (mut places, open) = (Places::new(), GracefulShutdown::new());
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(64 << 10);
     loop {
-        let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
-        let (place, accepted) = tokio::select! { next = next => next, () = stopped() => break };
+        let next = async { (listener.accept().await, places.take().await) };
+        let (accepted, place) = tokio::select! { next = next => next, () = stopped() => break };
         match accepted {
             Ok((socket, _)) => {
                 let _ = socket.set_nodelay(true);
-                let served =
-                    open.watch(http.serve_connection(TokioIo::new(socket), routes.clone()));
+                let (routes, standing) = (routes.clone(), place.standing.clone());
+                let answer = service_fn(move |mut request: Request<_>| {
+                    request.extensions_mut().insert(standing.clone());
+                    routes.call(request)
+                });
+                let served = open.watch(http.serve_connection(TokioIo::new(socket), answer));
                 tokio::spawn(async move {
-                    let _ = timeout(MAX_CONNECTION_AGE, served).await;
+                    tokio::select! {
+                        _ = timeout(MAX_CONNECTION_AGE, served) => {}
+                        () = place.standing.evicted() => {}
+                    }
                     drop(place);
                 });
             }

@@ -21,7 +21,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::{task::block_in_place, time::timeout};
 
-use super::{READ_TIMEOUT, Service, metrics};
+use super::{READ_TIMEOUT, Service, metrics, places::Standing};
 use crate::{
     Error,
     cache::{Id, Wanted, remote::server},
@@ -75,6 +75,7 @@ async fn admit(State(service): Shared, request: Request, next: Next) -> Response
     });
     let is_scrape = request.uri().path() == "/metrics";
     let response = if service.token.is_none() || shown == service.token {
+        request.extensions().get::<Arc<Standing>>().inspect(|standing| standing.admit());
         next.run(request).await
     } else {
         let why = "the token is missing or wrong; set WARPSMITH_TOKEN";

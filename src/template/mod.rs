@@ -3,7 +3,9 @@
 mod autotune;
 pub(crate) mod builtin;
 mod header;
+mod includes;
 mod part;
+mod pieces;
 mod render;
 mod source;
 #[cfg(test)]
@@ -148,10 +150,9 @@ impl Template {
     }
 
     /// A header that lies beside a user's template.
-    fn own_header(&self, name: &str) -> Result<Option<String>> {
-        let Home::Folder(folder) = &self.home else { return Ok(None) };
-        let path = Some(folder.join(name)).filter(|it| it.is_file());
-        path.map(|path| text::read(&path, MAX_FILE_BYTES)).transpose()
+    fn own_header(&self, name: &str) -> Option<PathBuf> {
+        let Home::Folder(folder) = &self.home else { return None };
+        Some(folder.join(name)).filter(|it| it.is_file())
     }
 }
 

@@ -4,8 +4,10 @@ use std::{cell::Cell, fmt::Display, io, sync::LazyLock};
 
 use handlebars::{
     Context, Handlebars, Output, RenderContext, RenderErrorReason, Renderable, Template,
-    TemplateError, handlebars_helper,
+    handlebars_helper,
 };
+
+use super::pieces;
 
 /// Names that parameters cannot have, because the renderer uses them.
 pub(super) const RESERVED: [&str; 14] = [
@@ -26,6 +28,7 @@ pub(super) const RESERVED: [&str; 14] = [
 ];
 
 const MAX_OUTPUT_BYTES: usize = 8 << 20;
+const PIECE_BYTES: usize = 1 << 10;
 const MAX_NESTING: usize = 16;
 const MAX_COUNT: u64 = 4096;
 const MAX_LOOP_TURNS: u64 = 1 << 20;
@@ -36,7 +39,7 @@ thread_local! {
 }
 
 /// Brackets a line's number while it passes through the renderer.
-const MARK: char = '\u{1}';
+pub(super) const MARK: char = '\u{1}';
 
 static ENGINE: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
     fn bounded(count: u64) -> Result<std::ops::Range<u64>, RenderErrorReason> {
@@ -91,9 +94,7 @@ impl Parsed {
         if !text.contains("{{") {
             return Ok(Self::Plain(text.to_owned()));
         }
-        let template = Template::compile(&mark_lines(text)?);
-        let line = |error: &TemplateError| error.pos().map(|(line, _)| line);
-        Ok(Self::Tagged(template.map_err(|error| at(line(&error), error.reason()))?.into()))
+        Ok(Self::Tagged(pieces::parse(&mark_lines(text)?, PIECE_BYTES)?.into()))
     }
 
     /// The rendered text, with a `#line` wherever a block has repeated or dropped lines.
@@ -115,7 +116,7 @@ impl Parsed {
     }
 }
 
-fn at(line: Option<usize>, reason: impl Display) -> String {
+pub(super) fn at(line: Option<usize>, reason: impl Display) -> String {
     line.map_or(reason.to_string(), |line| format!("line {line}: {reason}"))
 }
 
@@ -183,5 +184,58 @@ impl Output for Bounded {
         }
         self.0.push_str(text);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn text() -> impl Strategy<Value = String> {
+        let leaves = vec![
+            "a",
+            " ",
+            "\n",
+            "\n  ",
+            "{{N}}",
+            "{{~N}}",
+            "{{N~}}",
+            "{{add N\n1}}",
+            "{{{N}}}",
+            "\\{{N}}",
+            "\\\\{{N}}",
+            "{{! {{#if }}",
+            "{{!-- }} {{/if}} --}}",
+            "{{M}}",
+        ];
+        let run =
+            |part| prop::collection::vec(part, 0..6).prop_map(|parts: Vec<String>| parts.concat());
+        let leaf = prop::sample::select(leaves).prop_map(String::from).boxed();
+        run(leaf).prop_recursive(3, 64, 6, move |inner| {
+            let opening = prop::sample::select(vec!["{{#if N}}", "{{#if 0~}}", "{{~#if N}}"]);
+            let middle =
+                prop::sample::select(vec!["", "{{else}}", "{{~else~}}", "{{else if N}}", "{{^}}"]);
+            let block = (
+                opening,
+                inner.clone(),
+                middle,
+                inner.clone(),
+                prop::sample::select(vec!["{{/if}}", "{{~/if~}}"]),
+            );
+            run(prop_oneof![inner, block.prop_map(|(a, b, c, d, e)| format!("{a}{b}{c}{d}{e}"))]
+                .boxed())
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 3000, ..crate::testing::seeded() })]
+        #[test]
+        fn a_text_parsed_in_pieces_renders_and_fails_as_if_whole(text in text(), piece_bytes in 0..40usize) {
+            let marked = mark_lines(&text).unwrap();
+            let render = |piece_bytes| Parsed::Tagged(pieces::parse(&marked, piece_bytes)?.into()).render(&serde_json::json!({ "N": 3 }).into());
+            prop_assert_eq!(render(piece_bytes), render(usize::MAX));
+        }
     }
 }

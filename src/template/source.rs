@@ -1,17 +1,20 @@
 //! Renders a template and the headers that it reaches.
 
-use std::{
-    collections::BTreeMap,
-    path::{Component, Path},
-};
+use std::collections::BTreeMap;
 
 use handlebars::Context;
 use serde_json::json;
 
-use super::{ArgumentType, Bound, Form, Layout, Value, builtin, render::Parsed};
-use crate::{DType, Error, Result, Target};
+use super::{
+    ArgumentType, Bound, Form, Layout, MAX_FILE_BYTES, Value, builtin,
+    includes::{Mention, mentions},
+    render::Parsed,
+};
+use crate::{DType, Error, Result, Target, text};
 
 const MAX_HEADERS: usize = 128;
+/// Of all headers together, once they are rendered.
+const MAX_HEADER_BYTES: usize = 16 << 20;
 
 /// Everything that a compiler needs, and nothing that depends on where it came from.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -43,8 +46,8 @@ impl Bound<'_> {
         template.check_target(target)?;
         let values = self.context(target);
         let text = self.render_file(&template.file, &template.body, &values)?;
-        let mut headers =
-            self.render_headers(includes(&text).collect(), &values, &BTreeMap::new())?;
+        let (text, wanted) = self.with_includes(&template.file, text, template.is_built_in())?;
+        let mut headers = self.render_headers(wanted, &values, &BTreeMap::new())?;
 
         // The parts share the headers that the whole has included for itself.
         let mut of_parts = BTreeMap::new();
@@ -135,19 +138,10 @@ impl Bound<'_> {
         values: &Context,
         known: &BTreeMap<String, String>,
     ) -> Result<BTreeMap<String, String>> {
-        let (template, mut headers) = (self.template, BTreeMap::new());
+        let (template, mut headers, mut bytes) = (self.template, BTreeMap::new(), 0);
         while let Some(name) = wanted.pop() {
             if headers.contains_key(&name) || known.contains_key(&name) {
                 continue;
-            }
-            // A compiler would read such a file behind the id's back, and a change would go unseen.
-            if !Path::new(&name).components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(self.refuse(
-                    &template.file,
-                    format!(
-                        "includes {name:?} by a path that does not lead straight down from its folder"
-                    ),
-                ));
             }
             if headers.len() == MAX_HEADERS {
                 return Err(
@@ -155,13 +149,81 @@ impl Bound<'_> {
                 );
             }
             // The compiler reports a missing header with its line, unless an #if skips it.
-            let own = template.own_header(&name)?.map(|text| Parsed::new(&text));
+            let own = template.own_header(&name).map(|path| text::read(&path, MAX_FILE_BYTES));
+            let own = own.transpose()?.map(|text| Parsed::new(&text));
             let Some(parsed) = own.as_ref().or_else(|| builtin::header(&name)) else { continue };
             let rendered = self.render_file(&name, parsed, values)?;
-            wanted.extend(includes(&rendered));
+            bytes += rendered.len();
+            if bytes > MAX_HEADER_BYTES {
+                let problem =
+                    format!("includes headers that render to over {MAX_HEADER_BYTES} bytes in all");
+                return Err(self.refuse(&template.file, problem));
+            }
+            let (rendered, names) = self.with_includes(&name, rendered, own.is_none())?;
+            wanted.extend(names);
             headers.insert(name, rendered);
         }
         Ok(headers)
+    }
+
+    /// The headers that a rendered file names, and the file with those very names in it. A compiler
+    /// must read no other file: that would be behind the id's back, and a change would go unseen.
+    fn with_includes(
+        &self,
+        file: &str,
+        text: String,
+        is_built_in: bool,
+    ) -> Result<(String, Vec<String>)> {
+        if is_built_in {
+            let names = includes(&text).collect();
+            return Ok((text, names));
+        }
+        let (mut rewritten, mut names, mut copied) = (String::new(), indexmap::IndexMap::new(), 0);
+        for mention in mentions(&text) {
+            let (place, replacement) = match mention {
+                Mention::Named(place) => {
+                    let written = &text[place.clone()];
+                    if !names.contains_key(written) {
+                        names.insert(written, self.resolve(file, written)?);
+                    }
+                    (place, names[written].as_str())
+                }
+                Mention::Opaque(word) if text[word.clone()].starts_with("__") => {
+                    return Err(self.refuse(
+                        file,
+                        "must give __has_include the name of a file, not a macro".into(),
+                    ));
+                }
+                // That is no error where an #if skips it.
+                Mention::Opaque(word) => (
+                    word,
+                    "error a template can only #include a file by its name, not through a macro:",
+                ),
+            };
+            rewritten.extend([&text[copied..place.start], replacement]);
+            copied = place.end;
+        }
+        Ok((rewritten + &text[copied..], names.into_values().collect()))
+    }
+
+    /// From the template's folder, among the built-ins, or beside the `file` that includes it.
+    fn resolve(&self, file: &str, written: &str) -> Result<String> {
+        let parts = Vec::from_iter(written.split('/').filter(|part| !matches!(*part, "" | ".")));
+        if written.starts_with('/') || written.contains('\\') || parts.contains(&"..") {
+            let problem = format!(
+                "includes {written:?} by a path that does not lead straight down from its folder"
+            );
+            return Err(self.refuse(file, problem));
+        }
+        let (name, is_own) =
+            (parts.join("/"), |name: &String| self.template.own_header(name).is_some());
+        let is_found =
+            !written.starts_with("./") && (is_own(&name) || builtin::header(&name).is_some());
+        let beside = file
+            .rsplit_once('/')
+            .filter(|_| !is_found)
+            .map(|(folder, _)| format!("{folder}/{name}"));
+        Ok(beside.filter(is_own).unwrap_or(name))
     }
 
     /// The kernel's C++ parameter list, so that it cannot differ from the declaration.
@@ -193,6 +255,7 @@ impl Bound<'_> {
     }
 }
 
+/// The built-in files write each include plainly, and are read too often for more care.
 fn includes(text: &str) -> impl Iterator<Item = String> {
     text.lines().filter_map(|line| {
         let directive =

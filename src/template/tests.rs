@@ -128,6 +128,24 @@ fn headers_that_include_each_other_are_read_once() {
 }
 
 #[test]
+fn a_long_template_keeps_its_lines_and_its_headers_have_a_limit_together() {
+    let long = format!("{{{{#if N}}}}\n{}{{{{M}}}}{{{{/if}}}}", "{{N}}\n".repeat(10_000));
+    assert_refused(render(&long, &[("N", "8")]), "scale.cu: ", "line 10014: M is not");
+
+    let folder = tempfile::tempdir().unwrap();
+    let large = format!("{{{{#each (range 4096)}}}}{}{{{{/each}}}}", " ".repeat(1900));
+    let include = |name| {
+        fs::write(folder.path().join(name), &large).unwrap();
+        format!("#include \"{name}\"\n")
+    };
+    let path = folder.path().join("scale.cu");
+    fs::write(&path, format!("{HEADER}{}", ["a.h", "b.h", "c.h"].map(include).concat())).unwrap();
+    let template = Template::open(&path).unwrap();
+    let rendered = template.bind(&[("N", Value::Int(8))]).unwrap().render(Target::Sm90a);
+    assert_refused(rendered, "/", "over 16777216 bytes in all");
+}
+
+#[test]
 fn every_built_in_parameter_is_described() {
     for template in builtin::all() {
         assert!(template.header.parameters.values().all(|parameter| !parameter.about.is_empty()));

@@ -15,7 +15,8 @@ struct Slot {
 template <bool IS_SENT>
 WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   // clang-format on
-  ExchangeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  ExchangeCall call(scratch, status, rank, IS_SENT ? signature : signature_with(signature, agreed),
+                    deadline_ms, shares_gpu, flagged_words);
   uint32 absent = call.ranks_in(masked);
   if (halves & SEND) {
     if constexpr (!IS_SENT) {

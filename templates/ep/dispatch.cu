@@ -23,6 +23,7 @@ flagged_words = "int32"
 halves = "int32"
 masked = "View<int32>"
 waited = "View<int64>"
+agreed = "View<const int32>"
 tokens = "int32"
 max_tokens = "int32"
 mail_lengths = "Symmetric"
@@ -50,11 +51,12 @@ slot_counts = "View<int32>"
 homes = "View<int32>"
 has_gaps = "int32"
 capacity = "int32"
+stamp = "View<int32>"
 */
 #include "ep/dispatch.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_dispatch({{arguments}}) {
   __shared__ Room room;
-  run_dispatch(room, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
+  run_dispatch<false>(room, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
 }
 // clang-format on

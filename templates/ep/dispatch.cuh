@@ -51,12 +51,14 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
       mail.call.refuse(TOO_MANY_ROWS, owner);
 }
 
-// Calls `receive` with a Fetcher once all ranks have sent, and says whether it has.
+// Calls `receive` with a Fetcher once all ranks have sent, and says whether it has. The fused layer
+// has no handle and no given scale, and no registers to spare for them.
 // clang-format off
-template <class Receive>
+template <bool IS_FUSED, class Receive>
 WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   // clang-format on
-  ExchangeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  ExchangeCall call(scratch, status, rank, IS_FUSED ? signature : signature_with(signature, agreed),
+                    deadline_ms, shares_gpu, flagged_words);
   const int message_bytes = message_bytes_of(pieces);
   const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, message_bytes, call};
   uint32 absent = call.ranks_in(masked);
@@ -67,6 +69,8 @@ WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
 
   if (halves & SEND) {
     clear_drawn(drawn);
+    if (!IS_FUSED && stamp.data && block_index() == 0 && thread_index() == 0)
+      stamp(0) = call.epoch();
     int* const lengths = room.lengths;
     const auto tell = [&](int token, int slot, int expert, int told) {
 #pragma unroll 1

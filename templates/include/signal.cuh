@@ -40,6 +40,13 @@ enum Cause {
 // bit they are numbered in the group, and else in their node.
 constexpr uint32 OF_GROUP = 1 << 24;
 
+// A call's signature, with a word of device memory on which the ranks must agree as well.
+WS_INLINE int signature_with(int signature, const View<const int32>& agreed) {
+  if (!agreed.data) return signature;
+  await_previous_kernel();
+  return signature ^ agreed(0);
+}
+
 // One launch's dealings with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
 template <int RANKS, int MAX_BLOCKS = 128>

@@ -190,7 +190,7 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
                       dispatch_received = {}, combine_masked = {};
     const View<int64> dispatch_waited = {}, combine_waited = {};
     // clang-format off
-    if (!dispatch::run_dispatch(room, run_first, {{dispatch.names}})) return;
+    if (!dispatch::run_dispatch<true>(room, run_first, {{dispatch.names}})) return;
     second::run_product(memory, link, {{second.names}});
     combine::run_combine<true>(room.roll, {{combine.names}});
     // clang-format on

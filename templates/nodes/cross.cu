@@ -9,6 +9,7 @@ scratch = "Symmetric"
 status = "View<int64>"
 rank = "int32"
 signature = "int32"
+agreed = "View<const int32>"
 node_size = "int32"
 node = "int32"
 nodes = "int32"
@@ -34,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
   // clang-format on
   if (is_after) admit_next_kernel();
   await_previous_kernel();
+  const uint32 own_signature = signature_with(signature, agreed);
   const int first = node * node_size, lane = lane_index();
   const auto blame = [&](Cause cause, int node) {
     return OF_GROUP | cause << 16 | (first + rank) << 8 | (node * node_size + rank);
@@ -55,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
       sign = (sender == node ? ALL_SILENT : PEER_SILENT) << EVIDENCE_SHIFT | blame(SILENT, sender);
     else if (header.failure)
       sign = REPORTED << EVIDENCE_SHIFT | header.failure;
-    else if (header.signature != static_cast<uint32>(signature))
+    else if (header.signature != own_signature)
       sign = OUT_OF_STEP << EVIDENCE_SHIFT | blame(OTHER_CALL, sender);
     if (sign > found) found = sign;
   }
@@ -73,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
 
   if (failure && !(failure & OF_GROUP)) failure += OF_GROUP | first << 8 | first;
   for (int receiver = lane; !is_after && receiver < nodes; receiver += WARP_SIZE)
-    *header_for(receiver) = {true, static_cast<uint32>(signature), failure};
+    *header_for(receiver) = {true, own_signature, failure};
   if (lane == 0)
     store_relaxed(reinterpret_cast<uint64*>(mark.data), is_after ? 0 : nanoseconds() | 1);
 }

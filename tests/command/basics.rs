@@ -79,3 +79,55 @@ fn list_and_doctor_describe_what_there_is() {
     assert_eq!(found["compilers"][0]["origin"], "`make setup`");
     assert_eq!(found["cache"][0]["writable"], true);
 }
+
+#[test]
+fn a_driver_that_lacks_a_function_is_an_error() {
+    let machine = Machine::new();
+    machine.write("stub.c", "int cuDriverGetVersion(int* version) { *version = 12080; return 0; }");
+    let mut compiler = std::process::Command::new("cc");
+    compiler.current_dir(machine.path("")).args(["-shared", "-fPIC", "stub.c", "-o", "libcuda.so"]);
+    assert!(compiler.status().unwrap().success());
+    let folder = machine.path("");
+    let machine = machine.with("LD_LIBRARY_PATH", folder);
+    let output = machine.run("doctor");
+    assert!(text(&output.stdout).contains("lacks cuInit"), "{output:?}");
+    machine.assert_fails("check --device cuda:0", 1, "lacks cuInit");
+}
+
+#[test]
+fn includes_are_read_as_a_c_compiler_reads_them_and_no_file_escapes_the_id() {
+    let machine = Machine::new();
+    std::fs::create_dir(machine.path("parts")).unwrap();
+    machine
+        .write("parts/outer.h", "#include \"inner.h\"")
+        .write("parts/inner.h", "#include \"v.h\"");
+    let write = |includes: &str| {
+        let head = "/* warpsmith\nformat = 1\nkernel = \"k\"\n*/";
+        let body = "__device__ int result;\nextern \"C\" __global__ void k() { result = VALUE; }";
+        machine.write("k.cu", format!("{head}\n{includes}\n{body}"));
+    };
+    for includes in [
+        "#include \"./v.h\"",
+        "/* the value */ #include \"v.h\"",
+        "/*\n#include \"../old.h\"\n*/\n#include \"v.h\"",
+        "#include \\\n  \"parts//outer.h\"",
+        "#if 0\n#include CHOSEN\n#elif __has_include(\"v.h\")\n#include \"v.h\"\n#endif",
+    ] {
+        write(includes);
+        for target in ["sm_90a", "gfx942"] {
+            let line = format!("compile k.cu --target {target} --emit binary");
+            let [first, second] = ["#define VALUE 1", "#define VALUE 2"]
+                .map(|it| machine.write("v.h", it).json(&line));
+            assert_ne!(first["binary"], second["binary"], "{includes}");
+        }
+    }
+    let outside = machine.path("v.h").display().to_string();
+    for (includes, status, part) in [
+        (format!("#define CHOSEN \"{outside}\"\n#include CHOSEN"), 1, "not through a macro"),
+        (format!("/**/ #include \"{outside}\""), 2, "does not lead straight down"),
+        (format!("#if __has_include(\"{outside}\")\n#endif"), 2, "does not lead straight down"),
+    ] {
+        write(&includes);
+        machine.assert_fails("compile k.cu", status, part);
+    }
+}

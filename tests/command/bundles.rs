@@ -97,3 +97,72 @@ fn verify_finds_damage_and_gc_removes_it_and_only_what_the_cache_made() {
     assert_eq!(machine.json("cache gc --max-bytes 0 --unpin")["entries"], 0);
     assert!(machine.path("cache/notes.kernel").exists());
 }
+
+#[test]
+fn export_leaves_a_good_bundle_alone_unless_it_has_all_that_was_asked_for() {
+    let machine = Machine::new();
+    let good = fs::read(machine.bundle()).unwrap();
+    let refused = |machine: &Machine, options: &str, part| {
+        machine.write("kept.bundle", &good);
+        machine.assert_fails(&format!("cache export kept.bundle {options}"), 1, part);
+        assert_eq!(fs::read(machine.path("kept.bundle")).unwrap(), good);
+    };
+    refused(&Machine::new(), "", "has no entries");
+    refused(&machine, "--target sm_90a,gfx942", "no entries for gfx942");
+    fs::write(machine.json("cache ls")["entries"][0]["path"].as_str().unwrap(), "torn").unwrap();
+    refused(&machine, "", "1 entries that cannot be read");
+    machine.assert_fails("cache ls", 1, "1 more entries cannot be read");
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one() {
+    for folder in ["cache/v1", "cache/v1/zz"] {
+        let machine = Machine::new();
+        fs::create_dir_all(machine.path(folder).parent().unwrap()).unwrap();
+        // Unlike a lack of rights, a loop stops root too.
+        std::os::unix::fs::symlink(machine.path(folder), machine.path(folder)).unwrap();
+        for action in ["verify", "ls", "stats", "gc", "export all.bundle"] {
+            machine.assert_fails(&format!("cache {action}"), 2, folder);
+        }
+    }
+}
+
+#[test]
+fn import_counts_what_remains() {
+    let maker = Machine::new();
+    let bundle = fs::read(maker.bundle()).unwrap();
+    let machine = Machine::new().with("WARPSMITH_CACHE_MAX_BYTES", bundle.len().to_string());
+    let pinned = THREE_KERNELS.replace("[8, 16, 32]", "4");
+    machine
+        .write("pinned.toml", pinned)
+        .write("three.bundle", bundle)
+        .json("prewarm pinned.toml --pin");
+    let output = machine.run("cache import three.bundle");
+    let remaining = machine.json("cache stats")["entries"].as_u64().unwrap() - 1;
+    assert!(remaining < 3 && output.status.code() == Some(1), "{output:?}");
+    assert!(
+        text(&output.stdout).starts_with(&format!("imported {remaining} entries")),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn prewarm_fails_where_the_next_job_would_miss() {
+    for is_damaged in [true, false] {
+        let machine = Machine::new();
+        machine.bundle();
+        for entry in machine.json("cache ls")["entries"].as_array().unwrap() {
+            let path = std::path::Path::new(entry["path"].as_str().unwrap());
+            let another_compilers = path.with_file_name("0123456789abcdef.kernel");
+            if is_damaged { fs::write(path, "torn") } else { fs::rename(path, another_compilers) }
+                .unwrap();
+        }
+        // Nothing can be written without this folder.
+        fs::remove_dir_all(machine.path("cache/v1/work")).unwrap();
+        machine.write("cache/v1/work", "").assert_fails(
+            "prewarm three.toml",
+            1,
+            "cannot be written",
+        );
+    }
+}

@@ -122,3 +122,25 @@ fn a_killed_process_is_named_by_the_others() {
         );
     }
 }
+
+#[test]
+fn writing_a_table_keeps_what_it_held_and_names_what_is_not_read() {
+    let machine = Machine::new();
+    let entry = r#"{"message_size": 64, "algorithm": "packet", "nBlocks": 2, "blocks": 3}"#;
+    machine.write(
+        "tuned.json",
+        format!(
+            r#"{{"profiles": [{{"sku": "A100", "collectives": {{"All_Reduce": [{entry}]}}}}]}}"#
+        ),
+    );
+    let output = machine.run(&format!("{SMALL} --ranks 2 --write-config tuned.json"));
+    let warnings = text(&output.stderr);
+    assert!(
+        output.status.success()
+            && warnings.contains("ignoring profiles[1].collectives.allreduce[1].blocks"),
+        "{output:?}"
+    );
+    let table: Value =
+        serde_json::from_slice(&fs::read(machine.path("tuned.json")).unwrap()).unwrap();
+    assert_eq!(table["profiles"][0]["collectives"]["allreduce"][0]["nblocks"], 2);
+}

@@ -1,11 +1,13 @@
 //! Building ahead of time, and what a miss then says.
 
-use std::fs;
+use std::{fs, os::unix::process::CommandExt};
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use serde_json::json;
 
-use crate::support::{Machine, PACK, Running, THREE_KERNELS, json_of, signal, text, wait_until};
+use crate::support::{
+    Machine, PACK, Running, SLOW_KERNEL, THREE_KERNELS, is_alive, json_of, signal, text, wait_until,
+};
 
 const MODEL: &str = "prewarm --model @/examples/deepseek-v3.json --max-tokens 4 --ep 8";
 
@@ -119,4 +121,41 @@ fn recording_leaves_another_kind_of_file_alone() {
     let output = job.write("notes.txt", "my notes").run(PACK);
     assert!(output.status.success() && text(&output.stderr).contains("not being recorded"));
     assert_eq!(fs::read_to_string(job.path("notes.txt")).unwrap(), "my notes");
+}
+
+#[test]
+fn a_worker_ends_with_its_parent_in_the_middle_of_a_compile() {
+    let machine = Machine::new();
+    let manifest = "format = 1\n[[kernel]]\nfile = \"slow.cu\"";
+    machine.write("slow.cu", SLOW_KERNEL).write("slow.toml", manifest);
+    let prewarm = Running::start(&mut machine.command("prewarm slow.toml --deadline 1000"));
+    let is_compiling = |worker: &u32| {
+        fs::read_to_string(format!("/proc/{worker}/maps")).is_ok_and(|it| it.contains("libnvrtc"))
+    };
+    wait_until(|| prewarm.workers().iter().any(is_compiling));
+    let worker = prewarm.workers()[0];
+    signal(prewarm.0.id(), Signal::INT);
+    wait_until(|| !is_alive(worker));
+}
+
+#[test]
+fn a_record_stays_whole_when_the_disk_fills() {
+    let machine = Machine::new().with("WARPSMITH_RECORD", "used.toml");
+    let line = |experts: usize| format!("compile sort --set EXPERTS={experts} TOP_K=1");
+    machine.json(&line(2));
+    machine.json(&line(3));
+    let whole = fs::read_to_string(machine.path("used.toml")).unwrap();
+    let before = &whole[..whole.rfind("\n[[kernel]]").unwrap()];
+    machine.write("used.toml", before);
+
+    let (mut command, room) = (machine.command(&line(3)), Some(before.len() as u64 + 20));
+    let limit = Rlimit { current: room, maximum: room };
+    let fill = move || Ok(setrlimit(Resource::Fsize, limit)?);
+    // SAFETY: the child makes one system call before it runs the command.
+    let output = unsafe { command.pre_exec(fill) }.output().unwrap();
+    assert!(
+        output.status.success() && text(&output.stderr).contains("not being recorded"),
+        "{output:?}"
+    );
+    assert_eq!(fs::read_to_string(machine.path("used.toml")).unwrap(), before);
 }

@@ -113,3 +113,39 @@ fn https_works_with_a_trusted_certificate_and_not_with_another() {
         );
     }
 }
+
+#[test]
+fn a_client_that_cannot_compile_outlasts_a_restart() {
+    let (entry, asked) = (entry_of_pack(), AtomicUsize::new(0));
+    let (address, tries) = mock(move |socket| match asked.fetch_add(1, Ordering::Relaxed) {
+        0..3 => drop(socket),
+        3 => drop(reply(socket, "502 Bad Gateway", b"<html>")),
+        _ => drop(reply(socket, "200 OK", &entry)),
+    });
+    let client = Machine::new().with("WARPSMITH_REMOTE", format!("http://{address}"));
+    assert_eq!(client.with("WARPSMITH_ON_MISS", "error").json(PACK)["cached"], true);
+    assert_eq!(tries.load(Ordering::Relaxed), 5);
+}
+
+#[test]
+fn a_bucket_that_answers_403_for_missing_objects_is_still_read_and_written() {
+    let puts = Arc::<AtomicUsize>::default();
+    let counter = puts.clone();
+    let (address, _) = mock(move |socket| {
+        let mut method = [0];
+        socket.peek(&mut method).unwrap();
+        counter.fetch_add(usize::from(method == *b"P"), Ordering::Relaxed);
+        let _ = match &method {
+            b"P" => reply(socket, "200 OK\r\nETag: \"1\"", b""),
+            _ => reply(socket, "403 Forbidden", b"<Error><Code>AccessDenied</Code></Error>"),
+        };
+    });
+    let client = Machine::new()
+        .with("WARPSMITH_REMOTE", "s3://kernels/fleet")
+        .with("AWS_ENDPOINT_URL", format!("http://{address}"))
+        .with("AWS_ACCESS_KEY_ID", "test")
+        .with("AWS_SECRET_ACCESS_KEY", "test-secret");
+    let output = client.write("three.toml", THREE_KERNELS).run("prewarm three.toml --json");
+    assert_eq!((json_of(&output)["compiled"].as_u64(), puts.load(Ordering::Relaxed)), (Some(3), 3));
+    assert_eq!(text(&output.stderr).matches("WARN").count(), 1, "{output:?}");
+}

@@ -1,6 +1,6 @@
 //! The server.
 
-use std::{net::TcpStream, thread};
+use std::{io::Write, net::TcpStream, thread};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -148,4 +148,50 @@ fn beyond_loopback_there_must_be_a_token_and_only_health_needs_none() {
     let client = |token| server.client().without_compiler().with("WARPSMITH_TOKEN", token);
     client("secre").assert_fails(PACK, 1, "401");
     assert_eq!(client("secret").json(PACK)["cached"], true);
+}
+
+#[test]
+fn connections_without_the_token_make_way() {
+    let server = Server::start(Machine::new().with("WARPSMITH_TOKEN", "secret"), "");
+    let ask = |socket: &mut TcpStream| socket.write_all(b"GET /health HTTP/1.1\r\n\r\n");
+    let mut idlers = Vec::from_iter((0..512).map(|_| TcpStream::connect(&server.address).unwrap()));
+    let client = server.client().without_compiler().with("WARPSMITH_TOKEN", "secret");
+    let mut fetch = Running::start(&mut client.command("compile pack --json"));
+    // They keep talking, so that no time-out frees a place.
+    wait_until(|| {
+        idlers.retain_mut(|socket| ask(socket).is_ok());
+        thread::sleep(std::time::Duration::from_millis(200));
+        fetch.0.try_wait().unwrap().is_some()
+    });
+    assert_eq!(json_of(&fetch.finish())["cached"], true);
+}
+
+#[test]
+fn the_work_of_clients_that_have_left_is_dropped() {
+    let (server, worker) = stalled("--deadline 1000");
+    let ask = |experts| {
+        let (mut socket, body) = (TcpStream::connect(&server.address).unwrap(), sort(experts));
+        let head = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        write!(socket, "POST /v1/kernels HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
+        wait_until(|| server.metric("queue_depth") == experts as f64 - 1.0);
+        socket
+    };
+    let mut clients = Vec::from_iter((2..8).map(ask));
+    clients.truncate(1);
+    wait_until(|| server.metric("queue_depth") == 1.0);
+    // The one that runs goes on until it holds another up.
+    clients.clear();
+    assert_eq!(server.post(&sort(9)).0, 200);
+    assert!(!server.process.workers().contains(&worker));
+    assert_eq!([server.metric("compiles_total"), server.metric("workers_lost_total")], [2.0, 0.0]);
+}
+
+#[test]
+fn a_variant_that_passed_its_deadline_is_not_tried_again() {
+    let server = Server::start(Machine::new(), "--deadline 0.01");
+    for part in ["deadline", "not tried again"] {
+        let (status, body) = server.post(&sort(2));
+        assert!(status == 500 && text(&body).contains(part), "{}", text(&body));
+    }
+    assert_eq!(server.metric("workers_lost_total"), 1.0);
 }

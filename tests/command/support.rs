@@ -22,6 +22,9 @@ template = "sort"
 parameters = { EXPERTS = [8, 16, 32], TOP_K = 2 }
 "#;
 
+/// A template that takes minutes to compile.
+pub const SLOW_KERNEL: &str = include_str!("../data/slow.cu");
+
 /// A folder with a cache in it, and nothing from the tests' environment.
 pub struct Machine {
     folder: tempfile::TempDir,
@@ -130,6 +133,10 @@ fn status(process: u32) -> Option<(char, u32)> {
     let line = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     let mut fields = line.rsplit_once(')')?.1.split_whitespace();
     Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
+}
+
+pub fn is_alive(process: u32) -> bool {
+    status(process).is_some_and(|(state, _)| state != 'Z')
 }
 
 /// A child that does not outlive its test.

@@ -17,14 +17,17 @@ use std::{
 };
 
 use super::{Entry, Wanted};
-use crate::{platform::Output, sync::locked};
+use crate::{interrupt, platform::Output, sync::locked};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For a caller that cannot compile, and so has nothing better to do than wait.
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// After a failure the remote is left alone, so that a start pays for one time-out and not for many.
 const REST: Duration = Duration::from_secs(60);
-const BUSY_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// A kernel that is asked for so soon after a wait was in vain gets one try. Otherwise a list of
+/// kernels would wait for a dead remote once for each.
+const SAME_OUTAGE: Duration = Duration::from_secs(1);
 
 enum Reply {
     Entry(Vec<u8>),
@@ -32,6 +35,8 @@ enum Reply {
     /// It is sound but will not give this kernel, for a reason that the user should know.
     Declined(String),
     Busy,
+    /// It may be starting, or out of reach for a while.
+    Unreachable(String),
 }
 
 /// Failures are in words. Each call returns within `limit`.
@@ -49,6 +54,7 @@ pub(crate) struct Remote {
     transport: Box<dyn Transport>,
     timeout: Option<Duration>,
     failed_at: Mutex<Option<Instant>>,
+    unreachable_at: Mutex<Option<Instant>>,
     refuses_writes: AtomicBool,
     declined_warning: Once,
 }
@@ -61,6 +67,7 @@ impl Remote {
             transport: transport(url, token)?,
             timeout,
             failed_at: Mutex::new(None),
+            unreachable_at: Mutex::new(None),
             refuses_writes: AtomicBool::new(false),
             declined_warning: Once::new(),
         })
@@ -81,17 +88,23 @@ impl Remote {
         let _span = tracing::debug_span!("fetch", remote = self.url).entered();
         let limit = self.timeout.unwrap_or(if can_compile { TIMEOUT } else { PATIENT_TIMEOUT });
         let started = Instant::now();
+        let is_down = locked(&self.unreachable_at).is_some_and(|time| time.elapsed() < SAME_OUTAGE);
         let failure = loop {
+            let may_retry = || !can_compile && started.elapsed() + 2 * RETRY_PAUSE < limit;
             let left = limit.saturating_sub(started.elapsed());
             match self.transport.get(wanted, left) {
+                _ if interrupt::is_pending() => return None,
                 Ok(Reply::Entry(bytes)) => match Entry::decode(&bytes) {
                     Ok(entry) if wanted.is_met_by(&entry) => return Some(entry),
                     Ok(entry) if wanted.refused.contains(&entry.binary) => return None,
                     Ok(_) => break "it sent another kernel than the one asked for".to_owned(),
                     Err(why) => break format!("it sent a bad entry: {why}"),
                 },
-                Ok(Reply::Busy) if !can_compile && left > 2 * BUSY_PAUSE => {
-                    thread::sleep(BUSY_PAUSE);
+                Ok(Reply::Busy) if may_retry() => thread::sleep(RETRY_PAUSE),
+                Ok(Reply::Unreachable(_)) if may_retry() && !is_down => thread::sleep(RETRY_PAUSE),
+                Ok(Reply::Unreachable(why)) => {
+                    *locked(&self.unreachable_at) = Some(Instant::now());
+                    break why;
                 }
                 Ok(Reply::Absent | Reply::Busy) => return None,
                 Ok(Reply::Declined(why)) => {
@@ -116,6 +129,7 @@ impl Remote {
         }
         let shared = self.transport.put(entry, self.timeout.unwrap_or(TIMEOUT));
         if let Err(why) = &shared
+            && !interrupt::is_pending()
             && !self.refuses_writes.swap(true, Ordering::Relaxed)
         {
             tracing::warn!("compiled kernels are not being sent to {}: {why}", self.url);

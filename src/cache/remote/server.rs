@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Reply, Transport,
-    network::{CONNECT_TIMEOUT, cause, printable, within},
+    network::{CONNECT_TIMEOUT, cause, printable, unanswered, within},
 };
 use crate::{
     cache::{Id, Wanted, entry},
@@ -75,9 +75,17 @@ impl Server {
             request = request.bearer_auth(token);
         }
 
-        let mut response = request.send().await.map_err(cause)?;
+        let mut response = match request.send().await {
+            Ok(response) => response,
+            Err(error) if error.is_builder() => return Err(cause(error)),
+            Err(error) => return unanswered(error),
+        };
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(cause)? {
+        while let Some(chunk) = response.chunk().await.transpose() {
+            let chunk = match chunk {
+                Ok(chunk) => chunk,
+                Err(error) => return unanswered(error),
+            };
             if body.len() + chunk.len() > entry::MAX_BYTES {
                 return Err(format!("it sent over {} bytes", entry::MAX_BYTES));
             }
@@ -94,6 +102,10 @@ impl Server {
                 Ok(Reply::Declined(why))
             }
             (status, Some(why)) => Err(format!("it answered {status}: {why}")),
+            // A proxy says so while the server behind it is away.
+            (status, None) if matches!(status.as_u16(), 502..=504) => {
+                Ok(Reply::Unreachable(format!("it answered {status}")))
+            }
             (status, None) => Err(format!("it answered {status}")),
         }
     }

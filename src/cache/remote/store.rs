@@ -1,6 +1,10 @@
 //! Entries in an S3 bucket, set up by the usual `AWS_*` variables.
 
-use std::{sync::OnceLock, time::Duration};
+use std::{
+    env,
+    sync::{Once, OnceLock},
+    time::Duration,
+};
 
 use object_store::{
     ClientConfigKey, ObjectStoreExt, RetryConfig,
@@ -11,7 +15,7 @@ use reqwest::Url;
 
 use super::{
     Reply, Transport,
-    network::{CONNECT_TIMEOUT, cause, within},
+    network::{CONNECT_TIMEOUT, cause, unanswered, within},
 };
 use crate::{
     cache::{Entry, Id, Wanted, entry},
@@ -22,13 +26,14 @@ pub(super) struct Store {
     url: Url,
     prefix: Path,
     bucket: OnceLock<Result<AmazonS3, String>>,
+    denied_warning: Once,
 }
 
 impl Store {
     pub fn new(url: Url) -> Result<Self, String> {
         let prefix = Path::from_url_path(url.path());
         let prefix = prefix.map_err(|error| format!("has a bad prefix: {}", cause(error)))?;
-        Ok(Self { url, prefix, bucket: OnceLock::new() })
+        Ok(Self { url, prefix, bucket: OnceLock::new(), denied_warning: Once::new() })
     }
 
     fn bucket(&self) -> Result<&AmazonS3, String> {
@@ -36,6 +41,13 @@ impl Store {
             let mut builder = AmazonS3Builder::from_env()
                 .with_bucket_name(self.url.host_str().unwrap_or_default())
                 .with_retry(RetryConfig { max_retries: 2, ..RetryConfig::default() });
+            if env::var_os("AWS_PROFILE").is_some()
+                && builder.get_config_value(&Key::AccessKeyId).is_none()
+            {
+                tracing::warn!(
+                    "AWS_PROFILE is not read; `aws configure export-credentials --format env` gives its keys"
+                );
+            }
             let mut settings = vec![
                 // Connections would outlive their runtime.
                 (ClientConfigKey::PoolMaxIdlePerHost, "0".into()),
@@ -60,12 +72,21 @@ impl Store {
         self.prefix.clone().join("v1").join(format!("{id}-{min_driver}.kernel"))
     }
 
-    async fn read(&self, path: &Path) -> Result<Option<Vec<u8>>, String> {
-        match self.bucket()?.get(path).await {
+    async fn read(&self, bucket: &AmazonS3, path: &Path) -> object_store::Result<Option<Vec<u8>>> {
+        match bucket.get(path).await {
             Ok(object) if object.meta.size > entry::MAX_BYTES as u64 => Ok(None),
-            Ok(object) => Ok(Some(object.bytes().await.map_err(cause)?.into())),
+            Ok(object) => Ok(Some(object.bytes().await?.into())),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(cause(error)),
+            Err(error @ object_store::Error::PermissionDenied { .. }) if !blames_keys(&error) => {
+                self.denied_warning.call_once(|| {
+                    tracing::warn!(
+                        "{} answered 403, which counts as a miss: S3 says so of a missing object to those who may not list the bucket",
+                        self.url
+                    );
+                });
+                Ok(None)
+            }
+            Err(error) => Err(error),
         }
     }
 }
@@ -75,7 +96,12 @@ impl Transport for Store {
         within(limit, async {
             for min_driver in min_drivers(wanted.platform) {
                 let path = self.path(wanted.id, min_driver);
-                let Some(bytes) = self.read(&path).await? else { continue };
+                let bytes = match self.read(self.bucket()?, &path).await {
+                    Ok(Some(bytes)) => bytes,
+                    Ok(None) => continue,
+                    Err(error @ object_store::Error::Generic { .. }) => return unanswered(error),
+                    Err(error) => return Err(cause(error)),
+                };
                 // One bad object is no fault of the store, and is replaced after the compile.
                 return Ok(match is_entry_of(&bytes, wanted.id) {
                     true => Reply::Entry(bytes),
@@ -90,12 +116,21 @@ impl Transport for Store {
         let made = &entry.description;
         let path = self.path(&made.id, made.min_driver);
         within(limit, async {
-            if !self.read(&path).await?.is_some_and(|bytes| is_entry_of(&bytes, &made.id)) {
+            let stored = self.read(self.bucket()?, &path).await.map_err(cause)?;
+            if !stored.is_some_and(|bytes| is_entry_of(&bytes, &made.id)) {
                 self.bucket()?.put(&path, entry.encode().into()).await.map_err(cause)?;
             }
             Ok(())
         })
     }
+}
+
+/// S3 answers 403 to wrong credentials too, and names that cause in the body.
+fn blames_keys(error: &object_store::Error) -> bool {
+    let answer = error.to_string();
+    ["InvalidAccessKeyId", "SignatureDoesNotMatch", "RequestTimeTooSkewed"]
+        .iter()
+        .any(|code| answer.contains(code))
 }
 
 fn is_entry_of(bytes: &[u8], id: &Id) -> bool {

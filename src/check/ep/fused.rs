@@ -75,9 +75,13 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             faults(stream, rng, small)
         }),
     ]);
-    // In the cover, each target has the first size and one of the last two cases.
-    let covered = [0, specs.len() + machine.target as usize % 2];
-    let mark = |(index, case)| Case { in_cover: covered.contains(&index), ..case };
+    // In the cover, each size meets each main loop: the two AMD targets share one, and take turns.
+    let (turn, largest) = (machine.target as usize % 2, 3);
+    let is_covered = |index: usize| match machine.target.is_amd() || index >= specs.len() {
+        true => index == 0 || index != largest && index % 2 == turn,
+        false => index != largest,
+    };
+    let mark = |(index, case)| Case { in_cover: is_covered(index), ..case };
     cases.into_iter().enumerate().map(mark).collect()
 }
 
@@ -160,16 +164,9 @@ impl Model {
         (0.0..self.spec.options.experts as f64).contains(&id)
     }
 
-    fn expected(&self, batch: &Batch, token: usize) -> Vec<f64> {
-        let input = batch.x.row(0, token);
-        let mut sums =
-            self.shared.as_ref().map_or(vec![0.0; input.len()], |it| it.reference(&input, 0));
-        let slots = batch.ids.row(0, token).into_iter().zip(batch.weights.row(0, token));
-        for (id, weight) in slots.filter(|&(id, _)| self.names_expert(id)) {
-            let output = self.routed.reference(&input, id as usize);
-            sums.iter_mut().zip(output).for_each(|(sum, value)| *sum += weight * value);
-        }
-        sums
+    fn expected(&self, Batch { x, ids, weights }: &Batch, token: usize) -> Vec<Vec<f64>> {
+        let [x, ids, weights] = [x, ids, weights].map(|it| it.row(0, token));
+        self.routed.terms(self.shared.as_ref(), &x, &ids, &weights)
     }
 }
 

@@ -1,9 +1,9 @@
-//! The layer over TP x EP against the same layer on one GPU.
+//! The layer over TP x EP against the exact result.
 
 use fastrand::Rng;
 
 use crate::{
-    DType, Stream, Tensor,
+    DType, Gemm, Stream, Tensor,
     check::{
         Outcome, ensure,
         host::Host,
@@ -14,7 +14,7 @@ use crate::{
     },
     ep::{Exchange, Options},
     group::Topology,
-    moe::{Layer, Router, Routing, Scoring},
+    moe::{self, Layer, Router, Routing, Scoring},
     ops::Scaling,
 };
 
@@ -44,14 +44,25 @@ pub(super) fn run(
         )
     };
     let (x, gate) = (normal(all, 1.0)?, normal(EXPERTS, 0.1)?);
-    let routing = Routing::gate(gate.view(), None, Router::new(Scoring::Softmax, TOP_K));
+    let router = Router::new(Scoring::Softmax, TOP_K);
+    let routing = Routing::gate(gate.view(), None, router);
 
-    let whole = Layer::new(routed.mlp(), Some(shared.mlp()))?;
-    let workspace = Tensor::zeros(stream, DType::Uint8, &[whole.workspace_bytes(all, TOP_K)?])?;
-    let expected = Placed::poisoned(stream, DType::Bf16, &[all, HIDDEN], Placement::Dense)?;
-    whole.run(stream, x.view(), &routing, expected.view(), &workspace)?;
-    let expected = expected.read(stream)?;
-    ensure!(expected.iter().all(f64::is_finite), "the layer on one GPU gives NaN");
+    // The routing has cases of its own, so its choice is taken as it is.
+    let poisoned =
+        |dtype, columns| Placed::poisoned(stream, dtype, &[all, columns], Placement::Dense);
+    let (logits, ids, factors) = (
+        poisoned(DType::Fp32, EXPERTS)?,
+        poisoned(DType::Int32, TOP_K)?,
+        poisoned(DType::Fp32, TOP_K)?,
+    );
+    Gemm::new(x.view(), gate.view(), logits.view()).run(stream)?;
+    moe::route(stream, &router, logits.view(), ids.view(), factors.view())?;
+    let (rows, ids, factors) = (x.read(stream)?, ids.read(stream)?, factors.read(stream)?);
+    ensure!(factors.iter().all(f64::is_finite), "the routing gives NaN");
+    let terms = |token| {
+        let [row, ids, factors] = [&rows, &ids, &factors].map(|it| it.row(0, token));
+        routed.terms(Some(&shared), &row, &ids, &factors)
+    };
 
     on_nodes(
         device,
@@ -92,12 +103,7 @@ pub(super) fn run(
             group.together("finishing", launched.and(stream.synchronize()).and(group.check()))?;
             let got = out.read(stream)?;
             (0..tokens).try_for_each(|it| {
-                compare_layer_row(
-                    first + it,
-                    &got.row(0, it),
-                    &expected.row(0, first + it),
-                    dtype.is_fp8(),
-                )
+                compare_layer_row(first + it, &got.row(0, it), &terms(first + it), dtype.is_fp8())
             })
         },
     )

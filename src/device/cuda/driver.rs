@@ -10,24 +10,38 @@ use cudarc::driver::sys::{self, CUresult};
 
 use crate::{Error, Result};
 
-/// The first with tensor maps and graphs of overlapping kernels. It has every symbol used here,
-/// which matters because cudarc panics on a missing one.
+/// The first with tensor maps and graphs of overlapping kernels.
 const OLDEST_DRIVER: u32 = 12030;
 
 /// Calls a driver function and names it in the error.
 macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::device::cuda::driver::check(
-            stringify!($function),
-            cudarc::driver::sys::$function($($argument),*),
-        )
-    };
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::device::cuda::driver;
+        // cudarc panics on a missing symbol, as a stub or a damaged installation may have.
+        static PRESENCE: std::sync::OnceLock<$crate::Result<()>> = std::sync::OnceLock::new();
+        match PRESENCE.get_or_init(|| driver::find(stringify!($function))) {
+            Ok(()) => driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*)),
+            Err(lack) => Err(lack.clone()),
+        }
+    }};
 }
 pub(super) use call;
+
+/// Only once the library is known to be present.
+pub(super) fn find(function: &str) -> Result<()> {
+    // SAFETY: the library's initialisers have no preconditions, and the symbol is not used.
+    let found = unsafe { sys::culib().get::<*const ()>(function.as_bytes()) };
+    found.map(drop).map_err(|_| {
+        Error::Unavailable(format!("the NVIDIA driver's libcuda.so lacks {function}; install a whole driver for CUDA 12.3 or later"))
+    })
+}
 
 pub(super) fn check(call: &'static str, status: CUresult) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
+    }
+    if find("cuGetErrorString").and(find("cuGetErrorName")).is_err() {
+        return Err(Error::Device { call, message: format!("{status:?}") });
     }
     let text = |get: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
         let mut text = ptr::null();

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 /// Changes whenever anything here does, or the library's other functions.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];
@@ -60,6 +60,8 @@ pub struct Launch {
     pub region_count: usize,
     pub teams: *const Team,
     pub team_count: usize,
+    /// Asked now and then, on the launch's thread. True ends the launch with a fault.
+    pub is_interrupted: extern "C" fn() -> bool,
 }
 
 /// Compiles a kernel's bitcode for the host. Gives null and a message if it cannot. The strings

@@ -72,12 +72,17 @@ impl Emulator {
             region_count: regions.len(),
             teams: teams.as_ptr(),
             team_count: teams.len(),
+            is_interrupted,
         };
         let mut message = [0; 1024];
         // SAFETY: all that `launch` points to outlives the call, and the caller vouches for the rest.
         let succeeded = unsafe { (self.run)(function.handle.0 as _, &launch, &mut message) };
         if succeeded { Ok(()) } else { Err(failure(&message)) }
     }
+}
+
+extern "C" fn is_interrupted() -> bool {
+    crate::interrupt::is_pending()
 }
 
 fn encode(map: &TensorMap) -> abi::TensorMap {

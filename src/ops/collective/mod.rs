@@ -36,13 +36,20 @@ use self::{
 use super::{
     Work,
     crossing::Post,
-    signal::{SIGNAL_BYTES, Seat, UNFLAGGED},
+    signal::{SIGNAL_BYTES, Seat, UNFLAGGED, digest},
 };
 use crate::{
     DType, Group, Result, Stream, TensorView,
     error::{one_of, require},
     group::Region,
 };
+
+/// The calls that can have no elements.
+enum Empty {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+}
 
 /// One rank's collectives, with their kernels and scratch.
 ///
@@ -158,6 +165,10 @@ impl Collectives {
         self.run(stream, |work| {
             let [out_part, whole] = self.buffers(work, ("out", out), ("input", input), true)?;
             let dtype = self.summed(input.dtype())?;
+            if input.is_empty() {
+                self.meet(work, &[Empty::ReduceScatter as u64, dtype as u64]);
+                return Ok(());
+            }
             match &self.across {
                 Some(across) => across.reduce_scatter(work, dtype, [whole, out_part]),
                 None => self.planner.reduce_scatter(work, dtype, [whole, out_part]),
@@ -169,12 +180,18 @@ impl Collectives {
     /// wrote before. The host does not wait.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.run(stream, |work| {
-            match &self.across {
-                Some(across) => across.barrier(work),
-                None => self.planner.barrier(work),
-            }
+            self.meet(work, &[]);
             Ok(())
         })
+    }
+
+    /// A barrier that fails the group unless all ranks give the same `terms`. An empty call is one:
+    /// if it did nothing, this rank's next call would be paired with the others' present one.
+    fn meet(&self, work: &mut Work, terms: &[u64]) {
+        match &self.across {
+            Some(across) => across.barrier(work, terms),
+            None => self.planner.barrier(work, terms),
+        }
     }
 
     pub(crate) fn all_reduce_by(
@@ -187,6 +204,10 @@ impl Collectives {
         self.run(stream, |work| {
             let buffers = self.buffers(work, ("input", input), ("out", out), false)?;
             let dtype = self.summed(input.dtype())?;
+            if input.is_empty() {
+                self.meet(work, &[Empty::AllReduce as u64, dtype as u64]);
+                return Ok(());
+            }
             if let Some(across) = &self.across {
                 return across.all_reduce(work, dtype, buffers);
             }
@@ -205,13 +226,41 @@ impl Collectives {
         input: TensorView<'_>,
         out: TensorView<'_>,
     ) -> Result<()> {
+        self.gather(stream, geometry, input.dtype() as u64, input, out)
+    }
+
+    /// For the Python package, which gathers the bytes of any type, and says which by its `name`.
+    #[doc(hidden)]
+    pub fn all_gather_as(
+        &self,
+        stream: &Stream,
+        name: &str,
+        input: TensorView<'_>,
+        out: TensorView<'_>,
+    ) -> Result<()> {
+        self.gather(stream, None, digest(name.bytes().map(u64::from)), input, out)
+    }
+
+    /// `element` stands for the type, on which the ranks must agree.
+    fn gather(
+        &self,
+        stream: &Stream,
+        geometry: Option<Geometry>,
+        element: u64,
+        input: TensorView<'_>,
+        out: TensorView<'_>,
+    ) -> Result<()> {
         self.run(stream, |work| {
             let buffers = self.buffers(work, ("input", input), ("out", out), true)?;
+            if input.is_empty() {
+                self.meet(work, &[Empty::AllGather as u64, element]);
+                return Ok(());
+            }
             if let Some(across) = &self.across {
-                return across.all_gather(work, buffers);
+                return across.all_gather(work, element, buffers);
             }
             let tuned = || self.gather_geometry(input.span(), buffers[1].symmetric.is_some());
-            self.planner.all_gather(work, geometry.unwrap_or_else(tuned), buffers)
+            self.planner.all_gather(work, geometry.unwrap_or_else(tuned), element, buffers)
         })
     }
 
@@ -240,7 +289,7 @@ impl Collectives {
     fn run(&self, stream: &Stream, plan: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
         self.group.check()?;
         self.group.check_stream(stream)?;
-        Work::run_without_products(stream, plan)
+        self.group.unless_interrupted(Work::run_without_products(stream, plan))
     }
 
     fn summed(&self, dtype: DType) -> Result<DType> {

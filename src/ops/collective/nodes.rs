@@ -89,9 +89,9 @@ impl Planner {
         if dtype.size() == 1 && dtype != DType::Uint8 { 2 } else { 1 }
     }
 
-    pub fn barrier(&self, work: &mut Work) {
-        self.within.barrier(work);
-        self.post.cross(work, &[], 0, Sent::FirstToAll);
+    pub fn barrier(&self, work: &mut Work, terms: &[u64]) {
+        self.within.barrier(work, terms);
+        self.post.cross(work, terms, 0, Sent::FirstToAll);
     }
 
     pub fn all_reduce(
@@ -136,8 +136,13 @@ impl Planner {
         })
     }
 
-    pub fn all_gather(&self, work: &mut Work, [input, out]: [Buffer; 2]) -> Result<()> {
-        let (terms, post) = ([2, input.bytes as u64], &self.post);
+    pub fn all_gather(
+        &self,
+        work: &mut Work,
+        element: u64,
+        [input, out]: [Buffer; 2],
+    ) -> Result<()> {
+        let (terms, post) = ([2, element, input.bytes as u64], &self.post);
         parts(input.bytes, post.room()).try_for_each(|(start, bytes)| {
             let (from, to) = (input.address + start as u64, post.outboxes().copies[post.seat.rank]);
             work.steps.push(Step::Copy { from, to, bytes });

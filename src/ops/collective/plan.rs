@@ -151,9 +151,9 @@ impl Planner {
         work.launch(Cow::Owned(variant.clone()), grid, arguments);
     }
 
-    pub fn barrier(&self, work: &mut Work) {
+    pub fn barrier(&self, work: &mut Work, terms: &[u64]) {
         let grid = Grid::new(1, self.seat.target.warp_size());
-        self.launch(work, &plain_variant(&builtin::BARRIER, self.seat.ranks), grid, &[], []);
+        self.launch(work, &plain_variant(&builtin::BARRIER, self.seat.ranks), grid, terms, []);
     }
 
     pub fn all_reduce(
@@ -265,12 +265,13 @@ impl Planner {
         &self,
         work: &mut Work,
         geometry: Geometry,
+        element: u64,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
         let ranks = self.seat.ranks;
         let variant = plain_variant(&builtin::ALL_GATHER, ranks);
         let [region, offset] = name_of(out.symmetric);
-        let terms = [u64::MAX, input.bytes as u64, region, offset];
+        let terms = [u64::MAX, element, input.bytes as u64, region, offset];
         for (start, bytes) in parts(input.bytes, MAX_LAUNCH_BYTES) {
             let (to, gathered) = match out.symmetric {
                 Some(located) => {

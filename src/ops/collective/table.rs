@@ -2,12 +2,18 @@
 
 use std::{collections::BTreeMap, fs, io::Write, path::Path};
 
+use indexmap::IndexMap;
 use serde_json::Value as Json;
 
-use super::plan::Geometry;
+use super::{
+    plan::Geometry,
+    tuned::{ALL_GATHER, ALL_REDUCE},
+};
 use crate::{Error, Result, cache::partial_file, config::Config};
 
 const VERSION: usize = 1;
+/// Of the keys that are not known, in the warning.
+const MAX_NAMED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -20,7 +26,7 @@ pub(crate) struct Entry {
 }
 
 /// What a profile is for. A part that is absent suits everything.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Hardware {
     pub sku: Option<String>,
     pub ranks: Option<usize>,
@@ -46,14 +52,15 @@ fn sku(name: &str) -> String {
 type Profile = BTreeMap<String, Vec<Entry>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Table(Vec<(Hardware, Profile)>);
+pub(crate) struct Table(IndexMap<Hardware, Profile>);
 
 impl Table {
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             return Err(Error::file(path, "is a folder, not a tuning table"));
         }
-        let top = Config::open_json(path)?;
+        let unknown = &mut Vec::new();
+        let top = Config::open_json(path)?.respelled(&["version", "profiles"], unknown)?;
         if let Some(other) = top.optional_count(&["version"])?.filter(|&it| it != VERSION) {
             return Err(top.refuse("version", format!("is {other}; this release reads {VERSION}")));
         }
@@ -61,27 +68,27 @@ impl Table {
             .ok_or_else(|| top.refuse("profiles", "is missing"))?;
         let mut table = Self::default();
         for profile in top.sections("profiles")? {
+            let profile = profile.respelled(&["sku", "scale", "collectives"], unknown)?;
             let hardware = Hardware {
                 sku: profile.optional(&["sku"], "a string", Json::as_str)?.map(sku),
                 ranks: profile.count_in(&["scale"], 1..=1 << 30)?,
             };
             let mut read = Profile::new();
             if let Some(collectives) = profile.section("collectives")? {
+                let collectives = collectives.respelled(&[ALL_REDUCE, ALL_GATHER], unknown)?;
                 for name in collectives.keys() {
-                    read.insert(name.into(), entries(&collectives, name)?);
+                    read.insert(name.into(), entries(&collectives, name, unknown)?);
                 }
             }
-            *table.profile(&hardware) = read;
+            table.0.insert(hardware, read);
+        }
+        // MSCCL++ may know them, so they are no error.
+        if !unknown.is_empty() {
+            let more = if unknown.len() > MAX_NAMED { " and more" } else { "" };
+            unknown.truncate(MAX_NAMED);
+            tracing::warn!("{}: ignoring {}{more}", path.display(), unknown.join(", "));
         }
         Ok(table)
-    }
-
-    fn profile(&mut self, hardware: &Hardware) -> &mut Profile {
-        let index = self.0.iter().position(|(known, _)| known == hardware).unwrap_or_else(|| {
-            self.0.push((hardware.clone(), Profile::new()));
-            self.0.len() - 1
-        });
-        &mut self.0[index].1
     }
 
     /// Those of the first of the most specific profiles that suit `run` and have any.
@@ -98,9 +105,18 @@ impl Table {
             .map_or(&[], |(_, entries)| entries)
     }
 
+    /// With each list of entries that `top` has in the place of its own.
+    pub fn overlaid(mut self, top: Self) -> Self {
+        for (hardware, profile) in top.0 {
+            self.0.entry(hardware).or_default().extend(profile);
+        }
+        self
+    }
+
     /// Replaces any entry of the same size.
     pub fn set(&mut self, hardware: &Hardware, collective: &str, entry: Entry) {
-        let entries = self.profile(hardware).entry(collective.into()).or_default();
+        let entries =
+            self.0.entry(hardware.clone()).or_default().entry(collective.into()).or_default();
         entries.retain(|it| it.bytes != entry.bytes);
         entries.insert(entries.partition_point(|it| it.bytes < entry.bytes), entry);
     }
@@ -120,7 +136,7 @@ impl Table {
     pub fn to_text(&self) -> String {
         let mut profiles: Vec<_> = self.0.iter().collect();
         profiles.sort_by_key(|(it, _)| (it.sku.is_none(), &it.sku, it.ranks.is_none(), it.ranks));
-        let profile = |(hardware, profile): &(Hardware, Profile)| {
+        let profile = |(hardware, profile): (&Hardware, &Profile)| {
             let collective = |(name, entries): (&String, &Vec<Entry>)| {
                 field(name, block(['[', ']'], entries.iter().map(Entry::to_text)))
             };
@@ -147,18 +163,25 @@ fn block([open, close]: [char; 2], items: impl IntoIterator<Item = String>) -> S
     }
 }
 
-fn entries(collectives: &Config, name: &str) -> Result<Vec<Entry>> {
+fn entries(collectives: &Config, name: &str, unknown: &mut Vec<String>) -> Result<Vec<Entry>> {
     let listed = match collectives.get(name) {
         Some(Json::Array(_)) => collectives.sections(name)?,
-        Some(Json::Object(_)) => collectives.required_section(name)?.sections("configs")?,
+        Some(Json::Object(_)) => collectives
+            .required_section(name)?
+            .respelled(&["configs"], unknown)?
+            .sections("configs")?,
         _ => return Err(collectives.refuse(name, "must be a list of entries")),
     };
-    let mut entries = listed.iter().map(Entry::read).collect::<Result<Vec<_>>>()?;
+    let read = |entry: &Config| Entry::read(&entry.respelled(&Entry::KEYS, unknown)?);
+    let mut entries = listed.iter().map(read).collect::<Result<Vec<_>>>()?;
     entries.sort_by_key(|entry| entry.bytes);
     Ok(entries)
 }
 
 impl Entry {
+    const KEYS: [&str; 6] =
+        ["message_size", "algorithm", "nblocks", "nthreads", "symmetric_memory", "time_us"];
+
     fn read(entry: &Config) -> Result<Self> {
         let missing = |key| entry.refuse(key, "is missing");
         // Zero stands for the default.

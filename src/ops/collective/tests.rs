@@ -78,7 +78,7 @@ proptest! {
         match Algorithm::ALL.get(op) {
             Some(algorithm) if !algorithm.can_sum(dtype, accumulation) => return Ok(()),
             Some(&algorithm) => planner.all_reduce(work, algorithm.into(), dtype, buffers),
-            None if op == 6 => planner.all_gather(work, Geometry::default(), buffers),
+            None if op == 6 => planner.all_gather(work, Geometry::default(), 0, buffers),
             None => planner.reduce_scatter(work, dtype, buffers),
         }.unwrap();
 
@@ -129,7 +129,7 @@ proptest! {
         // A crossing asserts that its message fits.
         match op {
             0 => planner.all_reduce(work, dtype, buffers),
-            1 => planner.all_gather(work, buffers),
+            1 => planner.all_gather(work, 0, buffers),
             _ => planner.reduce_scatter(work, dtype, buffers),
         }.unwrap();
 
@@ -378,4 +378,18 @@ fn a_table_chooses_by_size_and_what_cannot_be_used_falls_back() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_table_of_many_profiles_is_read_whole() {
+    let entry = r#"{"AllReduce": [{"Message-Size": 1, "algorithm": "packet"}]}"#;
+    let profile = |ranks| format!(r#"{{"scale": {ranks}, "collectives": {entry}}}"#);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(
+        &file,
+        format!(r#"{{"profiles": [{}]}}"#, Vec::from_iter((1..=40_000).map(profile)).join(",")),
+    )
+    .unwrap();
+    let table = Table::open(file.path()).unwrap();
+    assert_eq!(table.entries(&Hardware::new("H100", 40_000), "allreduce").len(), 1);
 }

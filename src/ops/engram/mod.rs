@@ -190,7 +190,8 @@ impl Table {
             return self.issue(stream, fetch)?.wait(stream);
         }
         self.group.check_stream(stream)?;
-        Work::run_without_products(stream, |work| self.plan(work, fetch))
+        let result = Work::run_without_products(stream, |work| self.plan(work, fetch));
+        if self.relay.is_some() { self.group.unless_interrupted(result) } else { result }
     }
 
     /// Starts a fetch after what is on `stream` now, and beside what comes later. The stream's

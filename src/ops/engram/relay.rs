@@ -56,6 +56,10 @@ impl Relay {
     pub fn plan(&self, work: &mut Work, entries: usize, piece_bytes: usize, fetch: &[Argument]) {
         let (post, nodes) = (&self.post, self.post.topology.nodes);
         let (most, terms) = (post.room() / self.row_bytes, [self.row_bytes as u64, entries as u64]);
+        if entries == 0 {
+            // It still takes part, or this rank's next fetch would answer the others' present one.
+            post.cross(work, &terms, 0, Sent::FirstToAll);
+        }
         for first in (0..entries).step_by(most) {
             let count = most.min(entries - first);
             let launch = |work: &mut Work, step: Step, pieces: usize| {

@@ -92,6 +92,7 @@ impl<'a> Combine<'a> {
         require!(scale.scaling != Scaling::Block, "scales of out", "must be one element");
         let [places, runs] = planner.check_handle(work, self.handle, tokens)?;
         let mut inputs = Vec::from_iter([area, places, runs].into_iter().chain(scale.given));
+        inputs.extend(Planner::check_stamp(work, self.handle)?);
         if let Some(weights) = self.weights {
             let weights = work.check("weights", weights)?.of_type(&[DType::Fp32, options.dtype])?;
             inputs.push(weights.of_shape(&["tokens", "top_k"], &[tokens, options.top_k])?);
@@ -112,7 +113,8 @@ impl<'a> Combine<'a> {
             runs.view.into(),
         ];
         let results = [self.shared.into(), Argument::units_of(out.view, 1), scale.into()];
-        if let Some(call) = Call::new(planner, self.watch.waited)? {
+        let watch = Watch { agreed: self.handle.stamp, ..self.watch };
+        if let Some(call) = Call::new(planner, watch)? {
             let slots = Slots { places: places.view, weights: self.weights };
             call.combine(work, (!self.is_requested).then_some(slots), tokens, [&held, &results]);
             return Ok(());
@@ -121,7 +123,7 @@ impl<'a> Combine<'a> {
             [DType::Fp32, options.dtype].map(|dtype| self.weights.filter(|it| it.dtype() == dtype));
         let slots = [places.view.into(), wide.into(), narrow.into()];
         let arguments = [tokens.into()].into_iter().chain(held).chain(slots).chain(results);
-        planner.launch(work, 1, &[], self.watch, arguments);
+        planner.launch(work, 1, &[], watch, arguments);
         Ok(())
     }
 }

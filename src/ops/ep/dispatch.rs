@@ -65,7 +65,7 @@ impl<'a> Dispatch<'a> {
     /// The first form may be made for a lower `max_tokens` than the exchange's, if no rank brings more.
     /// If `out` is FP8 and `x` is not, tokens are cast before they travel. The scales of `out` are
     /// fp32 for each 1x128 block, int32 with the exponents of four such, or one that is given. A
-    /// given one must be the same on all ranks, as must the single scale of FP8 tokens.
+    /// given one must be the same on all ranks, or the group fails. The single scale of FP8 tokens must equal it.
     pub fn new(
         x: impl Into<Operand<'a>>,
         ids: impl Into<TensorView<'a>>,
@@ -177,6 +177,7 @@ impl<'a> Dispatch<'a> {
         let mut outputs = vec![out, by_expert("counts", self.counts)?];
         outputs.extend(planner.check_handle(work, self.handle, tokens)?);
         let [places, runs] = [outputs[2].view, outputs[3].view];
+        outputs.extend(Planner::check_stamp(work, self.handle)?);
         outputs.extend(planner.check_watch(work, self.watch)?);
         for counts in [self.received, self.slot_counts].into_iter().flatten() {
             outputs.push(by_expert("received", counts)?);
@@ -228,7 +229,11 @@ impl<'a> Dispatch<'a> {
             written.is_some().into(),
             lead[lead.len() - 1] as u64,
             self.homes.is_some().into(),
+            (self.rounds_scales && written.is_some()).into(),
         ];
+        // Rows that travel without scales are read by the receiver's.
+        let single_scale = self.out.scales.filter(|_| packed.is_none() && written.is_none());
+        let watch = Watch { agreed: single_scale, ..self.watch };
         let sent = [
             Argument::units_of(x.view, 1),
             read,
@@ -254,15 +259,16 @@ impl<'a> Dispatch<'a> {
             self.homes.into(),
             has_gaps.into(),
             lead[lead.len() - 1].into(),
+            self.handle.stamp.into(),
         ];
-        if let Some(call) = Call::new(planner, self.watch.waited)? {
+        if let Some(call) = Call::new(planner, watch)? {
             let slots = Slots { places, weights: self.weights };
             call.dispatch(work, &terms, (slots, out.dtype()), [&sent, &results]);
             return Ok(());
         }
         let [_, lengths, mail_places, messages] = planner.mail();
         let mail = [tokens.into(), options.max_tokens.into(), lengths, mail_places, messages];
-        planner.launch(work, 0, &terms, self.watch, mail.into_iter().chain(sent).chain(results));
+        planner.launch(work, 0, &terms, watch, mail.into_iter().chain(sent).chain(results));
         Ok(())
     }
 }
@@ -270,7 +276,7 @@ impl<'a> Dispatch<'a> {
 /// A launch that only tells the other ranks that this one has too many tokens.
 pub(super) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> Result<()> {
     use crate::template::{ArgumentType, builtin::EP_DISPATCH};
-    if let Some(call) = Call::new(planner, None)? {
+    if let Some(call) = Call::new(planner, Watch::default())? {
         call.refuse(work, is_fp8);
         return Ok(());
     }

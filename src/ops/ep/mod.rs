@@ -117,13 +117,13 @@ impl Exchange {
     /// Puts a dispatch on `stream`. With too many tokens it fails the group, on all ranks.
     pub fn dispatch(&self, stream: &Stream, dispatch: &Dispatch<'_>) -> Result<()> {
         self.admit_tokens(stream, dispatch.tokens(), dispatch.is_fp8())?;
-        Work::run_without_products(stream, |work| dispatch.plan(work, self.planner()))
+        self.run(stream, |work| dispatch.plan(work, self.planner()))
     }
 
     /// Puts a combine on `stream`.
     pub fn combine(&self, stream: &Stream, combine: &Combine<'_>) -> Result<()> {
         self.admit(stream)?;
-        Work::run_without_products(stream, |work| combine.plan(work, self.planner()))
+        self.run(stream, |work| combine.plan(work, self.planner()))
     }
 
     /// The half of a dispatch that waits for nobody. Other work can run before the receipt is
@@ -143,13 +143,17 @@ impl Exchange {
         self.send(stream, |work| combine.plan(work, self.planner()))
     }
 
+    fn run(&self, stream: &Stream, plan: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
+        self.group().unless_interrupted(Work::run_without_products(stream, plan))
+    }
+
     fn send<'a>(
         &self,
         stream: &Stream,
         plan: impl FnOnce(&mut Work) -> Result<()>,
     ) -> Result<Receipt<'a>> {
         let mut rest = Vec::new();
-        Work::run_without_products(stream, |work| {
+        self.run(stream, |work| {
             plan(work)?;
             if self.planner().across.is_some() {
                 rest = work.steps.split_off(SENDING_STEPS);
@@ -223,6 +227,6 @@ impl Receipt<'_> {
         self.exchange.0.is_pending.store(false, Ordering::Relaxed);
         self.exchange.0.side.iter().try_for_each(|side| stream.follow(side))?;
         // SAFETY: the launch was checked with its first half, and its tensors are still borrowed.
-        unsafe { stream.submit(&self.rest) }
+        self.exchange.group().unless_interrupted(unsafe { stream.submit(&self.rest) })
     }
 }

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use super::{
     Options,
     options::{GRANULE, MAX_BLOCKS, SIGNAL_BYTES},
-    plan::{Planner, RECEIVE, SEND},
+    plan::{Planner, RECEIVE, SEND, Watch},
 };
 use crate::{
     DType, Result, TensorView,
@@ -108,7 +108,7 @@ pub(super) struct Slots<'a> {
 /// One call's plan.
 pub(super) struct Call<'a> {
     planner: &'a Planner,
-    post: &'a Post,
+    post: Post,
     parcels: Parcels,
     /// The lengths, the seats and the staged messages.
     own: [Argument; 3],
@@ -118,7 +118,7 @@ pub(super) struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// There is none on one node.
-    pub fn new(planner: &'a Planner, waited: Option<TensorView<'_>>) -> Result<Option<Self>> {
+    pub fn new(planner: &'a Planner, watch: Watch<'_>) -> Result<Option<Self>> {
         let Some(Across { post, memory }) = &planner.across else { return Ok(None) };
         let parcels = Parcels { options: planner.options, topology: post.topology };
         let (starts, max_tokens) = (parcels.starts(), planner.options.max_tokens as u64);
@@ -130,7 +130,9 @@ impl<'a> Call<'a> {
             })
         });
         let mates = post.topology.mates(post.node * post.seat.ranks);
-        let waited = waited.map(|all| all.slice(0, mates)).transpose()?.into();
+        let mut post = post.clone();
+        post.agreed = watch.agreed();
+        let waited = watch.waited.map(|all| all.slice(0, mates)).transpose()?.into();
         Ok(Some(Self { planner, post, parcels, own, waited }))
     }
 
@@ -161,7 +163,7 @@ impl<'a> Call<'a> {
         (slots, dtype): (Slots<'_>, DType),
         [tokens, results]: [&[Argument]; 2],
     ) {
-        let (post, Options { hidden, max_tokens, .. }) = (self.post, self.planner.options);
+        let (post, Options { hidden, max_tokens, .. }) = (&self.post, self.planner.options);
         let ([lengths, _, staged], count) = (self.own, slots.places.extents()[1]);
         let grid = self.free_grid(count, self.planner.grid().threads);
         self.launch(work, &builtin::EP_STAGE, grid, &[&[count.into()], tokens, &[lengths, staged]]);
@@ -170,6 +172,7 @@ impl<'a> Call<'a> {
         self.send_parcels(work, terms, slots, message_bytes);
         let own = [
             self.waited,
+            post.agreed,
             post.node.into(),
             max_tokens.into(),
             Argument::Symmetric(post.inboxes()),
@@ -183,7 +186,7 @@ impl<'a> Call<'a> {
     fn send_parcels(&self, work: &mut Work, terms: &[u64], slots: Slots<'_>, message_bytes: usize) {
         /// Of the messages, for each block.
         const BYTES: usize = 16 << 10;
-        let (post, [lengths, seats, staged]) = (self.post, self.own);
+        let (post, [lengths, seats, staged]) = (&self.post, self.own);
         let (count, nodes) = (slots.places.extents()[1], post.topology.nodes);
         let wanted = (count.min(self.parcels.capacity()) * message_bytes).div_ceil(BYTES).max(1);
         let grid = self.free_grid(nodes * wanted, THREADS);
@@ -216,11 +219,11 @@ impl<'a> Call<'a> {
         count: usize,
         [rows, results]: [&[Argument]; 2],
     ) {
-        let (post, capacity) = (self.post, self.parcels.capacity());
+        let (post, capacity) = (&self.post, self.parcels.capacity());
         let (inbox, terms) = (post.own(post.inboxes()), [u64::MAX, request.is_some().into()]);
         let gather = |work: &mut Work, halves| {
             let (seat, grid) = (post.patient_seat().arguments(terms), self.planner.grid());
-            let before = [Argument::Int32(halves), self.waited, post.node.into()];
+            let before = [Argument::Int32(halves), self.waited, post.agreed, post.node.into()];
             let after = [inbox, capacity.into(), post.own(post.outboxes())];
             self.launch(work, &builtin::EP_GATHER, grid, &[&seat, &before, rows, &after]);
         };

@@ -33,13 +33,21 @@ pub(super) const HALVES_AT: usize = 7;
 pub struct Handle<'a> {
     places: TensorView<'a>,
     runs: TensorView<'a>,
+    pub(super) stamp: Option<TensorView<'a>>,
 }
 
 impl<'a> Handle<'a> {
     /// `places` is int32 `[tokens, top_k]`, and its values are not for reading. `runs` is int64
     /// `[local experts, ranks]`: the first row that each rank sent, times 2^32, plus their number.
     pub fn new(places: impl Into<TensorView<'a>>, runs: impl Into<TensorView<'a>>) -> Self {
-        Self { places: places.into(), runs: runs.into() }
+        Self { places: places.into(), runs: runs.into(), stamp: None }
+    }
+
+    /// One int32, in which a dispatch leaves its number. Ranks that combine with the handles of
+    /// different dispatches then fail the group. All ranks give one, or none does.
+    #[must_use]
+    pub fn stamp(self, word: impl Into<TensorView<'a>>) -> Self {
+        Self { stamp: Some(word.into()), ..self }
     }
 }
 
@@ -48,6 +56,14 @@ impl<'a> Handle<'a> {
 pub(crate) struct Watch<'a> {
     pub masked: Option<TensorView<'a>>,
     pub waited: Option<TensorView<'a>>,
+    /// One element of 32 bits, which must be the same on all ranks.
+    pub agreed: Option<TensorView<'a>>,
+}
+
+impl Watch<'_> {
+    pub(super) fn agreed(&self) -> Argument {
+        self.agreed.into()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -209,6 +225,7 @@ impl Planner {
             Argument::Int32(SEND | RECEIVE),
             watch.masked.into(),
             watch.waited.into(),
+            watch.agreed(),
         ]);
         arguments.extend(own);
         let variant = self.options.variants(self.ranks())[kernel].clone();
@@ -228,6 +245,13 @@ impl Planner {
             places.of_shape(&["tokens", "top_k"], &[tokens, self.options.top_k])?,
             runs.of_shape(&["local experts", "ranks"], &[self.local_experts(), self.ranks()])?,
         ])
+    }
+
+    pub(super) fn check_stamp<'a>(work: &Work, handle: Handle<'a>) -> Result<Option<Checked<'a>>> {
+        let check = |word| {
+            work.check("stamp of the handle", word)?.of_type(&[DType::Int32])?.of_one_element()
+        };
+        handle.stamp.map(check).transpose()
     }
 
     pub(super) fn check_watch<'a>(

@@ -5,10 +5,12 @@
 //! This catches wrong results and kernels that do not compile or load. It cannot recover from a
 //! kernel that hangs or faults.
 
+use std::sync::Mutex;
+
 use super::{shape::Shape, tiling::Tiling};
 use crate::{
-    DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, error::require, jit::Variant,
-    mxfp4, ops::Scaling, target::MainLoop, template::builtin,
+    DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, error::require, fork, interrupt,
+    jit::Variant, mxfp4, ops::Scaling, target::MainLoop, template::builtin,
 };
 
 /// Ragged, and deep enough to wrap the ring of stages and both buffers.
@@ -30,21 +32,33 @@ pub(crate) fn preferred(target: Target) -> MainLoop {
 
 /// The main loop for a device's products. The verdict is kept for the life of the process.
 pub(crate) fn main_loop(device: &Device) -> MainLoop {
-    *device.trusted_loop().get_or_init(|| {
-        let preferred = preferred(device.target());
-        if preferred != MainLoop::Tcgen05 {
-            return preferred;
-        }
-        let mut verdict = Ok(false);
-        device.backend().beside_capture(&mut || verdict = loops_agree(device));
-        let why = match verdict {
-            Ok(true) => return MainLoop::Tcgen05,
-            Ok(false) => "its results differ".into(),
-            Err(error) => error.to_string(),
-        };
-        tracing::warn!("the tcgen05 main loop failed its trial on {device} ({why}); using the slower warp-level loop");
-        MainLoop::Warp
-    })
+    device.trusted_loop().get().copied().unwrap_or_else(|| try_main_loop(device))
+}
+
+#[cold]
+fn try_main_loop(device: &Device) -> MainLoop {
+    let (preferred, trusted) = (preferred(device.target()), device.trusted_loop());
+    if preferred != MainLoop::Tcgen05 {
+        return *trusted.get_or_init(|| preferred);
+    }
+    static TURN: Mutex<()> = Mutex::new(());
+    let (_no_fork, _turn) = (fork::hold_off(), interrupt::lock(&TURN));
+    if let Some(verdict) = trusted.get() {
+        return *verdict;
+    }
+    let mut verdict = Ok(false);
+    device.backend().beside_capture(&mut || verdict = loops_agree(device));
+    let why = match verdict {
+        Ok(true) => return *trusted.get_or_init(|| MainLoop::Tcgen05),
+        Ok(false) => "its results differ".into(),
+        // That is no verdict, and the call that asked is about to fail as well.
+        Err(_) if interrupt::is_pending() => return MainLoop::Warp,
+        Err(error) => error.to_string(),
+    };
+    tracing::warn!(
+        "the tcgen05 main loop failed its trial on {device} ({why}); using the slower warp-level loop"
+    );
+    *trusted.get_or_init(|| MainLoop::Warp)
 }
 
 /// What the trial launches, for prewarming.

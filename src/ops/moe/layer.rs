@@ -113,7 +113,7 @@ impl<'a> Layer<'a> {
         let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
         let between = self.cut(
             &mut cutter,
-            [tokens, top_k, routing.logits(self.share.1)],
+            [tokens, top_k, routing.logits(self.experts.gate.values.extents()[0], self.share.1)],
             results.unwrap_or(DType::Bf16),
         )?;
         cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;

@@ -50,9 +50,9 @@ impl<'a> Layer<'a> {
     ) -> Result<()> {
         let (x, out, workspace) = (x.into(), out.into(), workspace.into());
         exchange.admit_tokens(stream, x.values.extents()[1], self.experts.dtype().is_fp8())?;
-        Work::run(stream, |work| {
+        exchange.group().unless_interrupted(Work::run(stream, |work| {
             self.plan_over(work, exchange.planner(), x, routing, out, workspace)
-        })
+        }))
     }
 
     /// Bytes of workspace for any call over `exchange`.

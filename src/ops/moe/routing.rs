@@ -93,9 +93,9 @@ impl<'a> Routing<'a> {
         self.expert_map.map_or(experts, |map| map.extents()[2])
     }
 
-    /// The ids that need logits in the workspace.
-    pub(super) fn logits(&self, experts: usize) -> usize {
-        if matches!(self.source, Source::Gate { .. }) { self.ids(experts) } else { 0 }
+    /// The ids that get logits in the workspace, for a layer with `own` of so many `experts`.
+    pub(super) fn logits(&self, own: usize, experts: usize) -> usize {
+        if matches!(self.source, Source::Gate { .. }) { self.ids(experts) } else { own }
     }
 
     /// Gives the top-k, and adds the caller's tensors to `used`. A gate must cover `experts`.

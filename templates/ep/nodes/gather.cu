@@ -23,6 +23,7 @@ shares_gpu = "int32"
 flagged_words = "int32"
 halves = "int32"
 waited = "View<int64>"
+agreed = "View<const int32>"
 node = "int32"
 mail_runs = "Symmetric"
 area = "Symmetric"
@@ -42,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_gather({{arguments}}) {
   // clang-format on
   __shared__ NodeCall::Roll roll;
   __shared__ int counts[NODES];
-  NodeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms, shares_gpu,
+                flagged_words);
   uint32 absent = 0;
   if (halves & SEND) {
     // A home rank's runs go to the mate that has its parcel, by home node and then by holder.

@@ -22,6 +22,7 @@ deadline_ms = "int32"
 shares_gpu = "int32"
 flagged_words = "int32"
 waited = "View<int64>"
+agreed = "View<const int32>"
 node = "int32"
 max_tokens = "int32"
 inbox = "Symmetric"
@@ -38,6 +39,7 @@ slot_counts = "View<int32>"
 homes = "View<int32>"
 has_gaps = "int32"
 capacity = "int32"
+stamp = "View<int32>"
 */
 #include "ep/nodes/parcel.cuh"
 #include "ep/receive.cuh"
@@ -101,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_unpack({{arguments}}) {
   // clang-format on
   __shared__ Layout layout;
   __shared__ NodeCall::Roll roll;
-  NodeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms, shares_gpu,
+                flagged_words);
   uint32 absent = 0;
   call.arrive(absent);
   if (!call.await_arrivals(roll, absent, {}, waited)) return;
@@ -112,6 +115,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_unpack({{arguments}}) {
                            received, slot_counts, homes,         has_gaps != 0, capacity};
   lay_out(layout, parcels, results.has_gaps);
   if (block_index() == block_count() - 1) report_runs(layout, results);
+  if (stamp.data && block_index() == 0 && thread_index() == 0) stamp(0) = call.epoch();
 
   // Every rank has all the lengths, and so finds a rank that lacks room, on whichever node.
   const auto length = [&](int sender, int expert) { return parcels.length(sender, expert); };

@@ -180,6 +180,15 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     {
         return Err(Error::file(path, "must name a file in a folder that exists").into());
     }
+    // What a table holds for other sizes and machines must not be lost to this sweep.
+    let to_extend = arguments
+        .write_config
+        .as_deref()
+        .filter(|path| path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0));
+    let table = match to_extend {
+        Some(path) => Table::open(path)?.overlaid(table),
+        None => table,
+    };
     let deadlines = Deadlines::default().call(arguments.deadline);
     arguments.ranks.run(deadlines, |group, stream| {
         let most = job.counts[job.counts.len() - 1].saturating_mul(job.dtype.size());

@@ -1,12 +1,16 @@
 //! Looks values up in a JSON or TOML file, with errors that name the file and the key.
 
+mod parse;
+
 use std::{
     ops::RangeInclusive,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use serde_json::{Map, Value};
 
+use self::parse::{MAX_VALUES, TOO_LARGE};
 use crate::{Error, Result, error::one_of, text};
 
 const MAX_BYTES: usize = 16 << 20;
@@ -19,26 +23,40 @@ pub(crate) struct Config {
     path: PathBuf,
     /// The keys that lead here, each followed by a dot.
     prefix: String,
-    entries: Map<String, Value>,
+    entries: Arc<Map<String, Value>>,
 }
 
 impl Config {
     /// `path` is the file or its folder.
     pub fn open_json(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join("config.json") } else { path.into() };
-        match serde_json::from_str(&without_python_numbers(&text::read(&path, MAX_BYTES)?)) {
-            Ok(Value::Object(entries)) => Ok(Self { path, prefix: String::new(), entries }),
-            Ok(_) => Err(Error::file(path, "must hold one JSON object")),
-            Err(error) => Err(Error::file(path, format!("is not valid JSON: {error}"))),
-        }
+        Self::open(&path, parse::json)
     }
 
     pub fn open_toml(path: &Path) -> Result<Self> {
-        let text = text::read(path, MAX_BYTES)?;
-        let table = text.parse().map_err(|error| {
-            Error::file(path, format!("is not valid TOML: {}", text::toml_error(&error, &text)))
-        })?;
-        Ok(Self { path: path.into(), prefix: String::new(), entries: from_toml_table(table) })
+        Self::open(path, parse::toml)
+    }
+
+    fn open(path: &Path, parse: fn(&str) -> Result<Value, String>) -> Result<Self> {
+        let problem = match parse(&text::read(path, MAX_BYTES)?) {
+            Ok(Value::Object(entries)) => {
+                return Ok(Self {
+                    path: path.into(),
+                    prefix: String::new(),
+                    entries: entries.into(),
+                });
+            }
+            Ok(value) if value == TOO_LARGE => too_large(),
+            Ok(_) => "must hold one JSON object".into(),
+            Err(problem) => problem,
+        };
+        Err(Error::file(path, problem))
+    }
+
+    /// Another JSON file of the same folder, if it is there.
+    pub fn beside(&self, name: &str) -> Result<Option<Self>> {
+        let path = self.path.with_file_name(name);
+        path.is_file().then(|| Self::open_json(&path)).transpose()
     }
 
     pub fn refuse(&self, key: &str, problem: impl AsRef<str>) -> Error {
@@ -62,9 +80,40 @@ impl Config {
         self.entries.keys().map(String::as_str).filter(|key| self.get(key).is_some())
     }
 
-    /// Whether any key holds `word`.
-    pub fn mentions(&self, word: &str) -> bool {
-        self.keys().any(|key| key.contains(word))
+    /// Whether the key is there, even as null.
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// Whether `test` holds for any key and its value, at any depth.
+    pub fn any_within(&self, test: impl Fn(&str, &Value) -> bool) -> bool {
+        let mut objects = vec![&*self.entries];
+        while let Some(entries) = objects.pop() {
+            if entries.iter().any(|(key, value)| test(key, value)) {
+                return true;
+            }
+            for value in entries.values() {
+                objects.extend(items_of(value).iter().filter_map(Value::as_object));
+            }
+        }
+        false
+    }
+
+    /// With each key that differs from a `known` one only in case, `_` or `-` spelt as that one.
+    /// The other keys are added to `unknown`.
+    pub fn respelled(&self, known: &[&str], unknown: &mut Vec<String>) -> Result<Self> {
+        let bare = |key: &str| key.replace(['_', '-'], "").to_lowercase();
+        let mut entries = Map::new();
+        for (key, value) in self.entries.iter() {
+            let name = known.iter().copied().find(|name| name == key || bare(name) == bare(key));
+            if name.is_none() {
+                unknown.push(format!("{}{}", self.prefix, key.escape_debug()));
+            }
+            if entries.insert(name.unwrap_or(key).into(), value.clone()).is_some() {
+                return Err(self.refuse(key, "is given twice, in two spellings"));
+            }
+        }
+        Ok(Self { entries: entries.into(), ..self.clone() })
     }
 
     /// Refuses any other key, which may be a misspelling.
@@ -77,8 +126,13 @@ impl Config {
         }
     }
 
-    fn find<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        keys.iter().find_map(|key| Some((*key, self.get(key)?)))
+    fn find<'k>(&self, keys: &[&'k str]) -> Result<Option<(&'k str, &Value)>> {
+        match keys.iter().find_map(|key| Some((*key, self.get(key)?))) {
+            Some((key, value)) if items_of(value).iter().any(|item| item == TOO_LARGE) => {
+                Err(self.refuse(key, too_large()))
+            }
+            found => Ok(found),
+        }
     }
 
     fn refuse_value(&self, key: &str, wanted: &str, value: &Value) -> Error {
@@ -93,7 +147,7 @@ impl Config {
         read: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let read = |(key, value)| read(value).ok_or_else(|| self.refuse_value(key, wanted, value));
-        self.find(keys).map(read).transpose()
+        self.find(keys)?.map(read).transpose()
     }
 
     /// The same for a list, or for one value that stands for a list of one.
@@ -103,9 +157,8 @@ impl Config {
         wanted: &str,
         read: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let Some((key, value)) = self.find(keys) else { return Ok(Vec::new()) };
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        items
+        let Some((key, value)) = self.find(keys)? else { return Ok(Vec::new()) };
+        items_of(value)
             .iter()
             .map(|item| read(item).ok_or_else(|| self.refuse_value(key, wanted, item)))
             .collect()
@@ -149,7 +202,9 @@ impl Config {
 
     /// The meaning of a word that must be one of `choices`.
     pub fn choice<T: Copy>(&self, keys: &[&str], choices: &[(&str, T)]) -> Result<Option<T>> {
-        let Some(((key, _), word)) = self.find(keys).zip(self.word(keys)?) else { return Ok(None) };
+        let Some(((key, _), word)) = self.find(keys)?.zip(self.word(keys)?) else {
+            return Ok(None);
+        };
         let meaning = choices.iter().find(|(name, _)| *name == word).ok_or_else(|| {
             let names = one_of(choices.iter().map(|(name, _)| name));
             self.refuse(key, format!("{word:?} is not supported; it must be {names}"))
@@ -163,7 +218,7 @@ impl Config {
 
     fn child(&self, name: &str, entries: &Map<String, Value>) -> Self {
         let prefix = format!("{}{}.", self.prefix, name.escape_debug());
-        Self { path: self.path.clone(), prefix, entries: entries.clone() }
+        Self { path: self.path.clone(), prefix, entries: entries.clone().into() }
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
@@ -184,6 +239,14 @@ impl Config {
     }
 }
 
+fn items_of(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn too_large() -> String {
+    format!("passes the limit of {MAX_VALUES} values in a file")
+}
+
 fn whole_numbers(range: &RangeInclusive<usize>) -> String {
     format!("a whole number from {} to {}", range.start(), range.end())
 }
@@ -191,41 +254,4 @@ fn whole_numbers(range: &RangeInclusive<usize>) -> String {
 fn whole_number(value: &Value, range: &RangeInclusive<usize>) -> Option<usize> {
     let number = value.as_f64().filter(|number| number.fract() == 0.0 && *number >= 0.0)?;
     Some(number as usize).filter(|number| range.contains(number))
-}
-
-fn from_toml_table(table: toml::Table) -> Map<String, Value> {
-    table.into_iter().map(|(key, value)| (key, from_toml(value))).collect()
-}
-
-/// What JSON lacks becomes a string, to be refused by the name of its key.
-fn from_toml(value: toml::Value) -> Value {
-    match value {
-        toml::Value::Table(table) => from_toml_table(table).into(),
-        toml::Value::Array(items) => items.into_iter().map(from_toml).collect(),
-        toml::Value::Float(number) if !number.is_finite() => number.to_string().into(),
-        toml::Value::Datetime(time) => time.to_string().into(),
-        plain => serde_json::json!(plain),
-    }
-}
-
-/// Python writes `NaN` and `Infinity`, which JSON lacks. They become strings: harmless under a key
-/// that is ignored, and refused by name under one that is read.
-fn without_python_numbers(text: &str) -> String {
-    let mut result = String::with_capacity(text.len());
-    let (mut rest, mut in_string, mut escaped) = (text, false, false);
-    while let Some(letter) = rest.chars().next() {
-        if !in_string
-            && let Some(word) =
-                ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| rest.starts_with(word))
-        {
-            result += &format!("\"{word}\"");
-            rest = &rest[word.len()..];
-            continue;
-        }
-        in_string ^= letter == '"' && !escaped;
-        escaped = in_string && letter == '\\' && !escaped;
-        result.push(letter);
-        rest = &rest[letter.len_utf8()..];
-    }
-    result
 }
