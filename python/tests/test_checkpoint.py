@@ -264,7 +264,10 @@ def test_a_reload_that_changes_more_than_weights_is_refused(
     torch, fp8, here, tmp_path, change, message
 ):
     first = save(tmp_path / "a", DEEPSEEK, deepseek(torch, fp8)[0])
-    second = save(tmp_path / "b", DEEPSEEK | change, deepseek(torch, fp8)[0])
+    tensors = deepseek(torch, fp8)[0]
+    if "n_shared_experts" in change:
+        tensors = {name: it for name, it in tensors.items() if "shared_experts" not in name}
+    second = save(tmp_path / "b", DEEPSEEK | change, tensors)
     layer = moe.Layer.load(first, 1, device=here)
     before = layer.experts.down[1].clone()
     with pytest.raises(ValueError, match=message):

@@ -159,6 +159,6 @@ def test_an_output_that_overlaps_itself_is_refused(torch):
     add = warpsmith.Kernel(Path(__file__).parents[2] / "examples/tutorial/add.cu")
     x, one = torch.ones(64), torch.ones(1)
     with pytest.raises(ValueError, match="is written, so it must not overlap itself"):
-        add[1](x, x, one.expand(64))
-    add[1](one.expand(64), x, x)
+        add[1](x, x, one.expand(64), BLOCK=64)
+    add[1](one.expand(64), x, x, BLOCK=64)
     assert x.eq(2).all()

@@ -206,13 +206,18 @@ def test_weights_past_2_to_the_32_elements(torch, gpu, experts, calc_diff):
 
 def test_a_small_workspace_is_refused_with_the_size_needed(torch, experts):
     layer = moe.Layer(experts(4, 256, 128)[0])
-    x, ids, size = (
-        torch.randn(9, 256).bfloat16(),
-        torch.randint(4, (9, 2)),
-        layer.workspace_bytes(9, 2),
-    )
-    with pytest.raises(ValueError, match=f"^workspace: must have {size} bytes for 9 tokens"):
-        layer(x, ids, ids.float(), workspace=torch.empty(size - 1, dtype=torch.uint8))
+    x, ids = torch.randn(9, 256).bfloat16(), torch.randint(4, (9, 2))
+
+    def run(size):
+        layer(x, ids, ids.float(), workspace=torch.empty(size, dtype=torch.uint8))
+
+    with pytest.raises(ValueError, match=r"^workspace: must have \d+ bytes for 9 tokens") as refusal:
+        run(16)
+    needed = int(str(refusal.value).split()[3])
+    assert needed <= layer.workspace_bytes(9, 2)
+    run(needed)
+    with pytest.raises(ValueError, match=f"must have {needed} bytes"):
+        run(needed - 1)
 
 
 def test_replay_equals_eager_after_routing_weights_and_memory_change(torch, gpu, experts):
