@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ def register() -> None:
 
 def forward(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Ids past the last expert, which stand for another rank's, add nothing."""
-    name, constants, interleaved = _form(experts)
+    name, constants, interleaved = _form(id(experts))
     if (dtype := experts.down_proj.dtype) not in (torch.bfloat16, torch.float16):
         raise ValueError(f"Warpsmith needs the model loaded as bfloat16 or float16, not {dtype}")
     matrices = [experts.gate_up_proj, experts.down_proj]
@@ -49,9 +50,12 @@ def forward(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _form(experts: Any) -> tuple[str, tuple[float, ...], bool]:
-    """In plain values, which torch.compile can hold as a constant."""
-    activation, interleaved = form_of(experts)
+def _form(address: int) -> tuple[str, tuple[float, ...], bool]:
+    """That of the caller's module, in plain values, which torch.compile can hold as constants.
+
+    PyTorch 2.11 cannot pass a module to such a function, but it does trace `id`.
+    """
+    activation, interleaved = form_of(ctypes.cast(address, ctypes.py_object).value)
     name, constants = flat_activation(activation)
     return name, tuple(constants), interleaved
 

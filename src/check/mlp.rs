@@ -1,6 +1,6 @@
 //! An MLP's random weights, on the host and on the device.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use fastrand::Rng;
 
@@ -153,7 +153,9 @@ impl Weights {
         project(2, &hidden).iter().map(|output| weight * output.value).collect()
     }
 
-    /// The terms of a token's result: that of each slot which names an expert, and the `shared` one.
+    /// The terms of a token's result: that of each expert that it names, and the `shared` one.
+    ///
+    /// Slots of one expert make one term, as they share their rounding errors too.
     pub fn terms(
         &self,
         shared: Option<&Self>,
@@ -162,8 +164,11 @@ impl Weights {
         weights: &[f64],
     ) -> Vec<Vec<f64>> {
         let experts = 0.0..self.host[0].values.extents()[0] as f64;
-        let slots = ids.iter().zip(weights).filter(|(id, _)| experts.contains(*id));
-        let routed = slots.map(|(&id, &weight)| self.reference(x, id as usize, weight));
+        let mut summed = BTreeMap::new();
+        for (&id, weight) in ids.iter().zip(weights).filter(|(id, _)| experts.contains(*id)) {
+            *summed.entry(id as usize).or_insert(0.0) += weight;
+        }
+        let routed = summed.into_iter().map(|(id, weight)| self.reference(x, id, weight));
         routed.chain(shared.map(|shared| shared.reference(x, 0, 1.0))).collect()
     }
 }

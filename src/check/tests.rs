@@ -50,7 +50,8 @@ fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) ->
         let made = &entry.description;
         let mut needed = Vec::new();
         // Disassembling costs as much as compiling, so it takes a sample.
-        if made.kernel.starts_with("gemm") && made.id.as_str().ends_with(['0', '1', '2']) {
+        let uses_tensor_cores = made.kernel.starts_with("gemm") && made.kernel != "gemm_fp32";
+        if uses_tensor_cores && made.id.as_str().ends_with(['0', '1', '2']) {
             let is_fp8 = made.parameters["DTYPE"] == Value::from(machine.target.fp8());
             let code = disassemble(&entry.binary, machine.target).unwrap();
             let main_loop = if made.kernel == "gemm" { machine.main_loop } else { MainLoop::Warp };

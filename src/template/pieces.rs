@@ -46,10 +46,11 @@ pub(super) fn parse(marked: &str, piece_bytes: usize) -> Result<Template, String
                 || after_word.is_some_and(|it| it.starts_with([' ', '\t', '\n', '~', '}']))
         });
         let closes = tag.is_some_and(|it| it.starts_with('/'));
-        // A cut must not come between a tag and the white space that it may swallow.
+        // A cut must not part a tag from white space that it may swallow, or from a backslash.
         let may_cut = match tag {
             Some(_) => {
                 !token.starts_with("{{~")
+                    && !parser.text.ends_with('\\')
                     && !after.trim_start_matches([' ', '\t']).starts_with('\n')
             }
             None => token.starts_with(MARK) && parser.text.ends_with('\n'),

@@ -89,7 +89,6 @@ fn rendering_errors_give_the_line() {
         ("{{#each (range 4096)}}{{#each (range 4096)}}{{/each}}{{/each}}", "line 13"),
         ("{{#*inline \"a\"}}{{> a}}{{/inline}}{{> a}}", "partials are not supported"),
         (&deep, "may nest 16"),
-        ("#include \"/etc/hostname\"", "does not lead straight down"),
     ] {
         assert_refused(render(body, &[("N", "8")]), "scale.cu: ", part);
     }

@@ -102,7 +102,7 @@ fn includes_are_read_as_a_c_compiler_reads_them_and_no_file_escapes_the_id() {
         .write("parts/outer.h", "#include \"inner.h\"")
         .write("parts/inner.h", "#include \"v.h\"");
     let write = |includes: &str| {
-        let head = "/* warpsmith\nformat = 1\nkernel = \"k\"\n*/";
+        let head = "/* warpsmith\nformat = 1\nkernel = \"k\"\n*/\n#include \"include/types.cuh\"";
         let body = "__device__ int result;\nextern \"C\" __global__ void k() { result = VALUE; }";
         machine.write("k.cu", format!("{head}\n{includes}\n{body}"));
     };

@@ -21,7 +21,7 @@ fn a_bundle_has_the_same_bytes_wherever_and_however_it_is_made() {
     for name in ["made", "exported"] {
         assert_eq!(fs::read(second.path(name)).unwrap(), bytes);
     }
-    assert_eq!(second.json("cache export none --target gfx942")["entries"], 0);
+    second.assert_fails("cache export none --target gfx942", 1, "no entries for gfx942");
 }
 
 #[test]

@@ -134,7 +134,7 @@ fn a_worker_ends_with_its_parent_in_the_middle_of_a_compile() {
     };
     wait_until(|| prewarm.workers().iter().any(is_compiling));
     let worker = prewarm.workers()[0];
-    signal(prewarm.0.id(), Signal::INT);
+    signal(prewarm.0.id(), Signal::KILL);
     wait_until(|| !is_alive(worker));
 }
 

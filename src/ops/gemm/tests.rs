@@ -65,7 +65,7 @@ fn bad_arguments_are_refused_with_their_name_and_the_rule() {
         (Gemm::new(a8.values, b8, out), "a: ", "needs scales"),
         (Gemm::new(Operand::scaled(a, imaginary(Fp32, &[])), b, out), "a: ", "takes no scales"),
         (
-            Gemm::new(a8, fp8(&[24, 256], &[24, 2]), out),
+            Gemm::new(a8, fp8(&[24, 256], &[12, 2]), out),
             "scales of b: ",
             "[1, 2] (per 128x128 block)",
         ),

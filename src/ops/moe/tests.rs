@@ -109,7 +109,7 @@ fn bad_calls_are_refused_by_the_callers_names() {
         (x, given(5, 2), strided(Uint8, &[1 << 20], None, 4), "workspace: ", "multiple of 16"),
         (
             x,
-            Routing::gate(imaginary(Fp32, &[12, 256]), None, sigmoid(2)),
+            Routing::gate(imaginary(Fp16, &[12, 256]), None, sigmoid(2)),
             room,
             "gate weight: ",
             "bf16",
@@ -118,7 +118,7 @@ fn bad_calls_are_refused_by_the_callers_names() {
         (x, gate(sigmoid(2).groups(5, 1)), room, "router: ", "divide the 12 experts"),
         (x, gate(sigmoid(4).groups(4, 1)), room, "router: ", "only 3 experts"),
         (x, gate(sigmoid(2).scale(f32::NAN)), room, "router: ", "finite"),
-        (x, gate(sigmoid(2).bias(imaginary(Bf16, &[12]))), room, "bias: ", "fp32"),
+        (x, gate(sigmoid(2).bias(imaginary(Int32, &[12]))), room, "bias: ", "fp32"),
     ] {
         assert_refused(plan(&layer, x, &routing, workspace), start, part);
     }
