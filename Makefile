@@ -6,7 +6,7 @@ COVER := --pairwise
 # Name a Python whose PyTorch sees a GPU to run the GPU tests too.
 TEST_PYTHON ?= .toolchain/torch/bin/python
 
-.PHONY: build setup wheel demo test test-full lint format
+.PHONY: build setup wheel demo quick test test-full lint format
 
 build: setup
 	cargo build --release --locked --all-features --bins --examples
@@ -39,6 +39,12 @@ format: setup
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# For example: make quick TARGET=gfx942 FILTER=mxfp4
+quick: TARGET ?= sm_90a
+quick:
+	@scripts/setup.sh tests
+	@TEST_PYTHON=$(TEST_PYTHON) scripts/quick.sh $(TARGET) "$(FILTER)"
+
 # Tests keep their kernels apart from the user's.
 test: export WARPSMITH_CACHE_DIR := $(CURDIR)/target/kernels
 test: lint build wheel
@@ -46,6 +52,8 @@ test: lint build wheel
 	cargo test --release --locked --all-features
 	rm -rf target/site
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target target/site dist/warpsmith-*.whl
+	PYTHONPATH=$(CURDIR)/target/site $(BIN)/python -m mypy.stubtest warpsmith._native \
+		--mypy-config-file pyproject.toml --allowlist scripts/stubtest-allowlist.txt
 	PYTHONPATH=$(CURDIR)/target/site WARPSMITH_TEST_COMMAND=$(CURDIR)/target/release/warpsmith $(TEST_PYTHON) -m pytest
 	for target in $(TARGETS); do target/release/warpsmith check --device emulator:$$target $(COVER) || exit; done
 

@@ -31,6 +31,7 @@ mod model;
 mod ops;
 mod parallel;
 mod platform;
+mod resources;
 mod runtime;
 mod sync;
 mod target;
@@ -63,7 +64,7 @@ pub use self::{
     ops::{
         Operand, collective, engram, ep,
         gemm::{Activation, Gemm, Groups},
-        moe, mxfp4, pack, padded_pitch, quantize, to_fnuz,
+        moe, mxfp4, pack, packed, padded_pitch, quantize, to_fnuz,
     },
     runtime::{Device, Graph, Stream, Tensor},
     view::TensorView,

@@ -22,21 +22,7 @@ pub(crate) enum Target {
     Sm121,
 }
 
-/// How a GEMM multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum MainLoop {
-    Wgmma,
-    Tcgen05,
-    /// mma.sync or MFMA. Every target has it.
-    Warp,
-}
-
 impl Target {
-    /// Whether that loop multiplies FP8 by MXFP4.
-    pub(crate) fn has_scaled_products(self, main_loop: MainLoop) -> bool {
-        main_loop == MainLoop::Tcgen05 || self == Self::Gfx950
-    }
-
     pub const ALL: [Self; 8] = [
         Self::Sm90a,
         Self::Sm100a,
@@ -109,15 +95,6 @@ impl Target {
             Self::Sm89 => 142,
             Self::Sm120 => 170,
             Self::Sm121 => 48,
-        }
-    }
-
-    /// The fastest that it has.
-    pub const fn main_loop(self) -> MainLoop {
-        match self {
-            Self::Sm90a => MainLoop::Wgmma,
-            Self::Sm100a => MainLoop::Tcgen05,
-            _ => MainLoop::Warp,
         }
     }
 }

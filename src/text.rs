@@ -4,8 +4,8 @@ use std::{fs::File, io::Read, path::Path};
 
 use crate::{Error, Result};
 
-/// The file's text with `\n` line ends. It may be UTF-8 or UTF-16, with or without a byte order
-/// mark, and at most `limit` bytes long.
+/// The file's text with `\n` line ends. It is UTF-8, or UTF-16 with a byte order mark, and at most
+/// `limit` bytes long.
 pub(crate) fn read(path: &Path, limit: usize) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)
@@ -25,23 +25,18 @@ pub(crate) fn toml_error(error: &toml::de::Error, text: &str) -> String {
 }
 
 fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        let text = String::from_utf16(&units).ok().filter(|_| rest.is_empty());
-        text.ok_or("is not valid UTF-16")
-    };
-    // Without a mark, UTF-16 shows in the zero byte of a first ASCII character.
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let valid = &bytes[..error.utf8_error().valid_up_to()];
-            let line = valid.iter().filter(|&&byte| byte == b'\n').count() + 1;
-            format!("line {line} is not UTF-8; save the file as UTF-8")
-        })?,
-    };
-    Ok(plain(&text))
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(plain(&text)),
+        (text, encoding, true) => {
+            let line = text
+                .split(char::REPLACEMENT_CHARACTER)
+                .next()
+                .unwrap_or_default()
+                .split('\n')
+                .count();
+            Err(format!("line {line} is not {}; save the file as UTF-8", encoding.name()))
+        }
+    }
 }
 
 /// With `\n` line ends and no byte order mark.
@@ -58,9 +53,7 @@ mod tests {
         let windows = "\u{feff}a\r\né\r\n";
         let little: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in
-            [windows.as_bytes(), &little, &little[2..], &big, &big[2..], "a\ré\r".as_bytes()]
-        {
+        for bytes in [windows.as_bytes(), &little, &big, "a\ré\r".as_bytes()] {
             assert_eq!(decode(bytes).unwrap(), "a\né\n");
         }
     }

@@ -1,7 +1,7 @@
 //! Reads a framework's tensors without linking to the framework.
 //!
 //! PyTorch 2.10 and later offer DLPack's C exchange table, which gives a tensor's layout and the
-//! current stream without a Python call. Older ones, and other producers, go through `warpsmith._torch`.
+//! current stream without a Python call. Older ones, and other producers, go through `warpsmith._dlpack`.
 
 use std::{
     ffi::{c_int, c_void},
@@ -178,7 +178,7 @@ fn dtype(raw: &DlTensor) -> Option<DType> {
 }
 
 fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import(intern!(py, "warpsmith._torch"))
+    py.import(intern!(py, "warpsmith._dlpack"))
 }
 
 /// The handle of the stream that `tensor`'s framework is using on a GPU.

@@ -1,31 +1,25 @@
 //! Products, and preparing their operands.
 
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyString};
+use pyo3::{exceptions::PyValueError, intern, prelude::*, pybacked::PyBackedStr, types::PyString};
 use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
     Count, Object, launch, record,
     tensor::{Options, leading_operand, operand, stream, view},
+    to_python,
 };
 
-/// A name, or the `alpha` and `limit` of the clamped form.
+/// A name, or a tuple of constants that has one.
 pub fn activation(given: &Object<'_>) -> PyResult<Activation> {
-    match given.cast::<PyString>().map(|name| name.to_cow()) {
-        Ok(Ok(name)) if name == "silu" => Some(Activation::Silu),
-        Ok(Ok(name)) if name == "gelu" => Some(Activation::Gelu),
-        Ok(Ok(name)) if name == "gelu_tanh" => Some(Activation::GeluTanh),
-        Ok(_) => None,
-        Err(_) => match given.extract::<Vec<f32>>().as_deref() {
-            Ok(&[alpha, limit]) => Some(Activation::ClampedSilu { alpha, limit }),
-            Ok(&[limit]) => Some(Activation::LimitedSilu { limit }),
-            _ => None,
-        },
-    }
-    .ok_or_else(|| {
-        PyValueError::new_err(format!(
-            "activation: must be silu, gelu, gelu_tanh, a ClampedSilu or a LimitedSilu, not {given:?}"
-        ))
-    })
+    let named = if let Ok(name) = given.cast::<PyString>() {
+        Activation::named(&name.to_cow()?, &[])
+    } else if let Some(name) = given.getattr_opt(intern!(given.py(), "name"))? {
+        Activation::named(&name.extract::<PyBackedStr>()?, &given.extract::<Vec<f32>>()?)
+    } else {
+        let rule = "must be a name such as \"silu\", or constants such as a ClampedSilu";
+        return Err(PyValueError::new_err(format!("activation: {rule}, not {given:?}")));
+    };
+    named.map_err(to_python)
 }
 
 type Maybe<'py> = Option<Object<'py>>;
@@ -44,11 +38,12 @@ pub fn gemm<'py>(
 ) -> PyResult<()> {
     let (py, (rows, stream)) = (a.py(), leading_operand("a", a, options)?);
     let mut gemm = Gemm::new(rows, operand("b", b)?, operand("out", out)?);
-    let (up, curve, bias, up_bias) = &epilogue;
-    match (up, activation(curve)?) {
+    let (up, function, bias, up_bias) = &epilogue;
+    match (up, activation(function)?) {
         (Some(up), activation) => gemm = gemm.gated(operand("up", up)?, activation),
+        // That is the default, and so means none.
         (None, Activation::Silu) => {}
-        (None, _) => return Err(PyValueError::new_err("activation: applies only with up")),
+        (None, activation) => gemm = gemm.ungated(activation),
     }
     if let Some(bias) = bias {
         gemm = gemm.bias(view("bias", bias)?);

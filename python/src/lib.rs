@@ -14,6 +14,7 @@ mod kernel;
 mod model;
 mod moe;
 mod mxfp4;
+mod packed;
 mod tensor;
 
 use std::ffi::OsString;
@@ -110,7 +111,8 @@ mod _native {
             combine, layer, masked_mlp, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,
             workspace_bytes, workspace_bytes_for,
         },
-        mxfp4::{mxfp4_dequantize, mxfp4_pack, mxfp4_packed_shape, mxfp4_quantize, mxfp4_unpack},
+        mxfp4::{mxfp4_dequantize, mxfp4_quantize},
+        packed::{pack_codes, packed_shape, unpack_codes},
         stats,
         tensor::{takes_fnuz, target_of},
     };

@@ -25,29 +25,30 @@ pub fn preload(
     launch(like.py(), load)
 }
 
-/// `place(parts, facts)` gives a tensor for each (name, dtype, shape), and keeps them alive.
+/// `place(parts, assembly)` gives a tensor for each (name, dtype, shape), and keeps them alive.
+/// A reload brings the assembly of the `loaded` layer.
 #[pyfunction]
 pub fn load<'py>(
     folder: PathBuf,
     ranks: (usize, usize, bool),
     layer_and_rank: [usize; 2],
-    is_in_use: bool,
+    loaded: Option<&str>,
     like: &Object<'py>,
     place: &Object<'py>,
 ) -> PyResult<()> {
     let stream = stream("device", like, None)?;
     let (ep, tp, own_tokens) = ranks;
     let (mut raised, place) = (Raised::default(), place.as_unbound());
-    let place = |parts: &[(&str, DType, &[usize])], facts: String| {
+    let place = |parts: &[(&str, DType, &[usize])], assembly: String| {
         raised.during(|py| {
             let named = parts.iter().map(|&(name, dtype, shape)| (name, dtype.to_string(), shape));
-            let tensors = place.bind(py).call1((Vec::from_iter(named), facts))?.try_iter()?;
+            let tensors = place.bind(py).call1((Vec::from_iter(named), assembly))?.try_iter()?;
             parts.iter().zip(tensors).map(|((name, ..), it)| lasting_view(name, &it?)).collect()
         })
     };
     let model = || Model::open(&folder)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
-    let loaded = interruptibly(like.py(), || {
-        model()?.load_into(&stream, &folder, layer_and_rank, is_in_use, place)
+    let done = interruptibly(like.py(), || {
+        model()?.load_into(&stream, &folder, layer_and_rank, loaded, place)
     })?;
-    loaded.map_err(|error| raised.or(error))
+    done.map_err(|error| raised.or(error))
 }

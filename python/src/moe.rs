@@ -1,6 +1,6 @@
 //! The MoE layer and its stages.
 
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
 use warpsmith::{
     ep,
     moe::{self, Layer, Mlp, Router, Routing, Scoring},
@@ -53,33 +53,38 @@ pub struct MlpFields<'py>(
     Object<'py>,
     Object<'py>,
     Object<'py>,
-    Option<[Object<'py>; 3]>,
+    Option<(Option<Object<'py>>, Object<'py>, Object<'py>)>,
     Object<'py>,
     Option<[Object<'py>; 2]>,
 );
 
 impl<'py> MlpFields<'py> {
     fn mlp(&self, names: [&str; 3]) -> PyResult<Mlp<'py>> {
-        let Self(gate, up, down, biases, curve, scales) = self;
-        // Without `up`, the first matrix holds both as DeepGEMM's fused layer interleaves them.
-        let [gate, up] = match (operand(names[0], gate)?, up.is_none()) {
-            (both, true) => both.interleaved().map_err(to_python)?,
-            (gate, false) => [gate, operand(names[1], up)?],
+        let Self(gate, up, down, biases, function, scales) = self;
+        let gate = (!gate.is_none()).then(|| operand(names[0], gate)).transpose()?;
+        let (up, down, function) =
+            (operand(names[1], up)?, operand(names[2], down)?, activation(function)?);
+        let mut mlp = match gate {
+            Some(gate) => Mlp::new(gate, up, down).activation(function),
+            None => Mlp::ungated(up, down, function),
         };
-        let mut mlp = Mlp::new(gate, up, operand(names[2], down)?);
-        if let Some(biases) = biases {
-            let [gate, up, down] = biases.each_ref().map(|bias| view("biases", bias));
-            mlp = mlp.biases(gate?, up?, down?);
+        if let Some((gate, up, down)) = biases {
+            let (up, down) = (view("biases", up)?, view("biases", down)?);
+            mlp = match optional_view("biases", gate.as_ref())? {
+                Some(gate) => mlp.biases(gate, up, down),
+                None => mlp.ungated_biases(up, down),
+            };
         }
         if let Some([input, hidden]) = scales {
             mlp = mlp.static_scales(view("static_scales", input)?, view("static_scales", hidden)?);
         }
-        Ok(mlp.activation(activation(curve)?))
+        Ok(mlp)
     }
 
     fn tensors(&self) -> impl Iterator<Item = &Object<'py>> {
         let Self(gate, up, down, biases, _, scales) = self;
-        [gate, up, down].into_iter().chain(biases.iter().flatten()).chain(scales.iter().flatten())
+        let biases = biases.iter().flat_map(|(gate, up, down)| gate.iter().chain([up, down]));
+        [gate, up, down].into_iter().chain(biases).chain(scales.iter().flatten())
     }
 }
 
@@ -206,11 +211,23 @@ pub fn prepare<'py>(
     launch(like.py(), || exchange.map_or(Ok(()), |it| layer.prepare(&stream, it, gate.as_ref())))
 }
 
-/// Told apart by their lengths.
-#[derive(FromPyObject)]
+/// `("gate", weight, bias, router)` or `("given", ids, weights, invalid_ids)`.
 pub enum RoutingFields<'py> {
     Gate((Object<'py>, Option<Object<'py>>), RouterFields<'py>),
     Given(Object<'py>, Object<'py>, Option<Object<'py>>),
+}
+
+impl<'py> FromPyObject<'_, 'py> for RoutingFields<'py> {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let (source, first, second, third): (PyBackedStr, _, Object<'py>, Object<'py>) =
+            given.extract()?;
+        Ok(match &*source {
+            "gate" => Self::Gate((first, second.extract()?), third.extract()?),
+            _ => Self::Given(first, second, third.extract()?),
+        })
+    }
 }
 
 #[pyfunction]

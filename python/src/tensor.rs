@@ -2,13 +2,15 @@
 
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
+    intern,
     prelude::*,
+    pybacked::PyBackedStr,
     types::PyTuple,
 };
-use warpsmith::{DType, Device, Operand, Stream, TensorView, mxfp4};
+use warpsmith::{DType, Device, Operand, Stream, TensorView, packed::Packed};
 
 use crate::{
-    Count, devices,
+    Count, Object, devices,
     dlpack::{Layout, current_stream, with_layout},
     to_python,
 };
@@ -102,16 +104,27 @@ fn split<'py>(
 }
 
 pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand<'py>> {
-    if let Ok(packed) = operand.cast::<PyTuple>()
-        && packed.len() == 4
-        && let Ok((data, n, k, takes_fp8)) =
-            packed.extract::<(Bound<'py, PyAny>, Count, Count, bool)>()
+    // Only a named tuple can say what its format is.
+    if operand.is_instance_of::<PyTuple>()
+        && !operand.is_exact_instance_of::<PyTuple>()
+        && let Some(format) = operand.getattr_opt(intern!(operand.py(), "format"))?
     {
-        let weights = if takes_fp8 { mxfp4::weights_for_fp8 } else { mxfp4::weights };
-        return weights(view(name, &data)?, n.named(name)?, k.named(name)?).map_err(to_python);
+        return formatted(name, operand, &format.extract::<PyBackedStr>()?);
     }
     let (values, scales) = split(name, operand)?;
     with_scales(name, view(name, &values)?, scales)
+}
+
+/// A `Packed` or an `Interleaved` of `_torch.py`.
+fn formatted<'py>(name: &str, weights: &Bound<'py, PyAny>, format: &str) -> PyResult<Operand<'py>> {
+    if format == "interleaved" {
+        let (both, is_up, _): (Object<'py>, bool, Object<'py>) = weights.extract()?;
+        return Ok(operand(name, &both)?.interleaved().map_err(to_python)?[usize::from(is_up)]);
+    }
+    let (data, n, k, takes_fp8, _): (Object<'py>, Count, Count, bool, Object<'py>) =
+        weights.extract()?;
+    let (data, sides) = (view(name, &data)?, [n.named(name)?, k.named(name)?]);
+    Packed::named(format).and_then(|it| it.weights(data, sides, takes_fp8)).map_err(to_python)
 }
 
 #[inline(always)]

@@ -257,7 +257,7 @@ def test_a_faulty_checkpoint_is_refused_by_tensor_and_changes_nothing(torch, her
         ({"routed_scaling_factor": 1.0}, "has scale 1.0, but the loaded one has 2.5"),
         ({"num_experts_per_tok": 1}, "has top_k 1, but the loaded one has 2"),
         ({"hidden_act": "gelu"}, "has activation gelu, but the loaded one has silu"),
-        ({"n_shared_experts": 0}, "lacks shared.gate, unlike the loaded one"),
+        ({"n_shared_experts": 0}, "lacks shared, unlike the loaded one"),
     ],
 )
 def test_a_reload_that_changes_more_than_weights_is_refused(

@@ -211,7 +211,9 @@ def test_a_small_workspace_is_refused_with_the_size_needed(torch, experts):
     def run(size):
         layer(x, ids, ids.float(), workspace=torch.empty(size, dtype=torch.uint8))
 
-    with pytest.raises(ValueError, match=r"^workspace: must have \d+ bytes for 9 tokens") as refusal:
+    with pytest.raises(
+        ValueError, match=r"^workspace: must have \d+ bytes for 9 tokens"
+    ) as refusal:
         run(16)
     needed = int(str(refusal.value).split()[3])
     assert needed <= layer.workspace_bytes(9, 2)

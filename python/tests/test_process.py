@@ -1,4 +1,4 @@
-"""Ctrl-C and forks. Each wait here would last for many minutes, past the `python` fixture's limit."""
+"""Ctrl-C and forks. Each wait here would last for minutes, past the `python` fixture's limit."""
 
 import os
 from pathlib import Path

@@ -7,9 +7,10 @@ pass that reaches a result raises NotImplementedError.
 
 import os
 
-from . import _native, engram, ep, moe, mxfp4
+from . import _activations, _native, engram, ep, moe, mxfp4
+from ._activations import *  # noqa: F403
 from ._collectives import Collectives
-from ._gemm import ClampedSilu, LimitedSilu, gemm, pack, quantize, to_fnuz
+from ._gemm import gemm, pack, quantize, to_fnuz
 from ._group import Group
 from ._kernel import Kernel
 from ._native import Error, RankError, __version__
@@ -17,12 +18,10 @@ from ._preload import Stats, preload, stats
 from ._support import why_unsupported
 
 __all__ = [
-    "ClampedSilu",
     "Collectives",
     "Error",
     "Group",
     "Kernel",
-    "LimitedSilu",
     "RankError",
     "Stats",
     "__version__",
@@ -40,6 +39,7 @@ __all__ = [
     "to_fnuz",
     "why_unsupported",
 ]
+__all__ += _activations.__all__
 
 os.register_at_fork(
     before=_native.before_fork,

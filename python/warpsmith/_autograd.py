@@ -66,7 +66,7 @@ def without_backward(compute: Callable[[], Tensor], *sources: Tensor | None) -> 
 
 
 def forbid_backward(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """For tensors that a kernel has written, perhaps not yet on the device. They are not touched."""
+    """For tensors that a kernel writes, perhaps later on the device. They are not touched."""
     wanting = _wanting(sources)
     for output in outputs:
         # Autograd refuses to mark some kinds of view, and a view follows its base.

@@ -7,8 +7,9 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._gemm import ClampedSilu
+from ._activations import activation_of
 from ._mlp import Mlp
+from ._router import Router
 from ._torch import Packed, Weights, require_counts
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _TYPES = {
 
 
 class Share:
-    """Its tensors by name, and in `facts` what the config says besides."""
+    """Its tensors by name, and how they make a layer, as src/model/assembly.rs describes it."""
 
     def __init__(
         self, ep: int, tp: int, rank: int, own_tokens: bool, device: torch.device | str | int
@@ -37,7 +38,7 @@ class Share:
         self._ranks, self._rank = (ep, tp, own_tokens), rank
         self._like = torch.empty(0, device=device)
         self.tensors: dict[str, torch.Tensor] = {}
-        self.facts: dict[str, Any] = {}
+        self._assembly: str | None = None
 
     def read(self, folder: str | os.PathLike[str], layer: int) -> None:
         """Allocates the tensors the first time, and overwrites them afterwards."""
@@ -45,48 +46,44 @@ class Share:
 
         from ._autograd import raise_versions
 
-        def place(parts: list[tuple[str, str, list[int]]], facts: str) -> list[torch.Tensor]:
-            if not self.tensors:
-                self.facts = json.loads(facts)
+        def place(parts: list[tuple[str, str, list[int]]], assembly: str) -> list[torch.Tensor]:
+            if self._assembly is None:
+                self._assembly = assembly
                 self.tensors = {
                     name: self._like.new_empty(shape, dtype=getattr(torch, _TYPES[dtype]))
                     for name, dtype, shape in parts
                 }
-            names = [name for name, _, _ in parts]
-            if difference := self._difference(names, json.loads(facts)):
-                raise ValueError(f"{folder}: layer {layer} {difference}; load it as a new layer")
-            return [self.tensors[name] for name in names]
+            return list(self.tensors.values())
 
         require_counts(0, layer=layer)
-        path, is_in_use = os.fspath(folder), bool(self.tensors)
-        _native.load(path, self._ranks, (layer, self._rank), is_in_use, self._like, place)
+        path, loaded = os.fspath(folder), self._assembly
+        _native.load(path, self._ranks, (layer, self._rank), loaded, self._like, place)
         raise_versions(list(self.tensors.values()))
 
-    def _difference(self, names: list[str], facts: dict[str, Any]) -> str | None:
-        """What overwriting the tensors would not carry over."""
-        for name in [*names, *self.tensors]:
-            if (name in names) != (name in self.tensors):
-                return f"{'has' if name in names else 'lacks'} {name}, unlike the loaded one"
-        new, old = (it["router"] | it for it in (facts, self.facts))
-        for key, value in new.items():
-            if value != old[key]:
-                return f"has {key} {value}, but the loaded one has {old[key]}"
-        return None
+    def layer_arguments(self) -> dict[str, Any]:
+        """Those of `moe.Layer`, once it has been read."""
+        assembly, find = json.loads(self._assembly or ""), self.tensors.get
+        activation = activation_of(assembly["activation"], tuple(assembly["constants"]))
 
-    def mlp(self, name: str) -> Mlp:
-        def weights(projection: str, n: int, k: int) -> Weights:
-            values = self.tensors[f"{name}.{projection}"]
-            if (scales := self.tensors.get(f"{name}.{projection}.scales")) is not None:
-                return values, scales
-            return values if values.is_floating_point() else Packed(values, n, k)
+        def weights(matrix: dict[str, Any]) -> Weights:
+            match matrix["kind"]:
+                case "packed":
+                    data = self.tensors[matrix["data"]]
+                    return Packed(data, matrix["n"], matrix["k"], format=matrix["format"])
+                case "scaled":
+                    return self.tensors[matrix["values"]], self.tensors[matrix["scales"]]
+            return self.tensors[matrix["values"]]
 
-        sizes = self.facts["intermediate"], self.facts["hidden"]
-        gate, up, down = (self.tensors.get(f"{name}.{it}.bias") for it in ("gate", "up", "down"))
-        activation = self.facts["activation"]
-        return Mlp(
-            weights("gate", *sizes),
-            weights("up", *sizes),
-            weights("down", *reversed(sizes)),
-            None if gate is None or up is None or down is None else (gate, up, down),
-            ClampedSilu(**activation) if isinstance(activation, dict) else activation,
-        )
+        def mlp(projections: dict[str, Any]) -> Mlp:
+            gate, up, down = map(weights, projections["matrices"])
+            biases: Any = tuple(map(find, projections["biases"]))
+            return Mlp(gate, up, down, biases or None, activation)
+
+        return {
+            "experts": mlp(assembly["experts"]),
+            "shared": assembly["shared"] and mlp(assembly["shared"]),
+            "gate": find(assembly["gate"]),
+            "gate_bias": find(assembly["gate_bias"]),
+            "router": Router(**assembly["router"], bias=find(assembly["router_bias"])),
+            "part_of": tuple(assembly["part_of"]),
+        }

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from . import _native
+from ._calls import calls, is_compiling
 from ._group import Group, require_group
-from ._torch import calls, is_compiling, link, require_counts, torch, values_of
+from ._links import link
+from ._torch import require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -104,13 +106,13 @@ class Collectives:
     def barrier(self) -> None:
         """Later work on the stream waits until every rank has come here. The host does not wait."""
         if is_compiling():
-            calls().barrier(*self._link)
+            calls().barrier(self._link)
         else:
             self._native.barrier(self._group._like)
 
     def _run(self, name: str, input: Tensor, out: Tensor, dtype: str | None) -> None:
         if is_compiling():
-            calls().collective(name, *self._link, None if input is out else input, out, dtype)
+            calls().collective(name, self._link, None if input is out else input, out, dtype)
         else:
             self._launch(name, input, out, dtype)
 

@@ -1,71 +1,95 @@
-"""Operands, activations and MLPs as the plain lists that a PyTorch op can take, and back."""
+"""A call's nested arguments as the plain lists that a PyTorch op can take, and back."""
 
 from __future__ import annotations
 
+import ast
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ._gemm import Activation
-from ._mlp import Mlp
-from ._torch import Operand, Packed, Weights, pair
+import torch
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from ._activations import activation_of
+from ._links import Link, linked
+from ._router import Router
+from ._torch import Packed
 
-
-def joined(values: Tensor, scales: Tensor | None) -> Operand:
-    return values if scales is None else (values, scales)
-
-
-class FlatWeights(NamedTuple):
-    """Two tensors and three numbers for each matrix. The numbers are zeros unless it is packed."""
-
-    tensors: Sequence[Tensor | None]
-    packing: Sequence[int]
-
-    @classmethod
-    def of(cls, *matrices: Weights | None) -> FlatWeights:
-        tensors: list[Tensor | None] = []
-        packing: list[int] = []
-        for matrix in matrices:
-            if isinstance(matrix, Packed):
-                tensors += [matrix.data, None]
-                packing += [matrix.n, matrix.k, int(matrix.takes_fp8)]
-            else:
-                tensors += [None, None] if matrix is None else pair(matrix)
-                packing += [0, 0, 0]
-        return cls(tensors, packing)
-
-    def matrix(self, index: int) -> Any:
-        values, scales = self.tensors[2 * index : 2 * index + 2]
-        n, k, takes_fp8 = self.packing[3 * index : 3 * index + 3]
-        if values is None:
-            return None
-        return Packed(values, n, k, bool(takes_fp8)) if k else joined(values, scales)
+_ROUTER_FIELDS = tuple(field.name for field in dataclasses.fields(Router))
 
 
-def flat_activation(activation: Activation) -> tuple[str, list[float]]:
-    return (
-        (activation, []) if isinstance(activation, str) else ("", [float(it) for it in activation])
-    )
+class Written(NamedTuple):
+    """Marks the tensors in `value` as results."""
+
+    value: Any
 
 
-def activation_of(name: str, constants: Sequence[float]) -> Any:
-    return name or tuple(constants)
+class Flat:
+    """The leaves of some arguments, in order and by kind."""
+
+    def __init__(self) -> None:
+        self.read: list[Tensor] = []
+        self.written: list[Tensor] = []
+        self.integers: list[int] = []
+        self.reals: list[float] = []
+        # Those of `written` that hold values, and do not just keep calls in order.
+        self.results: list[Tensor] = []
+
+    def add(self, value: Any, is_written: bool = False) -> str:
+        """Takes the leaves of `value`, and gives its structure as a Python literal."""
+        if isinstance(value, Tensor):
+            (self.written if is_written else self.read).append(value)
+            self.results += [value] if is_written else []
+            return "['written']" if is_written else "['read']"
+        if value is None or isinstance(value, (bool, str)):
+            return repr(value)
+        if isinstance(value, (int, torch.SymInt)):
+            self.integers.append(value)
+            return "['integers']"
+        if isinstance(value, (float, torch.SymFloat)):
+            self.reals.append(value)
+            return "['reals']"
+        if isinstance(value, Written):
+            return self.add(value.value, True)
+        if isinstance(value, Link):
+            self.written.append(value.order)
+            return f"['link', {self.add(value.number)}, ['written']]"
+        if isinstance(value, Router):
+            kind, value = "router", [getattr(value, name) for name in _ROUTER_FIELDS]
+        elif not isinstance(value, (tuple, list)):
+            raise TypeError(f"a {type(value).__name__} cannot be passed under torch.compile")
+        elif isinstance(value, Packed):
+            kind = "packed"
+        elif hasattr(value, "name"):
+            kind, value = "activation", [value.name, *value]
+        else:
+            kind = "tuple"
+        return f"['{kind}', {', '.join([self.add(item, is_written) for item in value])}]"
 
 
-def flat_mlp(mlp: Mlp | None) -> tuple[list[Tensor | None], Sequence[int], str, list[float]]:
-    if mlp is None:
-        return [], [], "", []
-    tensors, packing = FlatWeights.of(mlp.gate, mlp.up, mlp.down)
-    extras = [*(mlp.biases or [None] * 3), *(mlp.static_scales or [None] * 2)]
-    return [*tensors, *extras], packing, *flat_activation(mlp.activation)
+def nested(structure: str, **leaves: Sequence[Any]) -> Any:
+    """The inverse of `Flat.add`. A link becomes the object that it stands for."""
+    remaining = {kind: iter(values) for kind, values in leaves.items()}
+
+    def build(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        kind, *items = node[0], *map(build, node[1:])
+        match kind:
+            case "tuple":
+                return tuple(items)
+            case "packed":
+                return Packed(*items)
+            case "activation":
+                return activation_of(items[0], tuple(items[1:]))
+            case "router":
+                return Router(**dict(zip(_ROUTER_FIELDS, items, strict=True)))
+            case "link":
+                return linked[items[0]]
+        return next(remaining[kind])
+
+    return build(_parsed(structure))
 
 
-def mlp_of(
-    tensors: Sequence[Any], packing: Sequence[int], name: str, constants: Sequence[float]
-) -> Mlp:
-    gate, up, down = map(FlatWeights(tensors, packing).matrix, range(3))
-    biases = None if tensors[6] is None else (tensors[6], tensors[7], tensors[8])
-    scales = None if tensors[9] is None else (tensors[9], tensors[10])
-    return Mlp(gate, up, down, biases, activation_of(name, constants), scales)
+_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)

@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING
 
-from ._torch import (
-    Operand,
-    Packed,
-    Weights,
-    calls,
-    new_operand,
-    padded,
-    result_type,
-    torch,
-    values_of,
-)
+# Pickles of an `Mlp` may name its activation's class by this module.
+from ._activations import Activation, ClampedSilu, LimitedSilu  # noqa: F401
+from ._allocate import new_operand, padded, result_type
+from ._calls import calls
+from ._torch import Operand, Packed, Weights, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
-
-
-class ClampedSilu(NamedTuple):
-    """As in gpt-oss: `g * sigmoid(alpha * g) * (u + 1)`, with g under `limit` and u within."""
-
-    alpha: float = 1.702
-    limit: float = 7.0
-
-
-class LimitedSilu(NamedTuple):
-    """As in DeepGEMM: `silu(g) * u`, with g under `limit` and u within."""
-
-    limit: float
-
-
-Activation: TypeAlias = 'Literal["silu", "gelu", "gelu_tanh"] | ClampedSilu | LimitedSilu'
 
 
 def gemm(
@@ -67,6 +45,7 @@ def gemm(
             a given pair may instead have one scale, which the values are divided by.
         bias: [N] or [groups, N] in float32 or 16 bits, added to each row.
         up: A second matrix like `b`, which makes the result `activation(a @ b.mT) * (a @ up.mT)`.
+        activation: Without `up`, "relu2" applies to the result itself. The others need `up`.
         up_bias: Its bias, if `b` has one.
         ends: For `b` of [groups, N, K]: int32 [groups], where each group's rows of `a` end.
         row_ids: Or int32 [M], each row's group or -1. It is fastest when groups start at

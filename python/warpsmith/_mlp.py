@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
-from ._gemm import Activation
-from ._torch import (
-    SCALE_BLOCK,
-    Operand,
-    Out,
-    Packed,
-    Weights,
-    calls,
-    is_compiling,
-    result_type,
-    torch,
-    values_of,
-)
+from ._activations import Activation
+from ._allocate import new_workspace, result_type
+from ._calls import calls, is_compiling
+from ._torch import SCALE_BLOCK, Operand, Out, Packed, Weights, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,15 +22,17 @@ class Mlp(NamedTuple):
     scales) pairs, and MXFP4 ones come from `mxfp4.pack`.
 
     Attributes:
+        gate: None for an ungated MLP, `down(activation(up(x)))`. Its activation is "relu2", and the
+            gate's bias is None too.
         biases: For each output channel of gate, up and down; float32, bfloat16 or float16.
         static_scales: For FP8 weights: the one float32 scale of the tokens and that of the hidden
             activations, which otherwise get a scale for each 1x128 block.
     """
 
-    gate: Weights
+    gate: Weights | None
     up: Weights
     down: Weights
-    biases: tuple[Tensor, Tensor, Tensor] | None = None
+    biases: tuple[Tensor | None, Tensor, Tensor] | None = None
     activation: Activation = "silu"
     static_scales: tuple[Tensor, Tensor] | None = None
 
@@ -129,12 +121,6 @@ class Mlp(NamedTuple):
         else:
             calls().masked_mlp(self, x, (counts, expected_rows), out, workspace, options)
         return out
-
-
-def new_workspace(x: Operand, bytes_for: Callable[[int], int]) -> Tensor:
-    values = values_of("x", x)
-    tokens = values.shape[-2] if values.dim() > 1 else 0
-    return values.new_empty(bytes_for(tokens), dtype=torch().uint8)
 
 
 def _scales_are_cut(values: Tensor, scales: Tensor, interleaved: bool) -> bool:

@@ -1,20 +1,21 @@
 import os
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Literal, TypeAlias, final
 
 from torch import Tensor
+from typing_extensions import Self
 
-from ._gemm import Activation
+from ._activations import Activation
+from ._mlp import Mlp
+from ._router import Router
 from ._torch import Operand, Weights
-from .moe import Mlp, Router
 
-Options: TypeAlias = tuple[int | None, bool]
-Spread: TypeAlias = tuple[Exchange | None, tuple[Tensor | None, Tensor | None, Tensor | None]]
-Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, Spread]
-Pair: TypeAlias = tuple[Tensor, Tensor | None]
-Routing: TypeAlias = (
-    tuple[tuple[Tensor, Tensor | None], Router] | tuple[Tensor, Tensor, Tensor | None]
-)
+_Options: TypeAlias = tuple[int | None, bool]
+_Spread: TypeAlias = tuple[Exchange | None, tuple[Tensor | None, Tensor | None, Tensor | None]]
+_Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, _Spread]
+_Pair: TypeAlias = tuple[Tensor, Tensor | None]
+_Gate: TypeAlias = tuple[Literal["gate"], Tensor, Tensor | None, Router]
+_Routing: TypeAlias = _Gate | tuple[Literal["given"], Tensor, Tensor, Tensor | None]
 
 __version__: str
 
@@ -23,22 +24,25 @@ class Error(RuntimeError): ...
 class RankError(Error):
     rank: int
 
+@final
 class Memory:
     @property
     def address(self) -> int: ...
 
+@final
 class Group:
-    def __init__(
-        self, like: Tensor, seconds: tuple[float, float], all_gather: Callable[[bytes], list[bytes]]
-    ) -> None: ...
+    def __new__(
+        cls, like: Tensor, seconds: tuple[float, float], all_gather: Callable[[bytes], list[bytes]]
+    ) -> Self: ...
     @staticmethod
     def of_threads(likes: list[Tensor], seconds: tuple[float, float]) -> list[Group]: ...
     def rank_size_and_nodes(self) -> tuple[int, int, int]: ...
     def check(self) -> None: ...
     def zeros(self, like: Tensor, bytes: int, dtype: str, shape: str) -> Memory: ...
 
+@final
 class Collectives:
-    def __init__(self, group: Group, like: Tensor, settings: Mapping[str, object]) -> None: ...
+    def __new__(cls, group: Group, like: Tensor, settings: Mapping[str, object]) -> Self: ...
     def scratch_bytes(self) -> int: ...
     def all_reduce(self, input: Tensor, out: Tensor, dtype: str | None) -> None: ...
     def reduce_scatter(self, input: Tensor, out: Tensor, dtype: str | None) -> None: ...
@@ -47,9 +51,11 @@ class Collectives:
     ) -> None: ...
     def barrier(self, like: Tensor) -> None: ...
 
+@final
 class Peers:
-    def __init__(self, group: Group, tensor: Tensor) -> None: ...
+    def __new__(cls, group: Group, tensor: Tensor) -> Self: ...
 
+@final
 class Kernel:
     @staticmethod
     def open(path: str | os.PathLike[str]) -> Kernel: ...
@@ -57,34 +63,35 @@ class Kernel:
     def from_source(source: str) -> Kernel: ...
     def launch(self, grid: object, /, *positional: object, **named: object) -> None: ...
 
+@final
 class Half:
     def finish(self, like: Tensor) -> None: ...
 
+@final
 class Exchange:
-    def __init__(self, group: Group, like: Tensor, sizes: Mapping[str, object]) -> None: ...
+    def __new__(cls, group: Group, like: Tensor, sizes: Mapping[str, object]) -> Self: ...
     def bytes_and_capacity(self) -> tuple[int, int]: ...
     def area(self, is_contiguous: bool) -> tuple[int, list[int]]: ...
     def dispatch(
         self,
-        given: tuple[Pair, Tensor],
-        results: tuple[Pair, Tensor, tuple[Tensor, Tensor, Tensor | None]],
+        given: tuple[_Pair, Tensor],
+        results: tuple[_Pair, Tensor, tuple[Tensor, Tensor, Tensor | None]],
         optional: tuple[Tensor | None, ...],
         flags: tuple[bool, bool],
-        /,
     ) -> Half | None: ...
     def combine(
         self,
         given: tuple[Tensor, Tensor | None, tuple[Tensor, Tensor, Tensor | None]],
-        out: Pair,
+        out: _Pair,
         optional: tuple[Tensor | None, ...],
         is_split: bool,
-        /,
     ) -> Half | None: ...
 
+@final
 class Table:
-    def __init__(
-        self, group: Group, like: Tensor, dtype: str, shape: tuple[int, int], on_host: bool
-    ) -> None: ...
+    def __new__(
+        cls, group: Group, like: Tensor, dtype: str, shape: tuple[int, int], on_host: bool
+    ) -> Self: ...
     def write(self, first: int, values: Tensor) -> None: ...
     def fetch(
         self,
@@ -92,11 +99,10 @@ class Table:
         scales: tuple[Tensor, Tensor] | None,
         invalid: Tensor | None,
         manner: tuple[int | None, bool],
-        /,
     ) -> Half | None: ...
 
 def exchange_bytes(sizes: Mapping[str, object], ranks: int, nodes: int) -> int: ...
-def prepare(layer: Parts, gate: Routing | None, like: Tensor, options: Options) -> None: ...
+def prepare(layer: _Parts, gate: _Routing | None, like: Tensor, options: _Options) -> None: ...
 def stats() -> tuple[int, int, int, int, int, int, float]: ...
 def preload(
     config: str, ranks: tuple[int, int], max_tokens: int, batch_invariant: bool, like: Tensor
@@ -107,15 +113,15 @@ def load(
     folder: str,
     ranks: tuple[int, int, bool],
     layer_and_rank: tuple[int, int],
-    is_in_use: bool,
+    loaded: str | None,
     like: Tensor,
     place: Callable[[list[tuple[str, str, list[int]]], str], list[Tensor]],
 ) -> None: ...
 def mxfp4_quantize(x: Tensor, rule: str, codes: Tensor, scales: Tensor) -> None: ...
 def mxfp4_dequantize(codes: Tensor, scales: Tensor, out: Tensor) -> None: ...
-def mxfp4_pack(codes: Tensor, scales: Tensor, out: Tensor) -> None: ...
-def mxfp4_unpack(packed: Tensor, codes: Tensor, scales: Tensor) -> None: ...
-def mxfp4_packed_shape(n: int, k: int) -> list[int]: ...
+def packed_shape(format: str, n: int, k: int) -> list[int]: ...
+def pack_codes(format: str, codes: Tensor, scales: Tensor, out: Tensor) -> None: ...
+def unpack_codes(format: str, packed: Tensor, codes: Tensor, scales: Tensor) -> None: ...
 def gemm(
     a: Operand,
     b: Weights,
@@ -123,7 +129,7 @@ def gemm(
     epilogue: tuple[Weights | None, Activation, Tensor | None, Tensor | None],
     groups: tuple[Tensor | None, Tensor | None, Tensor | None],
     expected_rows: int | None,
-    options: Options,
+    options: _Options,
 ) -> None: ...
 def quantize(x: Tensor, out: Operand, sms: int | None) -> None: ...
 def to_fnuz(source: Operand, converted: Operand) -> None: ...
@@ -150,25 +156,25 @@ def combine(
     sms: int | None,
 ) -> None: ...
 def mlp_workspace_bytes(mlp: Mlp, tokens: int) -> int: ...
-def mlp(mlp: Mlp, x: Operand, out: Operand, workspace: Tensor, options: Options) -> None: ...
+def mlp(fields: Mlp, x: Operand, out: Operand, workspace: Tensor, options: _Options) -> None: ...
 def masked_mlp(
-    mlp: Mlp,
+    fields: Mlp,
     x: Operand,
     groups: tuple[Tensor, int | None],
     out: Operand,
     workspace: Tensor,
-    options: Options,
+    options: _Options,
 ) -> None: ...
 def workspace_bytes_for(
     tokens: int, top_k: int, sizes: tuple[int, int, int], has_shared_experts: bool
 ) -> int: ...
-def workspace_bytes(layer: Parts, tokens: int, top_k: int) -> int: ...
+def workspace_bytes(layer: _Parts, tokens: int, top_k: int) -> int: ...
 def layer(
-    layer: Parts,
+    fields: _Parts,
     x: Operand,
-    routing: Routing,
+    choice: _Routing,
     weighting: tuple[bool, float],
     out: Operand,
     workspace: Tensor,
-    options: Options,
+    options: _Options,
 ) -> None: ...

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._gemm import Activation, ClampedSilu, LimitedSilu
+from ._activations import Activation, ClampedSilu, LimitedSilu
 
 # Flags of transformers whose steps the layer performs.
 _PERFORMED = ("has_gate", "has_bias")
@@ -44,7 +44,7 @@ _forms: dict[tuple[object, ...], Form] = {}
 
 
 def form_of(experts: Any) -> Form:
-    """Raises NotImplementedError if the experts do anything else, as that would give wrong logits."""
+    """Raises NotImplementedError if they do anything else, as that would give wrong logits."""
     key = _fingerprint(experts)
     if key not in _forms:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -86,7 +86,8 @@ def _probe(experts: Any) -> Form:
         curve = getattr(experts, "act_fn", experts)
         name = getattr(curve, "__name__", type(curve).__name__)
         raise NotImplementedError(
-            f"Warpsmith's experts have SiLU, GELU, ClampedSilu or LimitedSilu, not {name} as {kind} applies it"
+            "Warpsmith's experts have SiLU, GELU, ClampedSilu or LimitedSilu, "
+            f"not {name} as {kind} applies it"
         )
     if not _computes_only(form, double, generator):
         parts = {name for name, _ in experts.named_parameters() if "_proj" not in name}
@@ -151,7 +152,8 @@ def _computes_only(form: Form, experts: Any, generator: torch.Generator) -> bool
         bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else 0
         return rows @ (matrix if experts.is_transposed else matrix.T) + bias
 
-    count = min(len(experts.down_proj), getattr(experts, "num_experts", math.inf))
+    count = len(experts.down_proj)
+    count = min(count, getattr(experts, "num_experts", count))
     hidden, chosen = (
         experts.down_proj.shape[2 if experts.is_transposed else 1],
         sorted({0, count - 1}),

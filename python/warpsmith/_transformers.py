@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._activations import activation_of, name_and_constants
 from ._autograd import without_backward
-from ._flat import activation_of, flat_activation
+from ._calls import is_compiling
 from ._mlp import Mlp
 from ._probe import form_of
-from ._torch import is_compiling
 from .moe import Layer
 
 
@@ -56,8 +56,7 @@ def _form(address: int) -> tuple[str, tuple[float, ...], bool]:
     PyTorch 2.11 cannot pass a module to such a function, but it does trace `id`.
     """
     activation, interleaved = form_of(ctypes.cast(address, ctypes.py_object).value)
-    name, constants = flat_activation(activation)
-    return name, tuple(constants), interleaved
+    return *name_and_constants(activation), interleaved
 
 
 def _only_chosen(ids: Tensor, parts: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from . import _native
+from ._allocate import padded
 from ._group import Group, require_group
 from ._pending import Pending
-from ._torch import Operand, padded, require_counts, values_of
+from ._torch import Operand, require_counts, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype

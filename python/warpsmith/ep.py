@@ -10,19 +10,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, overload
 
 from . import _native
+from ._allocate import new_operand, padded
 from ._group import Group, lend, require_group
+from ._links import link
 from ._pending import Pending
-from ._torch import (
-    SCALE_BLOCK,
-    Operand,
-    link,
-    new_operand,
-    padded,
-    pair,
-    require_counts,
-    torch,
-    values_of,
-)
+from ._torch import SCALE_BLOCK, Operand, pair, require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype

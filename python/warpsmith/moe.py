@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import os
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from . import _native
+from ._allocate import new_operand, new_workspace, result_type
+from ._calls import calls, is_compiling
 from ._checkpoint import Share
-from ._mlp import Mlp, new_workspace
-from ._torch import (
-    Operand,
-    Out,
-    calls,
-    is_compiling,
-    new_operand,
-    require_counts,
-    result_type,
-    torch,
-    values_of,
-)
+from ._mlp import Mlp
+from ._router import Router
+from ._torch import Operand, Out, require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, device, dtype
@@ -27,34 +19,6 @@ if TYPE_CHECKING:
     from .ep import Exchange
 
 __all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort", "workspace_bytes"]
-
-
-@dataclass(frozen=True, eq=False)
-class Router:
-    """The rule that picks experts. Ids are distinct, best first; a tie goes to the lower id.
-
-    Attributes:
-        scoring: Softmax over all experts then top-k; top-k then softmax; or a sigmoid of each.
-        bias: [experts], added to the scores for choosing only.
-        groups: Equal groups of experts, of which only the best `top_groups` are chosen from.
-        renormalize: Whether a token's weights are divided by their sum.
-        scale: Multiplies the weights, last of all.
-    """
-
-    scoring: Literal["softmax", "top_k_softmax", "sigmoid"]
-    top_k: int
-    _: KW_ONLY
-    bias: Tensor | None = None
-    groups: int = 1
-    top_groups: int = 1
-    renormalize: bool = False
-    scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        for name in ("top_k", "groups", "top_groups"):
-            value = getattr(self, name)
-            if not isinstance(value, int) or not 1 <= value <= 32:
-                raise ValueError(f"{name}: must be a whole number from 1 to 32, not {value!r}")
 
 
 class Layer:
@@ -107,7 +71,9 @@ class Layer:
                 "gate and router: must be given together, and gate_bias only with them"
             )
         self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of, spread
-        self._own_routing = None if gate is None or router is None else ((gate, gate_bias), router)
+        self._own_routing: _native._Gate | None = (
+            None if gate is None or router is None else ("gate", gate, gate_bias, router)
+        )
         self._weighting, self._batch_invariant = (weighted, float(scale)), batch_invariant
         self._share: Share | None = None
         self._exchange = exchange
@@ -142,16 +108,7 @@ class Layer:
             ep, rank, device = group.size // tp, group.rank, group.device
         share = Share(ep, tp, rank, exchange is not None, device)
         share.read(folder, layer)
-        loaded = cls(
-            share.mlp("experts"),
-            shared=share.mlp("shared") if "shared.down" in share.tensors else None,
-            gate=share.tensors["gate"],
-            gate_bias=share.tensors.get("gate.bias"),
-            router=Router(**share.facts["router"], bias=share.tensors.get("router.bias")),
-            part_of=tuple(share.facts["part_of"]),
-            batch_invariant=batch_invariant,
-            exchange=exchange,
-        )
+        loaded = cls(**share.layer_arguments(), batch_invariant=batch_invariant, exchange=exchange)
         loaded._share = share
         return loaded
 
@@ -175,7 +132,7 @@ class Layer:
         if top_k is None:
             if self._own_routing is None:
                 raise ValueError("top_k: must be given, as the layer has no router")
-            top_k = self._own_routing[1].top_k
+            top_k = self._own_routing[3].top_k
         return _native.workspace_bytes(self._parts, tokens, top_k)
 
     def __call__(
@@ -201,9 +158,9 @@ class Layer:
             invalid_ids: One int32, which gains the number of other `ids` that name no expert.
             sms: The most multiprocessors to use. An exchange has its own limit.
         """
-        routing: _native.Routing
+        routing: _native._Routing
         if ids is not None and weights is not None:
-            routing = ids, weights, invalid_ids
+            routing = "given", ids, weights, invalid_ids
         elif ids is None and weights is None and self._own_routing is not None:
             routing = self._own_routing
         else:
@@ -214,7 +171,9 @@ class Layer:
         options = sms, self._batch_invariant
         if is_compiling():
             link = None if self._exchange is None else self._exchange._link
-            calls().layer(self._parts, x, routing, self._weighting, out, workspace, options, link)
+            calls().layer(
+                self._parts, x, routing, self._weighting, out, workspace, options, link=link
+            )
             return out
         if workspace is None:
             top_k = None if ids is None else _slots("ids", ids)[1]

@@ -62,11 +62,11 @@ def pack(codes: Tensor, scales: Tensor, *, out: Packed | None = None) -> Packed:
     lead, n, half = _matrix("codes", codes)
     if out is None:
         out = Packed(
-            codes.new_empty((*lead, *_native.mxfp4_packed_shape(n, 2 * half))), n, 2 * half
+            codes.new_empty((*lead, *_native.packed_shape("mxfp4", n, 2 * half))), n, 2 * half
         )
     elif not isinstance(out, Packed) or (out.n, out.k) != (n, 2 * half):
         raise ValueError(f"out: must be packed weights of {n} by {2 * half}")
-    _native.mxfp4_pack(codes, scales, out.data)
+    _native.pack_codes("mxfp4", codes, scales, out.data)
     return out
 
 
@@ -80,5 +80,5 @@ def unpack(packed: Packed, *, out: tuple[Tensor, Tensor] | None = None) -> tuple
         out = packed.data.new_empty(shapes[0]), packed.data.new_empty(shapes[1])
     elif values_of("out", out).shape != shapes[0]:
         raise ValueError(f"out: must have codes of the shape {list(shapes[0])}")
-    _native.mxfp4_unpack(packed.data, *out)
+    _native.unpack_codes(packed.format, packed.data, *out)
     return out

@@ -9,13 +9,14 @@ use crate::{
     check::{
         Outcome,
         host::{Host, HostOperand},
-        mlp::{Format, STATIC_SCALE, Weights},
+        mlp::{Recipe, STATIC_SCALE, Weights},
         placed::{Placed, PlacedOperand, Placement},
         reference,
     },
     ep::{Exchange, Options},
     moe::{self, Layer, Router, Routing, Scoring},
-    ops::Scaling,
+    mxfp4,
+    ops::Format,
     parallel,
 };
 
@@ -39,12 +40,13 @@ pub(crate) struct Size {
 }
 
 impl Size {
-    fn format(&self) -> Format {
+    fn recipe(&self) -> Recipe {
         let is_fp8 = self.dtype.is_fp8();
-        let plain = if is_fp8 { Scaling::Tensor } else { Scaling::None };
-        Format {
+        let plain = if is_fp8 { Format::TENSOR } else { Format::UNSCALED };
+        Recipe {
+            is_gated: true,
             dtype: self.dtype,
-            scaling: if self.is_mxfp4 { Scaling::Mxfp4 } else { plain },
+            format: if self.is_mxfp4 { mxfp4::FORMAT } else { plain },
             activation: Activation::ClampedSilu { alpha: 1.0, limit: 1.0 },
             biased: true,
             is_static: is_fp8,
@@ -128,7 +130,7 @@ impl<'a> Bench<'a> {
         let (gate, gate_bias) =
             (normal(DType::Bf16, &[experts, hidden])?, normal(DType::Fp32, &[experts])?);
         let placement = placement(size.dtype, hidden | intermediate);
-        let weights = Weights::random(stream, &mut rng, size.format(), shape, placement)?;
+        let weights = Weights::random(stream, &mut rng, size.recipe(), shape, placement)?;
         rng.seed(group.rank() as u64);
         Ok(Self { group, stream, size, weights, gate, gate_bias, rng })
     }
@@ -219,7 +221,7 @@ impl<'a> Bench<'a> {
         let served =
             chosen[chosen.len() - top_k..].iter().filter(|&&id| size.ranks > 1 || id < held);
         let last = Vec::from_iter(host.row(0, tokens - 1).iter().map(|value| value * scale));
-        let results = parallel::map(&Vec::from_iter(served), parallel::cores(), |&id| {
+        let results = parallel::map(&Vec::from_iter(served), crate::resources::cores(), |&id| {
             self.weights.reference(&last, id % held, tp as f64)
         });
         let got =

@@ -9,13 +9,13 @@ use crate::{
     check::{
         Machine, Outcome,
         host::{Host, HostOperand},
-        mlp::{Format, Weights},
+        mlp::{Recipe, Weights},
         placed::{Placed, PlacedOperand, Placement},
         reference,
     },
     error::require,
     moe::{Layer, Routing},
-    ops::Scaling,
+    ops::{Format, Scaling},
     parallel,
 };
 
@@ -68,7 +68,7 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
     let weights = Weights::random(
         stream,
         rng,
-        Format::plain(dtype, scaling),
+        Recipe::plain(dtype, if dtype.is_fp8() { Format::BLOCK } else { Format::UNSCALED }),
         &[experts, intermediate, hidden],
         placement,
     )?;
@@ -77,7 +77,7 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
     let time = |&tokens: &usize| {
         let workspace_bytes = layer.workspace_bytes(tokens, top_k)?;
         let workspace = Tensor::zeros(stream, DType::Uint8, &[workspace_bytes])?;
-        let x = HostOperand::random(rng, dtype, &[tokens, hidden], scaling, 1, 1.0);
+        let x = HostOperand::random(rng, dtype, &[tokens, hidden], scaling.format(), 1.0);
         let mut all: Vec<f64> = (0..experts).map(|expert| expert as f64).collect();
         let chosen = (0..tokens).flat_map(|_| {
             rng.shuffle(&mut all);
@@ -97,7 +97,7 @@ pub(crate) fn run(stream: &Stream, size: Size, token_counts: &[usize]) -> Outcom
         call(0)?;
         let last = tokens - 1;
         let slots = Vec::from_iter(ids.row(0, last).into_iter().zip(factors.row(0, last)));
-        let expected = parallel::map(&slots, parallel::cores(), |&(id, factor)| {
+        let expected = parallel::map(&slots, crate::resources::cores(), |&(id, factor)| {
             weights.reference(&x.row(0, last), id as usize, factor)
         });
         reference::compare_layer_row(

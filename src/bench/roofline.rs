@@ -9,7 +9,7 @@ use crate::{
     DType, Error, Result, Stream, Tensor,
     check::{Machine, Outcome},
     device::Rows,
-    ops::{Scaling, gemm::shape::Grouping},
+    ops::{Format, Scaling, gemm::shape::Grouping},
     text,
     view::DeviceId,
 };
@@ -118,7 +118,7 @@ impl Roofs {
         let mut size =
             gemm::Size::new(Machine::of(stream), dtype, Grouping::Dense, [1, side, side, side]);
         if dtype.is_fp8() {
-            (size.shape.a_scaling, size.shape.b_scaling) = (Scaling::Row, Scaling::Tensor);
+            (size.shape.a_scaling, size.shape.format) = (Scaling::Row, Format::TENSOR);
         }
         Ok(Self {
             teraflops: gemm::run(stream, size, 0)?[0].teraflops,

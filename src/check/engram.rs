@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::{
     Case, Outcome, ensure,
     host::Host,
-    nodes::describe,
     placed::{Placed, Placement},
+    ranks::describe,
     ranks::{self, on_nodes},
 };
 use crate::{

@@ -3,13 +3,14 @@
 use std::{fs, path::Path, thread};
 
 use crate::{
-    DType, Device, Gemm, Result, Stream, Target, Tensor,
+    DType, Device, Gemm, Operand, Result, Stream, Target, Tensor,
     cache::Disk,
     device::{Argument, Grid},
     jit::Builder,
-    ops::{Work, gemm::trial},
+    mxfp4,
+    ops::Work,
+    ops::gemm::main_loop::{Loop, TCGEN05, WARP, WGMMA},
     runtime::Step,
-    target::MainLoop,
     template::{Template, Value},
     testing::{assert_refused, recorder},
     view::DeviceId,
@@ -45,13 +46,7 @@ fn launch(
 }
 
 /// Whether a product is still right after `from` has become `to` in one of its headers.
-fn survives(
-    target: Target,
-    main_loop: MainLoop,
-    header: &str,
-    from: &str,
-    to: &str,
-) -> Result<bool> {
+fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) -> Result<bool> {
     let [m, n, k] = [150, 200, 1200];
     let stream = stream_on(target);
     let numbers =
@@ -63,7 +58,7 @@ fn survives(
     );
     let out = Tensor::zeros(&stream, DType::Fp32, &[m, n])?;
     let mut work = Work::new(DeviceId::Emulator(target), target, 1);
-    work.main_loop = main_loop;
+    work.forced = Some(main_loop.name());
     Gemm::new(&a, &b, &out).plan(&mut work)?;
     let [Step::Launch(planned)] = &work.steps[..] else { panic!("a product is one launch") };
 
@@ -90,7 +85,7 @@ fn survives(
 }
 
 #[track_caller]
-fn assert_caught(target: Target, main_loop: MainLoop, header: &str, from: &str, to: &str) {
+fn assert_caught(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) {
     assert!(survives(target, main_loop, header, from, from).unwrap(), "the sound kernel fails");
     match survives(target, main_loop, header, from, to) {
         Ok(is_right) => assert!(!is_right, "the fault went unseen"),
@@ -105,30 +100,24 @@ fn a_removed_barrier_is_caught() {
     let (header, barrier) =
         ("gemm/warp/main_loop.cuh", "Transfer::await<AHEAD - 1>();\n    sync_block();");
     for target in [Target::Gfx942, Target::Sm90a] {
-        assert_caught(target, MainLoop::Warp, header, barrier, "Transfer::await<AHEAD - 1>();");
+        assert_caught(target, WARP, header, barrier, "Transfer::await<AHEAD - 1>();");
     }
-    assert_caught(Target::Sm90a, MainLoop::Warp, header, barrier, "sync_block();");
+    assert_caught(Target::Sm90a, WARP, header, barrier, "sync_block();");
 }
 
 #[test]
 fn a_removed_mbarrier_wait_is_caught() {
     let full = "shared.full[ring.stage].wait(ring.parity);\n    wgmma::begin();";
+    assert_caught(Target::Sm90a, WGMMA, "gemm/sm_90a/main_loop.cuh", full, "wgmma::begin();");
     assert_caught(
         Target::Sm90a,
-        MainLoop::Wgmma,
-        "gemm/sm_90a/main_loop.cuh",
-        full,
-        "wgmma::begin();",
-    );
-    assert_caught(
-        Target::Sm90a,
-        MainLoop::Wgmma,
+        WGMMA,
         "gemm/tma/loader.cuh",
         "shared.empty[own.stage].wait(own.parity ^ 1);",
         "",
     );
     let full = "shared.full[ring.stage].wait(ring.parity);\n      widen(";
-    assert_caught(Target::Sm100a, MainLoop::Tcgen05, "gemm/sm_100a/math.cuh", full, "widen(");
+    assert_caught(Target::Sm100a, TCGEN05, "gemm/sm_100a/math.cuh", full, "widen(");
 }
 
 /// The emulator marks registers that a product will write, and an old mark may lie in new ones.
@@ -140,21 +129,21 @@ fn what_a_product_overwrites_does_not_matter() {
          operands.multiply(unused, 0, false); wgmma::commit(); wgmma::await(unused);"
     );
     let header = "gemm/sm_90a/main_loop.cuh";
-    assert!(survives(Target::Sm90a, MainLoop::Wgmma, header, first, &and_another).unwrap());
+    assert!(survives(Target::Sm90a, WGMMA, header, first, &and_another).unwrap());
 }
 
 #[test]
 fn a_removed_wait_for_the_tensor_cores_is_caught() {
     assert_caught(
         Target::Sm90a,
-        MainLoop::Wgmma,
+        WGMMA,
         "gemm/sm_90a/main_loop.cuh",
         "wgmma::await(parts[part]);",
         ";",
     );
     assert_caught(
         Target::Sm100a,
-        MainLoop::Tcgen05,
+        TCGEN05,
         "gemm/sm_100a/math.cuh",
         "tcgen05::await_loads(partial);",
         "",
@@ -163,23 +152,17 @@ fn a_removed_wait_for_the_tensor_cores_is_caught() {
 
 #[test]
 fn a_wrong_fragment_layout_is_caught() {
-    assert_caught(
-        Target::Gfx950,
-        MainLoop::Warp,
-        "include/amd_matrix.cuh",
-        "mfma(b, a,",
-        "mfma(a, b,",
-    );
+    assert_caught(Target::Gfx950, WARP, "include/amd_matrix.cuh", "mfma(b, a,", "mfma(a, b,");
     assert_caught(
         Target::Sm90a,
-        MainLoop::Warp,
+        WARP,
         "include/nvidia_matrix.cuh",
         "c / 2 * 4 + r * 2",
         "c / 2 * 2 + r * 4",
     );
     assert_caught(
         Target::Sm90a,
-        MainLoop::Wgmma,
+        WGMMA,
         "gemm/sm_90a/fragment.cuh",
         "warp * 16 + i % 2 * 8",
         "warp * 8 + i % 2 * 32",
@@ -190,7 +173,7 @@ fn a_wrong_fragment_layout_is_caught() {
 fn a_write_past_a_buffer_names_the_kernel_and_the_thread() {
     let result = survives(
         Target::Gfx942,
-        MainLoop::Warp,
+        WARP,
         "gemm/staging.cuh",
         "i < rows * PER_ROW",
         "i < ROWS * PER_ROW",
@@ -279,13 +262,18 @@ fn blocks_and_launches_that_wait_on_each_other_make_progress() {
 
 #[test]
 fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
-    assert_eq!(trial::main_loop(stream_on(Target::Sm100a).device()), MainLoop::Tcgen05);
+    let run = |stream: &Stream| {
+        let [a, b, out] = [(); 3].map(|()| Tensor::zeros(stream, DType::Bf16, &[8, 8]).unwrap());
+        Gemm::new(&a, &b, &out).run(stream).unwrap();
+    };
+    let stream = stream_on(Target::Sm100a);
+    run(&stream);
+    assert!(stream.device().verdicts().contains(&("tcgen05", true)));
 
     // On a device that computes nothing it fails, once, and products go to the other loop.
     let (device, record) = recorder(Builder::new(Disk::new(None)).into(), Target::Sm100a);
     let stream = Stream::new(&device).unwrap();
-    let [a, b, out] = [(); 3].map(|()| Tensor::zeros(&stream, DType::Bf16, &[8, 8]).unwrap());
-    (0..2).for_each(|_| Gemm::new(&a, &b, &out).run(&stream).unwrap());
+    (0..2).for_each(|_| run(&stream));
     let kernels: Vec<String> =
         record.lock().unwrap().launches.iter().map(|(kernel, _)| kernel.clone()).collect();
     assert_eq!(kernels, ["gemm", "gemm_warp", "gemm_warp", "gemm_warp"]);
@@ -293,11 +281,21 @@ fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
 
 #[test]
 fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
+    let run = |stream: &Stream| {
+        let zeros = |dtype, shape: [usize; 2]| Tensor::zeros(stream, dtype, &shape).unwrap();
+        let (a, scale) = (zeros(DType::E4m3fn, [8, 64]), zeros(DType::Fp32, [1, 1]));
+        let (b, out) =
+            (zeros(DType::Uint8, mxfp4::packed_shape(16, 64)), zeros(DType::Bf16, [8, 16]));
+        Gemm::new(Operand::scaled(&a, &scale), mxfp4::weights_for_fp8(&b, 16, 64)?, &out)
+            .run(stream)
+    };
     for target in [Target::Sm100a, Target::Gfx950] {
-        trial::require_scaled(stream_on(target).device()).unwrap();
+        let stream = stream_on(target);
+        run(&stream).unwrap();
+        assert!(stream.device().verdicts().contains(&("scaled_mma", true)));
     }
     let (device, _) = recorder(Builder::new(Disk::new(None)).into(), Target::Gfx950);
-    assert_refused(trial::require_scaled(&device), "weights", "gave wrong results in a trial");
+    assert_refused(run(&Stream::new(&device).unwrap()), "weights", "gave wrong results in a trial");
 }
 
 /// Each row must show the fault by itself.
@@ -305,20 +303,20 @@ fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
 fn a_wrong_scale_or_a_missing_expert_in_one_fp8_row_is_caught() {
     use super::{
         host::Host,
-        mlp::{Format, Weights},
+        mlp::{Recipe, Weights},
         placed::{Placed, Placement},
         reference::compare_layer_row,
     };
     use crate::{
         moe::{Layer, Routing},
-        ops::Scaling,
+        ops::Format,
     };
 
     let (stream, rng) = (&stream_on(Target::Sm90a), &mut fastrand::Rng::with_seed(1));
     let [tokens, top_k, hidden] = [100, 8, 256];
-    let format = Format::plain(DType::E4m3fn, Scaling::Block);
+    let recipe = Recipe::plain(DType::E4m3fn, Format::BLOCK);
     let experts =
-        Weights::random(stream, rng, format, &[top_k, 128, hidden], Placement::Dense).unwrap();
+        Weights::random(stream, rng, recipe, &[top_k, 128, hidden], Placement::Dense).unwrap();
     let layer = Layer::new(experts.mlp(), None).unwrap();
     let x = Host::normal(rng, DType::Bf16, &[tokens, hidden], 1.0);
     let slots = |dtype, slot: &dyn Fn(usize) -> f64| {

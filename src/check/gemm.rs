@@ -16,30 +16,36 @@ use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Uint8},
     Gemm, Stream,
     ops::{
-        Scaling,
+        Format, Scaling, format,
         gemm::{
-            activation::Curve,
+            epilogue::Epilogue,
+            main_loop,
             shape::{Grouping, Role, Shape},
             tiling::{Pair, Tiling},
         },
     },
     pack,
-    target::MainLoop,
 };
 
 /// Between them these have every type, scaling, grouping and epilogue. N and K are ragged: no tile
 /// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
 fn shapes(machine: Machine) -> Vec<Shape> {
     use Grouping::{Dense, Ends, Masked, RowIds};
-    use Scaling::{Block, Mxfp4, None, Row, RowBlock, Tensor};
-    let shape = |(dtype, a_scaling, b_scaling, out, grouping, gated)| Shape {
+    use Scaling::{Block, None, Row, Tensor};
+    const HALF: Format = Format::UNSCALED;
+    const TENSOR: Format = Format::TENSOR;
+    const ROW: Format = Format::ROW;
+    const BLOCK: Format = Format::BLOCK;
+    const ROW_BLOCK: Format = Format::ROW_BLOCK;
+    const MXFP4: Format = crate::mxfp4::FORMAT;
+    let shape = |(dtype, a_scaling, format, out, grouping, gated)| Shape {
         groups: if grouping == Dense { 1 } else { 3 },
         grouping,
         out: machine.native(out),
         a_scaling,
-        b_scaling,
+        format,
         out_scaling: if out == E4m3fn { Block } else { None },
-        gate: bool::then_some(gated, Curve::Silu),
+        epilogue: if gated { Epilogue::of("silu", true) } else { Epilogue::default() },
         ..Shape::plain(
             machine.target,
             machine.main_loop,
@@ -49,55 +55,64 @@ fn shapes(machine: Machine) -> Vec<Shape> {
         )
     };
     let plain = [
-        (E4m3fn, Block, Block, Bf16, Dense, false),
-        (E4m3fn, Block, Block, Bf16, Masked, false),
-        (E4m3fn, Block, Block, Fp16, RowIds, false),
-        (E4m3fn, Block, Block, E4m3fn, Ends, true),
-        (E4m3fn, Row, Row, Fp32, Ends, false),
-        (E4m3fn, Row, Tensor, Bf16, Dense, true),
-        (E4m3fn, Block, Row, E4m3fn, Masked, true),
-        (Bf16, None, None, Bf16, Dense, false),
-        (Bf16, None, None, Bf16, Ends, true),
-        (Bf16, None, None, Fp32, Dense, false),
-        (Fp16, None, None, Fp16, Masked, false),
-        (Fp16, None, None, E4m3fn, RowIds, false),
-        (Bf16, None, Mxfp4, Fp32, Dense, false),
-        (Bf16, None, Mxfp4, E4m3fn, Masked, true),
+        (E4m3fn, Block, BLOCK, Bf16, Dense, false),
+        (E4m3fn, Block, BLOCK, Bf16, Masked, false),
+        (E4m3fn, Block, BLOCK, Fp16, RowIds, false),
+        (E4m3fn, Block, BLOCK, E4m3fn, Ends, true),
+        (E4m3fn, Row, ROW, Fp32, Ends, false),
+        (E4m3fn, Row, TENSOR, Bf16, Dense, true),
+        (E4m3fn, Block, ROW, E4m3fn, Masked, true),
+        (Bf16, None, HALF, Bf16, Dense, false),
+        (Bf16, None, HALF, Bf16, Ends, true),
+        (Bf16, None, HALF, Fp32, Dense, false),
+        (Fp16, None, HALF, Fp16, Masked, false),
+        (Fp16, None, HALF, E4m3fn, RowIds, false),
+        (Bf16, None, MXFP4, Fp32, Dense, false),
+        (Bf16, None, MXFP4, E4m3fn, Masked, true),
     ];
-    let biased = |(types, gate, is_static): (_, Option<Curve>, bool)| {
+    let biased = |(types, function, is_static): (_, Option<&'static str>, bool)| {
         let shape: Shape = shape(types);
         Shape {
-            gate,
+            epilogue: function
+                .map_or(shape.epilogue, |it| Epilogue::of(it, shape.epilogue.is_gated)),
             biased: true,
             out_scaling: if is_static { Tensor } else { shape.out_scaling },
             ..shape
         }
     };
     let others = [
-        ((Bf16, None, Mxfp4, Bf16, Ends, true), Some(Curve::ClampedSilu), false),
-        ((Bf16, None, Mxfp4, Bf16, RowIds, false), Option::None, false),
-        ((E4m3fn, Row, Tensor, E4m3fn, Ends, true), Some(Curve::ClampedSilu), true),
-        ((E4m3fn, Row, Tensor, E4m3fn, Dense, false), Option::None, true),
-        ((E4m3fn, Block, Block, E4m3fn, Dense, true), Some(Curve::GeluTanh), false),
-        ((Bf16, None, None, Bf16, Masked, true), Some(Curve::Gelu), false),
-        ((Fp16, None, None, Fp32, Ends, false), Option::None, false),
-        ((Bf16, None, None, Fp32, Ends, true), Some(Curve::LimitedSilu), false),
+        ((Bf16, None, MXFP4, Bf16, Ends, true), Some("clamped_silu"), false),
+        ((Bf16, None, MXFP4, Bf16, RowIds, false), Option::None, false),
+        ((E4m3fn, Row, TENSOR, E4m3fn, Ends, true), Some("clamped_silu"), true),
+        ((E4m3fn, Row, TENSOR, E4m3fn, Dense, false), Option::None, true),
+        ((E4m3fn, Block, BLOCK, E4m3fn, Dense, true), Some("gelu_tanh"), false),
+        ((Bf16, None, HALF, Bf16, Masked, true), Some("gelu"), false),
+        ((Fp16, None, HALF, Fp32, Ends, false), Option::None, false),
+        ((Bf16, None, HALF, Fp32, Ends, true), Some("limited_silu"), false),
     ];
     let scaled = [
-        ((E4m3fn, Block, Mxfp4, Fp32, Dense, false), Option::None, false),
-        ((E4m3fn, Block, Mxfp4, E4m3fn, Masked, true), Some(Curve::Silu), false),
-        ((E4m3fn, Row, Mxfp4, E4m3fn, Ends, true), Some(Curve::ClampedSilu), true),
+        ((E4m3fn, Block, MXFP4, Fp32, Dense, false), Option::None, false),
+        ((E4m3fn, Block, MXFP4, E4m3fn, Masked, true), Some("silu"), false),
+        ((E4m3fn, Row, MXFP4, E4m3fn, Ends, true), Some("clamped_silu"), true),
     ];
     let stored = [
-        ((E4m3fn, Block, Block, E4m3fn, Ends, true), [Fp32, Bf16]),
-        ((E4m3fn, Block, Block, Fp16, Masked, false), [Uint8, Uint8]),
-        ((E4m3fn, Block, RowBlock, Bf16, RowIds, false), [Int32, Int32]),
-        ((E4m3fn, Block, RowBlock, Bf16, Dense, true), [Fp32, Fp32]),
-        ((E4m3fn, Row, Row, Bf16, Ends, false), [Bf16, Fp16]),
+        ((E4m3fn, Block, BLOCK, E4m3fn, Ends, true), [Fp32, Bf16]),
+        ((E4m3fn, Block, BLOCK, Fp16, Masked, false), [Uint8, Uint8]),
+        ((E4m3fn, Block, ROW_BLOCK, Bf16, RowIds, false), [Int32, Int32]),
+        ((E4m3fn, Block, ROW_BLOCK, Bf16, Dense, true), [Fp32, Fp32]),
+        ((E4m3fn, Row, ROW, Bf16, Ends, false), [Bf16, Fp16]),
     ];
-    let stored = stored.map(|(types, scale_types)| Shape { scale_types, ..shape(types) });
+    let stored = stored.map(|(types, [a_scale, scale])| {
+        let shape: Shape = shape(types);
+        Shape { a_scale, format: Format { scale, ..shape.format }, ..shape }
+    });
+    let squared = [
+        ((E4m3fn, Block, BLOCK, E4m3fn, Ends, false), Some("relu2"), false),
+        ((Bf16, None, HALF, Fp32, Dense, false), Some("relu2"), false),
+        ((Fp16, None, HALF, Fp16, Masked, true), Some("relu2"), false),
+    ];
     let all = plain.map(shape).into_iter().chain(others.into_iter().chain(scaled).map(biased));
-    let all = all.chain(stored);
+    let all = all.chain(stored).chain(squared.map(biased));
     all.map(Shape::settled).filter(Shape::has_instruction).collect()
 }
 
@@ -119,7 +134,10 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     for shape in &shapes {
         for tiling in Tiling::all(shape) {
             trials
-                .entry((tiling, [shape.dtype.is_fp8(), shape.is_mxfp4(), shape.writes_scales()]))
+                .entry((
+                    tiling,
+                    [shape.dtype.is_fp8(), shape.format.is_packed(), shape.writes_scales()],
+                ))
                 .or_default()
                 .push(*shape);
         }
@@ -144,21 +162,22 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
     cases.extend([720, 360].map(|k| product(Shape { k, ..mxfp4 }, 40).case("partial block")));
-    let scaled = shapes.iter().copied().find(Shape::is_scaled);
+    let scaled = shapes.iter().copied().find(Shape::needs_scaled_mma);
     for shape in [fp8, bf16, mxfp4].into_iter().chain(scaled) {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]
                 .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
         );
     }
-    if machine.main_loop == MainLoop::Wgmma {
+    if machine.main_loop == main_loop::WGMMA {
         // Only large weights are streamed by a dense product.
         let tiling = Tiling { pair: Pair::ShareB, ..Tiling::plain(64, 64) };
         let large = product(Shape { n: 2048, k: 4096, ..fp8 }, 70);
         let case = Product { tiling: Some(tiling), ..large }.case("streamed");
         cases.push(Case { in_cover: false, ..case });
     }
-    let interleaved = Shape { n: 256, k: 400, is_interleaved: true, ..gated };
+    let format = Format { layout: format::Layout::Interleaved, ..gated.format };
+    let interleaved = Shape { n: 256, k: 400, format, ..gated };
     cases.extend([3, 150].map(|m| product(interleaved, m).case("interleaved")));
     for (dtype, m) in [(Bf16, 5), (Fp16, 101)] {
         let name = format!("gemm of {dtype} by fp32: M={m}");
@@ -189,7 +208,7 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
         + usize::from(tiling.swapped)
         + 8 * tiling.split.min(3)
         + 32 * tiling.store_passes;
-    let types = if shape.is_mxfp4() {
+    let types = if shape.format.is_packed() {
         shape.dtype.size()
     } else {
         shape.dtype.size() + 4 * shape.out.size()
@@ -198,7 +217,7 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
         form,
         types,
         shape.grouping as usize,
-        shape.gate.is_some().into(),
+        shape.epilogue.is_gated.into(),
         tiling.rows.ilog2() as usize,
     ];
     let before = seen.len();

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::{
     DType, mxfp4,
-    ops::{SCALE_BLOCK, Scaling},
+    ops::{Format, SCALE_BLOCK, format::Element},
 };
 
 /// Row-major values that are all representable in `dtype`.
@@ -145,19 +145,19 @@ impl HostOperand {
         rng: &mut Rng,
         dtype: DType,
         shape: &[usize],
-        scaling: Scaling,
-        block_rows: usize,
+        format: Format,
         deviation: f64,
     ) -> Self {
         const FP8_DEVIATION: f64 = 64.0;
-        let block = match scaling {
-            Scaling::None => return Host::normal(rng, dtype, shape, deviation).into(),
-            Scaling::Mxfp4 => return Self::random_mxfp4(rng, dtype, shape, deviation),
-            Scaling::Tensor => (usize::MAX, usize::MAX),
-            Scaling::Row => (1, usize::MAX),
-            Scaling::Block => (block_rows, SCALE_BLOCK),
-            Scaling::RowBlock => (1, SCALE_BLOCK),
-        };
+        match format.element {
+            Element::Half => return Host::normal(rng, dtype, shape, deviation).into(),
+            Element::Code { .. } => {
+                assert_eq!(format, mxfp4::FORMAT, "there is no reference for this format");
+                return Self::random_mxfp4(rng, dtype, shape, deviation);
+            }
+            Element::Fp8 => {}
+        }
+        let block = (format.block[0], format.block[1]);
         let values = Host::normal(rng, dtype, shape, FP8_DEVIATION);
         let [_, rows, columns] = values.extents();
         let blocks = [rows.div_ceil(block.0), columns.div_ceil(block.1)];
@@ -207,15 +207,15 @@ impl HostOperand {
         let (columns, lead) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
         let values = Host::generate(dtype, shape, || FP4_VALUES[rng.usize(..16)]);
         let usual = (deviation / 4.0).log2().round();
-        let blocks = [lead, &[columns.div_ceil(mxfp4::BLOCK)]].concat();
+        let blocks = [lead, &[columns.div_ceil(mxfp4::FORMAT.block[1])]].concat();
         let scales =
             Host::generate(DType::Fp32, &blocks, || (usual + f64::from(rng.i8(-1..=1))).exp2());
-        Self { scales: Some(scales), block: (1, mxfp4::BLOCK), ..values.into() }
+        Self { scales: Some(scales), block: (1, mxfp4::FORMAT.block[1]), ..values.into() }
     }
 
     /// The codes and the scale bytes, if it is MXFP4.
     pub fn mxfp4_bytes(&self) -> Option<[Host; 2]> {
-        let scales = self.scales.as_ref().filter(|_| self.block.1 == mxfp4::BLOCK)?;
+        let scales = self.scales.as_ref().filter(|_| self.block.1 == mxfp4::FORMAT.block[1])?;
         let code = |value: f64| FP4_VALUES.iter().position(|it| it.to_bits() == value.to_bits());
         let mut codes = self.values.iter().map(|value| code(value).unwrap_or(0) as f64);
         let mut shape = self.values.shape.clone();

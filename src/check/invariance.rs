@@ -11,9 +11,9 @@ use crate::{
     DType::{Bf16, Fp32},
     Stream,
     ops::{
-        Scaling,
+        Format, Scaling,
         gemm::{
-            activation::Curve,
+            epilogue::Epilogue,
             shape::{Grouping, Shape},
             tiling::Tiling,
         },
@@ -30,17 +30,14 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         is_batch_invariant: true,
         ..Shape::plain(machine.target, machine.main_loop, dtype, 136, 648)
     };
-    let gated = |shape, curve| Shape { gate: Some(curve), biased: true, ..shape };
+    let gated =
+        |shape, function| Shape { epilogue: Epilogue::of(function, true), biased: true, ..shape };
     let shapes = [
         plain(Bf16),
         plain(fp8),
-        Shape { out: fp8, out_scaling: Scaling::Block, ..gated(plain(fp8), Curve::Silu) },
-        Shape {
-            a_scaling: Scaling::Row,
-            b_scaling: Scaling::Tensor,
-            ..gated(plain(fp8), Curve::Gelu)
-        },
-        Shape { b_scaling: Scaling::Mxfp4, ..gated(plain(Bf16), Curve::ClampedSilu) }.settled(),
+        Shape { out: fp8, out_scaling: Scaling::Block, ..gated(plain(fp8), "silu") },
+        Shape { a_scaling: Scaling::Row, format: Format::TENSOR, ..gated(plain(fp8), "gelu") },
+        Shape { format: crate::mxfp4::FORMAT, ..gated(plain(Bf16), "clamped_silu") }.settled(),
     ];
     let mut cases = Vec::new();
     for shape in shapes {

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{
     Case, Machine, Outcome, ensure,
     host::{Host, HostOperand},
-    mlp::{Format, Weights},
+    mlp::{Recipe, Weights},
     placed::{Placed, PlacedOperand, Placement},
     reference,
     route::Rule,
@@ -16,15 +16,16 @@ use crate::{
     DType::{self, Bf16, Fp16, Fp32, Int32, Int64, Uint8},
     Gemm, Result, Stream, Tensor, TensorView,
     moe::{self, Layer, Routing, Scoring},
-    ops::Scaling,
+    mxfp4,
+    ops::Format,
 };
 
 #[derive(Clone, Copy, Debug)]
 struct Spec {
     dtype: DType,
     /// With static scales the result is FP8 too, and with biases the gate has one.
-    experts: Format,
-    shared: Option<Format>,
+    experts: Recipe,
+    shared: Option<Recipe>,
     is_weighted: bool,
     rule: Rule,
     /// Without it the ids are the caller's, and wild.
@@ -36,13 +37,13 @@ struct Spec {
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let fp8 = machine.target.fp8();
-    let blocks = Format::plain(fp8, Scaling::Block);
-    const BF16: Format = Format::plain(Bf16, Scaling::None);
+    let blocks = Recipe::plain(fp8, Format::BLOCK);
+    const BF16: Recipe = Recipe::plain(Bf16, Format::UNSCALED);
     let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 2.0 };
     let gpt_oss =
-        Format { activation: clamped, biased: true, ..Format::plain(Bf16, Scaling::Mxfp4) };
-    let per_tensor = Format { dtype: fp8, scaling: Scaling::Tensor, is_static: true, ..gpt_oss };
-    let limited = Format { activation: Activation::LimitedSilu { limit: 0.7 }, ..blocks };
+        Recipe { activation: clamped, biased: true, ..Recipe::plain(Bf16, mxfp4::FORMAT) };
+    let per_tensor = Recipe { dtype: fp8, format: Format::TENSOR, is_static: true, ..gpt_oss };
+    let limited = Recipe { activation: Activation::LimitedSilu { limit: 0.7 }, ..blocks };
     let rule = Rule { experts: 32, ..Rule::DEEPSEEK_V3 };
     let deepseek = Spec {
         dtype: Bf16,
@@ -63,11 +64,11 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         Spec { tokens: 90, ..deepseek },
         Spec { tokens: 33, experts: limited, shared: Some(BF16), gated: false, ..deepseek },
         ragged,
-        Spec { gated: false, experts: Format::plain(fp8, Scaling::Row), ..ragged },
+        Spec { gated: false, experts: Recipe::plain(fp8, Format::ROW), ..ragged },
         Spec { experts: BF16, shared: Some(blocks), ..ragged },
         Spec {
             dtype: Fp16,
-            experts: Format::plain(Fp16, Scaling::None),
+            experts: Recipe::plain(Fp16, Format::UNSCALED),
             gated: false,
             tokens: 7,
             ..ragged
@@ -80,30 +81,30 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         },
         Spec { experts: per_tensor, is_weighted: false, tokens: 70, ..ragged },
         Spec {
-            experts: Format { activation: Activation::Gelu, ..BF16 },
+            experts: Recipe { activation: Activation::Gelu, ..BF16 },
             shared: Some(gpt_oss),
             tokens: 9,
             ..ragged
         },
+        Spec { experts: blocks.ungated(), shared: Some(BF16.ungated()), tokens: 20, ..ragged },
+        Spec { experts: gpt_oss.ungated(), tokens: 21, ..ragged },
     ];
     let scaled = [false, true].map(|is_static| Spec {
-        experts: Format { dtype: fp8, is_static, ..gpt_oss },
+        experts: Recipe { dtype: fp8, is_static, ..gpt_oss },
         tokens: 40 + usize::from(is_static),
         ..ragged
     });
-    let specs =
-        specs.into_iter().chain(scaled.into_iter().filter(|_| machine.has_scaled_products()));
+    let specs = specs.into_iter().chain(scaled.into_iter().filter(|_| machine.has_scaled_mma()));
     let case = |(index, spec): (usize, Spec)| {
         let Spec {
-            experts: Format { dtype, scaling, .. }, tokens, hidden, intermediate, rule, ..
+            experts: Recipe { dtype, format, .. }, tokens, hidden, intermediate, rule, ..
         } = spec;
         let shared = spec.shared.map_or(String::new(), |it| format!(", shared {}", it.dtype));
+        let ungated = if spec.experts.is_gated { "" } else { " ungated" };
         let routing = if spec.gated { "gate" } else { "given ids" };
         let name = format!(
-            "layer: {dtype}({}){shared}, {routing}, {tokens}x{hidden}x{intermediate}, {} of {}",
-            scaling.name(),
-            rule.top_k,
-            rule.experts
+            "layer: {dtype}({}){ungated}{shared}, {routing}, {tokens}x{hidden}x{intermediate}, {} of {}",
+            format.name, rule.top_k, rule.experts
         );
         // In the cover, a vendor's two targets take turns.
         let in_cover = (index + machine.target as usize).is_multiple_of(2);
@@ -131,8 +132,8 @@ impl Fixture {
     fn new(stream: &Stream, rng: &mut Rng, spec: Spec) -> Result<Self> {
         let Spec { dtype, rule, tokens, hidden, intermediate, .. } = spec;
         let padded = Placement::Padded;
-        let shared = spec.shared.map(|format| {
-            Weights::random(stream, rng, format, &[intermediate + 8, hidden], padded)
+        let shared = spec.shared.map(|recipe| {
+            Weights::random(stream, rng, recipe, &[intermediate + 8, hidden], padded)
         });
         Ok(Self {
             spec,
@@ -183,8 +184,9 @@ impl Fixture {
 
     fn poisoned_out(&self, stream: &Stream) -> Result<PlacedOperand> {
         let Spec { dtype, experts, tokens, hidden, .. } = self.spec;
-        let format = if experts.is_static { experts } else { Format::plain(dtype, Scaling::None) };
-        format.poisoned(stream, &[tokens, hidden])
+        let recipe =
+            if experts.is_static { experts } else { Recipe::plain(dtype, Format::UNSCALED) };
+        recipe.poisoned(stream, &[tokens, hidden])
     }
 
     fn gate_bias(&self) -> Option<TensorView<'_>> {
@@ -219,7 +221,7 @@ impl Fixture {
         let quantized = poisoned(stream.device().fp8(), &[tokens, hidden])?;
         crate::quantize(stream, self.x.values.view(), quantized.operand())?;
         let input =
-            |shared: &Weights| if shared.format.dtype.is_fp8() { &quantized } else { &self.x };
+            |shared: &Weights| if shared.recipe.dtype.is_fp8() { &quantized } else { &self.x };
         let shared = self
             .shared
             .as_ref()
@@ -244,7 +246,7 @@ impl Fixture {
         let has_fp8 = [Some(self.spec.experts), self.spec.shared]
             .into_iter()
             .flatten()
-            .any(|format| format.dtype.is_fp8());
+            .any(|recipe| recipe.dtype.is_fp8());
         for token in (0..self.spec.tokens).filter(|&token| !x.at(0, token, 0).is_nan()) {
             let factors = if self.spec.is_weighted {
                 weights.row(0, token)

@@ -12,29 +12,49 @@ use super::{
 use crate::{
     Activation, DType, Error, Gemm, Groups, Operand, Result, Stream, TensorView,
     moe::Mlp,
-    ops::{SCALE_BLOCK, Scaling},
+    ops::{Format, SCALE_BLOCK},
 };
 
-/// Of FP8 tensors with one scale. Values of about 1 then stay far from both ends of the format.
+/// Of FP8 tensors with one scale. Values of about 1 then stay far from both ends of the recipe.
 pub(crate) const STATIC_SCALE: f64 = 0.11;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Format {
+pub(crate) struct Recipe {
     /// What the products multiply.
     pub dtype: DType,
-    pub scaling: Scaling,
+    pub format: Format,
     pub activation: Activation,
+    /// If not, the gate's weights are not used.
+    pub is_gated: bool,
     pub biased: bool,
     /// Whether FP8 activations have [`STATIC_SCALE`].
     pub is_static: bool,
 }
 
-impl Format {
-    pub const fn plain(dtype: DType, scaling: Scaling) -> Self {
-        Self { dtype, scaling, activation: Activation::Silu, biased: false, is_static: false }
+impl Recipe {
+    pub const fn plain(dtype: DType, format: Format) -> Self {
+        Self {
+            dtype,
+            format,
+            activation: Activation::Silu,
+            is_gated: true,
+            biased: false,
+            is_static: false,
+        }
     }
 
-    /// Room for activations of this format.
+    pub const fn ungated(self) -> Self {
+        Self { activation: Activation::Relu2, is_gated: false, ..self }
+    }
+
+    fn mlp<'a>(&self, [gate, up, down]: [Operand<'a>; 3]) -> Mlp<'a> {
+        match self.is_gated {
+            true => Mlp::new(gate, up, down).activation(self.activation),
+            false => Mlp::ungated(up, down, self.activation),
+        }
+    }
+
+    /// Room for activations of this type.
     pub fn poisoned(&self, stream: &Stream, shape: &[usize]) -> Result<PlacedOperand> {
         let rows = PlacedOperand::poisoned(stream, self.dtype, shape, Placement::Padded)?;
         if self.is_static { rows.with_scale(stream, STATIC_SCALE) } else { Ok(rows) }
@@ -43,7 +63,7 @@ impl Format {
 
 /// Gate, up and down.
 pub(crate) struct Weights {
-    pub format: Format,
+    pub recipe: Recipe,
     host: [HostOperand; 3],
     placed: Vec<PlacedOperand>,
     biases: Vec<(Host, Placed)>,
@@ -55,7 +75,7 @@ impl Weights {
     pub fn random(
         stream: &Stream,
         rng: &mut Rng,
-        format: Format,
+        recipe: Recipe,
         shape: &[usize],
         placement: Placement,
     ) -> Result<Self> {
@@ -64,16 +84,16 @@ impl Weights {
         let shapes = [shape, shape, &down];
         let host = shapes.map(|shape| {
             let deviation = (shape[shape.len() - 1] as f64).sqrt().recip();
-            HostOperand::random(rng, format.dtype, shape, format.scaling, SCALE_BLOCK, deviation)
+            HostOperand::random(rng, recipe.dtype, shape, recipe.format, deviation)
         });
         let placed = host.iter().map(|matrix| PlacedOperand::new(stream, matrix, placement, false));
-        let biases = shapes.into_iter().filter(|_| format.biased).map(|shape| {
+        let biases = shapes.into_iter().filter(|_| recipe.biased).map(|shape| {
             let bias = Host::normal(rng, DType::Fp32, &shape[..shape.len() - 1], 0.5);
             Placed::new(stream, &bias, placement).map(|placed| (bias, placed))
         });
         let scale = Host::new(DType::Fp32, &[1], [STATIC_SCALE]);
         Ok(Self {
-            format,
+            recipe,
             placed: placed.collect::<Result<_>>()?,
             biases: biases.collect::<Result<_>>()?,
             static_scale: Placed::new(stream, &scale, Placement::Dense)?,
@@ -86,13 +106,16 @@ impl Weights {
     }
 
     pub fn mlp(&self) -> Mlp<'_> {
-        let [gate, up, down] = [0, 1, 2].map(|index| self.placed[index].operand());
-        let mut mlp = Mlp::new(gate, up, down).activation(self.format.activation);
+        let mut mlp = self.recipe.mlp([0, 1, 2].map(|index| self.placed[index].operand()));
         if let [Some(gate), Some(up), Some(down)] = [0, 1, 2].map(|index| self.bias(index)) {
-            mlp = mlp.biases(gate, up, down);
+            mlp = if self.recipe.is_gated {
+                mlp.biases(gate, up, down)
+            } else {
+                mlp.ungated_biases(up, down)
+            };
         }
         let scale = self.static_scale.view();
-        if self.format.is_static { mlp.static_scales(scale, scale) } else { mlp }
+        if self.recipe.is_static { mlp.static_scales(scale, scale) } else { mlp }
     }
 
     /// Some `channels` of some `experts`, without biases. Block scales must not be cut.
@@ -106,7 +129,7 @@ impl Weights {
             let scales = whole.scales.map(|scales| cut(scales, SCALE_BLOCK)).transpose()?;
             Ok::<_, Error>(Operand { scales, ..cut(whole.values, 1)?.into() })
         });
-        Ok(Mlp::new(gate?, up?, down?).activation(self.format.activation))
+        Ok(self.recipe.mlp([gate?, up?, down?]))
     }
 
     /// The two products as separate calls.
@@ -118,13 +141,20 @@ impl Weights {
         dtype: DType,
     ) -> Result<PlacedOperand> {
         let [_, rows, hidden] = x.values.view().extents();
-        let between = self.format.poisoned(stream, &[rows, self.host[0].values.extents()[1]])?;
+        let between = self.recipe.poisoned(stream, &[rows, self.host[0].values.extents()[1]])?;
         let out = PlacedOperand::poisoned(stream, dtype, &[rows, hidden], Placement::Padded)?;
-        let mut first = Gemm::new(x.operand(), self.placed[0].operand(), between.operand())
-            .gated(self.placed[1].operand(), self.format.activation);
+        let Recipe { activation, is_gated, .. } = self.recipe;
+        let by =
+            |index: usize| Gemm::new(x.operand(), self.placed[index].operand(), between.operand());
+        let mut first = if is_gated {
+            by(0).gated(self.placed[1].operand(), activation)
+        } else {
+            by(1).ungated(activation)
+        };
         let mut second = Gemm::new(between.operand(), self.placed[2].operand(), out.operand());
         if let [Some(gate), Some(up), Some(down)] = [0, 1, 2].map(|index| self.bias(index)) {
-            (first, second) = (first.bias(gate).up_bias(up), second.bias(down));
+            first = if is_gated { first.bias(gate).up_bias(up) } else { first.bias(up) };
+            second = second.bias(down);
         }
         for product in [first, second] {
             ends.map_or(product, |ends| product.grouped(Groups::Ends(ends))).run(stream)?;
@@ -135,7 +165,7 @@ impl Weights {
 
     /// One expert's output for one token, times `weight`. Only what becomes FP8 on the way is rounded.
     pub fn reference(&self, x: &[f64], expert: usize, weight: f64) -> Vec<f64> {
-        let Format { dtype, is_static, .. } = self.format;
+        let Recipe { dtype, is_static, .. } = self.recipe;
         let project = |index: usize, input: &[f64]| -> Vec<Expected> {
             let rounded = dtype
                 .is_fp8()
@@ -148,7 +178,10 @@ impl Weights {
             };
             (0..weights.values.extents()[1]).map(channel).collect()
         };
-        let join = |(gate, up)| Expected::gated(gate, up, self.format.activation).value;
+        let join = |(gate, up): (_, Expected)| match self.recipe.is_gated {
+            true => Expected::gated(gate, up, self.recipe.activation).value,
+            false => up.ungated(self.recipe.activation).value,
+        };
         let hidden: Vec<f64> = project(0, x).into_iter().zip(project(1, x)).map(join).collect();
         project(2, &hidden).iter().map(|output| weight * output.value).collect()
     }

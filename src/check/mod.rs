@@ -1,6 +1,8 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
 pub(crate) mod collective;
+#[cfg(test)]
+mod compile_tests;
 mod engram;
 mod ep;
 #[cfg(test)]
@@ -9,6 +11,8 @@ mod gemm;
 pub(crate) mod host;
 mod invariance;
 mod layer;
+#[cfg(test)]
+mod machine_code;
 pub(crate) mod mlp;
 mod mxfp4;
 pub(crate) mod nodes;
@@ -25,28 +29,32 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use crate::{DType, Device, Error, Stream, Target, parallel, target::MainLoop};
+use crate::{
+    DType, Device, Error, Stream, Target,
+    ops::gemm::main_loop::{self, Loop},
+    parallel,
+};
 
 /// What the cases are run on. It decides their FP8 format and which tilings there are.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
     pub target: Target,
-    pub main_loop: MainLoop,
+    pub main_loop: Loop,
 }
 
 impl Machine {
     /// Whether it multiplies FP8 by MXFP4.
-    pub fn has_scaled_products(self) -> bool {
-        self.target.has_scaled_products(self.main_loop)
+    pub fn has_scaled_mma(self) -> bool {
+        self.main_loop.has_scaled_mma(self.target)
     }
 
     pub fn new(target: Target) -> Self {
-        Self { target, main_loop: target.main_loop() }
+        Self { target, main_loop: main_loop::fastest(target) }
     }
 
     pub fn of(stream: &Stream) -> Self {
         let usual = Self::new(stream.device().target());
-        Self { main_loop: stream.main_loop().unwrap_or(usual.main_loop), ..usual }
+        Self { main_loop: main_loop::named(stream.forced()).unwrap_or(usual.main_loop), ..usual }
     }
 
     /// Cases name FP8 as e4m3fn, and mean the target's own.
@@ -104,12 +112,12 @@ impl Case {
     }
 
     /// The data depends on the seed and the name alone, so a failure repeats under any filter.
-    fn run(&self, device: &Device, main_loop: MainLoop, seed: u64) -> Outcome {
+    fn run(&self, device: &Device, main_loop: Loop, seed: u64) -> Outcome {
         let digest = blake3::hash(self.name.as_bytes());
         let mut rng =
             Rng::with_seed(seed ^ bytemuck::pod_read_unaligned::<u64>(&digest.as_bytes()[..8]));
         let mut stream = Stream::new(device)?;
-        stream.use_main_loop(main_loop);
+        stream.force(main_loop.name());
         let started = Instant::now();
         let outcome = (self.body)(&mut stream, &mut rng);
         tracing::info!("finished in {:.2?}: {}", started.elapsed(), self.name);
@@ -137,7 +145,7 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
 /// Runs the cases, most of them `jobs` at a time, and tells `report` of each as it ends.
 pub(crate) fn run(
     device: &Device,
-    main_loop: MainLoop,
+    main_loop: Loop,
     cases: &[Case],
     seed: u64,
     jobs: usize,

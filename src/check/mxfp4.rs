@@ -10,8 +10,11 @@ use super::{
 use crate::{
     DType::{self, Bf16, Fp16, Fp32, Uint8},
     Gemm, Stream,
-    mxfp4::{self, BLOCK, ScaleRule},
+    mxfp4::{self, ScaleRule},
 };
+
+/// Of the OCP's definition.
+const BLOCK: usize = 32;
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![Case::new("mxfp4: every code with every scale".into(), every_value)];

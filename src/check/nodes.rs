@@ -33,10 +33,6 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
     cases
 }
 
-pub(super) fn describe(Topology { nodes, node_size }: Topology) -> String {
-    format!("nodes {nodes} x {node_size}")
-}
-
 const THREE_PAIRS: Topology = Topology { nodes: 3, node_size: 2 };
 const DEADLINE: Duration = Duration::from_secs(1);
 

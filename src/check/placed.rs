@@ -260,7 +260,8 @@ impl PlacedOperand {
 
     pub fn operand(&self) -> Operand<'_> {
         if let Some((dtype, n, k)) = self.packed {
-            return mxfp4::weights_for(dtype, self.values.view(), n, k)
+            return mxfp4::PACKED
+                .weights(self.values.view(), [n, k], dtype.is_fp8())
                 .expect("it was packed for this shape");
         }
         let scales = self.scales.as_ref().map(Placed::view);

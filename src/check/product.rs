@@ -12,9 +12,9 @@ use crate::{
     DType::{self, Fp32},
     Gemm, Groups, Result, Stream,
     ops::{
-        SCALE_BLOCK, Scaling,
+        Scaling,
         gemm::{
-            activation::Curve,
+            epilogue::FUNCTIONS,
             shape::{Grouping, Shape},
         },
     },
@@ -87,7 +87,7 @@ pub(crate) struct Inputs {
     /// One for each of those, or none.
     biases: Vec<Host>,
     bias_stride: usize,
-    activation: Activation,
+    activation: Option<Activation>,
 }
 
 impl Inputs {
@@ -97,26 +97,26 @@ impl Inputs {
             rng,
             dtype,
             &[&layout.lead[..], &[k]].concat(),
-            shape.a_scaling,
-            1,
+            shape.a_scaling.format(),
             1.0,
         )
-        .with_scales_in(shape.scale_types[0]);
+        .with_scales_in(shape.a_scale);
         let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
         let deviation = (k.max(1) as f64).sqrt().recip();
         let matrix = |_| {
-            HostOperand::random(rng, dtype, b_shape, shape.b_scaling, SCALE_BLOCK, deviation)
-                .with_scales_in(shape.scale_types[1])
+            HostOperand::random(rng, dtype, b_shape, shape.format, deviation)
+                .with_scales_in(shape.format.scale_argument())
         };
         let weights = (0..shape.matrices()).map(matrix).collect();
         let bias = |_| Host::normal(rng, Fp32, &b_shape[..b_shape.len() - 1], 1.0);
         let biases = (0..shape.matrices()).filter(|_| shape.biased).map(bias).collect();
         // A limit that many sums pass.
-        let activation = match shape.gate.unwrap_or(Curve::Silu) {
-            Curve::ClampedSilu => Activation::ClampedSilu { alpha: 1.702, limit: 1.5 },
-            Curve::LimitedSilu => Activation::LimitedSilu { limit: 1.5 },
-            curve => curve.usual(),
-        };
+        let function = FUNCTIONS.iter().find(|it| Some(it.name) == shape.epilogue.function);
+        let activation = function.map(|function| match function.usual {
+            Activation::ClampedSilu { alpha, .. } => Activation::ClampedSilu { alpha, limit: 1.5 },
+            Activation::LimitedSilu { .. } => Activation::LimitedSilu { limit: 1.5 },
+            usual => usual,
+        });
         Self { a, weights, biases, bias_stride: 1, activation }
     }
 
@@ -138,7 +138,11 @@ impl Inputs {
             Expected::dot(row, weights, self.a.values.dtype).plus(*bias)
         };
         let gate = sum(&channel[0]);
-        channel.get(1).map_or(gate, |up| Expected::gated(gate, sum(up), self.activation))
+        match (self.activation, channel.get(1)) {
+            (Some(activation), Some(up)) => Expected::gated(gate, sum(up), activation),
+            (Some(activation), None) => gate.ungated(activation),
+            (None, _) => gate,
+        }
     }
 }
 
@@ -152,7 +156,7 @@ pub(crate) struct Operands {
     groups: Placed,
     pub out: PlacedOperand,
     grouping: Grouping,
-    activation: Activation,
+    activation: Option<Activation>,
 }
 
 impl Operands {
@@ -183,7 +187,7 @@ impl Operands {
         });
         let a = place(&inputs.a)?;
         let weights = match &inputs.weights[..] {
-            [gate, up] if shape.is_interleaved => {
+            [gate, up] if shape.format.is_interleaved() => {
                 let both = HostOperand::interleaved([gate, up]);
                 vec![PlacedOperand::new(stream, &both, Placement::Dense, false)?]
             }
@@ -192,7 +196,7 @@ impl Operands {
         Ok(Self {
             a,
             weights: vec![weights],
-            is_interleaved: shape.is_interleaved,
+            is_interleaved: shape.format.is_interleaved(),
             biases: biases.collect::<Result<_>>()?,
             groups: Placed::new(stream, &layout.described, Placement::Unaligned)?,
             out: if shape.out_scaling == Scaling::Tensor {
@@ -226,7 +230,9 @@ impl Operands {
             (b, up) = (halves[0], Some(halves[1]));
         }
         let gemm = Gemm::new(self.a.operand(), b, self.out.operand());
-        let gemm = up.map_or(gemm, |up| gemm.gated(up, self.activation));
+        let activated =
+            |activation| up.map_or(gemm.ungated(activation), |up| gemm.gated(up, activation));
+        let gemm = self.activation.map_or(gemm, activated);
         let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.first_column()));
         let gemm = self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.first_column()));
         match self.grouping {

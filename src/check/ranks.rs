@@ -92,3 +92,7 @@ fn on_threads<T: Send, Join: FnOnce() -> Result<Group> + Send>(
     outcomes.sort_by_key(|outcome| matches!(outcome, Err(Failure::Error(Error::Rank { .. }))));
     outcomes.into_iter().collect()
 }
+
+pub(super) fn describe(Topology { nodes, node_size }: Topology) -> String {
+    format!("nodes {nodes} x {node_size}")
+}

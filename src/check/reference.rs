@@ -65,12 +65,17 @@ impl Expected {
                 let inner = (2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3));
                 (g * (1.0 + inner.tanh()) / 2.0, 1.13, 0.0)
             }
+            Activation::Relu2 => (g.max(0.0).powi(2), 2.0 * (g + gate.slack).max(0.0), 0.0),
         };
         let slack = steepest * gate.slack + 1e-5 * opening.abs() + series_error * g.abs();
         Self {
             value: opening * up.value,
             slack: slack * (up.value.abs() + up.slack) + opening.abs() * up.slack,
         }
+    }
+
+    pub fn ungated(self, activation: Activation) -> Self {
+        Self::gated(self, Self::exactly(1.0), activation)
     }
 
     /// Within what FP8 can hold in units of `scale`. That matters only where the scale is given.

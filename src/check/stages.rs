@@ -143,7 +143,7 @@ fn scatter(
     const TOKENS: usize = 37;
     stream.limit_sms(1)?;
     let scaling = if from.is_fp8() { Scaling::Block } else { Scaling::None };
-    let mut x = HostOperand::random(rng, from, &[TOKENS, hidden], scaling, 1, 3.0);
+    let mut x = HostOperand::random(rng, from, &[TOKENS, hidden], scaling.format(), 3.0);
     x.values.fill_row(0, 2, 0.0);
     let rows = if top_k == 0 {
         Host::new(Int32, &[TOKENS, 1], (0..TOKENS).map(|row| row as f64))

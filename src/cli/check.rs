@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error,
     check::{self, Machine, Outcome},
-    ops::gemm::trial,
+    ops::gemm::main_loop,
     sync::locked,
 };
 
@@ -44,7 +44,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
             options.open().map(|device| (device.target(), check::ranks::is_emulated(&device)))?
         }
     };
-    let main_loop = trial::preferred(target);
+    let main_loop = main_loop::preferred(target);
     let machine = Machine { target, main_loop };
     let mut cases = check::cases(machine);
     cases.extend(is_emulated.then(|| check::nodes::cases(machine)).into_iter().flatten());

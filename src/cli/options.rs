@@ -12,8 +12,7 @@ use crate::{
     device::{cuda, hip, sharing::MAX_RANKS},
     group::launcher::Launched,
     jit::{Builder, settings},
-    ops::gemm::trial,
-    parallel,
+    ops::gemm::main_loop,
     platform::{Output, Platform},
     view::DeviceId,
 };
@@ -48,7 +47,7 @@ impl DeviceOption {
     pub fn stream(&self) -> Result<Stream> {
         let mut stream = Stream::new(&self.open()?)?;
         // Set outright, so that a failed trial cannot pass off another loop's times.
-        stream.use_main_loop(trial::preferred(stream.device().target()));
+        stream.force(main_loop::preferred(stream.device().target()).name());
         Ok(stream)
     }
 }
@@ -70,7 +69,7 @@ impl RanksOption {
         body: impl Fn(&Group, &mut Stream) -> Outcome<Report> + Sync,
     ) -> Outcome<Report> {
         let body = |group: &Group, stream: &mut Stream| {
-            stream.use_main_loop(trial::preferred(stream.device().target()));
+            stream.force(main_loop::preferred(stream.device().target()).name());
             let report = body(group, stream)?;
             Ok(if group.rank() == 0 {
                 report
@@ -128,7 +127,7 @@ pub(super) struct JobsOption {
 
 impl JobsOption {
     pub fn count(&self) -> usize {
-        self.jobs.unwrap_or_else(parallel::cores)
+        self.jobs.unwrap_or_else(crate::resources::cores)
     }
 }
 
@@ -144,7 +143,7 @@ pub(super) struct CompilerOptions {
 
 impl CompilerOptions {
     pub fn jobs(&self) -> usize {
-        self.jobs.unwrap_or_else(parallel::compilers)
+        self.jobs.unwrap_or_else(crate::resources::compilers)
     }
 
     /// One whose compilers run in processes of their own.

@@ -1,7 +1,7 @@
 //! NVRTC and hipRTC, which have the same interface, opened by path.
 //!
 //! cudarc's own loader takes whichever library the dynamic linker finds by name. That could differ
-//! from the one whose fingerprint goes into the cache, so this table is opened here.
+//! from the one whose fingerprint goes into the cache, so only its bindings are used.
 
 use std::{
     ffi::{CString, c_char, c_int, c_void},
@@ -11,16 +11,33 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use libloading::Library;
 
 use super::found::Kind;
 use crate::{platform::Output, template::Source};
 
-type Program = *mut c_void;
+/// A result is a number, since hipRTC and later releases have more than cudarc's enum.
 type Status = c_int;
+const SUCCESS: Status = nvrtcResult::NVRTC_SUCCESS as Status;
 type Strings = *const *const c_char;
-type GetSize = unsafe extern "C" fn(Program, *mut usize) -> Status;
-type GetBytes = unsafe extern "C" fn(Program, *mut c_char) -> Status;
+
+/// Names the type of a library's function, which must be that of cudarc's bindings to nvrtc.h.
+macro_rules! signatures {
+    ($($name:ident $arguments:tt as $($binding:ident),+;)*) => {$(
+        type $name = unsafe extern "C" fn $arguments -> Status;
+        $(const _: unsafe fn $arguments -> nvrtcResult = sys::$binding;)+
+    )*};
+}
+
+signatures! {
+    Version(*mut c_int, *mut c_int) as nvrtcVersion;
+    Create(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Strings, Strings) as nvrtcCreateProgram;
+    Compile(nvrtcProgram, c_int, Strings) as nvrtcCompileProgram;
+    Destroy(*mut nvrtcProgram) as nvrtcDestroyProgram;
+    GetSize(nvrtcProgram, *mut usize) as nvrtcGetProgramLogSize, nvrtcGetCUBINSize;
+    GetBytes(nvrtcProgram, *mut c_char) as nvrtcGetProgramLog, nvrtcGetCUBIN;
+}
 
 /// The compile is given up once this returns 1.
 type FlowCallback = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
@@ -28,22 +45,16 @@ type FlowCallback = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
 #[derive(Clone, Copy)]
 pub(super) struct Rtc {
     pub version: (u32, u32),
-    create: unsafe extern "C" fn(
-        *mut Program,
-        *const c_char,
-        *const c_char,
-        c_int,
-        Strings,
-        Strings,
-    ) -> Status,
-    compile: unsafe extern "C" fn(Program, c_int, Strings) -> Status,
-    destroy: unsafe extern "C" fn(*mut Program) -> Status,
+    create: Create,
+    compile: Compile,
+    destroy: Destroy,
     log: (GetSize, GetBytes),
     code: (GetSize, GetBytes),
     /// Only hipRTC has it.
     bitcode: Option<(GetSize, GetBytes)>,
-    /// NVRTC has it from 12.8 on.
-    set_flow_callback: Option<unsafe extern "C" fn(Program, FlowCallback, *mut c_void) -> Status>,
+    /// NVRTC has it from 12.8 on. cudarc has no binding for it.
+    set_flow_callback:
+        Option<unsafe extern "C" fn(nvrtcProgram, FlowCallback, *mut c_void) -> Status>,
 }
 
 impl Rtc {
@@ -63,8 +74,7 @@ impl Rtc {
                         .map_err(|error| with_source(&error))?
                 };
             }
-            let get_version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status =
-                symbol!("Version");
+            let get_version: Version = symbol!("Version");
             let (mut major, mut minor) = (0, 0);
             get_version(&mut major, &mut minor);
 
@@ -103,14 +113,14 @@ impl Rtc {
         let headers = CStrings::new(source.headers.values())?;
         let options = CStrings::new(options)?;
 
-        let mut program: Program = ptr::null_mut();
+        let mut program: nvrtcProgram = ptr::null_mut();
         // SAFETY: every string ends in NUL, they and the flag outlive the calls, the counts are the arrays'
         // lengths, buffers have the size that the library asks for, and the program is destroyed once.
         unsafe {
             let [text, file] = [main.pointers[0], main.pointers[1]];
             let status =
                 (self.create)(&mut program, text, file, names.count(), headers.all(), names.all());
-            if status != 0 {
+            if status != SUCCESS {
                 return Err(format!("creating the program failed with status {status}"));
             }
             if let Some(set) = self.set_flow_callback {
@@ -121,14 +131,14 @@ impl Rtc {
                 let mut size = 0;
                 get_size(program, &mut size);
                 let mut bytes = vec![0u8; size];
-                if size > 0 && get_bytes(program, bytes.as_mut_ptr().cast()) != 0 {
+                if size > 0 && get_bytes(program, bytes.as_mut_ptr().cast()) != SUCCESS {
                     bytes.clear();
                 }
                 bytes
             };
             let log =
                 String::from_utf8_lossy(&fetch(self.log)).trim_end_matches(['\0', '\n']).to_owned();
-            let code = if status == 0 {
+            let code = if status == SUCCESS {
                 fetch(self.bitcode.filter(|_| output == Output::Bitcode).unwrap_or(self.code))
             } else {
                 Vec::new()

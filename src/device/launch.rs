@@ -179,6 +179,24 @@ impl From<usize> for Argument {
     }
 }
 
+impl From<f32> for Argument {
+    fn from(number: f32) -> Self {
+        Self::Fp32(number)
+    }
+}
+
+impl From<RawView> for Argument {
+    fn from(view: RawView) -> Self {
+        Self::View(view)
+    }
+}
+
+impl From<RawSymmetric> for Argument {
+    fn from(all: RawSymmetric) -> Self {
+        Self::Symmetric(all)
+    }
+}
+
 impl From<bool> for Argument {
     fn from(flag: bool) -> Self {
         Self::Int32(flag.into())

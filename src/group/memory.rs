@@ -10,7 +10,6 @@ use crate::{
         sharing::{Mapping, Ticket},
     },
     error::require,
-    parallel,
     sync::locked,
 };
 
@@ -128,7 +127,8 @@ impl Group {
     pub(crate) fn allocate_on_host(&self, bytes: usize) -> Result<Arc<Region>> {
         let (backend, bytes) = (self.device().backend(), bytes.next_multiple_of(self.page_bytes()));
         // Such a file takes its pages only when they are pinned, and the kernel then kills at random.
-        let (all, free) = (bytes.saturating_mul(self.mates().len()), parallel::available_bytes());
+        let (all, free) =
+            (bytes.saturating_mul(self.mates().len()), crate::resources::available_bytes());
         let ticket = || {
             require!(
                 all <= free,

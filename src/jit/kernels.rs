@@ -52,6 +52,12 @@ impl Kernels {
         }
     }
 
+    /// Every variant that has been asked for.
+    #[cfg(test)]
+    pub fn loaded(&self) -> Vec<Variant> {
+        self.slots.iter().map(|slot| slot.key().clone()).collect()
+    }
+
     #[cold]
     fn load_missing<'a>(
         &self,
@@ -69,7 +75,7 @@ impl Kernels {
 
         let missing: Vec<_> =
             wanted.iter().filter(|(_, slot)| slot.function.get().is_none()).collect();
-        let builds = parallel::map(&missing, parallel::compilers(), |(variant, slot)| {
+        let builds = parallel::map(&missing, crate::resources::compilers(), |(variant, slot)| {
             let mut built = interrupt::lock(&slot.built)?;
             if built.is_none() && slot.function.get().is_none() {
                 *built = Some(self.builder.build(&variant.bind()?, platform)?);
@@ -99,7 +105,11 @@ impl Kernels {
             let slot = self.by_id.entry(built.entry.description.id.clone());
             Ok(*slot.or_try_insert_with(|| self.load(backend, bound, Some(built)))?)
         };
-        bounds.iter().zip(parallel::map(bounds, parallel::compilers(), build)).map(load).collect()
+        bounds
+            .iter()
+            .zip(parallel::map(bounds, crate::resources::compilers(), build))
+            .map(load)
+            .collect()
     }
 
     fn load(

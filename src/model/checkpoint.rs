@@ -8,6 +8,7 @@ use std::{
 use safetensors::{Dtype, tensor::TensorInfo};
 
 use super::{
+    family::Tensors,
     files::{Files, refuse_adapter},
     shard::Shard,
 };
@@ -83,10 +84,11 @@ fn choose(
 
 impl Checkpoint {
     /// Of the files that an index names, only those that hold this layer's block need be there.
-    pub fn open(path: &Path, named: Option<&str>, layer: usize) -> Result<Self> {
-        refuse_adapter(path, layer)?;
+    pub fn open(path: &Path, named: Option<&str>, layer: usize, names: &Tensors) -> Result<Self> {
+        refuse_adapter(path, layer, names.block)?;
         let Files { paths, index } = Files::of(path, named)?;
-        let mut survey = Survey { layer, ..Survey::default() };
+        let mut survey =
+            Survey { layer, block: names.block, experts: names.experts, ..Survey::default() };
         let mut needed = BTreeMap::new();
         for (name, file) in index.iter().filter(|(name, _)| survey.note(name)) {
             needed.entry(file).or_insert(name);
@@ -177,8 +179,10 @@ impl Checkpoint {
 #[derive(Default)]
 struct Survey {
     layer: usize,
+    block: &'static str,
+    experts: &'static str,
     last_layer: Option<usize>,
-    /// Of the first tensor under `mlp.`.
+    /// Of the block's first tensor.
     prefix: Option<String>,
     has_experts: bool,
     is_dense: bool,
@@ -192,7 +196,7 @@ impl Survey {
         let place = place_of(name);
         self.last_layer = self.last_layer.max(place.map(|(layer, _)| layer));
         let rest = place.filter(|(layer, _)| *layer == self.layer).map(|(_, rest)| rest);
-        let Some(rest) = rest.and_then(|rest| rest.strip_prefix("mlp.")) else {
+        let Some(rest) = rest.and_then(|rest| rest.strip_prefix(self.block)) else {
             let is_of_experts = name.contains("expert") || name.contains("moe");
             if is_of_experts
                 && self.elsewhere.is_none()
@@ -204,28 +208,28 @@ impl Survey {
             return false;
         };
         self.prefix.get_or_insert_with(|| name[..name.len() - rest.len()].into());
-        self.has_experts |= rest.starts_with("experts.");
+        self.has_experts |= rest.starts_with(self.experts);
         self.is_dense |= rest.starts_with("down_proj.");
         true
     }
 
     /// That of the block, or why the layer has none.
     fn prefix(self) -> Result<String, String> {
-        let Self { layer, .. } = self;
+        let Self { layer, block, .. } = self;
         match self {
             Self { has_experts: true, prefix: Some(prefix), .. } => Ok(prefix),
             Self { is_dense: true, .. } => {
                 Err(format!("layer {layer} is dense: it has no experts"))
             }
             Self { elsewhere: Some(name), .. } => Err(format!(
-                "has experts under names such as {name:?}, which are not supported; they must start with model.layers.{layer}.mlp."
+                "has experts under names such as {name:?}, which are not supported; they must start with model.layers.{layer}.{block}"
             )),
             Self { prefix: Some(prefix), .. } => Ok(prefix),
             Self { last_layer: Some(last), .. } if last < layer => {
                 Err(format!("has no layer {layer}: its last layer is {last}"))
             }
             Self { .. } => Err(format!(
-                "has no tensor of layer {layer} that starts with model.layers.{layer}.mlp."
+                "has no tensor of layer {layer} that starts with model.layers.{layer}.{block}"
             )),
         }
     }

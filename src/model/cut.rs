@@ -7,7 +7,7 @@ use crate::{
     DType::{self, E4m3fn, E4m3fnuz, Fp32, Uint8},
     Result, Stream, Tensor, TensorView,
     device::Rows,
-    mxfp4,
+    ops::packed::Packed,
 };
 
 /// The rows or the columns that are taken from a stored matrix.
@@ -99,7 +99,7 @@ pub(super) enum Content<'c> {
     /// FP8 scales, for values that are halved on their way to e4m3fnuz.
     Doubled(Vec<Cut<'c>>),
     /// Codes and scales.
-    Packed(Vec<[Cut<'c>; 2]>),
+    Packed(Packed, Vec<[Cut<'c>; 2]>),
 }
 
 /// One tensor of a loaded layer.
@@ -123,7 +123,10 @@ impl Part<'_> {
             Content::Doubled(cuts) => {
                 Box::new(cuts.iter().map(move |cut| cut.bytes(Fp32).map(doubled)))
             }
-            Content::Packed(pairs) => Box::new(pairs.iter().flatten().map(|cut| cut.bytes(Uint8))),
+            Content::Packed(packed, pairs) => {
+                let types = [Uint8, packed.format().scale].into_iter().cycle();
+                Box::new(pairs.iter().flatten().zip(types).map(|(cut, dtype)| cut.bytes(dtype)))
+            }
         }
     }
 
@@ -134,7 +137,7 @@ impl Part<'_> {
         to: TensorView<'_>,
         pieces: impl Iterator<Item = Result<Vec<u8>>>,
     ) -> Result<()> {
-        let Content::Packed(pairs) = &self.content else {
+        let Content::Packed(packed, pairs) = &self.content else {
             return pieces.enumerate().try_for_each(|(index, bytes)| {
                 let bytes = bytes?;
                 let rows = Rows::one(to.address + (index * bytes.len()) as u64, bytes.len());
@@ -142,15 +145,14 @@ impl Part<'_> {
                 unsafe { stream.device().backend().upload(stream.handle(), rows, &bytes) }
             });
         };
-        let [codes, scales] =
-            pairs[0].each_ref().map(|it| Tensor::unfilled(stream, Uint8, &it.sides()));
-        let (codes, scales) = (codes?, scales?);
+        let codes = Tensor::unfilled(stream, Uint8, &pairs[0][0].sides())?;
+        let scales = Tensor::unfilled(stream, packed.format().scale, &pairs[0][1].sides())?;
         for (index, bytes) in pieces.enumerate() {
             if index % 2 == 0 {
                 codes.write_bytes(stream, &bytes?)?;
             } else {
                 scales.write_bytes(stream, &bytes?)?;
-                mxfp4::pack(stream, &codes, &scales, to.select(index / 2)?)?;
+                packed.pack(stream, [codes.view(), scales.view(), to.select(index / 2)?])?;
             }
         }
         stream.synchronize()

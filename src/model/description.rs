@@ -3,11 +3,17 @@
 use serde_json::Value;
 
 use super::{
-    family::{FAMILIES, Family, Method, Setting, Shared},
+    family::{FAMILIES, Family, Method, Setting, Shared, Tensors},
     layer::{Experts, Sizes},
     quantization::Quantization,
 };
-use crate::{Activation, DType, Error, Result, config::Config, error::one_of, moe::Scoring};
+use crate::{
+    Activation, DType, Error, Result,
+    config::Config,
+    error::one_of,
+    moe::Scoring,
+    ops::{gemm::epilogue::FUNCTIONS, packed::Packing},
+};
 
 const MAX_COUNT: usize = 1 << 30;
 // Every family's spellings of each setting.
@@ -31,6 +37,7 @@ const METHODS: [(&str, Method); 3] = [
 pub(super) struct Description {
     /// Layers differ where a checkpoint leaves some unquantised.
     pub layers: Vec<Sizes>,
+    pub tensors: &'static Tensors,
     /// Whether the config states the shared experts' size, and not just its family's default.
     pub states_shared: bool,
     /// A key that transformers' block ignores, and that an engine's may honour. Kernels follow the
@@ -59,10 +66,12 @@ impl Description {
         let activation = reader.activation()?;
         let dtype = half_type(config)?.or(half_type(outer)?).unwrap_or(DType::Bf16);
         let quantization = Quantization::read(config, outer, quantization_file)?;
-        if quantization.is_mxfp4() && dtype != DType::Bf16 {
-            return Err(
-                config.refuse_whole(format!("has MXFP4 weights, which need bfloat16, not {dtype}"))
-            );
+        if let Some(Packing { title, decoded, .. }) =
+            quantization.packing().filter(|it| it.decoded != dtype)
+        {
+            let needed = if *decoded == DType::Bf16 { "bfloat16" } else { "float16" };
+            return Err(config
+                .refuse_whole(format!("has {title} weights, which need {needed}, not {dtype}")));
         }
 
         // The tensors' shapes check these sizes, so any family's spelling may give them.
@@ -84,15 +93,14 @@ impl Description {
         let scale =
             reader.setting(family.scale, &["routed_scaling_factor"], |key| config.positive(key))?;
 
-        let layer = |(routed, shared_scaling)| Sizes {
+        let layer = |(routed, shared_format)| Sizes {
             hidden,
             dtype,
             experts,
-            routed: Experts { intermediate, scaling: routed },
-            shared: (shared > 0)
-                .then_some(Experts { intermediate: shared, scaling: shared_scaling }),
+            routed: Experts { intermediate, format: routed },
+            shared: (shared > 0).then_some(Experts { intermediate: shared, format: shared_format }),
             activation,
-            has_biases: family.is_gpt_oss,
+            has_biases: family.tensors.gate_bias.is_some(),
             renormalize,
             scale,
             top_k,
@@ -100,8 +108,8 @@ impl Description {
             biased,
             groups,
         };
-        let layers = quantization.scalings().into_iter().map(layer).collect();
-        Ok(Self { layers, states_shared, conflict: reader.conflict })
+        let layers = quantization.formats().into_iter().map(layer).collect();
+        Ok(Self { layers, tensors: &family.tensors, states_shared, conflict: reader.conflict })
     }
 }
 
@@ -164,27 +172,27 @@ impl Reader<'_> {
     fn activation(&mut self) -> Result<Activation> {
         let config = self.config;
         let limit = config.positive("swiglu_limit")?;
-        if self.family.is_gpt_oss {
-            let alpha = Setting { keys: &[], default: 1.702 };
+        if let Some(Activation::ClampedSilu { alpha, limit: usual }) = self.family.activation {
+            let alpha = Setting { keys: &[], default: alpha };
             let alpha = self.setting(alpha, &["swiglu_alpha"], |key| config.positive(key))?;
-            return Ok(Activation::ClampedSilu { alpha, limit: limit.unwrap_or(7.0) });
+            return Ok(Activation::ClampedSilu { alpha, limit: limit.unwrap_or(usual) });
         }
         if limit.is_some() {
             return Err(config.refuse("swiglu_limit", "is supported only in gpt-oss"));
         }
-        let names = [
-            ("silu", Activation::Silu),
-            ("swish", Activation::Silu),
-            ("gelu", Activation::Gelu),
-            ("gelu_pytorch_tanh", Activation::GeluTanh),
-        ];
-        Ok(config.choice(&["hidden_act"], &names)?.unwrap_or_default())
+        if let Some(fixed) = self.family.activation {
+            return Ok(fixed);
+        }
+        let names =
+            FUNCTIONS.iter().flat_map(|it| it.hidden_acts.iter().map(|&name| (name, it.usual)));
+        Ok(config.choice(&["hidden_act"], &Vec::from_iter(names))?.unwrap_or_default())
     }
 
     /// The scoring, whether it is biased, and the groups with how many of them are kept.
     fn routing(&mut self, experts: usize) -> Result<(Scoring, bool, (usize, usize))> {
         let (config, family) = (self.config, self.family);
-        if family.is_gpt_oss {
+        // No key of a config can name that scoring.
+        if family.scoring.default == Scoring::TopKSoftmax {
             return Ok((family.scoring.default, false, (1, 1)));
         }
         let scorings = [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid)];

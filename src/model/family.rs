@@ -1,6 +1,6 @@
 //! The families of models, each as transformers' config class and MoE block have it.
 
-use crate::moe::Scoring;
+use crate::{Activation, moe::Scoring};
 
 /// A setting of the block, and where its value comes from.
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +46,45 @@ pub(super) struct Family {
     pub top_groups: usize,
     pub renormalize: Setting<bool>,
     pub scale: Setting<f32>,
-    /// gpt-oss's block: biases everywhere, a clamped activation, and tensors that hold all experts.
-    pub is_gpt_oss: bool,
+    /// Without one, `hidden_act` names it.
+    pub activation: Option<Activation>,
+    pub tensors: Tensors,
 }
+
+/// What a checkpoint calls the block's tensors, and how it lays out the experts.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tensors {
+    /// What follows `model.layers.N.`. The other names follow this one.
+    pub block: &'static str,
+    pub gate: &'static str,
+    /// A family that has one has a bias on each projection too.
+    pub gate_bias: Option<&'static str>,
+    /// The bias for choosing, where the method has one.
+    pub router_bias: &'static str,
+    pub experts: &'static str,
+    pub layout: ExpertLayout,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum ExpertLayout {
+    /// A tensor for each projection of each expert: gate, up and down.
+    Separate { projections: [&'static str; 3], shared: &'static str },
+    /// A tensor holds all experts, and the rows of gate and up alternate in one. Each name is
+    /// followed by those of its codes, its scales and its bias.
+    Stacked { gate_up: &'static str, down: &'static str, ends: [&'static str; 3] },
+}
+
+const SEPARATE: Tensors = Tensors {
+    block: "mlp.",
+    gate: "gate.weight",
+    gate_bias: None,
+    router_bias: "gate.e_score_correction_bias",
+    experts: "experts.",
+    layout: ExpertLayout::Separate {
+        projections: ["gate_proj", "up_proj", "down_proj"],
+        shared: "shared_experts",
+    },
+};
 
 const TOP_K: &[&str] = &["num_experts_per_tok"];
 const MOE_SIZE: &[&str] = &["moe_intermediate_size"];
@@ -71,7 +107,8 @@ const MIXTRAL: Family = Family {
     top_groups: 1,
     renormalize: fixed(true),
     scale: fixed(1.0),
-    is_gpt_oss: false,
+    activation: None,
+    tensors: SEPARATE,
 };
 
 const DEEPSEEK_V2: Family = Family {
@@ -101,7 +138,8 @@ const DEEPSEEK_V3: Family = Family {
     top_groups: 4,
     renormalize: keyed(NORM, true),
     scale: keyed(SCALE, 2.5),
-    is_gpt_oss: false,
+    activation: None,
+    tensors: SEPARATE,
 };
 
 const GLM: Family = Family {
@@ -123,7 +161,7 @@ const QWEN2: Family = Family {
     ..MIXTRAL
 };
 
-pub(super) const FAMILIES: [Family; 15] = [
+pub(super) const FAMILIES: &[Family] = &[
     // transformers lacks this one, so it follows the code in its own repository.
     Family {
         names: &["deepseek"],
@@ -159,7 +197,17 @@ pub(super) const FAMILIES: [Family; 15] = [
         experts: 128,
         top_k: keyed(TOP_K, 4),
         scoring: fixed(Scoring::TopKSoftmax),
-        is_gpt_oss: true,
+        activation: Some(Activation::ClampedSilu { alpha: 1.702, limit: 7.0 }),
+        tensors: Tensors {
+            gate: "router.weight",
+            gate_bias: Some("router.bias"),
+            layout: ExpertLayout::Stacked {
+                gate_up: "gate_up_proj",
+                down: "down_proj",
+                ends: ["_blocks", "_scales", "_bias"],
+            },
+            ..SEPARATE
+        },
         ..MIXTRAL
     },
     Family {

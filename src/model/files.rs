@@ -90,10 +90,10 @@ fn inside(folder: &Path, name: &str) -> Option<PathBuf> {
 }
 
 /// transformers adds an adapter that lies beside a model to its weights.
-pub(super) fn refuse_adapter(folder: &Path, layer: usize) -> Result<()> {
+pub(super) fn refuse_adapter(folder: &Path, layer: usize, block: &str) -> Result<()> {
     let config = folder.join("adapter_config.json");
     let adapts = |adapter: Shard| {
-        let block = format!("layers.{layer}.mlp.");
+        let block = format!("layers.{layer}.{block}");
         adapter.header.offset_keys().iter().any(|name| name.contains(&block))
     };
     if config.is_file()

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 
 use crate::{
-    DType, Operand, Result, TensorView, mxfp4,
-    ops::{SCALE_BLOCK, Scaling},
+    DType, Operand, Result, TensorView,
+    ops::{Format, Scaling, packed::Packed},
     padded_pitch,
     view::DeviceId,
 };
@@ -33,37 +33,24 @@ impl Imaginary {
         shape: &[usize],
         scaling: Scaling,
     ) -> Result<Operand<'static>> {
-        self.operand(dtype, shape, scaling, 1)
+        self.weights(dtype, shape, scaling.format())
     }
 
     pub fn weights(
         &self,
         dtype: DType,
         shape: &[usize],
-        scaling: Scaling,
+        format: Format,
     ) -> Result<Operand<'static>> {
-        if scaling != Scaling::Mxfp4 {
-            return self.operand(dtype, shape, scaling, SCALE_BLOCK);
+        let (lead, sides) =
+            (&shape[..shape.len() - 2], [shape[shape.len() - 2], shape[shape.len() - 1]]);
+        if let Some(packed) = Packed::of(format) {
+            let memory =
+                self.tensor(DType::Uint8, &[lead, &packed.shape(sides[0], sides[1])].concat())?;
+            return packed.weights(memory, sides, dtype.is_fp8());
         }
-        let (lead, sides) = shape.split_at(shape.len() - 2);
-        let packed = [lead, &mxfp4::packed_shape(sides[0], sides[1])].concat();
-        mxfp4::weights_for(dtype, self.tensor(DType::Uint8, &packed)?, sides[0], sides[1])
-    }
-
-    fn operand(
-        &self,
-        dtype: DType,
-        shape: &[usize],
-        scaling: Scaling,
-        block_rows: usize,
-    ) -> Result<Operand<'static>> {
-        let (lead, sides) = shape.split_at(shape.len() - 2);
-        let sides = match scaling {
-            Scaling::Block => [sides[0].div_ceil(block_rows), sides[1].div_ceil(SCALE_BLOCK)],
-            Scaling::Row => [sides[0], 1],
-            _ => [1, 1],
-        };
-        let scales = dtype.is_fp8().then(|| self.tensor(DType::Fp32, &[lead, &sides].concat()));
+        let scales = [lead, &format.blocks(sides)].concat();
+        let scales = dtype.is_fp8().then(|| self.tensor(DType::Fp32, &scales));
         Ok(Operand { scales: scales.transpose()?, ..self.tensor(dtype, shape)?.into() })
     }
 }

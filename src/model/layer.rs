@@ -8,8 +8,7 @@ use crate::{
     ep::{Options, plan::Planner},
     group::Topology,
     moe::{Layer, Mlp, Router, Routing, Scoring},
-    mxfp4,
-    ops::{MAX_EXPERTS, MAX_TOP_K, SCALE_BLOCK, Scaling, Work, pack},
+    ops::{Format, MAX_EXPERTS, MAX_TOP_K, Scaling, Work, format::Element, pack, packed::Packed},
 };
 
 /// More rows of an expert choose no other kernels.
@@ -19,7 +18,7 @@ const MAX_MASKED_ROWS: usize = 1 << 14;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Experts {
     pub intermediate: usize,
-    pub scaling: Scaling,
+    pub format: Format,
 }
 
 /// One rank's channels of an expert.
@@ -32,27 +31,13 @@ pub(super) struct Share {
 
 impl Experts {
     pub fn is_fp8(self) -> bool {
-        !matches!(self.scaling, Scaling::None | Scaling::Mxfp4)
-    }
-
-    /// Channels that share a scale.
-    pub fn block(self) -> usize {
-        match self.scaling {
-            Scaling::Block => SCALE_BLOCK,
-            Scaling::Mxfp4 => mxfp4::BLOCK,
-            _ => 1,
-        }
+        self.format.element == Element::Fp8
     }
 
     /// What `rank` of `tp` holds, or why there is no such thing.
     pub fn share(self, rank: usize, tp: usize) -> Result<Share, String> {
-        let (intermediate, block) = (self.intermediate, self.block());
-        // Two codes share a byte, and what is not widened must suit a product as it is.
-        let unit = match self.scaling {
-            Scaling::Block => 1,
-            Scaling::Mxfp4 => 2,
-            _ => 8,
-        };
+        let Self { intermediate, format } = self;
+        let (block, unit) = (format.shard_block(), format.shard_unit());
         if !intermediate.is_multiple_of(tp * unit) && tp > 1 {
             let shares =
                 if unit == 1 { "equal shares".into() } else { format!("multiples of {unit}") };
@@ -163,19 +148,22 @@ impl Sizes {
             given(DType::Int64, self.dtype, is_fp8),
         )?;
 
-        if self.routed.scaling == Scaling::Tensor {
+        if self.routed.format == Format::TENSOR {
             self.plan(work, tokens, Call::WithStaticScales)?;
         }
 
         let memory = Imaginary::default();
-        if self.routed.scaling == Scaling::Mxfp4 {
-            let [codes, scales, packed] = [[16, 32], [16, 2], mxfp4::packed_shape(16, 64)]
-                .map(|shape| memory.tensor(DType::Uint8, &shape));
-            let (codes, scales, packed) = (codes?, scales?, packed?);
-            mxfp4::plan_pack(work, codes, scales, packed)?;
-            return mxfp4::plan_unpack(work, codes, scales, packed);
+        if let Some(packed) = Packed::of(self.routed.format) {
+            let ([n, k], format) = ([16, 64], packed.format());
+            let tensors = [
+                memory.tensor(DType::Uint8, &[n, k / packed.codes_per_byte()])?,
+                memory.tensor(format.scale, &format.blocks([n, k]))?,
+                memory.tensor(DType::Uint8, &packed.shape(n, k))?,
+            ];
+            packed.plan_pack(work, tensors)?;
+            return packed.plan_unpack(work, tensors);
         }
-        let sample = |dtype| memory.weights(dtype, &[8, 8], Scaling::Tensor);
+        let sample = |dtype| memory.weights(dtype, &[8, 8], Format::TENSOR);
         let stored = if is_fp8 { DType::E4m3fn } else { self.dtype };
         if is_fp8 && work.target.fp8() == DType::E4m3fnuz {
             pack::plan_to_fnuz(work, sample(stored)?, sample(DType::E4m3fnuz)?)
@@ -204,7 +192,7 @@ impl Sizes {
         let shape = [self.experts, tokens.min(MAX_MASKED_ROWS), self.hidden];
         let (counts, out) =
             (memory.tensor(DType::Int32, &shape[..1])?, memory.tensor(self.dtype, &shape)?);
-        for is_static in [false, self.routed.scaling == Scaling::Tensor] {
+        for is_static in [false, self.routed.format == Format::TENSOR] {
             let mlp = self.mlp(&memory, fp8, is_static, &shape[..1], self.routed)?;
             let workspace = memory.tensor(DType::Uint8, &[mlp.workspace_bytes(shape[1])?])?;
             let x = TensorView::new(out.device, 1 << 60, self.dtype, &shape, None)?;
@@ -229,7 +217,7 @@ impl Sizes {
         // Sizes that no exchange takes need none of its kernels.
         let Ok(planner) = Planner::imaginary(work.target, topology, options) else { return Ok(()) };
         for shard in self.shards(ep, tp).unwrap_or_default() {
-            for is_static in [false, self.routed.scaling == Scaling::Tensor] {
+            for is_static in [false, self.routed.format == Format::TENSOR] {
                 let layer = Self { shared: self.shared, ..shard }.layer(
                     &Imaginary::default(),
                     work.target.fp8(),
@@ -252,7 +240,7 @@ impl Sizes {
         let (hidden, inner) = (self.hidden, part.intermediate);
         let dtype = if part.is_fp8() { fp8 } else { self.dtype };
         let [gate, up, down] = [[inner, hidden], [inner, hidden], [hidden, inner]]
-            .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.scaling));
+            .map(|sides| memory.weights(dtype, &[lead, &sides].concat(), part.format));
         let mut mlp = Mlp::new(gate?, up?, down?).activation(self.activation);
         if self.has_biases {
             let bias = |channels| memory.tensor(DType::Fp32, &[lead, &[channels]].concat());

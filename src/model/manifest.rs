@@ -7,17 +7,17 @@ use std::{
 
 use serde_json::Value as Json;
 
-use super::{MAX_RANKS, MAX_TOKENS, Model, product::Product};
+use super::{MAX_RANKS, MAX_TOKENS, Model, gemm_table::GemmTable};
 use crate::{
     Error, Result, Target,
     cache::Entry,
-    collective::algorithm::{SUMMED_TYPES, variants},
+    collective::{algorithm::SUMMED_TYPES, variants},
     config::Config,
     device::sharing,
     error::one_of,
     group::{Topology, topology},
     jit::{Occasion, Variant},
-    ops::{Work, gemm::trial},
+    ops::Work,
     template::{Bound, Home, Template, Value, builtin},
 };
 
@@ -140,13 +140,13 @@ impl List {
             self.add_model(&model, &given.over(table, &defaults)?)?;
         }
         for table in &gemms {
-            let (product, options) = (Product::read(table)?, given.over(table, &defaults)?);
+            let (gemm, options) = (GemmTable::read(table)?, given.over(table, &defaults)?);
             for target in options.targets() {
                 let plan = |work: &mut Work| {
                     work.is_batch_invariant = options.is_batch_invariant;
-                    product.plan(work, options.max_tokens())
+                    gemm.plan(work, options.max_tokens())
                 };
-                let variants = Work::list(target, trial::preferred(target), plan)
+                let variants = Work::list(target, plan)
                     .map_err(|error| table.refuse_whole(format!("cannot run: {error}")))?;
                 self.add_all(table, target, &variants)?;
             }

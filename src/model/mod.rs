@@ -1,19 +1,21 @@
 //! From a model's config, or a manifest, to the kernels that it needs; and from its checkpoint to
 //! its weights.
 
+mod assembly;
 mod checkpoint;
 mod cut;
 mod description;
 mod family;
 mod files;
+#[cfg(feature = "cli")]
+mod gemm_table;
 mod imaginary;
 mod layer;
 mod load;
 #[cfg(feature = "cli")]
 pub(crate) mod manifest;
-#[cfg(feature = "cli")]
-mod product;
 mod quantization;
+mod reader;
 mod shard;
 mod spared;
 #[cfg(test)]
@@ -26,13 +28,12 @@ use self::description::Description;
 pub use self::weights::Weights;
 use crate::{
     Device, Error, Result, Target,
-    collective::{Accumulation, algorithm},
+    collective::{self, Accumulation},
     config::Config,
     error::require,
     group::Topology,
     jit::Variant,
-    ops::{Work, gemm::trial},
-    target::MainLoop,
+    ops::Work,
 };
 
 pub(crate) const MAX_TOKENS: usize = 1 << 24;
@@ -117,21 +118,12 @@ impl Model {
         Ok(device.kernels().get(device.backend(), variants.iter())?.len())
     }
 
-    /// Every variant that a call of up to `max_tokens` can choose, on a device of any size.
-    pub(crate) fn variants(&self, target: Target, max_tokens: usize) -> Result<Vec<Variant>> {
-        self.variants_of_loop(target, trial::preferred(target), max_tokens)
-    }
-
     fn topology_of(&self, ranks: usize) -> Option<Topology> {
         Topology::expected(ranks, self.node_size).filter(|_| ranks > 1)
     }
 
-    fn variants_of_loop(
-        &self,
-        target: Target,
-        main_loop: MainLoop,
-        max_tokens: usize,
-    ) -> Result<Vec<Variant>> {
+    /// Every variant that a call of up to `max_tokens` can choose, on a device of any size.
+    pub(crate) fn variants(&self, target: Target, max_tokens: usize) -> Result<Vec<Variant>> {
         require!(
             (1..=MAX_TOKENS).contains(&max_tokens),
             "max_tokens",
@@ -156,12 +148,12 @@ impl Model {
             }
             Ok(())
         };
-        let mut variants = Work::list(target, main_loop, plan).map_err(|error: Error| {
+        let mut variants = Work::list(target, plan).map_err(|error: Error| {
             self.config.refuse_whole(format!("describes a layer that cannot run: {error}"))
         })?;
         if let Some(topology) = self.topology_of(self.tp) {
             let dtypes = [self.description.layers[0].dtype];
-            variants.extend(algorithm::variants(topology, &dtypes, Accumulation::Fp32, false));
+            variants.extend(collective::variants(topology, &dtypes, Accumulation::Fp32, false));
         }
         Ok(variants)
     }

@@ -11,16 +11,16 @@ use crate::{
     Activation, DType, Result, Target,
     jit::Variant,
     moe::Scoring,
-    ops::{Scaling, Work},
+    mxfp4,
+    ops::{Format, Work},
     runtime::Step,
-    target::MainLoop,
     testing::assert_refused,
     view::DeviceId,
 };
 
 const CONFIG: &str = include_str!("../../examples/deepseek-v3.json");
 
-const BLOCKS: Experts = Experts { intermediate: 2048, scaling: Scaling::Block };
+const BLOCKS: Experts = Experts { intermediate: 2048, format: Format::BLOCK };
 const DEEPSEEK_V3: Sizes = Sizes {
     hidden: 7168,
     dtype: DType::Bf16,
@@ -109,7 +109,7 @@ fn each_family_has_its_own_routing_and_sizes() {
 
 #[test]
 fn a_quantisation_gives_each_format_that_a_layer_can_have() {
-    use Scaling::{Block, None, Row, Tensor};
+    let (block, none, row, tensor) = (Format::BLOCK, Format::UNSCALED, Format::ROW, Format::TENSOR);
     let compressed = |kind: &str, strategy: &str| {
         let weights = json!({ "type": kind, "num_bits": 8, "strategy": strategy });
         json!({ "quant_method": "compressed-tensors", "config_groups": { "group_0": { "weights": weights } } })
@@ -123,41 +123,38 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
     let read =
         |format| small("glm4_moe", json!({ "n_shared_experts": 1, "quantization_config": format }));
     for (format, expected) in [
-        (json!({ "quant_method": "fp8", "activation_scheme": "static" }), vec![(Tensor, Tensor)]),
-        (modelopt(), vec![(Tensor, Tensor)]),
-        (compressed("float", "channel"), vec![(Row, Row)]),
-        (sparing("model.layers.3.mlp.gate"), vec![(Block, Block)]),
-        (sparing("model.layers.3.mlp.shared_expert_gate"), vec![(Block, Block)]),
-        (sparing("model.layers.3.self_attn.o_proj"), vec![(Block, Block)]),
-        (sparing(".*shared_experts"), vec![(Block, Block), (Block, None)]),
-        (sparing("shared_experts.down_proj"), vec![(Block, Block), (Block, None)]),
-        (sparing("model.layers.61.mlp.experts.112.up_proj"), vec![(Block, Block), (None, Block)]),
-        (sparing(r"model\.layers\.(7|58)\.mlp\.experts"), vec![(Block, Block), (None, Block)]),
+        (json!({ "quant_method": "fp8", "activation_scheme": "static" }), vec![(tensor, tensor)]),
+        (modelopt(), vec![(tensor, tensor)]),
+        (compressed("float", "channel"), vec![(row, row)]),
+        (sparing("model.layers.3.mlp.gate"), vec![(block, block)]),
+        (sparing("model.layers.3.mlp.shared_expert_gate"), vec![(block, block)]),
+        (sparing("model.layers.3.self_attn.o_proj"), vec![(block, block)]),
+        (sparing(".*shared_experts"), vec![(block, block), (block, none)]),
+        (sparing("shared_experts.down_proj"), vec![(block, block), (block, none)]),
+        (sparing("model.layers.61.mlp.experts.112.up_proj"), vec![(block, block), (none, block)]),
+        (sparing(r"model\.layers\.(7|58)\.mlp\.experts"), vec![(block, block), (none, block)]),
         (
             sparing("model.layers.61"),
-            vec![(Block, Block), (Block, None), (None, Block), (None, None)],
+            vec![(block, block), (block, none), (none, block), (none, none)],
         ),
-        (json!({ "quant_method": "fp8" }), vec![(Tensor, Tensor), (Block, Block)]),
+        (json!({ "quant_method": "fp8" }), vec![(tensor, tensor), (block, block)]),
         (
             with(compressed("float", "channel"), "ignore", "re:.*mlp.shared_e"),
-            vec![(Row, Row), (Row, None)],
+            vec![(row, row), (row, none)],
         ),
         (
             with(compressed("float", "channel"), "ignore", "model.layers.3.mlp.shared_e"),
-            vec![(Row, Row)],
+            vec![(row, row)],
         ),
         (
             with(modelopt(), "exclude_modules", "*.mlp.shared_e*"),
-            vec![(Tensor, Tensor), (Tensor, None)],
+            vec![(tensor, tensor), (tensor, none)],
         ),
-        (with(modelopt(), "exclude_modules", "*.mlp.gate"), vec![(Tensor, Tensor)]),
+        (with(modelopt(), "exclude_modules", "*.mlp.gate"), vec![(tensor, tensor)]),
     ] {
         let model = read(format.clone()).unwrap();
-        let found = model
-            .description
-            .layers
-            .iter()
-            .map(|it| (it.routed.scaling, it.shared.unwrap().scaling));
+        let found =
+            model.description.layers.iter().map(|it| (it.routed.format, it.shared.unwrap().format));
         assert_eq!(Vec::from_iter(found), expected, "{format}");
         assert!(model.variants(Target::Sm90a, 64).is_ok());
     }
@@ -216,15 +213,15 @@ fn a_config_with_experts_anywhere_is_not_called_dense() {
 fn modelopts_own_file_gives_the_format() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), r#"{"model_type": "qwen3_moe"}"#).unwrap();
-    let scaling = |algorithm: Value| {
+    let format = |algorithm: Value| {
         let file = json!({ "quantization": { "quant_algo": algorithm } });
         fs::write(folder.path().join("hf_quant_config.json"), file.to_string()).unwrap();
-        Model::open(folder.path()).map(|model| model.description.layers[0].routed.scaling)
+        Model::open(folder.path()).map(|model| model.description.layers[0].routed.format)
     };
-    assert_eq!(scaling("FP8".into()).unwrap(), Scaling::Tensor);
-    assert_eq!(scaling(Value::Null).unwrap(), Scaling::None);
+    assert_eq!(format("FP8".into()).unwrap(), Format::TENSOR);
+    assert_eq!(format(Value::Null).unwrap(), Format::UNSCALED);
     assert_refused(
-        scaling("NVFP4".into()),
+        format("NVFP4".into()),
         "/",
         "hf_quant_config.json: quantization.quant_algo \"nvfp4\"",
     );
@@ -242,15 +239,14 @@ fn a_huge_value_is_left_out_and_is_an_error_only_if_it_is_read() {
 
 #[test]
 fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
-    let widths = |intermediate, scaling, tp| {
-        let layer =
-            Sizes { routed: Experts { intermediate, scaling }, shared: None, ..DEEPSEEK_V3 };
+    let widths = |intermediate, format, tp| {
+        let layer = Sizes { routed: Experts { intermediate, format }, shared: None, ..DEEPSEEK_V3 };
         Vec::from_iter(layer.shards(1, tp).unwrap().iter().map(|it| it.routed.intermediate))
     };
-    assert_eq!(widths(1536, Scaling::Block, 8), [256]);
-    assert_eq!(widths(768, Scaling::Block, 8), [128, 256]);
-    assert_eq!(widths(1536, Scaling::None, 8), [192]);
-    assert_eq!(widths(2880, Scaling::Mxfp4, 4), [736]);
+    assert_eq!(widths(1536, Format::BLOCK, 8), [256]);
+    assert_eq!(widths(768, Format::BLOCK, 8), [128, 256]);
+    assert_eq!(widths(1536, Format::UNSCALED, 8), [192]);
+    assert_eq!(widths(2880, mxfp4::FORMAT, 4), [736]);
 }
 
 const RANKS: [(usize, usize); 3] = [(1, 1), (8, 1), (4, 32)];
@@ -292,13 +288,11 @@ proptest! {
         let ((ep, tp), key, target) = (RANKS[ranks], [target, ranks, max_tokens], Target::ALL[target]);
         let listed = LISTS.entry(key).or_insert_with(|| {
             let model = read(CONFIG).unwrap().sharded(ep, tp).unwrap();
-            model.variants_of_loop(target, target.main_loop(), max_tokens).unwrap()
+            model.variants(target, max_tokens).unwrap()
         });
 
         let mut work = Work::new(DeviceId::Imaginary, target, sms);
-        if falls_back && work.main_loop == MainLoop::Tcgen05 {
-            work.main_loop = MainLoop::Warp;
-        }
+        work.verdicts.push(("tcgen05", !falls_back));
         let call = if is_gated && ep == 1 { Call::Gated } else { Call::Given { ids, weights, is_quantized } };
         let tokens = 1 + ((tokens % (max_tokens * ep)) >> halvings);
         for shard in DEEPSEEK_V3.shards(ep, tp).unwrap() {

@@ -11,7 +11,7 @@ use crate::{
     device::{Argument, Grid, RawSymmetric, RawView, nccl::Crossing},
     group::{Lease, Topology, WATCHDOG_LAG},
     jit::Variant,
-    runtime::Step,
+    runtime::{Step, arguments},
     template::builtin,
 };
 
@@ -120,19 +120,19 @@ impl Post {
         outboxes.pitch *= u64::from(sent == Sent::OneEach);
         let Seat { scratch, status, rank, ranks, target, .. } = self.seat;
         let launch = |work: &mut Work, is_after: bool, boxes| {
-            let arguments = vec![
-                Argument::Symmetric(scratch),
-                Argument::View(status),
-                rank.into(),
-                signature(terms.iter().copied().chain([bytes as u64])),
-                self.agreed,
-                ranks.into(),
-                self.node.into(),
-                self.topology.nodes.into(),
-                Argument::View(self.lease.as_ref().map(|it| it.mark).unwrap_or_default()),
-                cause.into(),
-                is_after.into(),
-                self.own(boxes),
+            let arguments = arguments![
+                scratch,
+                status,
+                rank,
+                signature: signature(terms.iter().copied().chain([bytes as u64])),
+                agreed: self.agreed,
+                node_size: ranks,
+                node: self.node,
+                nodes: self.topology.nodes,
+                mark: self.lease.as_ref().map(|it| it.mark).unwrap_or_default(),
+                refusal: cause,
+                is_after,
+                boxes: self.own(boxes),
             ];
             // What NCCL has put on the stream need not end in a kernel.
             let grid = Grid { may_overlap: !is_after, ..Grid::new(1, target.warp_size()) };

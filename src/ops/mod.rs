@@ -5,19 +5,21 @@ pub mod collective;
 mod crossing;
 pub mod engram;
 pub mod ep;
+mod execute;
+pub(crate) mod format;
 pub(crate) mod gemm;
 pub mod moe;
-pub mod mxfp4;
 mod operand;
 pub(crate) mod pack;
 mod rules;
 mod signal;
 mod work;
 
-pub(crate) use self::operand::Scaling;
 pub(crate) use self::rules::{MAX_EXPERTS, MAX_TOP_K};
 pub(crate) use self::work::Work;
+pub(crate) use self::{format::Format, operand::Scaling};
 pub use self::{
+    format::{mxfp4, packed},
     moe::scatter::quantize,
     operand::Operand,
     pack::{pack, to_fnuz},

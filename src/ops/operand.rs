@@ -1,7 +1,8 @@
 //! A matrix with its scales, and what the scales' shape means.
 
 use super::{
-    MAX_EXTENT, SCALE_BLOCK, Work, mxfp4,
+    MAX_EXTENT, SCALE_BLOCK, Work,
+    format::{self, Format, INTERLEAVE, Layout, packed::Packed},
     rules::{Checked, Name},
 };
 use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::require};
@@ -29,15 +30,12 @@ use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::r
 pub struct Operand<'a> {
     pub(crate) values: TensorView<'a>,
     pub(crate) scales: Option<TensorView<'a>>,
-    /// MXFP4 weights. `values` then has their shape, and no memory.
-    pub(crate) packed: Option<TensorView<'a>>,
+    /// Packed weights. `values` then has their shape, and no memory.
+    pub(crate) packed: Option<(Packed, TensorView<'a>)>,
     /// Each [`INTERLEAVE`] rows are followed by as many of another matrix, which the strides of
     /// `values` leave out.
     pub(crate) is_interleaved: bool,
 }
-
-/// As in problem.cuh.
-pub(crate) const INTERLEAVE: usize = 8;
 
 impl<'a> Operand<'a> {
     /// FP8 values with their scales. For other types, convert a view or a tensor with `into`.
@@ -85,17 +83,14 @@ impl<'a> From<&'a Tensor> for Operand<'a> {
     }
 }
 
-/// What one scale covers.
+/// What one scale of activations, or of a result, covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Scaling {
     None,
     Tensor,
     Row,
-    /// 1x128 of activations, or 128x128 of weights.
+    /// 1x128.
     Block,
-    /// 1x128 of weights.
-    RowBlock,
-    Mxfp4,
 }
 
 impl Scaling {
@@ -105,8 +100,16 @@ impl Scaling {
             Self::Tensor => "tensor",
             Self::Row => "row",
             Self::Block => "block",
-            Self::RowBlock => "row_block",
-            Self::Mxfp4 => "mxfp4",
+        }
+    }
+
+    /// That of weights which are stored alike.
+    pub fn format(self) -> Format {
+        match self {
+            Self::None => Format::UNSCALED,
+            Self::Tensor => Format::TENSOR,
+            Self::Row => Format::ROW,
+            Self::Block => Format::ROW_BLOCK,
         }
     }
 }
@@ -131,6 +134,19 @@ impl Scales<'_> {
     }
 }
 
+/// A checked operand.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Matrix<'a> {
+    pub values: Checked<'a>,
+    pub scales: Scales<'a>,
+}
+
+impl<'a> Matrix<'a> {
+    pub fn tensors(&self) -> [Option<&Checked<'a>>; 2] {
+        [Some(&self.values), self.scales.given.as_ref()]
+    }
+}
+
 impl From<Scales<'_>> for Argument {
     fn from(scales: Scales<'_>) -> Self {
         scales.indexed.into()
@@ -138,50 +154,61 @@ impl From<Scales<'_>> for Argument {
 }
 
 impl<'a> Operand<'a> {
-    /// The memory that a product reads, and its scales. `values` has been checked but for its layout.
-    pub(super) fn stored(
-        &self,
-        work: &Work,
-        values: Checked<'a>,
-        block_rows: usize,
-    ) -> Result<(Checked<'a>, Scales<'a>)> {
-        let name = values.name.tensor();
-        match self.packed {
-            Some(packed) if block_rows > 1 => {
-                let packed = mxfp4::check_packed(work.check(name, packed)?, &values)?;
-                Ok((packed, Scales { scaling: Scaling::Mxfp4, ..Scales::NONE }))
-            }
-            _ => {
-                let scales = self.input_scales(work, name, block_rows)?;
-                Ok((values.with_aligned_rows()?, scales))
-            }
-        }
+    /// The memory that a GEMM reads of activations, and their scales. `values` has been checked
+    /// but for its layout.
+    pub(super) fn rows(&self, work: &Work, values: Checked<'a>) -> Result<Matrix<'a>> {
+        let scales = self.input_scales(work, values.name.tensor())?;
+        Ok(Matrix { values: values.with_aligned_rows()?, scales })
     }
 
-    /// Checks scales that are read. A block is `block_rows` high.
-    pub(super) fn input_scales(
+    /// The same of weights, with their format.
+    pub(super) fn weights(&self, work: &Work, values: Checked<'a>) -> Result<(Matrix<'a>, Format)> {
+        let name = values.name.tensor();
+        if let Some((packed, memory)) = self.packed {
+            let values = packed.check(work.check(name, memory)?, &values)?;
+            return Ok((Matrix { values, scales: Scales::NONE }, packed.format()));
+        }
+        let (scales, format) = self.scales_among(work, name, format::ALL)?;
+        let layout = if self.is_interleaved { Layout::Interleaved } else { Layout::Rows };
+        let format = Format { scale: scales.dtype(), layout, ..format };
+        Ok((Matrix { values: values.with_aligned_rows()?, scales }, format))
+    }
+
+    /// Checks the scales of activations.
+    pub(super) fn input_scales(&self, work: &Work, name: &'static str) -> Result<Scales<'a>> {
+        Ok(self.scales_among(work, name, &[Format::ROW_BLOCK])?.0)
+    }
+
+    /// Checks scales that are read: for the tensor, for each row, or for the blocks of one of the `formats`.
+    fn scales_among(
         &self,
         work: &Work,
         name: &'static str,
-        block_rows: usize,
-    ) -> Result<Scales<'a>> {
+        formats: &[Format],
+    ) -> Result<(Scales<'a>, Format)> {
         use DType::{Bf16, E8m0, Fp16, Fp32, Int32, Uint8};
-        let Some(given) = self.present_scales(work, name)? else { return Ok(Scales::NONE) };
+        let Some(given) = self.present_scales(work, name)? else {
+            return Ok((Scales::NONE, Format::UNSCALED));
+        };
         let given = given.of_type(&[Fp32, Bf16, Fp16, E8m0, Uint8, Int32])?;
         let (values, is_packed) = (self.values.shape(), given.dtype() == Int32);
         let (lead, [_, rows, columns]) =
             (&values[..values.len().saturating_sub(2)], self.values.extents());
-        let depth = if is_packed { 4 * SCALE_BLOCK } else { SCALE_BLOCK };
-        let blocks = [rows.div_ceil(block_rows), columns.div_ceil(depth)];
+        let blocks = |format: &Format| {
+            let [rows, columns] = format.blocks([rows, columns]);
+            [rows, if is_packed { columns.div_ceil(4) } else { columns }]
+        };
+        let blocked = || formats.iter().filter(|format| format.rows_of_k_scale().is_some());
         let view = given.view;
+        let rest = view.shape().strip_prefix(lead);
+        let by_block = blocked().find(|format| rest == Some(&blocks(format)));
         // A dimension of one broadcasts, so only vectors need turning to line up.
-        let (scaling, indexed) = match view.shape().strip_prefix(lead) {
-            Some(rest) if is_packed && rest == blocks => (Scaling::Block, view),
-            Some(rest) if is_packed && rest == [rows, blocks[1]] => (Scaling::RowBlock, view),
+        let (scaling, indexed) = match rest {
+            _ if is_packed && by_block.is_some() => (Scaling::Block, view),
             _ if is_packed => {
                 let rule = format!(
                     "are int32 with four exponents each, and must have the shape {:?}, not {:?}",
-                    [lead, &[rows, blocks[1]]].concat(),
+                    [lead, &blocks(&Format::ROW_BLOCK)].concat(),
                     view.shape()
                 );
                 return Err(Error::argument(given.name, rule));
@@ -191,12 +218,14 @@ impl<'a> Operand<'a> {
             Some([1, 1]) => (Scaling::Tensor, view),
             Some(rest) if rest == [rows] => (Scaling::Row, view.with_trailing_ones(1)),
             Some(rest) if rest == [rows, 1] => (Scaling::Row, view),
-            Some(rest) if rest == blocks => (Scaling::Block, view),
-            Some(rest) if rest == [rows, blocks[1]] => (Scaling::RowBlock, view),
+            _ if by_block.is_some() => (Scaling::Block, view),
             _ => {
+                let usual = blocked().next().unwrap_or(&Format::ROW_BLOCK);
                 let rule = format!(
-                    "must have the shape {:?} (per {block_rows}x{SCALE_BLOCK} block), {:?} (per row) or {lead:?} (per tensor), not {:?}",
-                    [lead, &blocks].concat(),
+                    "must have the shape {:?} (per {}x{} block), {:?} (per row) or {lead:?} (per tensor), not {:?}",
+                    [lead, &blocks(usual)].concat(),
+                    usual.block[0],
+                    usual.block[1],
                     [lead, &[rows]].concat(),
                     view.shape()
                 );
@@ -209,7 +238,9 @@ impl<'a> Operand<'a> {
             "must have a stride under 2^30 between rows, not strides {:?}",
             view.strides()
         );
-        Ok(Scales { scaling, given: Some(given), indexed: Some(indexed) })
+        let format =
+            by_block.filter(|_| scaling == Scaling::Block).map_or(scaling.format(), |it| *it);
+        Ok((Scales { scaling, given: Some(given), indexed: Some(indexed) }, format))
     }
 
     /// Checks a result's scales: one to read, or one to write for each 1x128 block.
@@ -230,7 +261,10 @@ impl<'a> Operand<'a> {
 
     fn present_scales(&self, work: &Work, name: &'static str) -> Result<Option<Checked<'a>>> {
         let dtype = self.values.dtype();
-        require!(self.packed.is_none(), name, "is MXFP4, which only weights can be");
+        if let Some((packed, _)) = self.packed {
+            let rule = format!("is {}, which only weights can be", packed.packing().title);
+            return Err(Error::argument(name, rule));
+        }
         require!(self.scales.is_some() || !dtype.is_fp8(), name, "is {dtype} and needs scales");
         require!(self.scales.is_none() || dtype.is_fp8(), name, "is {dtype} and takes no scales");
         self.scales.map(|scales| work.check(Name::ScalesOf(name), scales)).transpose()

@@ -5,7 +5,7 @@ use super::{
     rules::{Checked, Name},
 };
 use crate::{
-    DType, Error, Operand, Result, Stream, TensorView, device::Argument, jit::Variant,
+    DType, Error, Operand, Result, Stream, TensorView, jit::Variant, runtime::arguments,
     template::builtin,
 };
 
@@ -76,14 +76,8 @@ fn copy(work: &mut Work, source: Checked<'_>, out: Checked<'_>, factor: f32) -> 
             &builtin::PACK,
             vec![("DTYPE", source.dtype().into()), ("OUT", out.dtype().into())],
         );
-        let arguments = vec![
-            source.view.into(),
-            out.view.into(),
-            matrices.into(),
-            rows.into(),
-            columns.into(),
-            Argument::Fp32(factor),
-        ];
+        let arguments =
+            arguments![source: source.view, packed: out.view, matrices, rows, columns, factor];
         work.launch_over(
             variant,
             (matrices * rows).div_ceil(THREADS / work.target.warp_size()),

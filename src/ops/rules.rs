@@ -2,7 +2,7 @@
 
 use std::{borrow::Borrow, fmt, ops::Deref};
 
-use super::{MAX_EXTENT, ROW_ALIGNMENT};
+use super::{MAX_EXTENT, ROW_ALIGNMENT, Work};
 use crate::{
     DType, Result, TensorView,
     error::{one_of, require},
@@ -230,5 +230,67 @@ impl Checked<'_> {
             require!(!shared, self.name, "must not overlap {}", other.name);
         }
         Ok(self)
+    }
+}
+
+impl Work {
+    /// What the tensor cores multiply.
+    pub(super) fn operand_types(&self) -> [DType; 3] {
+        [DType::Bf16, DType::Fp16, self.target.fp8()]
+    }
+
+    /// What a product can write.
+    pub(super) fn result_types(&self) -> [DType; 4] {
+        [DType::Bf16, DType::Fp16, DType::Fp32, self.target.fp8()]
+    }
+
+    /// Starts checking an argument, with what holds for all of them.
+    #[inline(always)]
+    pub(super) fn check<'a>(
+        &self,
+        name: impl Into<Name>,
+        view: TensorView<'a>,
+    ) -> Result<Checked<'a>> {
+        let name = name.into();
+        self.check_place(name, &view)?;
+        // No kernel indexes a workspace.
+        let fits = (view.dtype(), view.shape().len()) == (DType::Uint8, 1)
+            || view.extents().iter().all(|&extent| extent <= MAX_EXTENT);
+        require!(fits, name, "may be at most 2^30 along a dimension, not {:?}", view.shape());
+        Ok(Checked { name, view })
+    }
+
+    /// The same for a contiguous tensor of any size, whose shape does not matter.
+    pub(super) fn check_flat<'a>(
+        &self,
+        name: &'static str,
+        view: TensorView<'a>,
+    ) -> Result<Checked<'a>> {
+        require!(
+            view.is_contiguous(),
+            name,
+            "must be contiguous, not of shape {:?} with strides {:?}",
+            view.shape(),
+            view.strides()
+        );
+        self.check_place(name.into(), &view).map(|()| Checked { name: name.into(), view })
+    }
+
+    fn check_place(&self, name: Name, view: &TensorView<'_>) -> Result<()> {
+        require!(
+            view.device == self.device() || self.takes_any_device,
+            name,
+            "must be on {}, as the stream is, not on {}",
+            self.device(),
+            view.device
+        );
+        let size = view.dtype().size() as u64;
+        require!(
+            view.is_empty() || (view.address != 0 && view.address.is_multiple_of(size)),
+            name,
+            "must have an address that is a multiple of its {size}-byte elements, not {:#x}",
+            view.address
+        );
+        Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::{
     Group, Target,
     device::{Argument, RawSymmetric, RawView},
+    runtime::{Named, arguments},
 };
 
 /// The start of an op's scratch, which the signals of so many blocks take.
@@ -58,15 +59,15 @@ impl Seat {
     }
 
     /// The kernel fails the group unless all ranks give the same `terms`.
-    pub fn arguments(&self, terms: impl IntoIterator<Item = u64>) -> Vec<Argument> {
-        vec![
-            Argument::Symmetric(self.scratch),
-            Argument::View(self.status),
-            self.rank.into(),
-            signature(terms),
-            (self.deadline.as_millis() as usize).into(),
-            self.shares_gpu.into(),
-            (self.flagged_bytes / 8).into(),
+    pub fn arguments(&self, terms: impl IntoIterator<Item = u64>) -> [Named; 7] {
+        arguments![
+            scratch: self.scratch,
+            status: self.status,
+            rank: self.rank,
+            signature: signature(terms),
+            deadline_ms: self.deadline.as_millis() as usize,
+            shares_gpu: self.shares_gpu,
+            flagged_words: self.flagged_bytes / 8,
         ]
     }
 }

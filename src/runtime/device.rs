@@ -10,7 +10,6 @@ use crate::{
     device::{self, Backend, Facts, imaginary::Imaginary},
     jit::{Builder, Kernels},
     sync::locked,
-    target::MainLoop,
     view::DeviceId,
 };
 
@@ -21,9 +20,13 @@ pub struct Device(Arc<Open>);
 struct Open {
     backend: Box<dyn Backend>,
     kernels: Kernels,
-    trusted_loop: OnceLock<MainLoop>,
-    trusts_scaled: OnceLock<bool>,
+    /// Read by every call, so it takes no lock.
+    verdicts: [OnceLock<Verdict>; MAX_TRIALS],
 }
+
+/// The name of a first-use trial, and whether a device has passed it.
+pub(crate) type Verdict = (&'static str, bool);
+const MAX_TRIALS: usize = 8;
 
 impl Device {
     /// Opens an NVIDIA GPU in its primary context, the one that PyTorch uses too.
@@ -56,11 +59,7 @@ impl Device {
     /// # Ok::<(), warpsmith::Error>(())
     /// ```
     pub fn imaginary(target: &str) -> Result<Self> {
-        let target: Target = target.parse()?;
-        let device = Self::new(Box::new(Imaginary::new(target)), Builder::shared().clone());
-        device.trusted_loop().get_or_init(|| target.main_loop());
-        device.trusts_scaled().get_or_init(|| true);
-        Ok(device)
+        Ok(Self::new(Box::new(Imaginary::new(target.parse()?)), Builder::shared().clone()))
     }
 
     pub(crate) fn open(id: DeviceId) -> Result<Self> {
@@ -92,8 +91,7 @@ impl Device {
         Self(Arc::new(Open {
             backend,
             kernels: Kernels::new(builder),
-            trusted_loop: OnceLock::new(),
-            trusts_scaled: OnceLock::new(),
+            verdicts: Default::default(),
         }))
     }
 
@@ -120,14 +118,14 @@ impl Device {
         self.0.backend.facts()
     }
 
-    /// The verdict of the tcgen05 loop's trial.
-    pub(crate) fn trusted_loop(&self) -> &OnceLock<MainLoop> {
-        &self.0.trusted_loop
+    pub(crate) fn verdicts(&self) -> Vec<Verdict> {
+        self.0.verdicts.iter().map_while(OnceLock::get).copied().collect()
     }
 
-    /// The verdict of the trial of FP8 times MXFP4.
-    pub(crate) fn trusts_scaled(&self) -> &OnceLock<bool> {
-        &self.0.trusts_scaled
+    /// It is kept for the life of the process.
+    pub(crate) fn add_verdict(&self, verdict: Verdict) {
+        let is_kept = self.0.verdicts.iter().any(|slot| slot.set(verdict).is_ok());
+        assert!(is_kept, "there are more than {MAX_TRIALS} trials");
     }
 
     pub(crate) fn kernels(&self) -> &Kernels {

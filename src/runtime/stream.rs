@@ -1,68 +1,12 @@
 //! An ordered queue of work on a device, and graphs recorded from one.
 
 use std::{
-    borrow::Cow,
     marker::PhantomData,
     sync::{Arc, Mutex},
 };
 
-use super::Device;
-use crate::{
-    Result,
-    device::{
-        Argument, Grid, Handle, Rows,
-        nccl::{Communicator, Crossing},
-    },
-    error::require,
-    jit::Variant,
-    sync::locked,
-    target::MainLoop,
-    template::{ArgumentType, Form},
-    view::DeviceId,
-};
-
-/// One kernel to run.
-#[derive(Clone, Debug)]
-pub(crate) struct Launch {
-    pub variant: Cow<'static, Variant>,
-    pub grid: Grid,
-    pub arguments: Vec<Argument>,
-}
-
-impl Launch {
-    /// The driver reads each argument at the size of the kernel's parameter.
-    fn matches_declaration(&self) -> bool {
-        let declared = self.variant.template.header.arguments.values();
-        declared.len() == self.arguments.len()
-            && declared.zip(&self.arguments).all(|pair| {
-                matches!(
-                    pair,
-                    (ArgumentType::Int32, Argument::Int32(_))
-                        | (ArgumentType::Fp32, Argument::Fp32(_))
-                        | (ArgumentType::Elements { form: Form::View, .. }, Argument::View(_))
-                        | (ArgumentType::Symmetric, Argument::Symmetric(_))
-                        | (ArgumentType::TensorMap, Argument::TensorMap(_))
-                )
-            })
-    }
-}
-
-#[derive(Debug)]
-pub(crate) enum Step {
-    Launch(Launch),
-    Zero(Rows),
-    Copy { from: u64, to: u64, bytes: usize },
-    Cross(Arc<Communicator>, Crossing),
-}
-
-impl Step {
-    pub fn variant(&self) -> Option<&Variant> {
-        match self {
-            Self::Launch(launch) => Some(&launch.variant),
-            _ => None,
-        }
-    }
-}
+use super::{Device, Step};
+use crate::{Result, device::Handle, error::require, sync::locked, view::DeviceId};
 
 /// Ops put their kernels on a stream and return without waiting for them.
 #[derive(Debug)]
@@ -74,7 +18,7 @@ pub struct Stream {
     is_batch_invariant: bool,
     is_preloading: bool,
     /// Overrides the device's.
-    main_loop: Option<MainLoop>,
+    forced: Option<&'static str>,
 }
 
 impl Stream {
@@ -88,7 +32,7 @@ impl Stream {
             sms: device.facts().sms,
             is_batch_invariant: false,
             is_preloading: false,
-            main_loop: None,
+            forced: None,
         })
     }
 
@@ -110,7 +54,7 @@ impl Stream {
             sms: device.facts().sms,
             is_batch_invariant: false,
             is_preloading: false,
-            main_loop: None,
+            forced: None,
         }
     }
 
@@ -183,12 +127,13 @@ impl Stream {
         self.handle
     }
 
-    pub(crate) fn use_main_loop(&mut self, main_loop: MainLoop) {
-        self.main_loop = Some(main_loop);
+    /// Where an op has several implementations, it uses the one of this name, without a trial.
+    pub(crate) fn force(&mut self, implementation: &'static str) {
+        self.forced = Some(implementation);
     }
 
-    pub(crate) fn main_loop(&self) -> Option<MainLoop> {
-        self.main_loop
+    pub(crate) fn forced(&self) -> Option<&'static str> {
+        self.forced
     }
 
     pub(crate) fn sms(&self) -> usize {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::{
-    Autotune,
+    Autotune, files,
     value::{Kind, Parameter, Value, is_identifier},
 };
 use crate::{DType, Target, text::toml_error};
@@ -134,7 +134,7 @@ impl Header {
         let blank = |text: &str| "\n".repeat(text.matches('\n').count());
 
         // Padded, so that the parser's line numbers are the file's.
-        let padded = blank(before) + inside;
+        let padded = blank(before) + &files::with_shared_blocks(inside);
         let table: toml::Table = padded.parse().map_err(|error| toml_error(&error, &padded))?;
         match table.get("format").and_then(toml::Value::as_integer) {
             Some(FORMAT) => {}

@@ -2,6 +2,7 @@
 
 mod autotune;
 pub(crate) mod builtin;
+mod files;
 mod header;
 mod includes;
 mod part;
@@ -11,6 +12,8 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod value;
+#[cfg(live_templates)]
+mod walk;
 
 use std::{
     collections::BTreeMap,

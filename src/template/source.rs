@@ -6,7 +6,7 @@ use handlebars::Context;
 use serde_json::json;
 
 use super::{
-    ArgumentType, Bound, Form, Layout, MAX_FILE_BYTES, Value, builtin,
+    ArgumentType, Bound, Form, Layout, MAX_FILE_BYTES, Value, files,
     includes::{Mention, mentions},
     render::Parsed,
 };
@@ -151,7 +151,7 @@ impl Bound<'_> {
             // The compiler reports a missing header with its line, unless an #if skips it.
             let own = template.own_header(&name).map(|path| text::read(&path, MAX_FILE_BYTES));
             let own = own.transpose()?.map(|text| Parsed::new(&text));
-            let Some(parsed) = own.as_ref().or_else(|| builtin::header(&name)) else { continue };
+            let Some(parsed) = own.as_ref().or_else(|| files::header(&name)) else { continue };
             let rendered = self.render_file(&name, parsed, values)?;
             bytes += rendered.len();
             if bytes > MAX_HEADER_BYTES {
@@ -218,7 +218,7 @@ impl Bound<'_> {
         let (name, is_own) =
             (parts.join("/"), |name: &String| self.template.own_header(name).is_some());
         let is_found =
-            !written.starts_with("./") && (is_own(&name) || builtin::header(&name).is_some());
+            !written.starts_with("./") && (is_own(&name) || files::header(&name).is_some());
         let beside = file
             .rsplit_once('/')
             .filter(|_| !is_found)

@@ -8,13 +8,7 @@ about = "gives every rank the bytes of all"
 RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 input = "View<const uint8>"
 out = "View<uint8>"
 bytes = "int32"

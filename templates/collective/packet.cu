@@ -6,17 +6,10 @@ about = "all-reduce in two hops: each rank sums the packets of one slice, and se
 
 [parameters]
 RANKS = { type = "int", min = 1, max = 16, about = "ranks of the group" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "int32", "uint8", "e4m3fn", "e4m3fnuz", "e4m3b15"], default = "bf16", about = "type of the elements" }
-ACCUMULATOR = { type = "dtype", default = "fp32", about = "what a running sum of floats is rounded to" }
+#include "collective/sum_parameters.toml"
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 input = "View<const uint8>"
 out = "View<uint8>"
 bytes = "int32"

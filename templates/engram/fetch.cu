@@ -8,18 +8,7 @@ about = "gathers rows of a table that is sharded over the ranks; profilers know 
 ROW_BYTES = { type = "int", min = 4, max = 1048576, multiple_of = 4, about = "size of a row" }
 
 [arguments]
-table = "Symmetric"
-shard_rows = "int32"
-all_rows = "int32"
-indices = "View<const int32>"
-indices_are_wide = "int32"
-invalid = "View<int32>"
-out = "View<uint8>"
-count = "int32"
-per_token = "int32"
-scales = "View<const int32>"
-out_scales = "View<int32>"
-scale_words = "int32"
+#include "engram/arguments.toml"
 */
 #include "engram/gather.cuh"
 

@@ -8,18 +8,7 @@ about = "a step of a fetch between nodes: asks all nodes for the rows, serves th
 ROW_BYTES = { type = "int", min = 4, max = 1048576, multiple_of = 4, about = "size of a row" }
 
 [arguments]
-table = "Symmetric"
-shard_rows = "int32"
-all_rows = "int32"
-indices = "View<const int32>"
-indices_are_wide = "int32"
-invalid = "View<int32>"
-out = "View<uint8>"
-count = "int32"
-per_token = "int32"
-scales = "View<const int32>"
-out_scales = "View<int32>"
-scale_words = "int32"
+#include "engram/arguments.toml"
 step = "int32"
 first = "int32"
 node = "int32"

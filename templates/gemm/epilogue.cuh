@@ -6,8 +6,12 @@
 //   at(matrix, r, c)       the sum there, for the gate (0) or up (1) matrix
 //   max_along_rows(v, s)   makes v[r] the largest over all threads that share row r
 //   speaks_for_rows()      true in one of the threads that share a row
+//
+// An activation's header defines `activate(gate, up, alpha, limit)`. Without a gate, `up` is 1.
 #pragma once
-#include "gemm/activation.cuh"
+// clang-format off
+#include "activations/{{ACTIVATION}}.cuh"
+// clang-format on
 #include "gemm/tile.cuh"
 
 static_assert(!WRITES_SCALES || TILE_N == SCALE_BLOCK, "an FP8 tile is one scale block wide");
@@ -40,13 +44,13 @@ struct Epilogue {
       finish_columns<false>(sums, tile);
     else if constexpr (SCALES_COLUMNS || BIASED)
       finish_columns<true>(sums, tile);
-    if constexpr (GATED) join(sums);
+    if constexpr (GATED || UNGATED) apply_activation(sums);
     if constexpr (WRITES_SCALES) requantize(sums, tile, scratch);
     if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(sums, out_scales(0));
   }
 
  private:
-  static constexpr bool SCALES_COLUMNS = B_SCALES == Scales::tensor || B_SCALES == Scales::row;
+  static constexpr bool SCALES_COLUMNS = WeightFormat::HAS_SCALES && WeightFormat::SCALE_K == WHOLE;
 
   template <class Fragment>
   WS_INLINE void scale_rows(Fragment& sums, const Tile& tile) const {
@@ -66,7 +70,7 @@ struct Epilogue {
     if constexpr (SCALES_COLUMNS) {
       const View<const BScale>& scales = matrix == 0 ? b_scales : up_scales;
       // The host keeps this step within 32 bits, so that an address takes one instruction.
-      const uint32 step = B_SCALES == Scales::row ? scales.stride[1] * sizeof(BScale) : 0;
+      const uint32 step = WeightFormat::SCALE_ROWS == 1 ? scales.stride[1] * sizeof(BScale) : 0;
       const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
       return scale_of(*reinterpret_cast<const Stored*>(first + uint64{column} * step));
     } else {
@@ -104,11 +108,12 @@ struct Epilogue {
   }
 
   template <class Fragment>
-  WS_INLINE void join(Fragment& sums) const {
+  WS_INLINE void apply_activation(Fragment& sums) const {
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i) {
       const int r = i % Fragment::ROWS, c = i / Fragment::ROWS;
-      sums.at(0, r, c) = activate(sums.at(0, r, c), sums.at(1, r, c), alpha, limit);
+      sums.at(0, r, c) =
+          activate(sums.at(0, r, c), GATED ? sums.at(MATRICES - 1, r, c) : 1.0f, alpha, limit);
     }
   }
 

@@ -13,7 +13,6 @@ progress = "View<int32>"
 */
 // The parts bring their own parameters and arguments, and share the headers that come before them.
 #include "gemm/link.cuh"
-#include "include/mxfp4.cuh"
 #include "include/signal.cuh"
 #include "moe/drawn.cuh"
 

@@ -8,9 +8,7 @@ about = "sort and scatter as one launch, for up to 512 slots"
 EXPERTS = { type = "int", min = 1, max = 1024, about = "experts that get rows" }
 HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "channels of a token" }
 TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of the tokens" }
-OUT = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn", "e4m3fnuz"], default = "e4m3fn", about = "type of the rows" }
-SCALE = { type = "dtype", one_of = ["fp32", "bf16", "fp16", "uint8", "int32"], default = "fp32", about = "type of the scales of FP8 tokens; uint8 is e8m0, and int32 packs four of those" }
+#include "moe/scatter_parameters.toml"
 
 [arguments]
 x = "View<const DTYPE>"
@@ -23,13 +21,7 @@ out_rows = "int32"
 scale_is_given = "int32"
 ids = "View<const int32>"
 wide_ids = "View<const int64>"
-ends = "View<int32>"
-invalid_ids = "View<int32>"
-drawn = "View<int32>"
-expert_map = "View<const int32>"
-known_ids = "int32"
-first_expert = "int32"
-all_experts = "int32"
+#include "moe/sort_arguments.toml"
 */
 #include "moe/drawn.cuh"
 #include "moe/local_expert.cuh"

@@ -7,9 +7,7 @@ about = "copies each token to its rows, quantising it to FP8 if the types differ
 [parameters]
 HIDDEN = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "channels of a token" }
 TOP_K = { type = "int", min = 0, max = 32, about = "rows of a token; 0 keeps it in its own row" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "e4m3fn", "e4m3fnuz"], default = "bf16", about = "type of the tokens" }
-OUT = { type = "dtype", one_of = ["bf16", "fp16", "e4m3fn", "e4m3fnuz"], default = "e4m3fn", about = "type of the rows" }
-SCALE = { type = "dtype", one_of = ["fp32", "bf16", "fp16", "uint8", "int32"], default = "fp32", about = "type of the scales of FP8 tokens; uint8 is e8m0, and int32 packs four of those" }
+#include "moe/scatter_parameters.toml"
 
 [arguments]
 x = "View<const DTYPE>"

@@ -12,13 +12,7 @@ DTYPE = { type = "dtype", one_of = ["int32", "int64"], default = "int32", about 
 [arguments]
 ids = "View<const DTYPE>"
 rows = "View<int32>"
-ends = "View<int32>"
-invalid_ids = "View<int32>"
-drawn = "View<int32>"
-expert_map = "View<const int32>"
-known_ids = "int32"
-first_expert = "int32"
-all_experts = "int32"
+#include "moe/sort_arguments.toml"
 slots = "int32"
 log2_warp_slots = "int32"
 */

@@ -15,7 +15,7 @@ matrices = "int32"
 rows = "int32"
 columns = "int32"
 */
-#include "include/mxfp4.cuh"
+#include "formats/mxfp4.cuh"
 
 using Out = {{OUT}};
 // clang-format on

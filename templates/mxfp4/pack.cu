@@ -13,7 +13,7 @@ rows = "int32"
 columns = "int32"
 */
 // clang-format on
-#include "include/mxfp4.cuh"
+#include "formats/mxfp4.cuh"
 
 using namespace mxfp4;
 
@@ -37,30 +37,30 @@ struct Source {
   }
 };
 
-// A warp to a unit. It runs when weights are loaded, so it is plain rather than fast.
+// A warp to an atom. It runs when weights are loaded, so it is plain rather than fast.
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_pack({{arguments}}) {
   // clang-format on
   admit_next_kernel();
   await_previous_kernel();
   const int lane = lane_index();
-  const int slices = ceil_div(columns, UNIT_DEPTH), units = ceil_div(rows, UNIT_ROWS);
+  const int slices = ceil_div(columns, ATOM_K), atoms = ceil_div(rows, ATOM_ROWS);
   for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;
-       i < static_cast<int64>(matrices) * units * slices; i += block_count() * WARPS) {
-    const int slice = i % slices, index = i / slices % units, matrix = i / slices / units;
-    const int row = index * UNIT_ROWS, column = slice * UNIT_DEPTH;
+       i < static_cast<int64>(matrices) * atoms * slices; i += block_count() * WARPS) {
+    const int slice = i % slices, index = i / slices % atoms, matrix = i / slices / atoms;
+    const int row = index * ATOM_ROWS, column = slice * ATOM_K;
     const Source source{codes, scales, matrix, rows, columns};
-    Unit& unit = reinterpret_cast<Unit*>(packed.row(matrix, slice))[index];
+    Atom& atom = reinterpret_cast<Atom*>(packed.row(matrix, slice))[index];
 #pragma unroll 1
     for (int word = 0; word < LANE_WORDS; ++word) {
       uint32 pairs[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
-        pairs[pair] = source.pair(row + row_of(lane, pair), column + depth_of(lane, word, pair));
-      unit.lanes[lane].at[word] = interlace(pairs);
+        pairs[pair] = source.pair(row + row_of(lane, pair), column + column_of(lane, word, pair));
+      atom.lanes[lane].at[word] = interlace(pairs);
     }
-    if (lane < sizeof(unit.scales))
-      reinterpret_cast<uint8*>(unit.scales)[lane] =
+    if (lane < sizeof(atom.scales))
+      reinterpret_cast<uint8*>(atom.scales)[lane] =
           source.scale(row + lane / 4 + lane % 2 * 8, column + lane / 2 % 2 * BLOCK);
   }
 }

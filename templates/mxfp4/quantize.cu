@@ -17,7 +17,7 @@ columns = "int32"
 may_clip = "int32"
 */
 // clang-format on
-#include "include/mxfp4.cuh"
+#include "formats/mxfp4.cuh"
 
 constexpr int THREADS = 256;
 // A lane takes a byte of codes, so this many take a block.

@@ -8,13 +8,7 @@ about = "gives each rank of a node the slices that all of them hold"
 NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 out = "View<uint8>"
 bytes = "int32"
 total = "int32"

@@ -5,8 +5,7 @@ kernel = "nodes_sum"
 about = "adds the nodes' sums, from node 0 up"
 
 [parameters]
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16", "fp32", "int32", "uint8", "e4m3fn", "e4m3fnuz", "e4m3b15"], default = "bf16", about = "type of the elements" }
-ACCUMULATOR = { type = "dtype", default = "fp32", about = "what a running sum of floats is rounded to" }
+#include "collective/sum_parameters.toml"
 
 [arguments]
 inbox = "View<const uint8>"

@@ -6,7 +6,8 @@ use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use serde_json::json;
 
 use crate::support::{
-    Machine, PACK, Running, SLOW_KERNEL, THREE_KERNELS, is_alive, json_of, signal, text, wait_until,
+    Machine, PACK, Running, SLOW_KERNEL, THREE_KERNELS, is_alive, json_of, pack_template, signal,
+    text, wait_until,
 };
 
 const MODEL: &str = "prewarm --model @/examples/deepseek-v3.json --max-tokens 4 --ep 8";
@@ -97,7 +98,7 @@ fn a_miss_names_the_parameter_that_differs_from_the_nearest_variant() {
 #[test]
 fn what_processes_record_can_be_prewarmed_elsewhere() {
     let job = Machine::new().with("WARPSMITH_RECORD", "used.toml");
-    job.write("own \"kernel\".cu", include_str!("../../templates/gemm/pack.cu"));
+    job.write("own \"kernel\".cu", &pack_template());
     let lines = [PACK, PACK, "compile sort --set EXPERTS=8 TOP_K=2 --target gfx942"];
     let mut commands = Vec::from(lines.map(|line| job.command(line)));
     commands.push(job.command("compile --set DTYPE=fp16 OUT=fp16"));

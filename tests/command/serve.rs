@@ -5,7 +5,9 @@ use std::{io::Write, net::TcpStream, thread};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Machine, PACK, Running, Server, json_of, request, signal, text, wait_until};
+use crate::support::{
+    Machine, PACK, Running, Server, json_of, pack_template, request, signal, text, wait_until,
+};
 
 fn sort(experts: usize) -> String {
     let parameters = json!({ "EXPERTS": experts, "TOP_K": 1 });
@@ -127,7 +129,7 @@ fn bad_requests_are_refused_by_cause_and_compile_nothing() {
 #[test]
 fn a_users_template_is_asked_for_by_id_and_never_compiled_by_the_server() {
     let server = Server::start(Machine::new(), "");
-    let (source, line) = (include_str!("../../templates/gemm/pack.cu"), "compile own.cu");
+    let (source, line) = (&pack_template(), "compile own.cu");
     let client = server.client().without_compiler();
     client.write("own.cu", source).assert_fails(line, 1, "pip install");
     server.machine.write("own.cu", source).json(line);

@@ -223,3 +223,8 @@ impl Server {
         page.lines().find_map(|line| line.strip_prefix(&start)).unwrap().parse().unwrap()
     }
 }
+
+/// A built-in template to pass off as a user's. Embedding it would tie the build to templates/.
+pub fn pack_template() -> String {
+    fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/templates/gemm/pack.cu")).unwrap()
+}

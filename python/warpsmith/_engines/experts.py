@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._gemm import Activation, to_fnuz
+from .._activations import Activation
+from .._allocate import new_operand
+from .._gemm import to_fnuz
 from .._preload import preloading
 from .._support import why_unsupported
-from .._torch import SCALE_BLOCK, Operand, new_operand, values_of
+from .._torch import SCALE_BLOCK, Operand, values_of
 from ..moe import Layer, Mlp
 from . import logger
 from .packed import PACKED, Mxfp4Parameters
@@ -281,5 +283,5 @@ def _imaginary_layer(it: Settings, fp8: torch.dtype) -> SimpleNamespace:
         tensors[f"{stem}_{it.scale_name}"] = empty(*scales, dtype=torch.float32)
         tensors[f"{stem}_{it.bias_name}"] = empty(parts * n)
         for name in PACKED[stem]:
-            tensors[name] = empty(*_native.mxfp4_packed_shape(n, k), dtype=torch.uint8)
+            tensors[name] = empty(*_native.packed_shape("mxfp4", n, k), dtype=torch.uint8)
     return SimpleNamespace(**tensors)

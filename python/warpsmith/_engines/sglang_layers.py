@@ -13,8 +13,8 @@ from sglang.srt.layers.moe import token_dispatcher, utils
 from sglang.srt.runtime_context import get_exec, get_lora, get_schedule
 from sglang.srt.utils import get_bool_env_var
 
-from .._flat import joined
-from .._gemm import Activation, ClampedSilu, LimitedSilu
+from .._activations import Activation, ClampedSilu, LimitedSilu
+from .._torch import joined
 from .experts import Experts, Format, Settings, Unsupported, fp8_format, report, require
 from .packed import whole_blocks
 

@@ -16,8 +16,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from .. import moe
-from .._flat import joined
-from .._torch import SCALE_BLOCK
+from .._torch import SCALE_BLOCK, joined
 from .experts import Experts
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]

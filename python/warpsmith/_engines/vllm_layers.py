@@ -16,7 +16,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
 
-from .._gemm import Activation, ClampedSilu, LimitedSilu
+from .._activations import Activation, ClampedSilu, LimitedSilu
 from .experts import Experts, Format, Settings, Unsupported, fp8_format, report, require
 from .packed import whole_blocks
 from .vllm_kernel import TokenExperts, install_kernel

@@ -142,7 +142,7 @@ pub(super) fn run(
         let sums = || Sums::on_nodes(dtype, accumulation, &Vec::from_iter(periods), topology.nodes);
         (call.op != Op::AllGather).then(sums)
     };
-    let sums = parallel::map(calls, parallel::cores(), sums_of);
+    let sums = parallel::map(calls, crate::resources::cores(), sums_of);
     let room =
         calls.iter().map(|call| call.extents(dtype).1.next_multiple_of(16)).max().unwrap_or(0);
     let digests = on_nodes(device, topology, ranks::deadlines(device), |group, stream| {

@@ -6,7 +6,7 @@ mod troubles;
 
 use self::calls::{Call, Op, PLACEMENTS};
 pub(crate) use self::reference::Sums;
-use super::{Case, Machine, Outcome, nodes::describe};
+use super::{Case, Machine, Outcome, ranks::describe};
 use crate::{
     DType, Device, Result, Stream, Target,
     collective::{

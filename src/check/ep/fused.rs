@@ -9,7 +9,7 @@ use crate::{
     check::{
         Case, Machine, Outcome, ensure,
         host::Host,
-        mlp::{Format, Weights},
+        mlp::{Recipe, Weights},
         placed::{Placed, Placement},
         ranks::{self, on_devices},
         reference::compare_layer_row,
@@ -17,7 +17,7 @@ use crate::{
     },
     ep::{Exchange, Options},
     moe::{Layer, Routing},
-    ops::Scaling,
+    ops::Format,
 };
 
 #[derive(Clone, Copy)]
@@ -27,6 +27,7 @@ struct Spec {
     intermediate: usize,
     /// With a shared expert, and a clamp.
     is_rich: bool,
+    is_gated: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +46,13 @@ const PATTERNS: [Pattern; 4] =
     [Pattern::Wild, Pattern::Uneven, Pattern::OneExpert, Pattern::OneRank];
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
-    let spec = |ranks, options, intermediate| Spec { ranks, options, intermediate, is_rich: false };
+    let spec = |ranks, options, intermediate| Spec {
+        ranks,
+        options,
+        intermediate,
+        is_rich: false,
+        is_gated: true,
+    };
     // With so few multiprocessors the tokens are fetched in waves, and each block has many tiles.
     let small = spec(2, Options::new(8, 3, 272, 40).sms(2), 256);
     let specs = [
@@ -58,11 +65,13 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         spec(1, Options::new(8, 1, 256, 200).sms(2), 256),
         spec(4, Options::new(24, 8, 256, 20), 128),
         spec(8, Options::new(8, 2, 256, 5).dtype(DType::Fp16), 384),
+        Spec { is_gated: false, ..spec(2, Options::new(4, 2, 256, 6), 256) },
     ];
     let name = |spec: Spec| {
         let Options { experts, top_k, hidden, max_tokens, tp, .. } = spec.options;
         let sizes = format!("{max_tokens}x{hidden}x{}, {top_k} of {experts}", spec.intermediate);
-        format!("fused layer on {} ranks tp={tp}, {sizes}", spec.ranks)
+        let ungated = if spec.is_gated { "" } else { ", ungated" };
+        format!("fused layer on {} ranks tp={tp}, {sizes}{ungated}", spec.ranks)
     };
     let values =
         |spec| Case::new(name(spec), move |stream, rng| run(stream, rng, spec, check_values));
@@ -104,10 +113,11 @@ impl Model {
     fn new(stream: &Stream, rng: &mut Rng, spec: Spec) -> Result<Self> {
         let activation =
             if spec.is_rich { Activation::LimitedSilu { limit: 0.7 } } else { Activation::Silu };
-        let format = Format { activation, ..Format::plain(stream.device().fp8(), Scaling::Block) };
+        let recipe = Recipe { activation, ..Recipe::plain(stream.device().fp8(), Format::BLOCK) };
+        let recipe = if spec.is_gated { recipe } else { recipe.ungated() };
         let Options { experts, hidden, .. } = spec.options;
         let mut weights =
-            |shape: &[usize]| Weights::random(stream, rng, format, shape, Placement::Padded);
+            |shape: &[usize]| Weights::random(stream, rng, recipe, shape, Placement::Padded);
         let routed = weights(&[experts, spec.intermediate, hidden])?;
         let shared = spec.is_rich.then(|| weights(&[128, hidden])).transpose()?;
         Ok(Self { spec, routed, shared, seed: rng.u64(..) })
@@ -247,7 +257,7 @@ fn on_ranks(
     let (devices, main_loop) =
         (vec![stream.device().clone(); model.spec.ranks], Machine::of(stream).main_loop);
     on_devices(&devices, deadlines, |group, stream| {
-        stream.use_main_loop(main_loop);
+        stream.force(main_loop.name());
         // The stages then add in the order of the fused kernel, whose tiles are never split.
         stream.set_batch_invariant(true);
         body(&Rank::new(model, group, stream)?)

@@ -7,7 +7,7 @@ use crate::{
     check::{
         Outcome, ensure,
         host::Host,
-        mlp::{Format, Weights},
+        mlp::{Recipe, Weights},
         placed::{Placed, Placement},
         ranks::{self, on_nodes},
         reference::compare_layer_row,
@@ -15,7 +15,7 @@ use crate::{
     ep::{Exchange, Options},
     group::Topology,
     moe::{self, Layer, Router, Routing, Scoring},
-    ops::Scaling,
+    ops::Format,
 };
 
 const EXPERTS: usize = 8;
@@ -32,9 +32,10 @@ pub(super) fn run(
     dtype: DType,
 ) -> Outcome {
     let (device, all) = (stream.device(), COUNTS.iter().sum::<usize>());
-    let format = Format::plain(dtype, if dtype.is_fp8() { Scaling::Block } else { Scaling::None });
+    let recipe =
+        Recipe::plain(dtype, if dtype.is_fp8() { Format::BLOCK } else { Format::UNSCALED });
     let mut weights =
-        |shape: &[usize]| Weights::random(stream, rng, format, shape, Placement::Dense);
+        |shape: &[usize]| Weights::random(stream, rng, recipe, shape, Placement::Dense);
     let (routed, shared) = (weights(&[EXPERTS, INTERMEDIATE, HIDDEN])?, weights(&[128, HIDDEN])?);
     let mut normal = |rows, deviation| {
         Placed::new(

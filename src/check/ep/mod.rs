@@ -15,7 +15,7 @@ use self::{
 };
 use super::{
     Case, Failure, Machine, Outcome, ensure,
-    nodes::describe,
+    ranks::describe,
     ranks::{self, on_nodes},
 };
 use crate::{

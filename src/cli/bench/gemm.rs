@@ -13,10 +13,11 @@ use crate::{
         progress,
     },
     error::require,
+    mxfp4,
     ops::{
-        Scaling,
+        Format, Scaling,
         gemm::{
-            activation::Curve,
+            epilogue::Epilogue,
             shape::{Grouping, Shape},
         },
     },
@@ -72,16 +73,16 @@ impl Arguments {
             shape.biased = self.biased;
             if self.mxfp4 {
                 require!(self.dtype != DType::Fp16, "--mxfp4", "needs --dtype bf16 or fp8");
-                *shape = Shape { b_scaling: Scaling::Mxfp4, ..*shape }.settled();
+                *shape = Shape { format: mxfp4::FORMAT, ..*shape }.settled();
                 require!(shape.has_instruction(), "--mxfp4", "needs --dtype bf16 on this device");
             }
             if self.per_tensor {
                 require!(self.dtype.is_fp8(), "--per-tensor", "needs --dtype fp8");
                 shape.a_scaling = Scaling::Row;
-                shape.b_scaling = if self.mxfp4 { Scaling::Mxfp4 } else { Scaling::Tensor };
+                shape.format = if self.mxfp4 { mxfp4::FORMAT } else { Format::TENSOR };
             }
             if self.gated {
-                (shape.gate, shape.out) = (Some(Curve::Silu), shape.dtype);
+                (shape.epilogue, shape.out) = (Epilogue::of("silu", true), shape.dtype);
                 let scaling = if self.per_tensor { Scaling::Tensor } else { Scaling::Block };
                 shape.out_scaling = if self.dtype.is_fp8() { scaling } else { Scaling::None };
             }

@@ -99,7 +99,7 @@ impl Arguments {
     fn types(&self, machine: Machine) -> [Type; 2] {
         let usual = if self.quantized { Type::Mx4 } else { self.x_dtype.unwrap_or(Type::Fp8) };
         let weights = self.w_dtype.unwrap_or(usual);
-        let for_mx4 = if machine.has_scaled_products() { Type::Fp8 } else { Type::Bf16 };
+        let for_mx4 = if machine.has_scaled_mma() { Type::Fp8 } else { Type::Bf16 };
         [self.x_dtype.unwrap_or(if weights == Type::Mx4 { for_mx4 } else { weights }), weights]
     }
 
@@ -117,7 +117,7 @@ impl Arguments {
             "must be a multiple of 16 x --tp, not {dim2}"
         );
         let dtype = match self.types(machine) {
-            [Type::Fp8, Type::Mx4] if !machine.has_scaled_products() => {
+            [Type::Fp8, Type::Mx4] if !machine.has_scaled_mma() => {
                 return Err(Error::argument("--x-dtype", "must be bf16 for mx4 on this device"));
             }
             [Type::Fp8, Type::Fp8 | Type::Mx4] => machine.target.fp8(),

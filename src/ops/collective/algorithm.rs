@@ -5,7 +5,6 @@ use std::{fmt, str::FromStr};
 use crate::{
     DType, Error, Result,
     error::one_of,
-    group::Topology,
     jit::Variant,
     template::{Template, builtin},
 };
@@ -148,29 +147,4 @@ impl FromStr for Accumulation {
 
 pub(super) fn plain_variant(template: &'static Template, ranks: usize) -> Variant {
     Variant::new(template, vec![("RANKS", ranks.into())])
-}
-
-/// Every kernel that the collectives of so many ranks can launch.
-pub(crate) fn variants(
-    topology: Topology,
-    dtypes: &[DType],
-    accumulation: Accumulation,
-    with_multicast: bool,
-) -> Vec<Variant> {
-    let ranks = topology.node_size;
-    if !topology.is_one_node() {
-        return super::nodes::variants(ranks, dtypes, accumulation);
-    }
-    let sums = dtypes.iter().flat_map(|&dtype| {
-        Algorithm::ALL
-            .into_iter()
-            .filter(move |it| it.can_sum(dtype, accumulation))
-            .filter(move |it| with_multicast || !it.needs_multicast())
-            .map(move |it| it.variant(ranks, dtype, accumulation))
-    });
-    [&*builtin::BARRIER, &*builtin::ALL_GATHER]
-        .map(|template| plain_variant(template, ranks))
-        .into_iter()
-        .chain(sums)
-        .collect()
 }

@@ -14,6 +14,7 @@
 //! ```
 
 pub(crate) mod algorithm;
+mod listing;
 mod nodes;
 mod options;
 pub(crate) mod plan;
@@ -25,6 +26,7 @@ pub(crate) mod tuned;
 
 use std::{fmt, sync::Arc};
 
+pub(crate) use self::listing::variants;
 pub use self::{
     algorithm::{Accumulation, Algorithm},
     options::Options,
@@ -80,8 +82,7 @@ impl Collectives {
         group.agree(step, &options.terms(&settled))?;
         let Options { dtypes, accumulation, .. } = options;
         let topology = group.topology();
-        let variants =
-            algorithm::variants(topology, dtypes, *accumulation, settled.wants_multicast);
+        let variants = variants(topology, dtypes, *accumulation, settled.wants_multicast);
         let device = group.device();
         group
             .together("loading kernels", device.kernels().get(device.backend(), variants.iter()))?;
@@ -289,7 +290,7 @@ impl Collectives {
     fn run(&self, stream: &Stream, plan: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
         self.group.check()?;
         self.group.check_stream(stream)?;
-        self.group.unless_interrupted(Work::run_without_products(stream, plan))
+        self.group.unless_interrupted(Work::run_once(stream, plan))
     }
 
     fn summed(&self, dtype: DType) -> Result<DType> {

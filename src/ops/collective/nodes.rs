@@ -18,7 +18,7 @@ use crate::{
         crossing::{Post, Sent},
         signal::{SIGNAL_BYTES, Seat},
     },
-    runtime::Step,
+    runtime::{Named, Step, arguments},
     template::{Value, builtin},
 };
 
@@ -61,6 +61,13 @@ struct Slices {
     total: usize,
     /// For each rank of the node.
     parts: usize,
+}
+
+impl Slices {
+    /// A row for each slice of `tensor`.
+    fn of(self, tensor: Buffer, node_size: usize) -> Argument {
+        tensor.rows(self.start, self.bytes, self.parts * node_size, self.pitch)
+    }
 }
 
 /// The scratch holds the signals, the boxes, and then a box's room for each rank as staging.
@@ -165,13 +172,17 @@ impl Planner {
         const THREADS: usize = 256;
         let post = &self.post;
         let [of_node, of_all] = sum_variants(post.seat.ranks, dtype, self.within.accumulation);
-        let own = [Argument::Symmetric(self.staging()), post.own(post.outboxes())];
-        self.launch(work, of_node, post.seat, terms, (input, slices), &own)?;
+        let own = arguments![
+            input: slices.of(input, post.seat.ranks),
+            staging: self.staging(),
+            outbox: post.own(post.outboxes()),
+        ];
+        self.launch(work, of_node, post.seat, terms, slices, &own)?;
         let pieces = slices.bytes.div_ceil(PIECE);
         let sent = if slices.parts > 1 { Sent::OneEach } else { Sent::FirstToAll };
         post.cross(work, terms, pieces * PIECE * Self::widening(dtype), sent);
-        let arguments =
-            vec![post.own(post.inboxes()), post.topology.nodes.into(), out, slices.bytes.into()];
+        let (inbox, nodes) = (post.own(post.inboxes()), post.topology.nodes);
+        let arguments = arguments![inbox, nodes, out, bytes: slices.bytes];
         work.launch_over(of_all, pieces.div_ceil(THREADS), THREADS, arguments);
         Ok(())
     }
@@ -181,17 +192,11 @@ impl Planner {
         work: &mut Work,
         terms: &[u64],
         held: RawSymmetric,
-        out: (Buffer, Slices),
+        (out, slices): (Buffer, Slices),
     ) -> Result<()> {
         let seat = self.post.patient_seat();
-        self.launch(
-            work,
-            spread_variant(seat.ranks),
-            seat,
-            terms,
-            out,
-            &[Argument::Symmetric(held)],
-        )
+        let own = arguments![out: slices.of(out, seat.ranks), held];
+        self.launch(work, spread_variant(seat.ranks), seat, terms, slices, &own)
     }
 
     fn launch(
@@ -200,14 +205,13 @@ impl Planner {
         variant: Variant,
         seat: Seat,
         terms: &[u64],
-        (tensor, Slices { start, pitch, bytes, total, parts }): (Buffer, Slices),
-        own: &[Argument],
+        Slices { bytes, total, parts, .. }: Slices,
+        own: &[Named],
     ) -> Result<()> {
         let grid = self.within.grid(Geometry::default(), parts * bytes.div_ceil(PIECE))?;
-        let mut arguments = seat.arguments(terms.iter().copied());
-        let whole = tensor.rows(start, bytes, parts * seat.ranks, pitch);
-        arguments.extend([whole, bytes.into(), total.into(), parts.into()].iter().chain(own));
-        work.launch(Cow::Owned(variant), grid, arguments);
+        let (common, sizes) =
+            (seat.arguments(terms.iter().copied()), arguments![bytes, total, parts]);
+        work.launch(Cow::Owned(variant), grid, [&common[..], own, &sizes].concat());
         Ok(())
     }
 }

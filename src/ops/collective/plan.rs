@@ -13,6 +13,7 @@ use crate::{
         Work,
         signal::{MAX_THREADS, SIGNAL_BYTES, Seat},
     },
+    runtime::{Named, arguments},
     template::builtin,
 };
 
@@ -143,12 +144,11 @@ impl Planner {
         variant: &Variant,
         grid: Grid,
         terms: &[u64],
-        own: [Argument; N],
+        own: [Named; N],
     ) {
         let shape = [grid.blocks as u64, grid.threads as u64];
-        let mut arguments = self.seat.arguments(terms.iter().copied().chain(shape));
-        arguments.extend(own);
-        work.launch(Cow::Owned(variant.clone()), grid, arguments);
+        let common = self.seat.arguments(terms.iter().copied().chain(shape));
+        work.launch(Cow::Owned(variant.clone()), grid, common.into_iter().chain(own));
     }
 
     pub fn barrier(&self, work: &mut Work, terms: &[u64]) {
@@ -191,12 +191,13 @@ impl Planner {
                 let slice = bytes.div_ceil(ranks).next_multiple_of(PIECE);
                 let (grid, chunk) = self.rounds(geometry, slice, 2 * ranks)?;
                 let (from, to) = (input.rows(start, slice, ranks, slice), out.part(start, bytes));
-                let staging = Argument::Symmetric(self.staging());
-                let own = [from, to, bytes.into(), true.into(), staging, chunk.into()];
+                let staging = self.staging();
+                let own = arguments![input: from, out: to, bytes, gathers: true, staging, chunk];
                 self.launch(work, &variant, grid, &terms, own);
             } else {
                 let grid = self.grid(geometry, bytes.div_ceil(PAYLOAD))?;
-                let own = [input.part(start, bytes), out.part(start, bytes), bytes.into()];
+                let [input, out] = [input, out].map(|it| it.part(start, bytes));
+                let own = arguments![input, out, bytes];
                 self.launch(work, &variant, grid, &terms, own);
             }
         }
@@ -227,7 +228,8 @@ impl Planner {
                 };
                 (view, Argument::Symmetric(RawSymmetric { span, ..raw }))
             });
-            self.launch(work, variant, grid, &terms, [input, out, bytes.into(), terms_at, sums_at]);
+            let own = arguments![input, out, bytes, terms: terms_at, sums: sums_at];
+            self.launch(work, variant, grid, &terms, own);
         }
         Ok(())
     }
@@ -254,8 +256,8 @@ impl Planner {
         for (start, bytes) in parts(out.bytes, MAX_LAUNCH_BYTES) {
             let (grid, chunk) = self.rounds(Geometry::default(), bytes, 2 * ranks)?;
             let (from, to) = (input.rows(start, bytes, ranks, out.bytes), out.part(start, bytes));
-            let staging = Argument::Symmetric(self.staging());
-            let own = [from, to, bytes.into(), false.into(), staging, chunk.into()];
+            let staging = self.staging();
+            let own = arguments![input: from, out: to, bytes, gathers: false, staging, chunk];
             self.launch(work, &variant, grid, &[dtype as u64, out.bytes as u64], own);
         }
         Ok(())
@@ -282,8 +284,7 @@ impl Planner {
                 None => (out.rows(start, bytes, ranks, input.bytes), self.staging()),
             };
             let (grid, chunk) = self.rounds(geometry, bytes, 2)?;
-            let gathered = Argument::Symmetric(gathered);
-            let own = [input.part(start, bytes), to, bytes.into(), gathered, chunk.into()];
+            let own = arguments![input: input.part(start, bytes), out: to, bytes, gathered, chunk];
             self.launch(work, &variant, grid, &terms, own);
         }
         Ok(())

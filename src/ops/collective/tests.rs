@@ -4,10 +4,11 @@ use proptest::prelude::*;
 
 use super::{
     Accumulation, Algorithm, Collectives, Options,
-    algorithm::{SUMMED_TYPES, variants},
+    algorithm::SUMMED_TYPES,
     nodes,
     plan::{Buffer, Geometry, MIN_SCRATCH_BYTES, Planner},
     table::{Hardware, Table},
+    variants,
 };
 use crate::{
     DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
@@ -86,16 +87,16 @@ proptest! {
         let staging = scratch_bytes - SIGNAL_BYTES - seat.flagged_bytes;
         for step in &work.steps {
             let Step::Launch(launch) = step else { unreachable!() };
-            let number = |index: usize| match launch.arguments[index] { Argument::Int32(it) => it as usize, _ => unreachable!() };
+            let number = |name: &str| match launch.get(name) { Argument::Int32(it) => it as usize, _ => unreachable!() };
             prop_assert!(listed.contains(&launch.variant));
             prop_assert!(launch.grid.blocks <= seat.resident_blocks(launch.grid.threads));
-            prop_assert!(number(9) > 0 && covered % 16 == 0);
-            covered += number(9);
-            let packets = number(9).div_ceil(8);
+            prop_assert!(number("bytes") > 0 && covered % 16 == 0);
+            covered += number("bytes");
+            let packets = number("bytes").div_ceil(8);
             match launch.variant.template.name() {
                 "allpair" => prop_assert!(2 * 16 * ranks * packets.next_multiple_of(32) <= seat.flagged_bytes),
                 "packet" => prop_assert!(2 * 16 * 2 * packets.next_multiple_of(32 * ranks) <= seat.flagged_bytes),
-                "fullmesh" => prop_assert!((1..=staging).contains(&(launch.grid.blocks * 2 * ranks * number(12) * 16))),
+                "fullmesh" => prop_assert!((1..=staging).contains(&(launch.grid.blocks * 2 * ranks * number("chunk") * 16))),
                 _ => {}
             }
             for argument in &launch.arguments {
@@ -136,15 +137,15 @@ proptest! {
         let (listed, mut covered) = (variants(topology, &[dtype], Accumulation::Fp32, false), 0);
         for step in &work.steps {
             let Step::Launch(launch) = step else { continue };
-            let number = |index: usize| match launch.arguments[index] { Argument::Int32(it) => it as usize, _ => unreachable!() };
+            let number = |name: &str| match launch.get(name) { Argument::Int32(it) => it as usize, _ => unreachable!() };
             prop_assert!(listed.contains(&launch.variant));
             let name = launch.variant.template.name();
             if name == if op == 1 { "nodes_spread" } else { "nodes_reduce" } {
-                let [slice, total, parts] = [8, 9, 10].map(number);
+                let [slice, total, parts] = ["bytes", "total", "parts"].map(number);
                 prop_assert!(launch.grid.blocks <= seat.resident_blocks(launch.grid.threads));
                 prop_assert!(covered % 16 == 0 && total <= parts * node_size * slice);
                 covered += if op == 0 { total } else { slice };
-                let Argument::Symmetric(RawSymmetric { copies: [at, ..], span, .. }) = launch.arguments[11] else { unreachable!() };
+                let Argument::Symmetric(RawSymmetric { copies: [at, ..], span, .. }) = launch.get(if op == 1 { "held" } else { "staging" }) else { unreachable!() };
                 prop_assert!(op == 1 || (parts * node_size * slice.next_multiple_of(16)) as u64 <= span);
                 prop_assert!(at + span <= (1 << 50) + scratch_bytes as u64);
             }

@@ -12,6 +12,7 @@ use crate::{
     error::require,
     group::Region,
     jit::Variant,
+    runtime::{Named, arguments},
     template::builtin,
 };
 
@@ -148,38 +149,32 @@ impl Table {
         let values = values.into();
         let idle = self.side.iter().try_for_each(|side| side.synchronize());
         self.group.together("writing a table", idle.and(stream.synchronize()))?;
-        let copied =
-            self.group.check_stream(stream).and(Work::run_without_products(stream, |work| {
-                let (rows, columns) = (values.extents()[1], self.shape[1]);
-                let values = work.check_flat("values", values)?.of_type(&[self.dtype])?;
-                values
-                    .of_shape(&["rows", "columns"], &[rows, columns])?
-                    .starting_at_multiple_of(self.piece_bytes())?;
-                require!(
-                    first.saturating_add(rows) <= self.shape[0],
-                    "values",
-                    "must fit in the {} rows of a shard, not be {rows} from {first} on",
-                    self.shape[0]
-                );
-                let (step, own) =
-                    (self.most_rows(), self.region.raw.copies[self.group.local_rank()]);
-                for start in (0..rows).step_by(step) {
-                    let part = values.slice(0, start..rows.min(start + step))?;
-                    let mut source =
-                        RawSymmetric { span: part.span() as u64, ..RawSymmetric::default() };
-                    source.copies[0] = part.address;
-                    let mut target = part;
-                    target.address = own + ((first + start) * self.row_bytes()) as u64;
-                    let copy = self.arguments(
-                        source,
-                        [part.shape()[0]; 2],
-                        None,
-                        Fetch::new(part, target),
-                    );
-                    self.launch(work, part.span(), copy);
-                }
-                Ok(())
-            }));
+        let copied = self.group.check_stream(stream).and(Work::run_once(stream, |work| {
+            let (rows, columns) = (values.extents()[1], self.shape[1]);
+            let values = work.check_flat("values", values)?.of_type(&[self.dtype])?;
+            values
+                .of_shape(&["rows", "columns"], &[rows, columns])?
+                .starting_at_multiple_of(self.piece_bytes())?;
+            require!(
+                first.saturating_add(rows) <= self.shape[0],
+                "values",
+                "must fit in the {} rows of a shard, not be {rows} from {first} on",
+                self.shape[0]
+            );
+            let (step, own) = (self.most_rows(), self.region.raw.copies[self.group.local_rank()]);
+            for start in (0..rows).step_by(step) {
+                let part = values.slice(0, start..rows.min(start + step))?;
+                let mut source =
+                    RawSymmetric { span: part.span() as u64, ..RawSymmetric::default() };
+                source.copies[0] = part.address;
+                let mut target = part;
+                target.address = own + ((first + start) * self.row_bytes()) as u64;
+                let copy =
+                    self.arguments(source, [part.shape()[0]; 2], None, Fetch::new(part, target));
+                self.launch(work, part.span(), copy);
+            }
+            Ok(())
+        }));
         self.group.together("writing a table", copied.and(stream.synchronize()))
     }
 
@@ -190,7 +185,7 @@ impl Table {
             return self.issue(stream, fetch)?.wait(stream);
         }
         self.group.check_stream(stream)?;
-        let result = Work::run_without_products(stream, |work| self.plan(work, fetch));
+        let result = Work::run_once(stream, |work| self.plan(work, fetch));
         if self.relay.is_some() { self.group.unless_interrupted(result) } else { result }
     }
 
@@ -200,7 +195,7 @@ impl Table {
         self.group.check_stream(stream)?;
         match &self.side {
             None => self.fetch(stream, fetch)?,
-            Some(side) => Work::run_without_products(side, |work| {
+            Some(side) => Work::run_once(side, |work| {
                 work.sms = stream.sms();
                 self.plan(work, fetch).and_then(|()| side.follow(stream))
             })?,
@@ -264,7 +259,7 @@ impl Table {
         Ok(())
     }
 
-    fn launch(&self, work: &mut Work, bytes: usize, arguments: Vec<Argument>) {
+    fn launch(&self, work: &mut Work, bytes: usize, arguments: [Named; 12]) {
         let blocks = bytes.div_ceil(self.piece_bytes() * PIECES_OF_BLOCK);
         work.launch_over(variant(self.row_bytes()), blocks, THREADS, arguments);
     }
@@ -276,22 +271,22 @@ impl Table {
         [shard_rows, all_rows]: [usize; 2],
         indices: Option<TensorView<'_>>,
         fetch: Fetch<'_>,
-    ) -> Vec<Argument> {
+    ) -> [Named; 12] {
         let count = fetch.out.span() / self.row_bytes();
         let [scales, out_scales] = fetch.scales.map_or([None; 2], |both| both.map(Some));
-        vec![
-            Argument::Symmetric(RawSymmetric { pitch: self.row_bytes() as u64, ..table }),
-            shard_rows.into(),
-            all_rows.into(),
-            indices.map_or(None.into(), |it| Argument::units_of(it, 4)),
-            indices.is_some_and(|it| it.dtype() == DType::Int64).into(),
-            fetch.invalid.into(),
-            fetch.out.into(),
-            count.into(),
-            fetch.indices.extents()[2].into(),
-            scales.into(),
-            out_scales.into(),
-            scales.map_or(0, |it| it.extents()[2]).into(),
+        arguments![
+            table: RawSymmetric { pitch: self.row_bytes() as u64, ..table },
+            shard_rows,
+            all_rows,
+            indices: indices.map_or(None.into(), |it| Argument::units_of(it, 4)),
+            indices_are_wide: indices.is_some_and(|it| it.dtype() == DType::Int64),
+            invalid: fetch.invalid,
+            out: fetch.out,
+            count,
+            per_token: fetch.indices.extents()[2],
+            scales,
+            out_scales,
+            scale_words: scales.map_or(0, |it| it.extents()[2]),
         ]
     }
 }

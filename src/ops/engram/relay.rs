@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::PIECES_OF_BLOCK;
 use crate::{
     Group, Result, Stream,
-    device::Argument,
     group::Region,
     jit::Variant,
     ops::{
@@ -14,13 +13,12 @@ use crate::{
         crossing::{self, Post, Sent},
         signal::{Seat, signal_bytes},
     },
+    runtime::{Named, arguments},
     template::builtin,
 };
 
 /// Of all a rank's boxes. A fetch that they cannot hold goes in parts.
 pub(super) const BOX_BYTES: usize = 64 << 20;
-/// Where `count` is among the arguments.
-const COUNT_AT: usize = 7;
 
 /// As in relay.cu.
 #[derive(Clone, Copy)]
@@ -53,7 +51,7 @@ impl Relay {
     }
 
     /// `fetch` is what the kernel of one node would be given for the call's `entries`.
-    pub fn plan(&self, work: &mut Work, entries: usize, piece_bytes: usize, fetch: &[Argument]) {
+    pub fn plan(&self, work: &mut Work, entries: usize, piece_bytes: usize, fetch: &[Named]) {
         let (post, nodes) = (&self.post, self.post.topology.nodes);
         let (most, terms) = (post.room() / self.row_bytes, [self.row_bytes as u64, entries as u64]);
         if entries == 0 {
@@ -63,10 +61,11 @@ impl Relay {
         for first in (0..entries).step_by(most) {
             let count = most.min(entries - first);
             let launch = |work: &mut Work, step: Step, pieces: usize| {
-                let mut arguments = fetch.to_vec();
-                arguments[COUNT_AT] = count.into();
-                arguments.extend([step as usize, first, post.node, nodes].map(Argument::from));
-                arguments.extend([post.inboxes(), post.outboxes()].map(|it| post.own(it)));
+                let [inbox, outbox] = [post.inboxes(), post.outboxes()].map(|it| post.own(it));
+                let (step, node) = (step as usize, post.node);
+                let own = arguments![count, step, first, node, nodes, inbox, outbox];
+                let arguments =
+                    fetch.iter().copied().filter(|(name, _)| *name != "count").chain(own);
                 let ([variant, _], blocks) =
                     (variants(self.row_bytes), pieces.div_ceil(PIECES_OF_BLOCK));
                 work.launch_over(variant, blocks, super::THREADS, arguments);

@@ -9,6 +9,7 @@ use crate::{
     device::Argument,
     error::require,
     ops::{Work, operand::Scaling, rules::Checked},
+    runtime::arguments,
 };
 
 /// The arguments of a combine: `out[t] = Σ weights[t, j] × (the row of slot j) + shared[t]`, summed
@@ -103,16 +104,17 @@ impl<'a> Combine<'a> {
         check_apart(&[vec![out], planner.check_watch(work, self.watch)?].concat(), &inputs)?;
 
         let capacity = rows.extents()[1];
-        let held = [
-            planner.runs(),
-            Argument::Symmetric(planner.area),
-            options.area_rows(planner.ranks()).into(),
-            (!is_in_area).then_some(rows.view).into(),
-            if rows.shape().len() == 3 { capacity } else { 0 }.into(),
-            capacity.into(),
-            runs.view.into(),
+        let held = arguments![
+            mail_runs: planner.runs(),
+            area: planner.area,
+            area_rows: options.area_rows(planner.ranks()),
+            rows: (!is_in_area).then_some(rows.view),
+            expert_pitch: if rows.shape().len() == 3 { capacity } else { 0 },
+            capacity,
+            runs: runs.view,
         ];
-        let results = [self.shared.into(), Argument::units_of(out.view, 1), scale.into()];
+        let out = Argument::units_of(out.view, 1);
+        let results = arguments![shared: self.shared, out, out_scale: scale];
         let watch = Watch { agreed: self.handle.stamp, ..self.watch };
         if let Some(call) = Call::new(planner, watch)? {
             let slots = Slots { places: places.view, weights: self.weights };
@@ -121,8 +123,8 @@ impl<'a> Combine<'a> {
         }
         let [wide, narrow] =
             [DType::Fp32, options.dtype].map(|dtype| self.weights.filter(|it| it.dtype() == dtype));
-        let slots = [places.view.into(), wide.into(), narrow.into()];
-        let arguments = [tokens.into()].into_iter().chain(held).chain(slots).chain(results);
+        let slots = arguments![places: places.view, weights: wide, narrow_weights: narrow];
+        let arguments = arguments![tokens].into_iter().chain(held).chain(slots).chain(results);
         planner.launch(work, 1, &[], watch, arguments);
         Ok(())
     }

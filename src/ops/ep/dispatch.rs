@@ -13,6 +13,7 @@ use crate::{
         operand::Scaling,
         rules::{IDS, Name},
     },
+    runtime::arguments,
 };
 
 /// As in send.cuh.
@@ -148,7 +149,7 @@ impl<'a> Dispatch<'a> {
             .of_type(&[options.dtype, fp8])?
             .of_shape(&["tokens", "hidden"], &[tokens, options.hidden])?
             .with_aligned_rows()?;
-        let x_scales = self.x.input_scales(work, "x", 1)?;
+        let x_scales = self.x.input_scales(work, "x")?;
         x_scales.given.map(|scales| scales.of_type(&[DType::Fp32])).transpose()?;
         let ids = work
             .check("ids", self.ids)?
@@ -234,40 +235,41 @@ impl<'a> Dispatch<'a> {
         // Rows that travel without scales are read by the receiver's.
         let single_scale = self.out.scales.filter(|_| packed.is_none() && written.is_none());
         let watch = Watch { agreed: single_scale, ..self.watch };
-        let sent = [
-            Argument::units_of(x.view, 1),
-            read,
-            (cast as usize).into(),
-            (options.hidden * out.dtype().size() / 16).into(),
-            Argument::units_of(ids.view, 4),
-            (ids.dtype() == DType::Int64).into(),
-            self.expert_map.into(),
-            self.expert_map.map_or(options.experts, |map| map.extents()[2]).into(),
-            self.invalid_ids.into(),
-            places.into(),
-            self.drawn.into(),
+        let sent = arguments![
+            x: Argument::units_of(x.view, 1),
+            x_scales: read,
+            cast: cast as usize,
+            pieces: options.hidden * out.dtype().size() / 16,
+            ids: Argument::units_of(ids.view, 4),
+            ids_are_wide: ids.dtype() == DType::Int64,
+            expert_map: self.expert_map,
+            known_ids: self.expert_map.map_or(options.experts, |map| map.extents()[2]),
+            invalid_ids: self.invalid_ids,
+            places,
+            drawn: self.drawn,
         ];
-        let results = [
-            Argument::units_of(out.view, 1),
-            written.into(),
-            packed.into(),
-            self.sources.into(),
-            self.counts.into(),
-            runs.into(),
-            self.received.into(),
-            self.slot_counts.into(),
-            self.homes.into(),
-            has_gaps.into(),
-            lead[lead.len() - 1].into(),
-            self.handle.stamp.into(),
+        let results = arguments![
+            out: Argument::units_of(out.view, 1),
+            out_scales: written,
+            packed_scales: packed,
+            sources: self.sources,
+            counts: self.counts,
+            runs,
+            received: self.received,
+            slot_counts: self.slot_counts,
+            homes: self.homes,
+            has_gaps,
+            capacity: lead[lead.len() - 1],
+            stamp: self.handle.stamp,
         ];
         if let Some(call) = Call::new(planner, watch)? {
             let slots = Slots { places, weights: self.weights };
             call.dispatch(work, &terms, (slots, out.dtype()), [&sent, &results]);
             return Ok(());
         }
-        let [_, lengths, mail_places, messages] = planner.mail();
-        let mail = [tokens.into(), options.max_tokens.into(), lengths, mail_places, messages];
+        let ([_, mail_lengths, mail_places, mail_messages], max_tokens) =
+            (planner.mail(), options.max_tokens);
+        let mail = arguments![tokens, max_tokens, mail_lengths, mail_places, mail_messages];
         planner.launch(work, 0, &terms, watch, mail.into_iter().chain(sent).chain(results));
         Ok(())
     }
@@ -287,7 +289,9 @@ pub(super) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> 
     };
     let declared =
         EP_DISPATCH.header.arguments.iter().skip_while(|(name, _)| *name != "max_tokens");
-    let arguments = [Argument::Int32(1)].into_iter().chain(declared.map(|(_, kind)| blank(kind)));
+    let arguments = arguments![tokens: 1]
+        .into_iter()
+        .chain(declared.map(|(name, kind)| (name.as_str(), blank(kind))));
     planner.launch(work, 0, &[], Watch::default(), arguments);
     Ok(())
 }

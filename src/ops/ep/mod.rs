@@ -6,6 +6,7 @@
 
 mod combine;
 mod dispatch;
+mod layout;
 mod nodes;
 mod options;
 pub(crate) mod plan;
@@ -23,8 +24,9 @@ use std::{
 
 pub use self::{combine::Combine, dispatch::Dispatch, options::Options, plan::Handle};
 use self::{
-    nodes::{Across, Parcels, SENDING_STEPS},
-    plan::{HALVES_AT, Planner, RECEIVE, SEND},
+    layout::Parcels,
+    nodes::SENDING_STEPS,
+    plan::{Across, Planner, RECEIVE, SEND},
 };
 use super::{Work, crossing::Post, signal::Seat};
 use crate::{
@@ -144,7 +146,7 @@ impl Exchange {
     }
 
     fn run(&self, stream: &Stream, plan: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
-        self.group().unless_interrupted(Work::run_without_products(stream, plan))
+        self.group().unless_interrupted(Work::run_once(stream, plan))
     }
 
     fn send<'a>(
@@ -158,9 +160,9 @@ impl Exchange {
             if self.planner().across.is_some() {
                 rest = work.steps.split_off(SENDING_STEPS);
             } else if let Some(Step::Launch(launch)) = work.steps.last_mut() {
-                launch.arguments[HALVES_AT] = Argument::Int32(RECEIVE);
+                launch.set("halves", Argument::Int32(RECEIVE));
                 rest.push(Step::Launch(Launch::clone(launch)));
-                launch.arguments[HALVES_AT] = Argument::Int32(SEND);
+                launch.set("halves", Argument::Int32(SEND));
             }
             Ok(())
         })?;
@@ -198,9 +200,7 @@ impl Exchange {
         if tokens <= most {
             return Ok(());
         }
-        Work::run_without_products(stream, |work| {
-            dispatch::plan_refusal(work, self.planner(), is_fp8)
-        })?;
+        Work::run_once(stream, |work| dispatch::plan_refusal(work, self.planner(), is_fp8))?;
         Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but max_tokens is {most}")))
     }
 }

@@ -9,19 +9,18 @@ use std::borrow::Cow;
 
 use super::{
     Options,
-    options::{GRANULE, MAX_BLOCKS, SIGNAL_BYTES},
-    plan::{Planner, RECEIVE, SEND, Watch},
+    layout::{MAX_BLOCKS, Parcels},
+    plan::{Across, Planner, RECEIVE, SEND, Watch},
 };
 use crate::{
     DType, Result, TensorView,
-    device::{Argument, Grid, RawSymmetric, RawView},
-    group::Topology,
-    jit::Variant,
+    device::{Argument, Grid, RawView},
     ops::{
         Work,
-        crossing::{self, Post, Sent},
+        crossing::{Post, Sent},
         signal::MAX_THREADS,
     },
+    runtime::{Named, arguments},
     template::{Template, builtin},
 };
 
@@ -29,74 +28,6 @@ use crate::{
 pub(super) const SENDING_STEPS: usize = 2;
 /// As in pack.cu and sum.cu.
 const THREADS: usize = 256;
-
-/// The sizes that follow from an exchange's options.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Parcels {
-    pub options: Options,
-    pub topology: Topology,
-}
-
-impl Parcels {
-    /// The tokens of one.
-    pub fn capacity(self) -> usize {
-        self.options.max_tokens.min(self.options.node_capacity.unwrap_or(usize::MAX))
-    }
-
-    /// With messages of so many bytes, which for a request is zero.
-    pub fn bytes(self, message_bytes: usize) -> usize {
-        let Options { experts, top_k, .. } = self.options;
-        let head = 4 * (1 + experts + self.capacity() * (1 + 2 * top_k));
-        head.next_multiple_of(128) + self.capacity() * message_bytes
-    }
-
-    pub fn room(self) -> usize {
-        self.bytes(self.options.message_bytes(false)).next_multiple_of(128)
-    }
-
-    /// The signals, and the runs that mates tell each other.
-    pub fn scratch_bytes(self) -> usize {
-        let ranks = self.topology.ranks();
-        (SIGNAL_BYTES + 8 * ranks * self.options.local_experts(ranks)).next_multiple_of(GRANULE)
-    }
-
-    /// Where the lengths, the seats, the staged messages and the boxes start, and where they end.
-    pub fn starts(self) -> [usize; 5] {
-        let (Options { experts, max_tokens, .. }, nodes) = (self.options, self.topology.nodes);
-        let staged = max_tokens * self.options.message_bytes(false);
-        let mut end = 0;
-        [0, 4 * experts, 4 * nodes * max_tokens, staged, Post::bytes(nodes, self.room())].map(
-            |bytes| {
-                end += bytes.next_multiple_of(128);
-                end
-            },
-        )
-    }
-
-    pub fn memory_bytes(self) -> usize {
-        self.starts()[4].next_multiple_of(GRANULE)
-    }
-
-    fn variant(self, template: &'static Template) -> Variant {
-        let mut settings = self.options.settings(self.topology.ranks());
-        settings.push(("NODE_SIZE", self.topology.node_size.into()));
-        Variant::new(template, settings)
-    }
-
-    pub fn variants(self) -> Vec<Variant> {
-        use builtin::{EP_GATHER, EP_PACK, EP_STAGE, EP_SUM, EP_UNPACK};
-        let own = [&*EP_STAGE, &*EP_PACK, &*EP_UNPACK, &*EP_GATHER, &*EP_SUM];
-        own.map(|it| self.variant(it)).into_iter().chain([crossing::variant()]).collect()
-    }
-}
-
-/// What a planner has more if there are several nodes.
-#[derive(Clone, Debug)]
-pub(super) struct Across {
-    pub post: Post,
-    /// As [`Parcels::starts`] divides it.
-    pub memory: RawSymmetric,
-}
 
 /// What a call says of its slots.
 #[derive(Clone, Copy)]
@@ -141,7 +72,7 @@ impl<'a> Call<'a> {
         work: &mut Work,
         template: &'static Template,
         grid: Grid,
-        arguments: &[&[Argument]],
+        arguments: &[&[Named]],
     ) {
         work.launch(Cow::Owned(self.parcels.variant(template)), grid, arguments.concat());
     }
@@ -154,30 +85,34 @@ impl<'a> Call<'a> {
         )
     }
 
-    /// `tokens` are the arguments of stage.cu from `x` to `drawn`, and `results` those of
-    /// unpack.cu from `out` on.
+    /// `tokens` are those of send_arguments.toml, and `results` those of receive_arguments.toml.
     pub fn dispatch(
         &self,
         work: &mut Work,
         terms: &[u64],
         (slots, dtype): (Slots<'_>, DType),
-        [tokens, results]: [&[Argument]; 2],
+        [tokens, results]: [&[Named]; 2],
     ) {
         let (post, Options { hidden, max_tokens, .. }) = (&self.post, self.planner.options);
         let ([lengths, _, staged], count) = (self.own, slots.places.extents()[1]);
         let grid = self.free_grid(count, self.planner.grid().threads);
-        self.launch(work, &builtin::EP_STAGE, grid, &[&[count.into()], tokens, &[lengths, staged]]);
+        self.launch(
+            work,
+            &builtin::EP_STAGE,
+            grid,
+            &[&arguments![tokens: count], tokens, &arguments![lengths, messages: staged]],
+        );
 
         let message_bytes = self.planner.options.message_bytes(dtype.is_fp8());
         self.send_parcels(work, terms, slots, message_bytes);
-        let own = [
-            self.waited,
-            post.agreed,
-            post.node.into(),
-            max_tokens.into(),
-            Argument::Symmetric(post.inboxes()),
-            self.parcels.capacity().into(),
-            (hidden * dtype.size() / 16).into(),
+        let own = arguments![
+            waited: self.waited,
+            agreed: post.agreed,
+            node: post.node,
+            max_tokens,
+            inbox: post.inboxes(),
+            parcel_capacity: self.parcels.capacity(),
+            pieces: hidden * dtype.size() / 16,
         ];
         let seat = post.patient_seat().arguments(terms.iter().copied());
         self.launch(work, &builtin::EP_UNPACK, self.planner.grid(), &[&seat, &own, results]);
@@ -192,40 +127,47 @@ impl<'a> Call<'a> {
         let grid = self.free_grid(nodes * wanted, THREADS);
         let [wide, narrow] = [DType::Fp32, self.planner.options.dtype]
             .map(|dtype| slots.weights.filter(|it| it.dtype() == dtype));
-        let own = [
-            count.into(),
-            slots.places.into(),
-            wide.into(),
-            narrow.into(),
-            if message_bytes > 0 { lengths } else { None.into() },
-            staged,
-            message_bytes.into(),
-            post.own(post.outboxes()),
-            self.parcels.capacity().into(),
+        let own = arguments![
+            tokens: count,
+            places: slots.places,
+            weights: wide,
+            narrow_weights: narrow,
+            lengths: if message_bytes > 0 { lengths } else { None.into() },
+            messages: staged,
+            message_bytes,
+            outbox: post.own(post.outboxes()),
+            capacity: self.parcels.capacity(),
             seats,
-            (grid.blocks / nodes).max(1).into(),
+            parts: (grid.blocks / nodes).max(1),
         ];
         self.launch(work, &builtin::EP_PACK, grid, &[&post.seat.arguments([]), &own]);
         post.cross(work, terms, self.parcels.bytes(message_bytes), Sent::OneEach);
     }
 
     /// Without `request`, the last dispatch's parcels have the slots and their weights, which saves
-    /// a trip between the nodes. `rows` are the arguments of gather.cu from `mail_runs` to `runs`,
-    /// and `results` those of sum.cu from `shared` on.
+    /// a trip between the nodes. `rows` are those of rows_arguments.toml, and `results` say
+    /// what sum.cu writes.
     pub fn combine(
         &self,
         work: &mut Work,
         request: Option<Slots<'_>>,
         count: usize,
-        [rows, results]: [&[Argument]; 2],
+        [rows, results]: [&[Named]; 2],
     ) {
         let (post, capacity) = (&self.post, self.parcels.capacity());
         let (inbox, terms) = (post.own(post.inboxes()), [u64::MAX, request.is_some().into()]);
         let gather = |work: &mut Work, halves| {
             let (seat, grid) = (post.patient_seat().arguments(terms), self.planner.grid());
-            let before = [Argument::Int32(halves), self.waited, post.agreed, post.node.into()];
-            let after = [inbox, capacity.into(), post.own(post.outboxes())];
-            self.launch(work, &builtin::EP_GATHER, grid, &[&seat, &before, rows, &after]);
+            let own = arguments![
+                halves: Argument::Int32(halves),
+                waited: self.waited,
+                agreed: post.agreed,
+                node: post.node,
+                inbox,
+                parcel_capacity: capacity,
+                outbox: post.own(post.outboxes()),
+            ];
+            self.launch(work, &builtin::EP_GATHER, grid, &[&seat, &own, rows]);
         };
         if let Some(slots) = request {
             gather(work, SEND);
@@ -235,7 +177,7 @@ impl<'a> Call<'a> {
         let row_bytes = self.planner.options.message_bytes(false);
         post.cross(work, &terms, capacity * row_bytes, Sent::OneEach);
         let grid = self.free_grid((count * row_bytes / 16).div_ceil(THREADS), THREADS);
-        let own = [count.into(), self.own[1], inbox, capacity.into()];
+        let own = arguments![tokens: count, seats: self.own[1], inbox, parcel_capacity: capacity];
         self.launch(work, &builtin::EP_SUM, grid, &[&own, results]);
     }
 

@@ -1,25 +1,14 @@
-//! The sizes of an exchange, and the memory that follows from them.
+//! The sizes of an exchange.
 
-use super::nodes::Parcels;
 use crate::{
     DType, Result,
     device::sharing::MAX_RANKS,
     error::require,
     group::Topology,
     jit::Variant,
-    ops::{
-        SCALE_BLOCK,
-        rules::{HALVES, check_experts, check_slots},
-        signal::signal_bytes,
-    },
+    ops::rules::{HALVES, check_experts, check_slots},
     template::{Value, builtin},
 };
-
-/// A whole number of pages on every device.
-pub(super) const GRANULE: usize = 2 << 20;
-/// As in exchange.cuh.
-pub(super) const MAX_BLOCKS: usize = 320;
-pub(super) const SIGNAL_BYTES: usize = signal_bytes(MAX_BLOCKS);
 
 /// The sizes of an [`Exchange`](super::Exchange). They must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,14 +24,6 @@ pub struct Options {
     pub(crate) node_capacity: Option<usize>,
     pub(crate) sms: Option<usize>,
     pub(crate) fused: Option<bool>,
-}
-
-/// A part of the scratch: where it starts, and the bytes of each of its copies.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Part {
-    pub start: usize,
-    pub bytes: usize,
-    pub copies: usize,
 }
 
 impl Options {
@@ -98,21 +79,6 @@ impl Options {
     /// nothing else. On several nodes the layer always runs in stages.
     pub fn fused(self, is_fused: bool) -> Self {
         Self { fused: Some(is_fused), ..self }
-    }
-
-    /// The device memory that each will take, of so many `ranks` on so many `nodes`.
-    pub fn bytes(&self, ranks: usize, nodes: usize) -> Result<usize> {
-        let topology = Topology::new(ranks, nodes)?;
-        Ok(self.settle(topology)?.region_bytes(topology).iter().sum())
-    }
-
-    /// The scratch, the area, and on several nodes the parcels' memory.
-    pub(super) fn region_bytes(&self, topology: Topology) -> Vec<usize> {
-        let (ranks, parcels) = (topology.ranks(), Parcels { options: *self, topology });
-        match topology.is_one_node() {
-            true => vec![self.scratch_bytes(ranks), self.area_bytes(ranks)],
-            false => vec![parcels.scratch_bytes(), self.area_bytes(ranks), parcels.memory_bytes()],
-        }
     }
 
     /// Checks them, and gives what they come to for such ranks.
@@ -176,12 +142,6 @@ impl Options {
         self.fused == Some(true)
     }
 
-    /// With so few rows for each token, messages would be much of the memory. One rank can leave them
-    /// in its area, as fused.cuh then reads them all before it writes a result.
-    pub(super) fn keeps_messages_in_area(&self, ranks: usize) -> bool {
-        self.is_only_fused() && ranks == 1 && self.top_k <= 2
-    }
-
     pub(crate) fn local_experts(&self, ranks: usize) -> usize {
         self.experts / (ranks / self.tp)
     }
@@ -201,49 +161,6 @@ impl Options {
             return self.home_rows();
         }
         self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
-    }
-
-    fn area_bytes(&self, ranks: usize) -> usize {
-        (self.area_rows(ranks) * self.hidden * self.dtype.size()).next_multiple_of(GRANULE)
-    }
-
-    /// Of a token on its way, as exchange.cuh has it.
-    pub(super) fn message_bytes(&self, is_fp8: bool) -> usize {
-        let plain = self.hidden * self.dtype.size();
-        let fp8 = (self.hidden + 4 * self.hidden.div_ceil(SCALE_BLOCK)).next_multiple_of(128);
-        if is_fp8 { fp8.min(plain) } else { plain }
-    }
-
-    /// Combine's runs, and dispatch's lengths, places and messages, as mail.cuh has them.
-    pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
-        // The fused layer sends only FP8, and its second meeting frees the messages.
-        let message = self.message_bytes(self.is_only_fused());
-        let copies = if self.is_only_fused() { 1 } else { 2 };
-        let sizes = [
-            (8 * ranks * self.local_experts(ranks), 1),
-            (4 * ranks * (self.experts + 1), 2),
-            (4 * ranks * self.max_tokens * self.top_k, 2),
-            (
-                if self.keeps_messages_in_area(ranks) { 0 } else { self.max_tokens * message },
-                copies,
-            ),
-        ];
-        let mut end = SIGNAL_BYTES;
-        sizes.map(|(bytes, copies)| {
-            let part = Part { start: end, bytes: bytes.next_multiple_of(128), copies };
-            end += part.bytes * copies;
-            part
-        })
-    }
-
-    fn scratch_bytes(&self, ranks: usize) -> usize {
-        let [.., last] = self.parts(ranks);
-        (last.start + last.bytes * last.copies).next_multiple_of(GRANULE)
-    }
-
-    /// Shared memory that is enough for the `Room` of dispatch.cuh.
-    pub(crate) fn room_bytes(&self, ranks: usize) -> usize {
-        (4 * (ranks + 1) * (self.local_experts(ranks) + 2)).next_multiple_of(16)
     }
 
     /// Of dispatch and of combine, on one node.

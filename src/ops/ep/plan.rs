@@ -4,8 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use super::{
     Options,
-    nodes::{Across, Parcels},
-    options::{MAX_BLOCKS, Part, SIGNAL_BYTES},
+    layout::{MAX_BLOCKS, Parcels, Part, SIGNAL_BYTES},
 };
 use crate::{
     DType, Result, Target, TensorView,
@@ -19,13 +18,13 @@ use crate::{
         rules::Checked,
         signal::{MAX_THREADS, Seat},
     },
+    runtime::{Named, arguments},
     view::DeviceId,
 };
 
-/// Bits of the kernels' argument `halves`, and its place among their arguments.
+/// Bits of the kernels' argument `halves`.
 pub(super) const SEND: i32 = 1;
 pub(super) const RECEIVE: i32 = 2;
-pub(super) const HALVES_AT: usize = 7;
 
 /// What a dispatch leaves for its combine, in the caller's tensors. It serves any number of
 /// combines, also after other dispatches.
@@ -64,6 +63,14 @@ impl Watch<'_> {
     pub(super) fn agreed(&self) -> Argument {
         self.agreed.into()
     }
+}
+
+/// What a planner has more if there are several nodes.
+#[derive(Clone, Debug)]
+pub(super) struct Across {
+    pub post: Post,
+    /// As [`Parcels::starts`] divides it.
+    pub memory: RawSymmetric,
 }
 
 #[derive(Clone, Debug)]
@@ -218,16 +225,16 @@ impl Planner {
         kernel: usize,
         terms: &[u64],
         watch: Watch<'_>,
-        own: impl IntoIterator<Item = Argument>,
+        own: impl IntoIterator<Item = Named>,
     ) {
-        let mut arguments = self.seat.arguments([kernel as u64].iter().chain(terms).copied());
-        arguments.extend([
-            Argument::Int32(SEND | RECEIVE),
-            watch.masked.into(),
-            watch.waited.into(),
-            watch.agreed(),
-        ]);
-        arguments.extend(own);
+        let common = self.seat.arguments([kernel as u64].iter().chain(terms).copied());
+        let watch = arguments![
+            halves: Argument::Int32(SEND | RECEIVE),
+            masked: watch.masked,
+            waited: watch.waited,
+            agreed: watch.agreed,
+        ];
+        let arguments = common.into_iter().chain(watch).chain(own);
         let variant = self.options.variants(self.ranks())[kernel].clone();
         work.launch(Cow::Owned(variant), self.grid(), arguments);
     }

@@ -2,8 +2,8 @@ use proptest::prelude::*;
 
 use super::{
     Combine, Dispatch, Handle, Options,
-    nodes::Parcels,
-    options::{MAX_BLOCKS, SIGNAL_BYTES},
+    layout::Parcels,
+    layout::{MAX_BLOCKS, SIGNAL_BYTES},
     plan::Planner,
 };
 use crate::{

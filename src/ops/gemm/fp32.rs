@@ -5,7 +5,8 @@ use crate::{
     DType, Result,
     error::require,
     jit::Variant,
-    ops::{SCALE_BLOCK, Work, bias, rules::HALVES},
+    ops::{Work, bias, rules::HALVES},
+    runtime::arguments,
     template::builtin,
 };
 
@@ -17,16 +18,16 @@ const FEW_ROWS: usize = 64;
 pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
     let [a_name, b_name, _, out_name] = gemm.names;
     require!(
-        gemm.up.is_none() && gemm.biases[1].is_none() && gemm.groups.is_none(),
+        gemm.activation.is_none() && gemm.biases[1].is_none() && gemm.groups.is_none(),
         b_name,
-        "may be fp32 only in a dense product without `up`"
+        "may be fp32 only in a dense GEMM without `up` or an activation"
     );
     let b = work.check(b_name, gemm.b.values)?.of_rank(&["N", "K"])?.with_columns_in_eights()?;
     let ([_, n, k], m) = (b.extents(), gemm.a.values.extents()[1]);
     require!(k > 0, b_name, "must have K above 0, as it is fp32");
-    let (b, _) = gemm.b.stored(work, b, SCALE_BLOCK)?;
+    let b = gemm.b.weights(work, b)?.0.values;
     let a = work.check(a_name, gemm.a.values)?.of_type(&HALVES)?.of_shape(&["M", "K"], &[m, k])?;
-    let (a, _) = gemm.a.stored(work, a, 1)?;
+    let a = gemm.a.rows(work, a)?.values;
     let bias = gemm.biases[0].map(|bias| work.check_bias(b, bias)).transpose()?;
     let out = work.check(out_name, gemm.out.values)?.of_type(&[DType::Fp32])?;
     let out = out.of_shape(&["M", "N"], &[m, n])?.writable()?;
@@ -45,15 +46,8 @@ pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
     let splits = may_split && m <= FEW_ROWS;
     let (rows, columns) = if splits { (4, 2) } else { (32, THREADS / work.target.warp_size()) };
     let bias = bias.map(|bias| bias.view);
-    let arguments = vec![
-        a.view.into(),
-        b.view.into(),
-        bias::view(bias),
-        bias::kind(bias),
-        out.view.into(),
-        m.into(),
-        n.into(),
-    ];
+    let (bias, bias_type) = (bias::view(bias), bias::kind(bias));
+    let arguments = arguments![a: a.view, b: b.view, bias, bias_type, out: out.view, m, n];
     work.launch_over(variant(splits), m.div_ceil(rows) * n.div_ceil(columns), THREADS, arguments);
     Ok(())
 }

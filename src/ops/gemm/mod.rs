@@ -1,8 +1,9 @@
-//! Matrix products, dense and grouped.
+//! GEMMs, dense and grouped.
 
-pub(crate) mod activation;
 mod cost;
+pub(crate) mod epilogue;
 mod fp32;
+pub(crate) mod main_loop;
 pub(crate) mod plan;
 mod problem;
 mod recent;
@@ -11,11 +12,9 @@ pub(crate) mod shape;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;
-mod tma;
 pub(crate) mod trial;
-mod warp;
 
-pub use self::activation::Activation;
+pub use self::epilogue::Activation;
 use self::{shape::Role, tiling::Tiling};
 use super::{Operand, Work};
 use crate::{DType, Result, Stream, TensorView};
@@ -59,7 +58,7 @@ pub struct Gemm<'a> {
     a: Operand<'a>,
     b: Operand<'a>,
     up: Option<Operand<'a>>,
-    activation: Activation,
+    activation: Option<Activation>,
     /// Of `b` and of `up`.
     biases: [Option<TensorView<'a>>; 2],
     out: Operand<'a>,
@@ -85,7 +84,7 @@ impl<'a> Gemm<'a> {
             a: a.into(),
             b: b.into(),
             up: None,
-            activation: Activation::Silu,
+            activation: None,
             biases: [None; 2],
             out: out.into(),
             groups: None,
@@ -111,7 +110,12 @@ impl<'a> Gemm<'a> {
     /// Makes it `out = activation(a × bᵀ, a × upᵀ)`. `up` has the shape and format of `b`, and both
     /// may be views of one tensor.
     pub fn gated(self, up: impl Into<Operand<'a>>, activation: Activation) -> Self {
-        Self { up: Some(up.into()), activation, ..self }
+        Self { up: Some(up.into()), activation: Some(activation), ..self }
+    }
+
+    /// Makes it `out = activation(a × bᵀ)`, for an activation that needs no gate.
+    pub fn ungated(self, activation: Activation) -> Self {
+        Self { up: None, activation: Some(activation), ..self }
     }
 
     /// Adds `[N]`, or `[groups, N]`, to each row of `a × bᵀ`. It is fp32, bf16 or fp16.
@@ -146,6 +150,7 @@ impl<'a> Gemm<'a> {
         if self.b.values.dtype() == DType::Fp32 {
             return fp32::plan(self, work);
         }
-        run::plan(work, &self.check(work)?, self.tiling)
+        let main_loop = main_loop::choose(work);
+        run::plan(work, &self.check(work, main_loop)?, self.tiling)
     }
 }

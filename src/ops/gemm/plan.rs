@@ -14,8 +14,8 @@ use crate::jit::Variant;
 const ANCHORS: [f32; 12] =
     [8.0, 16.0, 32.0, 64.0, 128.0, 192.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 16384.0];
 
-/// MXFP4 is bound by arithmetic from few rows on, so a tile that is too tall costs more there.
-const MXFP4_ANCHORS: [f32; 4] = [24.0, 48.0, 80.0, 160.0];
+/// Decoding packed weights is bound by arithmetic from few rows on, so spare rows cost more there.
+const PACKED_ANCHORS: [f32; 4] = [24.0, 48.0, 80.0, 160.0];
 
 /// A tiling joins the menu only if it beats those on it by this much, since each costs a compile.
 const WORTH_A_COMPILE: f32 = 0.98;
@@ -68,7 +68,7 @@ fn draw_up(shape: &Shape) -> Vec<Choice> {
     let mut menu: Vec<Choice> = Vec::new();
     let mut above_rows = f32::NEG_INFINITY;
     let mut anchors = ANCHORS.to_vec();
-    anchors.extend(MXFP4_ANCHORS.into_iter().filter(|_| shape.is_mxfp4()));
+    anchors.extend(PACKED_ANCHORS.into_iter().filter(|_| shape.format.is_packed()));
     anchors.sort_by(f32::total_cmp);
     for rows in anchors {
         let (index, best) = cheapest(shape, all.iter(), rows, shape.target.nominal_sms());

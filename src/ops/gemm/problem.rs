@@ -2,25 +2,15 @@
 
 use super::{
     Gemm, Groups,
+    epilogue::Epilogue,
+    main_loop::Loop,
     shape::{Grouping, Shape},
 };
 use crate::{
-    DType, Result, TensorView,
+    DType, Error, Result, TensorView,
     error::require,
-    ops::{Operand, SCALE_BLOCK, Scaling, Work, operand::Scales, rules::Checked},
+    ops::{Operand, ROW_ALIGNMENT, Scaling, Work, operand::Matrix, rules::Checked},
 };
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Matrix<'a> {
-    pub values: Checked<'a>,
-    pub scales: Scales<'a>,
-}
-
-impl<'a> Matrix<'a> {
-    fn tensors(&self) -> [Option<&Checked<'a>>; 2] {
-        [Some(&self.values), self.scales.given.as_ref()]
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct Problem<'a> {
@@ -35,13 +25,20 @@ pub(super) struct Problem<'a> {
     pub out: Matrix<'a>,
     pub groups: Option<Checked<'a>>,
     pub biases: [Option<TensorView<'a>>; 2],
-    /// The activation's `alpha` and `limit`.
-    pub constants: [f32; 2],
+    pub epilogue: Epilogue,
     pub drawn: Option<TensorView<'a>>,
 }
 
+impl Problem<'_> {
+    /// Whether rows of the result start and end on 16-byte boundaries.
+    pub fn out_is_aligned(&self) -> bool {
+        let row_bytes = self.shape.n * self.shape.out.size();
+        self.out.values.rows_are_aligned() && row_bytes.is_multiple_of(ROW_ALIGNMENT)
+    }
+}
+
 impl<'a> Gemm<'a> {
-    pub(super) fn check(&self, work: &Work) -> Result<Problem<'a>> {
+    pub(super) fn check(&self, work: &Work, main_loop: Loop) -> Result<Problem<'a>> {
         let [a_name, b_name, up_name, out_name] = self.names;
         let (grouping, group_info) = match self.groups {
             None => (Grouping::Dense, None),
@@ -77,30 +74,25 @@ impl<'a> Gemm<'a> {
                 bias.name
             );
         }
-        let (curve, constants) = self.activation.check()?;
-        let m = self.a.values.extents()[1];
-        let input = |name,
-                     operand: &Operand<'a>,
-                     names,
-                     shape: &[usize],
-                     block_rows|
-         -> Result<Matrix<'a>> {
-            let values = work.check(name, operand.values)?.of_type(&[b.dtype()])?.of_rank(names)?;
-            let (values, scales) =
-                operand.stored(work, values.of_shape(names, shape)?, block_rows)?;
-            Ok(Matrix { values, scales })
+        let epilogue = self.activation.map(|it| Epilogue::new(it, self.up.is_some()));
+        let (epilogue, m) = (epilogue.transpose()?.unwrap_or_default(), self.a.values.extents()[1]);
+        let input = |name, operand: &Operand<'a>, names, shape: &[usize]| {
+            work.check(name, operand.values)?
+                .of_type(&[dtype])?
+                .of_rank(names)?
+                .of_shape(names, shape)
         };
-        let weights = |name, operand| input(name, operand, b_names, b.shape(), SCALE_BLOCK);
-        let a = input(a_name, &self.a, a_names, &[groups, m, k][a_from..], 1)?;
-        let b = weights(b_name, &self.b)?;
+        let weights =
+            |name, it: &Operand<'a>| it.weights(work, input(name, it, b_names, b.shape())?);
+        let a = self.a.rows(work, input(a_name, &self.a, a_names, &[groups, m, k][a_from..])?)?;
+        let (b, format) = weights(b_name, &self.b)?;
         let up = self.up.as_ref().map(|up| weights(up_name, up)).transpose()?;
         require!(
-            up.is_none_or(
-                |up| (up.scales.scaling, up.scales.dtype()) == (b.scales.scaling, b.scales.dtype())
-            ) && self.up.is_none_or(|up| up.is_interleaved == self.b.is_interleaved),
+            up.is_none_or(|(_, its_format)| its_format == format),
             up_name,
             "must be scaled in the same way as {b_name}"
         );
+        let up = up.map(|(up, _)| up);
 
         let group_info = group_info.map(|(name, view)| {
             let (dimension, length) =
@@ -137,7 +129,7 @@ impl<'a> Gemm<'a> {
         let hint = self.expected_rows.filter(|_| grouping != Grouping::Dense);
         let shape = Shape {
             target: work.target,
-            main_loop: work.main_loop,
+            main_loop,
             n,
             k,
             groups,
@@ -150,22 +142,25 @@ impl<'a> Gemm<'a> {
             } else {
                 a.scales.scaling
             },
-            b_scaling: b.scales.scaling,
+            a_scale: a.scales.dtype(),
+            format,
             out_scaling: out.scales.scaling,
-            scale_types: [a.scales.dtype(), b.scales.dtype()],
-            is_interleaved: self.b.is_interleaved,
-            gate: up.map(|_| curve),
+            epilogue: epilogue.compiled(),
             biased: biases[0].is_some(),
             is_batch_invariant: work.is_batch_invariant,
             role: self.role,
         };
-        require!(
-            shape.has_instruction(),
-            b_name,
-            "is MXFP4 for FP8 activations, which needs gfx950, or sm_100a with its tcgen05 loop; use bf16 ones"
-        );
+        if let Some(packing) = format.packing().filter(|_| !shape.has_instruction()) {
+            let lack = match packing.suits_scaled_mma {
+                true => "needs gfx950, or sm_100a with its tcgen05 loop",
+                false => "no target multiplies",
+            };
+            let (title, decoded) = (packing.title, packing.decoded);
+            let rule = format!("is {title} for FP8 activations, which {lack}; use {decoded} ones");
+            return Err(Error::argument(b_name, rule));
+        }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
         let (shape, biases, groups, drawn) = (shape.settled(), self.biases, group_info, self.drawn);
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, constants, drawn })
+        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, drawn })
     }
 }

@@ -5,12 +5,11 @@ use std::cell::RefCell;
 
 use foldhash::HashMap;
 
-use super::{Gemm, Groups, activation::Curve};
+use super::{Gemm, Groups, epilogue::Epilogue};
 use crate::{
     Operand, Result, Target, TensorView,
-    ops::Work,
-    runtime::{Launch, Step},
-    target::MainLoop,
+    ops::{Work, packed::Packed},
+    runtime::{Launch, Step, Verdict},
     view::{DeviceId, Identity},
 };
 
@@ -20,8 +19,11 @@ const CAPACITY: usize = 1024;
 /// All that a plan depends on.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
-    machine: (DeviceId, Target, MainLoop, usize, bool),
-    activation: (Curve, [u32; 2]),
+    machine: (DeviceId, Target, usize, bool),
+    implementation: (Option<&'static str>, Vec<Verdict>),
+    epilogue: Option<Epilogue>,
+    /// Of `b` and `up`.
+    formats: [Option<Packed>; 2],
     expected_rows: Option<u32>,
     /// A bit for each tensor that a product can have, and then those that this one has.
     present: u32,
@@ -60,7 +62,7 @@ impl Key {
         for operand in [Some(a), Some(b), up.as_ref(), Some(out)] {
             add(operand.map(|Operand { values, scales: _, packed: _, is_interleaved: _ }| values));
             add(operand.and_then(|operand| operand.scales.as_ref()));
-            add(operand.and_then(|operand| operand.packed.as_ref()));
+            add(operand.and_then(|operand| operand.packed.as_ref().map(|(_, memory)| memory)));
         }
         biases.iter().for_each(|bias| add(bias.as_ref()));
         let groups = match groups {
@@ -70,16 +72,12 @@ impl Key {
             Some(Groups::Counts(counts)) => [None, None, Some(counts)],
         };
         groups.into_iter().for_each(add);
-        let (curve, constants) = activation.check().ok()?;
+        let epilogue = activation.map(|it| Epilogue::new(it, up.is_some())).transpose().ok()?;
         Some(Self {
-            machine: (
-                work.device(),
-                work.target,
-                work.main_loop,
-                work.sms,
-                work.is_batch_invariant,
-            ),
-            activation: (curve, constants.map(f32::to_bits)),
+            machine: (work.device(), work.target, work.sms, work.is_batch_invariant),
+            implementation: (work.forced, work.verdicts.clone()),
+            epilogue,
+            formats: [Some(b), up.as_ref()].map(|it| Some(it?.packed?.0)),
             expected_rows: expected_rows.map(f32::to_bits),
             present,
             tensors,
@@ -101,7 +99,7 @@ pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
         return Ok(());
     }
     gemm.plan(work)?;
-    if let ([Step::Launch(launch)], false) = (&work.steps[..], work.has_scaled_product) {
+    if let ([Step::Launch(launch)], []) = (&work.steps[..], &work.assumed[..]) {
         let _ = RECENT.try_with(|recent| {
             let mut recent = recent.borrow_mut();
             if recent.len() == CAPACITY {

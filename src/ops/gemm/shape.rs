@@ -2,8 +2,14 @@
 
 use std::fmt;
 
-use super::activation::Curve;
-use crate::{DType, Target, ops::Scaling, target::MainLoop};
+use super::{
+    epilogue::Epilogue,
+    main_loop::{Loop, WARP},
+};
+use crate::{
+    DType, Target,
+    ops::{Format, Scaling, format::STAGE_ROW_BYTES},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Grouping {
@@ -38,7 +44,7 @@ pub(crate) enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub target: Target,
-    pub main_loop: MainLoop,
+    pub main_loop: Loop,
     pub n: usize,
     pub k: usize,
     pub groups: usize,
@@ -46,14 +52,13 @@ pub(crate) struct Shape {
     pub dtype: DType,
     pub out: DType,
     pub a_scaling: Scaling,
-    pub b_scaling: Scaling,
+    /// The type of the scales of `a`, as the templates name it.
+    pub a_scale: DType,
+    /// Of `b` and `up`.
+    pub format: Format,
     pub out_scaling: Scaling,
-    /// Of the scales of `a` and of `b`, as the templates name them.
-    pub scale_types: [DType; 2],
-    /// Whether `b` and `up` take turns in one matrix.
-    pub is_interleaved: bool,
-    /// The activation, if the product is gated.
-    pub gate: Option<Curve>,
+    /// Without its constants.
+    pub epilogue: Epilogue,
     pub biased: bool,
     /// Whether every tiling must add in the same order.
     pub is_batch_invariant: bool,
@@ -62,7 +67,7 @@ pub(crate) struct Shape {
 
 impl Shape {
     /// A dense product with a 16-bit result, block-scaled if it is FP8.
-    pub fn plain(target: Target, main_loop: MainLoop, dtype: DType, n: usize, k: usize) -> Self {
+    pub fn plain(target: Target, main_loop: Loop, dtype: DType, n: usize, k: usize) -> Self {
         let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
         Self {
             target,
@@ -74,40 +79,34 @@ impl Shape {
             dtype,
             out: if dtype.is_fp8() { DType::Bf16 } else { dtype },
             a_scaling: scaling,
-            b_scaling: scaling,
+            a_scale: DType::Fp32,
+            format: if dtype.is_fp8() { Format::BLOCK } else { Format::UNSCALED },
             out_scaling: Scaling::None,
-            scale_types: [DType::Fp32; 2],
-            is_interleaved: false,
-            gate: None,
+            epilogue: Epilogue::default(),
             biased: false,
             is_batch_invariant: false,
             role: Role::Whole,
         }
     }
 
-    /// With the main loop that can run it. tcgen05 takes no operand from registers, where MXFP4
-    /// is decoded for bf16.
+    /// With the warp-level loop, if its own cannot run it.
     pub fn settled(self) -> Self {
-        let falls_back =
-            self.is_mxfp4() && !self.is_scaled() && self.main_loop == MainLoop::Tcgen05;
-        Self { main_loop: if falls_back { MainLoop::Warp } else { self.main_loop }, ..self }
+        Self { main_loop: if self.main_loop.runs(&self) { self.main_loop } else { WARP }, ..self }
     }
 
     pub fn is_part(&self) -> bool {
         self.role == Role::Part
     }
 
-    pub fn is_mxfp4(&self) -> bool {
-        self.b_scaling == Scaling::Mxfp4
-    }
-
-    /// FP8 times MXFP4, whose scales the matrix instruction applies.
-    pub fn is_scaled(&self) -> bool {
-        self.is_mxfp4() && self.dtype.is_fp8()
+    /// FP8 times packed weights, whose scales the matrix instruction applies.
+    pub fn needs_scaled_mma(&self) -> bool {
+        self.format.is_packed() && self.dtype.is_fp8()
     }
 
     pub fn has_instruction(&self) -> bool {
-        !self.is_scaled() || self.target.has_scaled_products(self.main_loop)
+        !self.needs_scaled_mma()
+            || self.main_loop.has_scaled_mma(self.target)
+                && self.format.packing().is_some_and(|packing| packing.suits_scaled_mma)
     }
 
     /// Whether the result gets a scale for each block, which a tile must then be as wide as.
@@ -115,14 +114,19 @@ impl Shape {
         self.out_scaling == Scaling::Block
     }
 
-    /// Bytes of weights for each byte of activations at the same depth.
+    /// Bytes of weights for each byte of activations over the same K.
     pub fn weight_ratio(&self) -> f32 {
-        if self.is_mxfp4() { 17.0 / 32.0 / self.dtype.size() as f32 } else { 1.0 }
+        self.format.stage_row_bytes(self.dtype) as f32 / STAGE_ROW_BYTES as f32
+    }
+
+    /// The pipeline stages that a tile takes along K.
+    pub fn k_blocks(&self) -> usize {
+        (self.k * self.dtype.size()).div_ceil(STAGE_ROW_BYTES)
     }
 
     /// Matrices of weights that one output needs.
     pub fn matrices(&self) -> usize {
-        1 + usize::from(self.gate.is_some())
+        1 + usize::from(self.epilogue.is_gated)
     }
 }
 
@@ -130,16 +134,17 @@ impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { n, k, dtype, out, .. } = self;
         write!(f, "{dtype}")?;
-        if self.b_scaling != Scaling::None {
-            write!(f, "({},{})", self.a_scaling.name(), self.b_scaling.name())?;
+        if self.format != Format::UNSCALED {
+            write!(f, "({},{})", self.a_scaling.name(), self.format.name)?;
         }
-        if let [a, b] = self.scale_types
+        if let [a, b] = [self.a_scale, self.format.scale_argument()]
             && [a, b] != [DType::Fp32; 2]
         {
             write!(f, " by {a} and {b}")?;
         }
         f.write_str(if self.biased { " biased" } else { "" })?;
-        self.gate.map(|curve| write!(f, " {}", curve.name())).transpose()?;
+        let ungated = if self.epilogue.is_gated { "" } else { "ungated " };
+        self.epilogue.function.map(|name| write!(f, " {ungated}{name}")).transpose()?;
         let scaled = if self.out_scaling == Scaling::Tensor { "(tensor)" } else { "" };
         write!(f, "->{out}{scaled} {}", self.grouping.name())?;
         if self.grouping != Grouping::Dense {

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::{
     Activation, Gemm, Groups,
-    activation::Curve,
+    epilogue::Epilogue,
     plan,
     shape::{Grouping, Shape},
     tiling::Tiling,
@@ -11,9 +11,9 @@ use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
     Operand, Result, Target,
     device::Argument,
+    ops::gemm::main_loop::{self, WARP, WGMMA},
     ops::{Scaling, Work},
     runtime::Step,
-    target::MainLoop,
     testing::{assert_refused, imaginary, strided},
     view::DeviceId,
 };
@@ -148,29 +148,17 @@ fn an_empty_result_launches_nothing_and_an_empty_sum_is_zero() {
 fn the_shape_of_scales_decides_what_they_cover() {
     let scaling = |scales: &[usize]| {
         let b = Operand::scaled(imaginary(E4m3fn, &[4, 300, 256]), imaginary(Fp32, scales));
-        let found =
-            b.input_scales(&Work::new(DeviceId::Imaginary, Target::Sm90a, 1), "b", 128).unwrap();
-        let Argument::View(indexed) = found.into() else { panic!("scales are a view") };
-        (found.scaling, indexed.strides)
+        let work = Work::new(DeviceId::Imaginary, Target::Sm90a, 1);
+        let (found, format) = b.weights(&work, work.check("b", b.values).unwrap()).unwrap();
+        let Argument::View(indexed) = found.scales.into() else { panic!("scales are a view") };
+        (format.name, indexed.strides)
     };
-    assert_eq!(scaling(&[]), (Scaling::Tensor, [0, 0, 0]));
-    assert_eq!(scaling(&[4]), (Scaling::Tensor, [1, 0, 0]));
-    assert_eq!(scaling(&[4, 1, 1]), (Scaling::Tensor, [1, 0, 0]));
-    assert_eq!(scaling(&[4, 300]), (Scaling::Row, [300, 1, 0]));
-    assert_eq!(scaling(&[4, 300, 1]), (Scaling::Row, [300, 1, 0]));
-    assert_eq!(scaling(&[4, 3, 2]), (Scaling::Block, [6, 2, 1]));
-}
-
-#[test]
-fn weights_are_streamed_only_where_they_are_read_about_once() {
-    let dense = |n, k| Shape::plain(Target::Sm90a, Target::Sm90a.main_loop(), E4m3fn, n, k);
-    let experts = Shape { groups: 32, grouping: Grouping::Ends, ..dense(7168, 2048) };
-    let streams =
-        |shape, rows| plan::choose(&shape, rows, 132).tiling.streams_weights(&shape, rows);
-    assert!(streams(dense(4096, 7168), 64.0) && streams(experts, 4.0));
-    assert!(!streams(dense(4096, 7168), 4096.0) && !streams(experts, 128.0));
-    // A gate is small, and every block reads all of it.
-    assert!(!streams(dense(256, 7168), 64.0));
+    assert_eq!(scaling(&[]), ("tensor", [0, 0, 0]));
+    assert_eq!(scaling(&[4]), ("tensor", [1, 0, 0]));
+    assert_eq!(scaling(&[4, 1, 1]), ("tensor", [1, 0, 0]));
+    assert_eq!(scaling(&[4, 300]), ("row", [300, 1, 0]));
+    assert_eq!(scaling(&[4, 300, 1]), ("row", [300, 1, 0]));
+    assert_eq!(scaling(&[4, 3, 2]), ("block", [6, 2, 1]));
 }
 
 #[test]
@@ -196,6 +184,8 @@ fn a_remembered_product_is_planned_as_a_new_one() {
         plain.up_bias(bias),
         plain.gated(up, Activation::Silu),
         plain.gated(up, Activation::Gelu),
+        plain.gated(up, Activation::Relu2),
+        plain.ungated(Activation::Relu2),
         limited(1.0),
         limited(2.0),
         limited(-1.0),
@@ -209,10 +199,10 @@ fn a_remembered_product_is_planned_as_a_new_one() {
     for _ in 0..6000 {
         let gemm = products[rng.usize(..products.len())].expected_rows(1 << rng.u32(..8));
         let (sms, is_batch_invariant) = (8 << rng.u32(..5), rng.bool());
-        let main_loop = [MainLoop::Wgmma, MainLoop::Warp][rng.usize(..2)];
+        let main_loop = [WGMMA, WARP][rng.usize(..2)];
         let [new, remembered] = [Gemm::plan, super::recent::plan].map(|plan| {
             let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
-            (work.is_batch_invariant, work.main_loop) = (is_batch_invariant, main_loop);
+            (work.is_batch_invariant, work.forced) = (is_batch_invariant, Some(main_loop.name()));
             let planned = plan(&gemm, &mut work).map_err(|error| error.to_string());
             let launch = |step| match step {
                 Step::Launch(it) => (it.variant, it.grid, it.arguments),
@@ -243,20 +233,19 @@ fn any_shape() -> impl Strategy<Value = Shape> {
             target,
         ): (_, _, (DType, DType), _, Target)| {
             let native = |dtype: DType| if dtype.is_fp8() { target.fp8() } else { dtype };
-            let plain = Shape::plain(target, target.main_loop(), native(dtype), n, 8 * eights);
+            let plain =
+                Shape::plain(target, main_loop::fastest(target), native(dtype), n, 8 * eights);
             let shape = Shape {
                 groups: if grouping == Grouping::Dense { 1 } else { groups },
                 grouping,
                 out: native(out),
-                b_scaling: if packed
-                    && (dtype == Bf16 || target.has_scaled_products(target.main_loop()))
-                {
-                    Scaling::Mxfp4
+                format: if packed && (dtype == Bf16 || plain.main_loop.has_scaled_mma(target)) {
+                    crate::mxfp4::FORMAT
                 } else {
-                    plain.b_scaling
+                    plain.format
                 },
                 out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
-                gate: bool::then_some(gated, Curve::Silu),
+                epilogue: if gated { Epilogue::of("silu", true) } else { Epilogue::default() },
                 is_batch_invariant,
                 role: super::shape::Role::Whole,
                 ..plain

@@ -2,20 +2,14 @@
 
 use std::fmt;
 
-use super::{activation::Curve, shape::Shape, warp};
+use super::shape::Shape;
 use crate::{
     jit::Variant,
-    ops::{
-        Scaling,
-        mxfp4::{UNIT_BYTES, UNIT_ROWS},
-    },
-    target::MainLoop,
+    ops::{Scaling, format::STAGE_ROW_BYTES},
     template::{Template, Value},
 };
 
-/// The depth of a stage.
-pub(super) const STAGE_ROW_BYTES: usize = 128;
-
+/// Which operand a cluster of two blocks multicasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Pair {
     None,
@@ -53,12 +47,8 @@ impl Tiling {
 
     /// Every tiling that is offered for `shape`. There is always one.
     pub fn all(shape: &Shape) -> Vec<Self> {
-        let mut all = match shape.main_loop {
-            MainLoop::Wgmma => Self::all_for_wgmma(shape),
-            MainLoop::Tcgen05 => Self::all_for_tcgen05(shape),
-            MainLoop::Warp => warp::all(shape),
-        };
-        all.retain(|it| !shape.is_interleaved || shape.n.is_multiple_of(it.columns));
+        let mut all = shape.main_loop.tilings(shape);
+        all.retain(|it| !shape.format.is_interleaved() || shape.n.is_multiple_of(it.columns));
         all
     }
 
@@ -76,18 +66,27 @@ impl Tiling {
     }
 
     pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
-        let packed = 2 / shape.dtype.size() * UNIT_BYTES / UNIT_ROWS;
-        let per_column = if shape.is_mxfp4() { packed } else { STAGE_ROW_BYTES };
-        (self.rows * STAGE_ROW_BYTES + self.columns * shape.matrices() * per_column)
-            .next_multiple_of(1024)
+        let weights = self.columns * shape.matrices() * shape.format.stage_row_bytes(shape.dtype);
+        (self.rows * STAGE_ROW_BYTES + weights).next_multiple_of(1024)
+    }
+
+    /// Those of the whole tile, the gate's and up's together.
+    pub(super) fn accumulators(&self, shape: &Shape) -> usize {
+        self.rows * self.columns * shape.matrices()
+    }
+
+    /// The warpgroups that share a tile's accumulators.
+    pub(super) fn consumer_groups(&self) -> usize {
+        let m_side = if self.swapped { self.columns } else { self.rows };
+        if m_side > 64 { 2 } else { 1 }
+    }
+
+    pub(super) fn accumulators_per_thread(&self, shape: &Shape) -> usize {
+        self.accumulators(shape) / (self.consumer_groups() * 128)
     }
 
     pub fn variant(&self, shape: &Shape) -> Variant {
-        if shape.main_loop == MainLoop::Warp {
-            warp::variant(shape, self)
-        } else {
-            self.tma_variant(shape)
-        }
+        shape.main_loop.variant(shape, self)
     }
 
     /// The parameters that every GEMM template has, and the template's `own`.
@@ -97,34 +96,31 @@ impl Tiling {
         shape: &Shape,
         own: impl IntoIterator<Item = (&'static str, Value)>,
     ) -> Variant {
+        let (is_gated, function) = (shape.epilogue.is_gated, shape.epilogue.function);
         let common = [
             ("N", shape.n.into()),
             ("K", shape.k.into()),
             ("DTYPE", shape.dtype.into()),
             ("OUT", shape.out.into()),
             ("A_SCALES", shape.a_scaling.name().into()),
-            ("B_SCALES", shape.b_scaling.name().into()),
-            ("A_SCALE", shape.scale_types[0].into()),
-            ("B_SCALE", shape.scale_types[1].into()),
-            ("INTERLEAVED", shape.is_interleaved.into()),
+            ("B_SCALES", shape.format.name.into()),
+            ("A_SCALE", shape.a_scale.into()),
+            ("B_SCALE", shape.format.scale_argument().into()),
+            ("INTERLEAVED", shape.format.is_interleaved().into()),
             ("GROUPING", shape.grouping.name().into()),
             (
                 "OUT_SCALES",
                 if shape.out_scaling == Scaling::Tensor { "tensor" } else { "block" }.into(),
             ),
-            ("GATED", shape.gate.is_some().into()),
-            ("ACTIVATION", shape.gate.unwrap_or(Curve::Silu).name().into()),
+            ("GATED", is_gated.into()),
+            ("UNGATED", (function.is_some() && !is_gated).into()),
+            ("ACTIVATION", function.unwrap_or("silu").into()),
             ("BIASED", shape.biased.into()),
             ("TILE_M", self.rows.into()),
             ("TILE_N", self.columns.into()),
         ];
         Variant::new(template, common.into_iter().chain(own).collect())
     }
-}
-
-/// Stages that a tile's whole depth takes.
-pub(super) fn steps(shape: &Shape) -> usize {
-    (shape.k * shape.dtype.size()).div_ceil(STAGE_ROW_BYTES)
 }
 
 impl fmt::Display for Tiling {

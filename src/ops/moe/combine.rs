@@ -3,7 +3,6 @@
 use super::slots_of;
 use crate::{
     DType, Operand, Result, Stream, TensorView,
-    device::Argument,
     error::require,
     jit::Variant,
     ops::{
@@ -11,6 +10,7 @@ use crate::{
         operand::Scaling,
         rules::{Checked, FLOATS, HALVES},
     },
+    runtime::arguments,
     template::builtin,
 };
 
@@ -81,16 +81,16 @@ pub(super) fn plan(
         ("OUT", out.dtype().into()),
         ("WEIGHT", weights.map_or(DType::Fp32, |weights| weights.dtype()).into()),
     ];
-    let arguments = vec![
-        sorted.view.into(),
-        rows.view.into(),
-        weights.map(|weights| weights.view).into(),
-        shared.into(),
-        out.view.into(),
-        scale.into(),
-        tokens.into(),
-        sorted_rows.into(),
-        Argument::Fp32(factor),
+    let arguments = arguments![
+        sorted: sorted.view,
+        rows: rows.view,
+        weights: weights.map(|weights| weights.view),
+        shared,
+        out: out.view,
+        out_scale: scale,
+        tokens,
+        sorted_rows,
+        factor,
     ];
     let items = tokens * hidden.div_ceil(THREADS * WIDTH);
     work.launch_over(Variant::new(&builtin::COMBINE, settings), items, THREADS, arguments);

@@ -10,10 +10,8 @@ use crate::{
     ep::plan::Planner,
     error::require,
     jit::Variant,
-    ops::Work,
+    ops::{Work, gemm::main_loop},
     runtime::{Launch, Step},
-    target::MainLoop,
-    template::{Value, builtin},
 };
 
 /// Of `Waves` in fused.cuh: two stages of four, with a cache line each.
@@ -79,32 +77,18 @@ pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Resu
     let (first, second) = (&parts[1], &parts[2]);
 
     let room = planner.options.room_bytes(planner.ranks());
-    let (template, settings) = if work.main_loop == MainLoop::Warp {
-        let bytes = |part: &Launch| match part.variant.setting("SHARED_BYTES") {
-            Some(&Value::Int(bytes)) => bytes as usize,
-            _ => 0,
-        };
-        let most = room.max(bytes(first)).max(bytes(second));
-        (&*builtin::FUSED_WARP, vec![("SHARED_BYTES", most.into())])
-    } else {
-        let all = work.target.shared_bytes();
-        (
-            &*builtin::FUSED,
-            vec![("SHARED_BYTES", all.into()), ("first_SHARED_BYTES", (all - room).into())],
-        )
-    };
+    let (template, settings) = main_loop::choose(work).fused(work.target, [first, second], room);
     let variant = Variant::of_parts(template, settings, parts.iter().map(|part| &*part.variant));
 
+    // Each part's arguments are in its declared order, and the whole declares them part by part.
     let mut arguments = vec![notes.progress.into()];
     arguments.extend(parts.iter().flat_map(|part| &part.arguments));
-    for (name, unused) in
-        [("second_out", None.into()), ("second_out_map", Argument::TensorMap(None))]
-    {
-        if let Some(index) = template.header.arguments.get_index_of(name) {
-            arguments[index] = unused;
-        }
-    }
     let grid = Grid::new(planner.fused_blocks(), first.grid.threads);
-    work.launch(Cow::Owned(variant), grid, arguments);
+    let mut launch = Launch { variant: Cow::Owned(variant), grid, arguments };
+    launch.set("second_out", None.into());
+    if template.header.arguments.contains_key("second_out_map") {
+        launch.set("second_out_map", Argument::TensorMap(None));
+    }
+    work.steps.push(Step::Launch(launch));
     Ok(())
 }

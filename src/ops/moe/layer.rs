@@ -49,9 +49,10 @@ impl<'a> Layer<'a> {
     /// shared experts are given as one of their summed intermediate size; its format may differ.
     pub fn new(experts: Mlp<'a>, shared: Option<Mlp<'a>>) -> Result<Self> {
         let work = Mlp::work_for(&[experts, shared.unwrap_or(experts)]);
-        let gate = work.check(EXPERT_NAMES[0], experts.gate.values)?;
+        let name = experts.first_name(EXPERT_NAMES);
+        let gate = work.check(name, experts.first().values)?;
         let [count, _, hidden] = gate.of_rank(&["experts", "intermediate", "hidden"])?.extents();
-        check_experts(EXPERT_NAMES[0], count)?;
+        check_experts(name, count)?;
         experts.check(&work, EXPERT_NAMES, &[count], hidden)?;
         shared.map(|shared| shared.check(&work, SHARED_NAMES, &[], hidden)).transpose()?;
         Ok(Self { experts, shared, share: (0, count) })
@@ -60,7 +61,7 @@ impl<'a> Layer<'a> {
     /// Makes its experts those from id `first` on, of a model's `all`. Routing then covers all, and
     /// the others add nothing, so that the ranks' results add up to the whole layer's.
     pub fn part_of(self, first: usize, all: usize) -> Result<Self> {
-        let count = self.experts.gate.values.extents()[0];
+        let count = self.experts.first().values.extents()[0];
         check_experts("part_of", all)?;
         require!(
             first.saturating_add(count) <= all,
@@ -113,7 +114,7 @@ impl<'a> Layer<'a> {
         let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
         let between = self.cut(
             &mut cutter,
-            [tokens, top_k, routing.logits(self.experts.gate.values.extents()[0], self.share.1)],
+            [tokens, top_k, routing.logits(self.experts.first().values.extents()[0], self.share.1)],
             results.unwrap_or(DType::Bf16),
         )?;
         cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
@@ -155,10 +156,11 @@ impl<'a> Layer<'a> {
         out: Operand<'b>,
         experts: usize,
     ) -> Result<(usize, Vec<Checked<'b>>)> {
-        for (name, mlp) in [EXPERT_NAMES[0], SHARED_NAMES[0]].into_iter().zip(self.mlps()) {
-            work.check(name, mlp.gate.values)?.of_type(&work.operand_types())?;
+        for (names, mlp) in [EXPERT_NAMES, SHARED_NAMES].into_iter().zip(self.mlps()) {
+            work.check(mlp.first_name(names), mlp.first().values)?
+                .of_type(&work.operand_types())?;
         }
-        let hidden = self.experts.gate.values.extents()[2];
+        let hidden = self.experts.first().values.extents()[2];
         let mut used = check_tokens(work, &self.mlps(), x, out, hidden)?;
         Ok((routing.check(work, x, experts, &mut used)?, used))
     }
@@ -170,7 +172,7 @@ impl<'a> Layer<'a> {
         [tokens, top_k, logits]: [usize; 3],
         results: DType,
     ) -> Result<Intermediates<'a>> {
-        let [experts, _, hidden] = self.experts.gate.values.extents();
+        let [experts, _, hidden] = self.experts.first().values.extents();
         let slots = tokens * top_k;
         let ids = cutter.dense(DType::Int32, &[tokens, top_k])?;
         let weights = cutter.dense(DType::Fp32, &[tokens, top_k])?;

@@ -39,14 +39,14 @@ impl<'a> Mlp<'a> {
         out: TensorView<'_>,
         workspace: TensorView<'_>,
     ) -> Result<()> {
-        let ([experts, _, hidden], rows) = (self.gate.values.extents(), x.values.extents()[1]);
+        let ([experts, _, hidden], rows) = (self.first().values.extents(), x.values.extents()[1]);
         self.check(work, NAMES, &[experts], hidden)?;
         let by_row = |name, view| {
             work.check(name, view)?
                 .of_shape(&["experts", "rows", "hidden"], &[experts, rows, hidden])
         };
         let mut used = vec![by_row("x", x.values)?, by_row("out", out)?.of_type(&HALVES)?];
-        used.extend(x.input_scales(work, "x", 1)?.given);
+        used.extend(x.input_scales(work, "x")?.given);
         used.push(work.check("counts", counts)?);
         require!(experts * rows <= MAX_EXTENT, "x", "may have 2^30 rows, not {experts} x {rows}");
         let mut cutter = Cutter::of(work, workspace, used)?;

@@ -5,8 +5,8 @@ use crate::{
     Activation, DType, Gemm, Groups, Operand, Result, Stream, Target, TensorView,
     error::require,
     ops::{
-        MAX_EXTENT, SCALE_BLOCK, Work,
-        gemm::shape::Role,
+        MAX_EXTENT, Work,
+        gemm::{epilogue::Epilogue, shape::Role},
         operand::Scaling,
         rules::{Checked, HALVES},
     },
@@ -22,10 +22,11 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Mlp<'a> {
-    pub(super) gate: Operand<'a>,
+    gate: Option<Operand<'a>>,
     up: Operand<'a>,
     down: Operand<'a>,
-    biases: Option<[TensorView<'a>; 3]>,
+    /// Of gate, up and down.
+    biases: [Option<TensorView<'a>>; 3],
     activation: Activation,
     /// Of the input and of the hidden activations.
     static_scales: Option<[TensorView<'a>; 2]>,
@@ -59,8 +60,17 @@ impl<'a> Mlp<'a> {
         up: impl Into<Operand<'a>>,
         down: impl Into<Operand<'a>>,
     ) -> Self {
-        let (gate, up, down) = (gate.into(), up.into(), down.into());
-        Self { gate, up, down, biases: None, activation: Activation::Silu, static_scales: None }
+        Self { gate: Some(gate.into()), ..Self::ungated(up, down, Activation::Silu) }
+    }
+
+    /// `down(activation(up(x)))`, for an activation that needs no gate.
+    pub fn ungated(
+        up: impl Into<Operand<'a>>,
+        down: impl Into<Operand<'a>>,
+        activation: Activation,
+    ) -> Self {
+        let (up, down) = (up.into(), down.into());
+        Self { gate: None, up, down, biases: [None; 3], activation, static_scales: None }
     }
 
     /// Adds a bias, in fp32 or 16 bits, to each output channel of each projection.
@@ -70,7 +80,16 @@ impl<'a> Mlp<'a> {
         up: impl Into<TensorView<'a>>,
         down: impl Into<TensorView<'a>>,
     ) -> Self {
-        Self { biases: Some([gate.into(), up.into(), down.into()]), ..self }
+        Self { biases: [gate.into(), up.into(), down.into()].map(Some), ..self }
+    }
+
+    /// The same for an [ungated](Self::ungated) MLP.
+    pub fn ungated_biases(
+        self,
+        up: impl Into<TensorView<'a>>,
+        down: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self { biases: [None, Some(up.into()), Some(down.into())], ..self }
     }
 
     /// Another activation than SwiGLU.
@@ -93,7 +112,7 @@ impl<'a> Mlp<'a> {
     /// for [`run_masked`](Self::run_masked) with as many rows for each.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
         let ([experts, _, hidden], rank) =
-            (self.gate.values.extents(), self.gate.values.shape().len());
+            (self.first().values.extents(), self.first().values.shape().len());
         self.check(&Self::work_for(&[*self]), NAMES, &[experts][..usize::from(rank == 3)], hidden)?;
         let tokens = tokens.saturating_mul(experts);
         require!(tokens <= MAX_EXTENT, "tokens", "may be 2^30, not {tokens}");
@@ -112,7 +131,8 @@ impl<'a> Mlp<'a> {
     ) -> Result<()> {
         let (x, out, workspace) = (x.into(), out.into(), workspace.into());
         Work::run(stream, |work| {
-            let ([_, tokens, _], [.., hidden]) = (x.values.extents(), self.gate.values.extents());
+            let ([_, tokens, _], [.., hidden]) =
+                (x.values.extents(), self.first().values.extents());
             self.check(work, NAMES, &[], hidden)?;
             let used = check_tokens(work, &[*self], x, out, hidden)?;
             let mut cutter = Cutter::of(work, workspace, used)?;
@@ -122,14 +142,23 @@ impl<'a> Mlp<'a> {
         })
     }
 
+    /// The gate, or without one, up. It gives the sizes that the others must have.
+    pub(super) fn first(&self) -> Operand<'a> {
+        self.gate.unwrap_or(self.up)
+    }
+
+    pub(super) fn first_name(&self, [gate, up, _]: Names) -> &'static str {
+        if self.gate.is_some() { gate } else { up }
+    }
+
     /// The type that its products multiply.
     pub(super) fn dtype(&self) -> DType {
-        self.gate.values.dtype()
+        self.first().values.dtype()
     }
 
     /// Whether the weights are FP8, and what they multiply gets a scale for each block.
     pub(super) fn is_block_scaled(&self) -> bool {
-        let is_packed = [self.gate, self.down].iter().any(|it| it.packed.is_some());
+        let is_packed = [self.up, self.down].iter().any(|it| it.packed.is_some());
         self.dtype().is_fp8() && !is_packed && self.static_scales.is_none()
     }
 
@@ -138,7 +167,7 @@ impl<'a> Mlp<'a> {
     pub(super) fn work_for(all: &[Self]) -> Work {
         let is_fnuz = all.iter().any(|mlp| mlp.dtype() == DType::E4m3fnuz);
         Work::new(
-            all[0].gate.values.device,
+            all[0].first().values.device,
             if is_fnuz { Target::Gfx942 } else { Target::Sm90a },
             1,
         )
@@ -151,20 +180,27 @@ impl<'a> Mlp<'a> {
         lead: &[usize],
         hidden: usize,
     ) -> Result<()> {
-        let (from, intermediate) = (1 - lead.len(), self.gate.values.extents()[1]);
+        let (from, intermediate) = (1 - lead.len(), self.first().values.extents()[1]);
         let experts = lead.first().copied().unwrap_or(1);
         let wide = (["experts", "intermediate", "hidden"], [experts, intermediate, hidden]);
         let tall = (["experts", "hidden", "intermediate"], [experts, hidden, intermediate]);
-        let projections = [(self.gate, wide), (self.up, wide), (self.down, tall)];
+        let projections = [(self.gate, wide), (Some(self.up), wide), (Some(self.down), tall)];
         for (index, (operand, (dimensions, shape))) in projections.into_iter().enumerate() {
+            let Some(operand) = operand else { continue };
             let (name, dimensions, shape) = (names[index], &dimensions[from..], &shape[from..]);
             let values = work.check(name, operand.values)?.of_type(&work.operand_types())?;
             values.of_type(&[self.dtype()])?.of_rank(dimensions)?.of_shape(dimensions, shape)?;
             require!(!values.is_empty(), name, "must not be empty, as the shape {shape:?} is");
-            operand.stored(work, values.with_columns_in_eights()?, SCALE_BLOCK)?;
-            self.biases.map(|biases| work.check_bias(values, biases[index])).transpose()?;
+            operand.weights(work, values.with_columns_in_eights()?)?;
+            self.biases[index].map(|bias| work.check_bias(values, bias)).transpose()?;
         }
-        self.activation.check()?;
+        let [gate_bias, up_bias, _] = self.biases.map(|bias| bias.is_some());
+        require!(
+            gate_bias == (up_bias && self.gate.is_some()),
+            "biases",
+            "must have one for the gate if, and only if, there is a gate"
+        );
+        Epilogue::new(self.activation, self.gate.is_some())?;
         for scale in self.static_scales.into_iter().flatten() {
             require!(self.dtype().is_fp8(), "static scales", "apply only to FP8 weights");
             let scale = work.check("static scales", scale)?.of_type(&[DType::Fp32])?;
@@ -185,7 +221,7 @@ impl<'a> Mlp<'a> {
         which: usize,
         rows: usize,
     ) -> Result<Operand<'a>> {
-        let columns = self.gate.values.extents()[2 - which];
+        let columns = self.first().values.extents()[2 - which];
         match self.static_scales {
             Some(scales) => {
                 Ok(Operand::scaled(cutter.matrix(self.dtype(), rows, columns)?, scales[which]))
@@ -240,7 +276,7 @@ impl<'a> Mlp<'a> {
     pub(super) fn plan<'b>(
         &self,
         work: &mut Work,
-        [gate, up, down]: Names,
+        names: Names,
         Path { input, hidden }: Path<'b>,
         out: Operand<'b>,
         finish: impl Fn(Gemm<'b>, usize) -> Gemm<'b>,
@@ -248,13 +284,24 @@ impl<'a> Mlp<'a> {
     where
         'a: 'b,
     {
-        let mut first = Gemm::new(input, self.gate, hidden).gated(self.up, self.activation);
-        let mut second = Gemm::new(hidden, self.down, out);
-        if let Some([gate, up, down]) = self.biases {
-            (first, second) = (first.bias(gate).up_bias(up), second.bias(down));
+        let ([_, up, down], [gate_bias, up_bias, down_bias]) = (names, self.biases);
+        let first = Gemm::new(input, self.first(), hidden).named([
+            "x",
+            self.first_name(names),
+            up,
+            "workspace",
+        ]);
+        let mut first = match self.gate {
+            Some(_) => first.gated(self.up, self.activation),
+            None => first.ungated(self.activation),
+        };
+        let mut second = Gemm::new(hidden, self.down, out).named(["workspace", down, "", "out"]);
+        if let Some((up_bias, down_bias)) = up_bias.zip(down_bias) {
+            first = gate_bias.map_or(first.bias(up_bias), |bias| first.bias(bias).up_bias(up_bias));
+            second = second.bias(down_bias);
         }
-        finish(first.named(["x", gate, up, "workspace"]), 0).plan(work)?;
-        finish(second.named(["workspace", down, "", "out"]), 1).plan(work)
+        finish(first, 0).plan(work)?;
+        finish(second, 1).plan(work)
     }
 }
 
@@ -272,7 +319,7 @@ pub(super) fn check_tokens<'a>(
         values.of_rank(&dimensions)?.of_shape(&dimensions, &[tokens, hidden])
     };
     let (values, result) = (check("x", x.values)?, check("out", out.values)?);
-    let (scales, out_scale) = (x.input_scales(work, "x", 1)?, out.output_scales(work, "out")?);
+    let (scales, out_scale) = (x.input_scales(work, "x")?, out.output_scales(work, "out")?);
     for mlp in all {
         require!(
             mlp.dtype().is_fp8() || values.dtype() == mlp.dtype(),

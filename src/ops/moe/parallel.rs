@@ -185,11 +185,11 @@ impl<'a> Layer<'a> {
         experts: usize,
     ) -> Result<Intermediates<'a>> {
         let (options, rows) = (planner.options, planner.contiguous_rows());
-        let [count, _, hidden] = self.experts.gate.values.extents();
+        let [count, _, hidden] = self.experts.first().values.extents();
         let wanted = [planner.local_experts(), options.hidden];
         require!(
             [count, hidden] == wanted,
-            EXPERT_NAMES[0],
+            self.experts.first_name(EXPERT_NAMES),
             "must have the exchange's local experts and hidden size, {wanted:?}, not {:?}",
             [count, hidden]
         );

@@ -6,7 +6,7 @@ use super::{
     scatter::{Scatter, THREADS},
     sort::Sort,
 };
-use crate::{DType, device::Grid, jit::Variant, ops::Work, template::builtin};
+use crate::{DType, device::Grid, jit::Variant, ops::Work, runtime::arguments, template::builtin};
 
 /// As in permute.cu. With more, having every block read all the ids costs more than a launch.
 const MAX_SLOTS: usize = 512;
@@ -25,7 +25,8 @@ pub(super) fn launch(work: &mut Work, sort: Sort<'_>, scatter: Scatter) {
         return scatter.launch(work);
     }
     let (variant, is_wide) = (variant(), sort.ids.dtype() == DType::Int64);
-    let ids = [!is_wide, is_wide].map(|is_so| is_so.then_some(sort.ids).into());
-    let arguments = scatter.arguments.into_iter().chain(ids).chain(sort.arguments).collect();
+    let [ids, wide_ids] = [!is_wide, is_wide].map(|is_so| is_so.then_some(sort.ids));
+    let arguments =
+        scatter.arguments.into_iter().chain(arguments![ids, wide_ids]).chain(sort.arguments);
     work.launch(Cow::Owned(variant), Grid::new(1 + scatter.items, THREADS), arguments);
 }

@@ -2,13 +2,13 @@
 
 use crate::{
     DType, Result, Stream, TensorView,
-    device::Argument,
     error::require,
     jit::Variant,
     ops::{
         Work, bias,
         rules::{FLOATS, check_experts, check_slots},
     },
+    runtime::arguments,
     template::builtin,
 };
 
@@ -146,15 +146,15 @@ impl<'a> Router<'a> {
             ("GROUPS", groups.into()),
             ("TOP_GROUPS", top_groups.into()),
         ];
-        let arguments = vec![
-            logits.view.into(),
-            bias::view(self.bias),
-            bias::kind(self.bias),
-            ids.into(),
-            weights.into(),
-            tokens.into(),
-            self.renormalize.into(),
-            Argument::Fp32(self.scale),
+        let arguments = arguments![
+            logits: logits.view,
+            bias: bias::view(self.bias),
+            bias_type: bias::kind(self.bias),
+            ids,
+            weights,
+            tokens,
+            renormalize: self.renormalize,
+            scale: self.scale,
         ];
         work.launch_over(
             Variant::new(&builtin::ROUTE, settings),

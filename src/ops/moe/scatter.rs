@@ -3,7 +3,6 @@
 use super::slots_of;
 use crate::{
     DType, Operand, Result, Stream, TensorView,
-    device::Argument,
     error::require,
     jit::Variant,
     ops::{
@@ -11,6 +10,7 @@ use crate::{
         operand::Scaling,
         rules::{Checked, FLOATS},
     },
+    runtime::{Named, arguments},
     template::{Value, builtin},
 };
 
@@ -60,7 +60,7 @@ pub(super) fn plan(
 /// A scatter whose tensors have been checked. permute.cu takes the same settings and arguments.
 pub(super) struct Scatter {
     pub settings: Vec<(&'static str, Value)>,
-    pub arguments: Vec<Argument>,
+    pub arguments: [Named; 8],
     /// The chunks of all tokens.
     pub items: usize,
 }
@@ -85,7 +85,7 @@ pub(super) fn check(
         .with_columns_in_eights()?
         .with_aligned_rows()?;
     let [_, tokens, hidden] = values.extents();
-    let x_scales = x.input_scales(work, "x", 1)?;
+    let x_scales = x.input_scales(work, "x")?;
     let rows = rows.map(|rows| work.check("rows", rows)?.of_type(&[DType::Int32])).transpose()?;
     let top_k = rows.map(slots_of).transpose()?.map_or(0, |(_, top_k)| top_k);
     rows.map(|rows| rows.of_shape(&["tokens", "top_k"], &[tokens, top_k])).transpose()?;
@@ -125,15 +125,15 @@ pub(super) fn check(
         ("OUT", to.into()),
         ("SCALE", x_scales.dtype().into()),
     ];
-    let arguments = vec![
-        values.view.into(),
-        x_scales.into(),
-        rows.map(|rows| rows.view).into(),
-        sorted.view.into(),
-        out_scales.into(),
-        tokens.into(),
-        out_rows.into(),
-        scale_is_given.into(),
+    let arguments = arguments![
+        x: values.view,
+        x_scales,
+        rows: rows.map(|rows| rows.view),
+        out: sorted.view,
+        out_scales,
+        tokens,
+        out_rows,
+        scale_is_given,
     ];
     Ok(Scatter { settings, arguments, items: tokens * hidden.div_ceil(THREADS * width) })
 }

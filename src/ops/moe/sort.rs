@@ -5,12 +5,13 @@ use std::borrow::Cow;
 use super::slots_of;
 use crate::{
     DType, Result, Stream, TensorView,
-    device::{Argument, Grid},
+    device::Grid,
     jit::Variant,
     ops::{
         Work,
         rules::{IDS, check_experts},
     },
+    runtime::{Named, arguments},
     template::builtin,
 };
 
@@ -51,8 +52,8 @@ pub(super) struct Sort<'a> {
     rows: TensorView<'a>,
     pub experts: usize,
     pub slots: usize,
-    /// From `ends` to `all_experts`, which permute.cu takes too.
-    pub arguments: [Argument; 7],
+    /// Those of sort_arguments.toml, which permute.cu takes too.
+    pub arguments: [Named; 7],
 }
 
 impl<'a> Sort<'a> {
@@ -78,14 +79,14 @@ impl<'a> Sort<'a> {
         }
         let expert_map = layer.and_then(|it| it.expert_map);
         let (first, all) = layer.map_or((0, experts), |it| it.share);
-        let arguments = [
-            ends.view.into(),
-            invalid_ids.into(),
-            layer.map(|it| it.drawn).into(),
-            expert_map.into(),
-            expert_map.map_or(0, |map| map.extents()[2]).into(),
-            first.into(),
-            all.into(),
+        let arguments = arguments![
+            ends: ends.view,
+            invalid_ids,
+            drawn: layer.map(|it| it.drawn),
+            expert_map,
+            known_ids: expert_map.map_or(0, |map| map.extents()[2]),
+            first_expert: first,
+            all_experts: all,
         ];
         Ok(Self { ids: ids.view, rows: rows.view, experts, slots: tokens * top_k, arguments })
     }
@@ -105,8 +106,8 @@ impl<'a> Sort<'a> {
             ("TOP_K", ids.extents()[2].into()),
             ("DTYPE", dtype.into()),
         ];
-        let sizes = [slots, warp_slots.ilog2() as usize].map(Argument::from);
-        let arguments = [ids.into(), rows.into()].into_iter().chain(arguments).chain(sizes);
-        work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments.collect());
+        let sizes = arguments![slots, log2_warp_slots: warp_slots.ilog2() as usize];
+        let arguments = arguments![ids, rows].into_iter().chain(arguments).chain(sizes);
+        work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments);
     }
 }

@@ -5,33 +5,15 @@ kernel = "ep_gather"
 about = "sums by weight the rows that this node has for each token of the parcels that this rank took in"
 
 [parameters]
-RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
-NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
-TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
-EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
-TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+#include "ep/nodes/parameters.toml"
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 halves = "int32"
 waited = "View<int64>"
 agreed = "View<const int32>"
 node = "int32"
-mail_runs = "Symmetric"
-area = "Symmetric"
-area_rows = "int32"
-rows = "View<const DTYPE>"
-expert_pitch = "int32"
-capacity = "int32"
-runs = "View<const int64>"
+#include "ep/rows_arguments.toml"
 inbox = "View<uint8>"
 parcel_capacity = "int32"
 outbox = "View<uint8>"

@@ -5,22 +5,10 @@ kernel = "ep_pack"
 about = "fills each node's parcel with the tokens that have an expert there"
 
 [parameters]
-RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
-NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
-TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
-EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
-TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+#include "ep/nodes/parameters.toml"
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 tokens = "int32"
 places = "View<const int32>"
 weights = "View<const fp32>"

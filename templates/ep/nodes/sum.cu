@@ -5,13 +5,7 @@ kernel = "ep_sum"
 about = "between nodes, a combine's last step: adds each token's sums, from node 0 up"
 
 [parameters]
-RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
-NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
-TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
-EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
-TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+#include "ep/nodes/parameters.toml"
 
 [arguments]
 tokens = "int32"

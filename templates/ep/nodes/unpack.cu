@@ -5,22 +5,10 @@ kernel = "ep_unpack"
 about = "fetches the rows of this rank's experts from the parcels that its node has taken in"
 
 [parameters]
-RANKS = { type = "int", min = 2, max = 256, about = "ranks of the group" }
-NODE_SIZE = { type = "int", min = 1, max = 16, about = "ranks of a node" }
-TP = { type = "int", min = 1, max = 16, default = 1, about = "consecutive ranks that hold shards of the same experts" }
-EXPERTS = { type = "int", min = 1, max = 1024, about = "experts of all ranks" }
-TOP_K = { type = "int", min = 1, max = 32, about = "slots of a token" }
-HIDDEN = { type = "int", min = 16, max = 1048576, multiple_of = 16, about = "channels of a token" }
-DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of tokens that are not FP8" }
+#include "ep/nodes/parameters.toml"
 
 [arguments]
-scratch = "Symmetric"
-status = "View<int64>"
-rank = "int32"
-signature = "int32"
-deadline_ms = "int32"
-shares_gpu = "int32"
-flagged_words = "int32"
+#include "include/signal_arguments.toml"
 waited = "View<int64>"
 agreed = "View<const int32>"
 node = "int32"
@@ -28,18 +16,7 @@ max_tokens = "int32"
 inbox = "Symmetric"
 parcel_capacity = "int32"
 pieces = "int32"
-out = "View<uint8>"
-out_scales = "View<fp32>"
-packed_scales = "View<int32>"
-sources = "View<int32>"
-counts = "View<int32>"
-runs = "View<int64>"
-received = "View<int32>"
-slot_counts = "View<int32>"
-homes = "View<int32>"
-has_gaps = "int32"
-capacity = "int32"
-stamp = "View<int32>"
+#include "ep/receive_arguments.toml"
 */
 #include "ep/nodes/parcel.cuh"
 #include "ep/receive.cuh"

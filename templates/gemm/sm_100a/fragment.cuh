@@ -12,8 +12,10 @@ static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0,
               "a tile is 128 rows by a multiple of 32");
 static_assert(MATRICES * TILE_N == tcgen05::COLUMNS,
               "MMA_N is the tile's width, gate and up together");
-static_assert(IS_MXFP4 == IS_SCALED, "this target multiplies bf16 by MXFP4 in gemm_warp");
-static_assert(!IS_SCALED || tcgen05::COLUMNS % 128 == 0, "scales come in panels of 128 columns");
+static_assert(IS_PACKED == USES_SCALED_MMA,
+              "this target multiplies 16-bit rows by packed weights in gemm_warp");
+static_assert(!USES_SCALED_MMA || tcgen05::COLUMNS % 128 == 0,
+              "scales come in panels of 128 columns");
 static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
 
 // See epilogue.cuh and tma/store.cuh for the interface.
@@ -51,11 +53,11 @@ constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? MATH_WARPS : 0);
 
 // Two buffers in tensor memory: the tensor cores fill one while the math warps drain the other.
 // The widest would leave no room for scales, so FP8 times MXFP4 then has one.
-constexpr int BUFFERS = IS_SCALED && tcgen05::COLUMNS > 128 ? 1 : 2;
+constexpr int BUFFERS = USES_SCALED_MMA && tcgen05::COLUMNS > 128 ? 1 : 2;
 
 struct LoopState {
   // Free once their buffer is drained.
-  Either<IS_SCALED, Widened, uint8> weights[BUFFERS];
+  Either<USES_SCALED_MMA, Widened, uint8> weights[BUFFERS];
   // Set in a tile's first buffer. Negative rows mean that no tile follows.
   Tile tiles[2];
   // Two arrivals: the tensor cores', and the issuing thread's, which publishes the tile.

@@ -8,7 +8,7 @@
 #include "gemm/tma/store.cuh"
 
 constexpr int ROUND_STEPS = is_fp8<In> ? 1 : STEPS;
-constexpr int MEMORY_COLUMNS = tcgen05::COLUMNS > 128 || IS_SCALED ? 512 : 256;
+constexpr int MEMORY_COLUMNS = tcgen05::COLUMNS > 128 || USES_SCALED_MMA ? 512 : 256;
 using Buffers = RingOf<BUFFERS>;
 
 // The warp after the loaders issues the products.
@@ -42,13 +42,16 @@ WS_INLINE void start_stage(Shared& shared, const Ring& ring, const Weights& weig
   tcgen05::commit(shared.empty[ring.stage]);
 }
 
-WS_INLINE void widen(Widened& weights, const Stage& stage) { weights.fill(stage); }
+template <class Format = WeightFormat>
+WS_INLINE void widen(Widened& weights, const Stage& stage) {
+  weights.fill<Format>(stage);
+}
 WS_INLINE void widen(uint8, const Stage&) {}
 
 // One thread issues. The rest of its warp stays only to widen MXFP4.
 WS_INLINE void issue_products(Shared& shared) {
   const bool issues = elected();
-  if (!issues && !IS_SCALED) return;
+  if (!issues && !USES_SCALED_MMA) return;
   LoopState& loop = shared.loop;
   Ring ring;
   Buffers buffers;
@@ -103,7 +106,7 @@ WS_INLINE void drain_round(Shared& shared, const Ring& ring, const Buffers& buff
     float partial[tcgen05::LOAD_COLUMNS];
     tcgen05::load(partial, first + matrix * TILE_N + sums.column(c));
     const float* const b_scales = notes.b_scales + matrix * RUNS + sums.column(c) / RUN;
-    const float scale = row_scale * (B_SCALES == Scales::block ? *b_scales : 1.0f);
+    const float scale = row_scale * (B_BLOCK_ROWS > 1 ? *b_scales : 1.0f);
     tcgen05::await_loads(partial);
 #pragma unroll
     for (int j = 0; j < tcgen05::LOAD_COLUMNS; ++j)

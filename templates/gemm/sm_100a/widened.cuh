@@ -13,17 +13,18 @@ struct alignas(1024) Widened {
   tcgen05::ScalePanel ones, scales[PANELS];
 
   // Called by a whole warp, which is in step again when it returns.
+  template <class Format>
   WS_INLINE void fill(const Stage& stage) {
     const int lane = lane_index(), row = lane / 4, word = lane % 4;
 #pragma unroll 2
-    for (int i = 0; i < MATRICES * TILE_UNITS * STAGE_SLICES; ++i) {
+    for (int i = 0; i < MATRICES * TILE_ATOMS * STAGE_SLICES; ++i) {
       const int slice = i % STAGE_SLICES, index = i / STAGE_SLICES;
-      const mxfp4::Unit& unit = stage.units(index / TILE_UNITS, slice)[index % TILE_UNITS];
+      const auto& atom = stage.atoms<Format>(index / TILE_ATOMS, slice)[index % TILE_ATOMS];
       // Pair p of these four lanes is terms 8 (p / 2) on, of row + 8 (p % 2).
       uint32 pairs[4] = {};
 #pragma unroll
       for (int n = 0; n < 16; ++n)
-        pairs[n % 4] |= (unit.lanes[4 * row + n / 4].at[word] >> n % 4 * 8 & 0xff) << n / 4 * 8;
+        pairs[n % 4] |= (atom.lanes[4 * row + n / 4].at[word] >> n % 4 * 8 & 0xff) << n / 4 * 8;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         *reinterpret_cast<Vector<uint32, 2>*>(
@@ -35,8 +36,8 @@ struct alignas(1024) Widened {
       uint32 bytes = 0;
 #pragma unroll
       for (int block = 0; block < 4; ++block)
-        bytes |= stage.units(column / TILE_N, block / 2)[column % TILE_N / 16].scale(column % 16,
-                                                                                     block % 2)
+        bytes |= stage.atoms<Format>(column / TILE_N, block / 2)[column % TILE_N / 16].scale(
+                     column % 16, block % 2)
                  << 8 * block;
       scales[column / 128].of(column % 128) = bytes;
       // The activations' own scales are not powers of two, so they are applied afterwards.

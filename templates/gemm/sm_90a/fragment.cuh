@@ -15,7 +15,7 @@ constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
 constexpr int GROUP_TALL = TALL / MATH_GROUPS;
 
 // Operands that come from registers can be mixed: each warp then has eight rows of gate and of up.
-constexpr bool SHARES_SLAB = IS_MXFP4 && GATED && TALL == wgmma::ROWS / 2;
+constexpr bool SHARES_SLAB = IS_PACKED && GATED && TALL == wgmma::ROWS / 2;
 
 static_assert(GROUP_TALL % wgmma::ROWS == 0 || SHARES_SLAB,
               "the tall side of a tile is 64, 128 or 256");

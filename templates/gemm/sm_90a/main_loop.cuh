@@ -1,6 +1,6 @@
 // The math warpgroups' side of the ring: multiplies stages as they arrive.
 #pragma once
-#include "gemm/sm_90a/mxfp4.cuh"
+#include "gemm/sm_90a/packed.cuh"
 #include "gemm/tma/pipeline.cuh"
 
 // Waits for the next tile's first stage. False when there is none.
@@ -189,11 +189,12 @@ WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, StageOperands fi
 }
 
 // Adds this block's share of the tile's product to `sums`.
+template <class Format = WeightFormat>
 WS_INLINE void multiply_tile(Shared& shared, Ring& ring, const Tile& tile, Accumulator& sums) {
   const StageOperands first = StageOperands::of_first_stage(shared, sums.warpgroup);
-  if constexpr (IS_MXFP4)
-    decode_and_multiply(shared, ring, first.wide, sums,
-                        [&](uint32 stage) { release_stage(shared, stage); });
+  if constexpr (Format::IS_PACKED)
+    decode_and_multiply<Format>(shared, ring, first.wide, sums,
+                                [&](uint32 stage) { release_stage(shared, stage); });
   else if constexpr (is_fp8<In>)
     multiply_and_promote(shared, ring, first, tile, sums);
   else

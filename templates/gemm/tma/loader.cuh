@@ -20,7 +20,7 @@ struct OperandLoader {
 
   // Keeps the memory busy while a tile's rows are on their way. More would delay the rows.
   WS_INLINE void prefetch_weights(const Tile& tile) const {
-    if (!IS_MXFP4 && elected()) {
+    if (!IS_PACKED && elected()) {
 #pragma unroll 1
       for (int step = 0; step < lesser(STEPS, 3); ++step) {
         const Coordinates at = weights_at(tile, step);
@@ -64,7 +64,7 @@ struct OperandLoader {
   }
 
  private:
-  static_assert(PAIR != Pair::share_b || !IS_MXFP4, "packed weights are not shared");
+  static_assert(PAIR != Pair::share_b || !IS_PACKED, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
   static_assert(PAIR != Pair::share_b || !INTERLEAVED, "interleaved weights are not shared");
 
@@ -86,13 +86,14 @@ struct OperandLoader {
   template <int ROWS, class... Policy>
   static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
                                      const Tile& tile, int step, Barrier& full, Policy... policy) {
-    if constexpr (IS_MXFP4) {
+    if constexpr (IS_PACKED) {
 #pragma unroll
       for (int i = 0; i < STAGE_SLICES; ++i) {
-        // A slice past the last is another matrix's. Units past the last come as zeros.
+        // A slice past the last is another matrix's. Atoms past the last come as zeros.
         const int slice = step * STAGE_SLICES + i;
-        const int unit = i == 0 || slice < PACKED_SLICES ? tile.first_column / mxfp4::UNIT_ROWS : N;
-        load_box(rows[i * ROWS / STAGE_SLICES], map, {0, unit, tile.group * PACKED_SLICES + slice},
+        const int atom =
+            i == 0 || slice < PACKED_SLICES ? tile.first_column / packed::ATOM_ROWS : N;
+        load_box(rows[i * ROWS / STAGE_SLICES], map, {0, atom, tile.group * PACKED_SLICES + slice},
                  full, policy...);
       }
     } else {
@@ -163,8 +164,9 @@ struct ScaleLoader {
     const int lane = lane_index();
     const bool of_up = GATED && lane >= RUNS;
     const int block = block_of(tile, lane % RUNS);
-    const BScale* b_scale = of_up ? &up_scales(tile.group, block, steps.first)
-                                  : &b_scales(tile.group, block, steps.first);
+    const int first = steps.first / STAGES_PER_B_SCALE;
+    const BScale* b_scale =
+        of_up ? &up_scales(tile.group, block, first) : &b_scales(tile.group, block, first);
     const int64 b_scale_step = of_up ? up_scales.stride[2] : b_scales.stride[2];
 
 #pragma unroll 1
@@ -183,7 +185,7 @@ struct ScaleLoader {
       sync_warp();
       if constexpr (B_BLOCK_ROWS > 0) {
         if (lane < MATRICES * RUNS) copy_word_async(&notes.b_scales[lane], b_scale);
-        b_scale += b_scale_step;
+        if ((step + 1) % STAGES_PER_B_SCALE == 0) b_scale += b_scale_step;
       }
       full.arrive_after_copies();
     }
@@ -209,7 +211,7 @@ struct ScaleLoader {
         for (int matrix = 0; matrix < MATRICES; ++matrix)
           fill<RUNS>(notes.b_scales + matrix * RUNS, RUNS, [&](int run) {
             const View<const BScale> scales = matrix == 0 ? b_scales : up_scales;
-            return scale_at(scales, tile.group, block_of(tile, run), step);
+            return scale_at(scales, tile.group, block_of(tile, run), step / STAGES_PER_B_SCALE);
           });
       }
       full.arrive();

@@ -58,10 +58,11 @@ struct alignas(16) Drawn {
 constexpr int STAGING_BYTES =
     Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
-constexpr int STAGES = lesser(
-    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
-                 static_cast<int>(sizeof(Drawn) + sizeof(LoopState)) - (IS_SCALED ? 1024 : 0)) /
-                    static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
+constexpr int STAGES =
+    lesser(MAX_STAGES,
+           (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
+            static_cast<int>(sizeof(Drawn) + sizeof(LoopState)) - (USES_SCALED_MMA ? 1024 : 0)) /
+               static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
 
 static_assert(STAGES >= 2, "SHARED_BYTES is too small for two stages of this tile");
 static_assert(STEPS >= SPLIT_K, "K is too short to give each block of the split a stage");

@@ -61,17 +61,18 @@ class RowLoader {
   Transfer transfers[ROUNDS];
 };
 
-// The same for a tile's units of MXFP4, which lie together and are copied as they are.
-class UnitLoader {
+// The same for a tile's atoms of packed weights, which lie together and are copied as they are.
+template <int ATOM_BYTES>
+class PackedLoader {
  public:
   // The view's strides count bytes.
-  WS_INLINE UnitLoader(const View<const In>& packed, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(packed.data) + batch * packed.stride[0] +
-               int64{first_row / mxfp4::UNIT_ROWS} * UNIT_BYTES + own_offset(0)),
-        bytes(lesser(ceil_div(count, mxfp4::UNIT_ROWS), TILE_UNITS) * UNIT_BYTES) {}
+  WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count)
+      : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] +
+               int64{first_row / packed::ATOM_ROWS} * ATOM_BYTES + own_offset(0)),
+        bytes(lesser(ceil_div(count, packed::ATOM_ROWS), TILE_ATOMS) * ATOM_BYTES) {}
 
   WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
-    constexpr int64 SLICE_BYTES = int64{ceil_div(N, mxfp4::UNIT_ROWS)} * UNIT_BYTES;
+    constexpr int64 SLICE_BYTES = int64{ceil_div(N, packed::ATOM_ROWS)} * ATOM_BYTES;
 #pragma unroll
     for (int i = 0; i < STAGE_SLICES * ROUNDS; ++i) {
       const int slice = i / ROUNDS, round = i % ROUNDS;
@@ -90,15 +91,14 @@ class UnitLoader {
   }
 
  private:
-  static constexpr int UNIT_BYTES = sizeof(mxfp4::Unit);
-  static constexpr int ROUNDS = ceil_div(TILE_UNITS * UNIT_BYTES, THREADS * 16);
+  static constexpr int ROUNDS = ceil_div(TILE_ATOMS * ATOM_BYTES, THREADS * 16);
 
   static WS_INLINE int own_offset(int round) { return (round * THREADS + thread_index()) * 16; }
   static WS_INLINE bool takes_part(int round) {
-    return own_offset(round) < TILE_UNITS * UNIT_BYTES;
+    return own_offset(round) < TILE_ATOMS * ATOM_BYTES;
   }
   static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int i) {
-    return reinterpret_cast<uint8*>(rows) + i / ROUNDS * TILE_UNITS * UNIT_BYTES +
+    return reinterpret_cast<uint8*>(rows) + i / ROUNDS * TILE_ATOMS * ATOM_BYTES +
            own_offset(i % ROUNDS);
   }
 
@@ -118,7 +118,9 @@ struct Operands {
 
 struct StageLoader {
   RowLoader<TILE_M, true> a;
-  Either<IS_MXFP4, UnitLoader, RowLoader<TILE_N, N % TILE_N != 0, 1 + INTERLEAVED>> b, up;
+  Either<IS_PACKED, PackedLoader<WeightFormat::ATOM_BYTES>,
+         RowLoader<TILE_N, N % TILE_N != 0, 1 + INTERLEAVED>>
+      b, up;
 
   WS_INLINE StageLoader(const Operands& from, const Tile& tile)
       : a(from.a, tile.batch(), tile.first_row, tile.rows),

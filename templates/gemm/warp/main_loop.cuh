@@ -6,7 +6,7 @@
 #include "gemm/warp/scaled.cuh"
 #else
 struct ScaledSlice;
-static_assert(!IS_SCALED, "only gfx950 multiplies FP8 by MXFP4 in this loop");
+static_assert(!USES_SCALED_MMA, "only gfx950 multiplies FP8 by MXFP4 in this loop");
 #endif
 
 constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
@@ -24,24 +24,26 @@ WS_INLINE void load_atoms(atom::Operand<In> (&atoms)[COUNT], uint8 (*rows)[ROW_B
   });
 }
 
-template <int COUNT>
-WS_INLINE void decode_atoms(atom::Operand<In> (&atoms)[COUNT], const mxfp4::Unit* units,
+template <class Format, int COUNT>
+WS_INLINE void decode_atoms(atom::Operand<In> (&atoms)[COUNT], const typename Format::Atom* packed,
                             int slice) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i)
-    atoms[i] = atom::of_pairs<In>(mxfp4::Codes::of(units[i]).decode(slice).pairs);
+    atoms[i] = atom::of_pairs<In>(Format::Codes::of(packed[i]).decode(slice).pairs);
 }
 
 // A warp's operands for one slice, in registers.
 struct Slice {
   atom::Operand<In> a[ATOMS_M], b[MATRICES][ATOMS_N];
 
+  template <class Format = WeightFormat>
   WS_INLINE void load(Stage& stage, int slice) {
     load_atoms<false>(a, stage.a, Fragment::first_row(), slice);
 #pragma unroll
     for (int matrix = 0; matrix < MATRICES; ++matrix) {
-      if constexpr (IS_MXFP4)
-        decode_atoms(b[matrix], stage.units(matrix) + Fragment::first_column() / 16, slice);
+      if constexpr (Format::IS_PACKED)
+        decode_atoms<Format>(b[matrix], stage.atoms<Format>(matrix) + Fragment::first_column() / 16,
+                             slice);
       else
         load_atoms<true>(b[matrix], stage.b[matrix], Fragment::first_column(), slice);
     }
@@ -78,7 +80,8 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   // This many neighbouring atoms always share a scale block.
   constexpr int SHARING = power_of_two_factor(16 * ATOMS_N, SCALE_BLOCK) / 16;
   const auto b_scale = [&](int matrix, int row) {
-    return scale_at(matrix == 0 ? from.b_scales : from.up_scales, tile.group, row, step);
+    return scale_at(matrix == 0 ? from.b_scales : from.up_scales, tile.group, row,
+                    step / STAGES_PER_B_SCALE);
   };
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
 #pragma unroll
@@ -91,7 +94,7 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
     const int column =
         lesser(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
     columns[n % MATRICES][n / MATRICES] =
-        B_SCALES == Scales::block ? b_scale(n % MATRICES, column / SCALE_BLOCK) : 1.0f;
+        B_BLOCK_ROWS > 1 ? b_scale(n % MATRICES, column / SCALE_BLOCK) : 1.0f;
   }
 
   Fragment partial = {};
@@ -100,7 +103,7 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
 #pragma unroll UNROLLED
   for (int slice = 0; slice < SLICES; ++slice) {
     start_loads(slice);
-    Either<IS_SCALED, ScaledSlice, Slice> operands;
+    Either<USES_SCALED_MMA, ScaledSlice, Slice> operands;
     operands.load(stage, slice);
     operands.multiply(partial);
   }
@@ -110,9 +113,8 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
     const int matrix = i / Fragment::ROWS / Fragment::COLUMNS;
     // There are too many 1x128 scales to ask for ahead.
     const float column =
-        B_SCALES == Scales::row_block
-            ? b_scale(matrix, lesser(tile.first_column + Fragment::column(c), N - 1))
-            : columns[matrix][c / 4 / SHARING];
+        B_BLOCK_ROWS == 1 ? b_scale(matrix, lesser(tile.first_column + Fragment::column(c), N - 1))
+                          : columns[matrix][c / 4 / SHARING];
     sums.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
   }
 }

@@ -6,6 +6,7 @@ struct ScaledSlice {
   atom::Operand<In> a[ATOMS_M];
   atom::Block b[MATRICES][ATOMS_N];
 
+  template <class Format = WeightFormat>
   WS_INLINE void load(Stage& stage, int) {
     atom::load<false, 16 * ROW_BYTES>(a, [&](int row, int piece) {
       return piece_at(stage.a + Fragment::first_row(), row, piece);
@@ -13,12 +14,12 @@ struct ScaledSlice {
     const int row = lane_index() % 16, slice = lane_index() / 32, block = lane_index() / 16 % 2;
 #pragma unroll
     for (int i = 0; i < MATRICES * ATOMS_N; ++i) {
-      const mxfp4::Unit& unit =
-          stage.units(i / ATOMS_N, slice)[Fragment::first_column() / 16 + i % ATOMS_N];
+      const auto& codes =
+          stage.atoms<Format>(i / ATOMS_N, slice)[Fragment::first_column() / 16 + i % ATOMS_N];
       atom::Block& own = b[i / ATOMS_N][i % ATOMS_N];
 #pragma unroll
-      for (int word = 0; word < 4; ++word) own.words[word] = unit.lanes[16 * word + row].at[block];
-      own.scale = unit.scale(row, block);
+      for (int word = 0; word < 4; ++word) own.words[word] = codes.lanes[16 * word + row].at[block];
+      own.scale = codes.scale(row, block);
     }
   }
 

@@ -12,8 +12,8 @@ import torch
 import warpsmith
 from torch import Tensor
 from warpsmith import _native, ep
-from warpsmith._gemm import Activation
-from warpsmith._torch import SCALE_BLOCK
+from warpsmith._activations import Activation
+from warpsmith._torch import SCALE_BLOCK, Interleaved
 from warpsmith.compat._ranks import join
 from warpsmith.compat._upstream import DEEP_GEMM, refuse, refuse_given
 
@@ -200,8 +200,8 @@ def fp8_mega_moe(
 ) -> None:
     if tuple(recipe) != (128, 128, 128):
         refuse(f"the recipe {recipe}")
-    curve = _activation(activation, activation_clamp, 1.0, 0.0)
-    _run(y, l1_weights, l2_weights, sym_buffer, cumulative_local_expert_recv_stats, curve)
+    function = _activation(activation, activation_clamp, 1.0, 0.0)
+    _run(y, l1_weights, l2_weights, sym_buffer, cumulative_local_expert_recv_stats, function)
 
 
 # vLLM looks for `shared_l1_weights` among the parameters, and without it runs those experts apart.
@@ -226,8 +226,8 @@ def fp8_fp4_mega_moe(
     refuse_given(**later)
     if weight_layout != "native":
         refuse(f"the weight_layout {weight_layout}")
-    curve = _activation(activation, activation_clamp, activation_alpha, activation_beta)
-    _run(y, l1_weights, l2_weights, sym_buffer, cumulative_local_expert_recv_stats, curve)
+    function = _activation(activation, activation_clamp, activation_alpha, activation_beta)
+    _run(y, l1_weights, l2_weights, sym_buffer, cumulative_local_expert_recv_stats, function)
 
 
 def _activation(name: str, limit: float | None, alpha: float, beta: float) -> Activation:
@@ -239,7 +239,7 @@ def _activation(name: str, limit: float | None, alpha: float, beta: float) -> Ac
 
 
 def _run(
-    y: Tensor, l1: Pair, l2: Pair, buffer: SymmBuffer, stats: Tensor | None, curve: Activation
+    y: Tensor, l1: Pair, l2: Pair, buffer: SymmBuffer, stats: Tensor | None, activation: Activation
 ) -> None:
     if not isinstance(buffer, SymmBuffer):
         refuse("another package's buffer")
@@ -249,14 +249,15 @@ def _run(
     if tokens > buffer.num_max_tokens_per_rank:
         raise ValueError(f"y: may have {buffer.num_max_tokens_per_rank} tokens, not {tokens}")
     # Without a matrix for up, the first holds both.
-    mlp: Any = _block_fp8("l1_weights", l1), None, _block_fp8("l2_weights", l2), None, curve, None
+    gate, up = (Interleaved(_block_fp8("l1_weights", l1), is_up) for is_up in (False, True))
+    mlp: Any = gate, up, _block_fp8("l2_weights", l2), None, activation, None
     layer = mlp, None, None, (buffer._exchange._native, (None, None, stats))
     options = None, False
-    if type(curve) not in buffer._prepared:
+    if type(activation) not in buffer._prepared:
         _native.prepare(layer, None, y, options)
-        buffer._prepared.add(type(curve))
+        buffer._prepared.add(type(activation))
     x, ids = (buffer.x[:tokens], buffer.x_sf[:tokens]), buffer.topk_idx[:tokens]
-    routing = ids, buffer.topk_weights[:tokens], None
+    routing: _native._Routing = "given", ids, buffer.topk_weights[:tokens], None
     _native.layer(layer, x, routing, (True, 1.0), y, buffer.buffer.view(torch.uint8), options)
 
 

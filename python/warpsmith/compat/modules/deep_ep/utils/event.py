@@ -18,22 +18,23 @@ class EventOverlap:
         self.event, self.extra_tensors, self._is_done = event, extra_tensors, is_done
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
-        if self.event is not None:
-            torch.cuda.current_stream().wait_event(self.event)
-        elif not self._is_done:
+        if self.event is None and not self._is_done:
             raise AssertionError("there is no event to wait for; pass async_finish=True")
-        self._is_done, self.extra_tensors = True, None
-        if release_handle:
-            self.event = None
+        self._join()
+        self.event = None if release_handle else self.event
 
     def finish(self) -> None:
         """Waits, unless that has been done or there is nothing to wait for."""
-        if self.event is not None and not self._is_done:
-            self.current_stream_wait()
+        if not self._is_done:
+            self._join()
+
+    def _join(self) -> None:
+        if self.event is not None:
+            self.event.wait()
+            self._is_done, self.extra_tensors = True, None
 
     def __enter__(self) -> EventOverlap:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.event is not None:
-            self.current_stream_wait()
+        self._join()

@@ -21,27 +21,30 @@ __all__ = [
 _BLOCK = 128
 
 
+def _by_channel(of_blocks: Tensor, channels: int) -> Tensor:
+    return of_blocks[:, torch.arange(channels, device=of_blocks.device) // _BLOCK]
+
+
 def per_token_cast_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    tokens, hidden = x.shape
-    count = -(-hidden // _BLOCK)
-    blocks = torch.nn.functional.pad(x.float(), (0, -hidden % _BLOCK)).view(tokens, count, _BLOCK)
-    largest = blocks.abs().amax(2).clamp(min=1e-4)
-    # Dividing a plain number by a tensor would round twice.
-    factors = torch.full_like(largest, 448.0) / largest
-    values = (blocks * factors.unsqueeze(2)).to(torch.float8_e4m3fn)
-    return values.flatten(1)[:, :hidden].contiguous(), largest * (1 / 448)
+    """The rule of a dispatch's own cast, so that the scripts can compare bits."""
+    limit, wide = torch.finfo(torch.float8_e4m3fn).max, x.float()
+    peaks = torch.stack([block.abs().amax(1) for block in wide.split(_BLOCK, 1)], 1).clamp(min=1e-4)
+    # A plain number over a tensor is a reciprocal and a product, which rounds twice.
+    gains = peaks.new_tensor(limit) / peaks
+    codes = (wide * _by_channel(gains, x.shape[1])).to(torch.float8_e4m3fn)
+    return codes.contiguous(), peaks * (1 / limit)
 
 
 def per_token_cast_back(x_fp8: Tensor, x_scales: Tensor) -> Tensor:
     """The scales are float32, or int32 with four exponents each, in any shape of the right size."""
-    if x_fp8.numel() == 0:
-        return x_fp8.bfloat16()
-    scales = x_scales.flatten()
-    if scales.dtype == torch.int32:
-        scales = (scales.contiguous().view(torch.uint8).int() << 23).view(torch.float32)
-    tokens, hidden = x_fp8.shape
-    factors = scales.view(tokens, -1).repeat_interleave(_BLOCK, 1)[:, :hidden]
-    return x_fp8.float().mul_(factors).bfloat16()
+    values = x_fp8.float()
+    if values.numel() > 0:
+        scales = x_scales.reshape(len(values), -1)
+        if not scales.is_floating_point():
+            exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], -1)
+            scales = (exponents.flatten(1) << 23).view(torch.float32)
+        values = values * _by_channel(scales, values.shape[1])
+    return values.bfloat16()
 
 
 def calc_diff(x: Tensor, y: Tensor) -> float:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from warpsmith._torch import SCALE_BLOCK, padded
+from warpsmith._allocate import padded
+from warpsmith._torch import SCALE_BLOCK
 from warpsmith.compat._upstream import DEEP_GEMM, refuse
 
 from ..settings import getter, setter

@@ -1,28 +1,22 @@
-//! The tilings of templates/gemm/gemm_warp.cu, the warp-level kernel that every target has.
+//! The warps and the shared memory of a block of the warp-level loop.
 
-use super::{shape::Shape, tiling::Tiling};
-use crate::{
-    jit::Variant,
-    ops::{SCALE_BLOCK, Scaling},
-    template::builtin,
-};
+use crate::ops::gemm::{shape::Shape, tiling::Tiling};
 
 /// What follows from a tiling on its target.
-pub(super) struct Block {
-    warps_m: usize,
-    warps_n: usize,
+pub(super) struct Geometry {
+    pub warps_m: usize,
+    pub warps_n: usize,
     pub threads: usize,
     pub per_sm: usize,
-    shared_bytes: usize,
+    pub shared_bytes: usize,
 }
 
-impl Block {
+impl Geometry {
     /// `None` if the tile does not fit the registers or the shared memory.
     pub fn of(shape: &Shape, tiling: &Tiling) -> Option<Self> {
         let target = shape.target;
-        let cells = tiling.rows * tiling.columns * shape.matrices();
-        // FP8 holds a stage's partial sums beside the running ones.
-        let held = cells * if shape.dtype.is_fp8() { 2 } else { 1 };
+        // FP8 holds a stage's partial sums beside the accumulators.
+        let held = tiling.accumulators(shape) * if shape.dtype.is_fp8() { 2 } else { 1 };
         let is_large = held > 16384;
         // FP8 also holds scales, which would make the smaller block spill.
         let needs_more = is_large || shape.is_part() || (shape.dtype.is_fp8() && held > 8192);
@@ -62,39 +56,4 @@ impl Block {
             shared_bytes: results.max(stages * stage),
         })
     }
-}
-
-pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
-    let tiles = [
-        (16, 64),
-        (16, 128),
-        (32, 64),
-        (32, 128),
-        (64, 64),
-        (64, 128),
-        (128, 64),
-        (128, 128),
-        (128, 192),
-        (128, 256),
-    ];
-    let suits = |tiling: &Tiling| {
-        Block::of(shape, tiling).is_some()
-            // A scale for each column takes registers too.
-            && (shape.b_scaling != Scaling::RowBlock || tiling.rows <= 32)
-            && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
-    };
-    tiles.into_iter().map(|(rows, columns)| Tiling::plain(rows, columns)).filter(suits).collect()
-}
-
-pub(super) fn variant(shape: &Shape, tiling: &Tiling) -> Variant {
-    // A tiling that is not offered gets the template's defaults, and its assertions.
-    let own = Block::of(shape, tiling).map(|block| {
-        [
-            ("WARPS_M", block.warps_m.into()),
-            ("WARPS_N", block.warps_n.into()),
-            ("BLOCKS_PER_SM", block.per_sm.into()),
-            ("SHARED_BYTES", block.shared_bytes.into()),
-        ]
-    });
-    tiling.variant_of(&builtin::GEMM_WARP, shape, own.into_iter().flatten())
 }

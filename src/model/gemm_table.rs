@@ -4,29 +4,31 @@ use serde_json::Value as Json;
 
 use super::imaginary::Imaginary;
 use crate::{
-    DType, Gemm, Groups, Operand, Result,
+    Activation, DType, Gemm, Groups, Operand, Result,
     config::Config,
     error::one_of,
     ops::{
-        Scaling, Work,
-        gemm::{activation::Curve, shape::Grouping},
+        Format, Scaling, Work, format,
+        gemm::{epilogue::FUNCTIONS, shape::Grouping},
     },
 };
 
-pub(super) struct Product {
+pub(super) struct GemmTable {
     n: usize,
     k: usize,
     groups: usize,
     grouping: Grouping,
     dtype: DType,
     out: DType,
-    /// Of `a`, `b` and `out`.
-    scalings: [Scaling; 3],
-    gate: Option<Curve>,
+    /// Of `a` and of `out`.
+    scalings: [Scaling; 2],
+    format: Format,
+    activation: Option<Activation>,
+    is_gated: bool,
     is_biased: bool,
 }
 
-impl Product {
+impl GemmTable {
     pub fn read(table: &Config) -> Result<Self> {
         table.only(&[
             "n",
@@ -38,6 +40,7 @@ impl Product {
             "groups",
             "grouping",
             "activation",
+            "gated",
             "bias",
             "out_scales",
             "target",
@@ -56,17 +59,30 @@ impl Product {
         let scaling = |key, dtype: DType, allowed: &[Scaling]| {
             let names: Vec<_> = allowed.iter().map(|&it| (it.name(), it)).collect();
             match table.choice(&[key], &names)? {
-                Some(Scaling::Mxfp4) if dtype != DType::Fp16 => Ok(Scaling::Mxfp4),
-                Some(Scaling::Mxfp4) => {
-                    Err(table.refuse(key, "can be mxfp4 only for bf16 and FP8"))
-                }
                 Some(_) if !dtype.is_fp8() => Err(table.refuse(key, "applies only to FP8")),
                 given => Ok(given.unwrap_or(Scaling::Block)),
             }
         };
-        let scalings = [Scaling::Block, Scaling::Tensor, Scaling::Row, Scaling::Mxfp4];
-        let curves =
-            [Curve::Silu, Curve::ClampedSilu, Curve::LimitedSilu, Curve::Gelu, Curve::GeluTanh];
+        let scalings = [Scaling::Block, Scaling::Tensor, Scaling::Row];
+        let formats =
+            format::ALL.iter().filter(|&&it| it != Format::UNSCALED).map(|&it| (it.name, it));
+        let format = table.choice(&["b_scales"], &Vec::from_iter(formats))?;
+        match format.map(|format| (format.name, format.packing())) {
+            _ if operands.is_fp8() => {}
+            Some((_, None)) => return Err(table.refuse("b_scales", "applies only to FP8")),
+            Some((name, Some(packing))) if packing.decoded != operands => {
+                let rule = format!("can be {name} only for {} and FP8", packing.decoded);
+                return Err(table.refuse("b_scales", rule));
+            }
+            _ => {}
+        }
+        let format = format.unwrap_or(Format::BLOCK);
+        let functions = Vec::from_iter(FUNCTIONS.iter().map(|it| (it.name, it.usual)));
+        let activation = table.choice(&["activation"], &functions)?;
+        let is_gated = table.flag("gated")?.unwrap_or(activation.is_some());
+        if is_gated && activation.is_none() {
+            return Err(table.refuse("activation", "is missing"));
+        }
         let groupings =
             [("ends", Grouping::Ends), ("row_ids", Grouping::RowIds), ("counts", Grouping::Masked)];
         let (groups, grouping) = match table.count_in(&["groups"], 1..=1 << 16)? {
@@ -84,11 +100,12 @@ impl Product {
             dtype: operands,
             out,
             scalings: [
-                scaling("a_scales", operands, &scalings[..3])?,
-                scaling("b_scales", operands, &scalings)?,
+                scaling("a_scales", operands, &scalings)?,
                 scaling("out_scales", out, &scalings[..2])?,
             ],
-            gate: table.choice(&["activation"], &curves.map(|curve| (curve.name(), curve)))?,
+            format,
+            activation,
+            is_gated,
             is_biased: table.flag("bias")?.unwrap_or(false),
         })
     }
@@ -102,21 +119,25 @@ impl Product {
         let lead = if grouping == Grouping::Masked { &[groups, rows][..] } else { &[m] };
         let weights = || {
             let shape = &[groups, n, k][usize::from(grouping == Grouping::Dense)..];
-            memory.weights(dtype, shape, self.scalings[1])
+            memory.weights(dtype, shape, self.format)
         };
         let a = memory.rows(dtype, &[lead, &[k]].concat(), self.scalings[0])?;
         let out = memory.rows(native(self.out), &[lead, &[n]].concat(), Scaling::Block)?;
         let scale = memory.tensor(DType::Fp32, &[1])?;
-        let is_static = self.scalings[2] == Scaling::Tensor;
+        let is_static = self.scalings[1] == Scaling::Tensor;
         let out = if is_static { Operand::scaled(out.values, scale) } else { out };
         let bias =
             memory.tensor(DType::Fp32, &[groups, n][usize::from(grouping == Grouping::Dense)..])?;
         let mut gemm = Gemm::new(a, weights()?, out);
         if self.is_biased {
-            gemm = if self.gate.is_some() { gemm.up_bias(bias) } else { gemm }.bias(bias);
+            gemm = if self.is_gated { gemm.up_bias(bias) } else { gemm }.bias(bias);
         }
-        if let Some(curve) = self.gate {
-            gemm = gemm.gated(weights()?, curve.usual());
+        if let Some(activation) = self.activation {
+            gemm = if self.is_gated {
+                gemm.gated(weights()?, activation)
+            } else {
+                gemm.ungated(activation)
+            };
         }
         let list = |length| memory.tensor(DType::Int32, &[length]);
         match grouping {

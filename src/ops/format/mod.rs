@@ -1,0 +1,146 @@
+//! The formats of weights. Each has a header, `templates/formats/NAME.cuh`.
+
+pub mod mxfp4;
+#[doc(hidden)]
+pub mod packed;
+mod unpacked;
+
+use std::hash::{Hash, Hasher};
+
+use self::packed::Packing;
+pub(crate) use self::unpacked::INTERLEAVE;
+use crate::{DType, TensorView, device::TensorMap};
+
+/// Every format. Where scales of one shape suit several, the first counts.
+pub(crate) const ALL: &[Format] = &[
+    Format::UNSCALED,
+    Format::BLOCK,
+    Format::TENSOR,
+    Format::ROW,
+    Format::ROW_BLOCK,
+    mxfp4::FORMAT,
+];
+
+/// A side of a scale block that covers the whole matrix.
+pub(crate) const WHOLE: usize = usize::MAX;
+/// A pipeline stage holds so many bytes of each row of activations: one swizzle pattern.
+pub(crate) const STAGE_ROW_BYTES: usize = 128;
+
+/// How a matrix of weights is stored.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Format {
+    /// As the parameter `B_SCALES`, manifests and the Python package name it.
+    pub name: &'static str,
+    pub element: Element,
+    /// The type of a scale. uint8 is e8m0, and int32 holds four of those.
+    pub scale: DType,
+    /// The rows and the columns that share a scale.
+    pub block: [usize; 2],
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Element {
+    /// The activations' 16-bit type, without scales.
+    Half,
+    /// The target's FP8.
+    Fp8,
+    /// Codes of so many bits, which the format's header decodes.
+    Code { bits: usize },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Layout {
+    /// Rows as checkpoints have them, with the scales in a tensor of their own.
+    Rows,
+    /// The same, but each [`INTERLEAVE`] rows are followed by as many of another matrix.
+    Interleaved,
+    /// Codes and scales together, in the order in which lanes read them.
+    Packed(&'static Packing),
+}
+
+impl Format {
+    pub fn packing(&self) -> Option<&'static Packing> {
+        match self.layout {
+            Layout::Packed(packing) => Some(packing),
+            Layout::Rows | Layout::Interleaved => None,
+        }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.packing().is_some()
+    }
+
+    pub fn is_interleaved(&self) -> bool {
+        matches!(self.layout, Layout::Interleaved)
+    }
+
+    /// How many rows share a scale, if the main loop must apply one along K.
+    pub fn rows_of_k_scale(&self) -> Option<usize> {
+        (!self.is_packed() && self.block[1] != WHOLE).then_some(self.block[0])
+    }
+
+    /// Whether the epilogue applies a scale for each output channel.
+    pub fn has_channel_scales(&self) -> bool {
+        self.block == [1, WHOLE]
+    }
+
+    /// The type of the tensor of scales that a kernel is given, or fp32 without one.
+    pub fn scale_argument(&self) -> DType {
+        if self.is_packed() { DType::Fp32 } else { self.scale }
+    }
+
+    /// The last two dimensions of a matrix's scales.
+    pub fn blocks(&self, [n, k]: [usize; 2]) -> [usize; 2] {
+        [n.div_ceil(self.block[0]), k.div_ceil(self.block[1])]
+    }
+
+    /// What one row takes of a pipeline stage, beside `activations`.
+    pub fn stage_row_bytes(&self, activations: DType) -> usize {
+        let block_k = STAGE_ROW_BYTES / activations.size();
+        self.packing().map_or(STAGE_ROW_BYTES, |packing| packing.row_bytes(block_k))
+    }
+
+    /// For copying `rows` of `stored` into a stage.
+    pub fn tensor_map(&self, stored: &TensorView<'_>, rows: usize) -> TensorMap {
+        match self.layout {
+            Layout::Rows => TensorMap::new(stored, rows, STAGE_ROW_BYTES),
+            Layout::Interleaved => unpacked::interleaved_map(stored, rows),
+            Layout::Packed(packing) => packing.tensor_map(stored, rows),
+        }
+    }
+
+    /// A tensor-parallel share is widened to multiples of this, so that it cuts no scale block.
+    pub fn shard_block(&self) -> usize {
+        if self.block[1] == WHOLE { 1 } else { self.block[1] }
+    }
+
+    /// The channels of a share are a multiple of this, before it is widened.
+    pub fn shard_unit(&self) -> usize {
+        match self.element {
+            Element::Code { bits } => 8 / bits,
+            _ if self.shard_block() > 1 => 1,
+            // A share that is not widened must suit a GEMM as it is.
+            _ => 8,
+        }
+    }
+
+    /// The name implies the rest.
+    fn key(&self) -> (&'static str, DType, bool) {
+        (self.name, self.scale, self.is_interleaved())
+    }
+}
+
+impl PartialEq for Format {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Format {}
+
+impl Hash for Format {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}

@@ -1,0 +1,117 @@
+//! The ways in which a GEMM can multiply. Each has a folder here, and one in templates/gemm/.
+
+mod tcgen05;
+mod tma;
+mod warp;
+mod wgmma;
+
+use std::{
+    fmt::Debug,
+    hash::{Hash, Hasher},
+    sync::LazyLock,
+};
+
+use super::{problem::Problem, shape::Shape, tiling::Tiling};
+use crate::{
+    Result, Target,
+    jit::Variant,
+    ops::{Work, work::Trial},
+    runtime::{Launch, Named},
+    template::{Template, Value},
+};
+
+pub(crate) type Loop = &'static dyn MainLoop;
+
+pub(crate) const WGMMA: Loop = &wgmma::Wgmma;
+pub(crate) const TCGEN05: Loop = &tcgen05::Tcgen05;
+/// The fallback of the others.
+pub(crate) const WARP: Loop = &warp::Warp;
+/// From the fastest to the slowest.
+const ALL: [Loop; 3] = [WGMMA, TCGEN05, WARP];
+
+/// What a launch takes from its main loop.
+pub(super) struct Block {
+    pub threads: usize,
+    pub per_sm: usize,
+    /// Those beyond gemm/arguments.toml.
+    pub arguments: Vec<Named>,
+}
+
+/// The fused layer's template, and the settings that its parts do not bring.
+pub(crate) type Fused = (&'static Template, Vec<(&'static str, Value)>);
+
+#[allow(private_interfaces, reason = "only the GEMM launches one")]
+pub(crate) trait MainLoop: Debug + Sync {
+    fn name(&self) -> &'static str;
+
+    fn is_for(&self, target: Target) -> bool;
+
+    /// Whether it has an instruction that applies the scales of packed weights itself.
+    fn has_scaled_mma(&self, _target: Target) -> bool {
+        false
+    }
+
+    /// A shape that it cannot run goes to the warp-level loop.
+    fn runs(&self, _shape: &Shape) -> bool {
+        true
+    }
+
+    /// For a loop that has not met hardware. A device that fails it gets the warp-level loop.
+    fn trial(&self) -> Option<&'static Trial> {
+        None
+    }
+
+    /// There is always one. The template's static assertions are the authority on what is
+    /// possible, and tests compile what is offered here.
+    fn tilings(&self, shape: &Shape) -> Vec<Tiling>;
+
+    fn variant(&self, shape: &Shape, tiling: &Tiling) -> Variant;
+
+    /// An estimate for one block, when the share `fill` of the SMs is at work.
+    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, rows: f32, fill: f32) -> f32;
+
+    fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block>;
+
+    /// For the layer's two `gemms`, beside a dispatch that needs so much shared memory.
+    fn fused(&self, target: Target, gemms: [&Launch; 2], dispatch_bytes: usize) -> Fused;
+}
+
+impl PartialEq for dyn MainLoop {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for dyn MainLoop {}
+
+impl Hash for dyn MainLoop {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
+    }
+}
+
+pub(crate) fn fastest(target: Target) -> Loop {
+    ALL.into_iter().find(|it| it.is_for(target)).unwrap_or(WARP)
+}
+
+/// The fastest, unless `WARPSMITH_MAIN_LOOP` is `warp`.
+pub(crate) fn preferred(target: Target) -> Loop {
+    static WANTS_WARP: LazyLock<bool> = LazyLock::new(|| {
+        let name = std::env::var("WARPSMITH_MAIN_LOOP").unwrap_or_default();
+        if !name.is_empty() && name != WARP.name() {
+            tracing::warn!("WARPSMITH_MAIN_LOOP can only be \"warp\"; ignoring {name:?}");
+        }
+        name == WARP.name()
+    });
+    if *WANTS_WARP { WARP } else { fastest(target) }
+}
+
+/// The one that a stream has been forced to use.
+pub(crate) fn named(forced: Option<&str>) -> Option<Loop> {
+    ALL.into_iter().find(|it| Some(it.name()) == forced)
+}
+
+pub(crate) fn choose(work: &mut Work) -> Loop {
+    let wanted = named(work.forced).unwrap_or_else(|| preferred(work.target));
+    if wanted.trial().is_none_or(|trial| work.passes(trial)) { wanted } else { WARP }
+}

@@ -1,0 +1,84 @@
+//! Hopper's main loop: templates/gemm/sm_90a/.
+
+mod cost;
+mod tilings;
+
+use std::ops::Range;
+
+use super::{Block, Fused, MainLoop, tma};
+use crate::{
+    Result, Target,
+    jit::Variant,
+    ops::gemm::{
+        problem::Problem,
+        shape::{Grouping, Shape},
+        tiling::Tiling,
+    },
+    runtime::Launch,
+};
+
+#[derive(Debug)]
+pub(super) struct Wgmma;
+
+#[allow(private_interfaces)]
+impl MainLoop for Wgmma {
+    fn name(&self) -> &'static str {
+        "wgmma"
+    }
+
+    fn is_for(&self, target: Target) -> bool {
+        target == Target::Sm90a
+    }
+
+    fn tilings(&self, shape: &Shape) -> Vec<Tiling> {
+        tilings::all(shape)
+    }
+
+    fn variant(&self, shape: &Shape, tiling: &Tiling) -> Variant {
+        tma::variant(shape, tiling, tilings::mma_n(shape, tiling))
+    }
+
+    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, rows: f32, fill: f32) -> f32 {
+        cost::k_block(shape, tiling, rows, fill)
+    }
+
+    fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block> {
+        let streams = streams_weights(&problem.shape, tiling, problem.rows_per_group);
+        Ok(tma::block(problem, tiling, tiling.consumer_groups(), streams))
+    }
+
+    fn fused(&self, target: Target, _: [&Launch; 2], dispatch_bytes: usize) -> Fused {
+        tma::fused(target, dispatch_bytes)
+    }
+}
+
+/// Whether the L2 cache should drop the weights first, and so keep rows, results and code. That
+/// saves a few microseconds where weights are read about once, but reads them a little slower.
+fn streams_weights(shape: &Shape, tiling: &Tiling, rows_per_group: f32) -> bool {
+    const BYTES: Range<f32> = 8e6..1e9;
+    let matrix = shape.n * shape.matrices() * shape.k * shape.dtype.size();
+    let read = matrix as f32 * shape.groups as f32 * rows_per_group.min(1.0);
+    let has_few_rows = match shape.grouping {
+        Grouping::Dense => rows_per_group <= 256.0,
+        _ => tiling.rows <= 16 && rows_per_group <= 16.0,
+    };
+    has_few_rows && BYTES.contains(&read) && !shape.format.is_packed()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType::E4m3fn, ops::gemm::plan};
+
+    #[test]
+    fn weights_are_streamed_only_where_they_are_read_about_once() {
+        let dense = |n, k| Shape::plain(Target::Sm90a, &Wgmma, E4m3fn, n, k);
+        let experts = Shape { groups: 32, grouping: Grouping::Ends, ..dense(7168, 2048) };
+        let streams =
+            |shape, rows| streams_weights(&shape, &plan::choose(&shape, rows, 132).tiling, rows);
+        assert!(streams(dense(4096, 7168), 64.0) && streams(experts, 4.0));
+        assert!(!streams(dense(4096, 7168), 4096.0) && !streams(experts, 128.0));
+        // A gate is small, and every block reads all of it.
+        assert!(!streams(dense(256, 7168), 64.0));
+    }
+}
