@@ -85,7 +85,7 @@ impl Target {
         }
     }
 
-    /// The multiprocessors of its usual product, for which menus of tilings are drawn up.
+    /// The multiprocessors of its usual product, for which candidate tilings are picked.
     pub const fn nominal_sms(self) -> usize {
         match self {
             Self::Sm90a => 132,

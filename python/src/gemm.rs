@@ -1,4 +1,4 @@
-//! Products, and preparing their operands.
+//! GEMMs, and preparing their operands.
 
 use pyo3::{exceptions::PyValueError, intern, prelude::*, pybacked::PyBackedStr, types::PyString};
 use warpsmith::{Activation, Gemm, Groups};

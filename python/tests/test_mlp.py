@@ -127,3 +127,41 @@ def test_fp8_activations_meet_mxfp4_only_where_an_instruction_does_it(torch, tar
     got = warpsmith.gemm(a, packed, out_dtype=torch.float32)
     expected = tokens @ mxfp4.dequantize(codes, scales).double().T
     torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_an_ungated_mlp_squares_its_relu(torch, fp8, calc_diff, is_fp8):
+    matrices = [torch.randn(3, *sides) / 12 for sides in [(128, 256), (256, 128)]]
+    up, down = [fp8.quantize(it) if is_fp8 else it.bfloat16() for it in matrices]
+    biases = torch.randn(3, 128), torch.randn(3, 256)
+    x, ids, weights = torch.randn(9, 256).bfloat16(), torch.randint(3, (9, 1)), torch.ones(9, 1)
+    layer = moe.Layer(moe.Mlp(None, up, down, (None, *biases), "relu2"))
+
+    up, down = [fp8.dequantize(it) if is_fp8 else it.float() for it in (up, down)]
+    own = ids[:, 0]
+    hidden = (torch.einsum("tk,tnk->tn", x.float(), up[own]) + biases[0][own]).relu().square()
+    expected = torch.einsum("tk,tnk->tn", hidden, down[own]) + biases[1][own]
+    assert calc_diff(layer(x, ids, weights), expected, -1).max() < (0.003 if is_fp8 else 1e-5)
+
+
+def test_only_relu2_goes_without_a_gate(torch):
+    a, b = torch.randn(5, 64).bfloat16(), torch.randn(16, 64).bfloat16()
+    a[0, 0] = torch.nan
+    got = warpsmith.gemm(a, b, activation="relu2", out_dtype=torch.float32)
+    expected = (a.float() @ b.float().T).relu().square()
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    with pytest.raises(ValueError, match="^activation: gelu applies only with up"):
+        warpsmith.gemm(a, b, activation="gelu")
+    with pytest.raises(ValueError, match="^activation: silu applies only with up"):
+        moe.Mlp(None, b, b.T.contiguous())(a)
+    with pytest.raises(ValueError, match="^biases: must have one for the gate if"):
+        moe.Mlp(None, b, b.T.contiguous(), (a[1, :16], a[1, :16], a[1]), "relu2")(a)
+
+
+def test_formats_and_activations_cross_by_name(torch):
+    a, b = torch.randn(5, 64).bfloat16(), torch.randn(16, 64).bfloat16()
+    packed = mxfp4.pack(*mxfp4.quantize(b))
+    with pytest.raises(ValueError, match='^format: must be mxfp4, not "int3"'):
+        warpsmith.gemm(a, packed._replace(format="int3"))
+    with pytest.raises(ValueError, match="^activation: must be a name"):
+        warpsmith.gemm(a, b, up=b, activation=(7.0,))

@@ -18,7 +18,7 @@ def is_fp8(element: dtype) -> bool:
 
 
 def result_type(values: Tensor) -> dtype:
-    """What a product of `values` gives unless told otherwise."""
+    """What a GEMM of `values` gives unless told otherwise."""
     return torch().bfloat16 if is_fp8(values.dtype) else values.dtype
 
 

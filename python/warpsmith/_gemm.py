@@ -1,4 +1,4 @@
-"""Products, and preparing their operands."""
+"""GEMMs, and preparing their operands."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _HUGE = 1e12
 
 
 class Form(NamedTuple):
-    """How the first product's result becomes the second's rows."""
+    """How the first GEMM's result becomes the second's rows."""
 
     activation: Activation
     interleaved: bool
@@ -83,8 +83,8 @@ def _probe(experts: Any) -> Form:
         if expected.shape == pairs.shape and form.apply(both).allclose(expected, 1e-5, 1e-6):
             break
     else:
-        curve = getattr(experts, "act_fn", experts)
-        name = getattr(curve, "__name__", type(curve).__name__)
+        function = getattr(experts, "act_fn", experts)
+        name = getattr(function, "__name__", type(function).__name__)
         raise NotImplementedError(
             "Warpsmith's experts have SiLU, GELU, ClampedSilu or LimitedSilu, "
             f"not {name} as {kind} applies it"
@@ -103,14 +103,14 @@ def _candidates(activate: Callable[[Tensor], Tensor]) -> Iterator[Form]:
     def rounded(number: float) -> float:
         return float(f"{number:.7g}")
 
-    curves: list[Activation] = ["silu", "gelu", "gelu_tanh"]
+    functions: list[Activation] = ["silu", "gelu", "gelu_tanh"]
     small = 2**-7
     if at(small, small) != 0:
-        curves.append(LimitedSilu(rounded(at(small, _HUGE) / at(small, small) * small)))
+        functions.append(LimitedSilu(rounded(at(small, _HUGE) / at(small, small) * small)))
     if 0 < (share := at(small, 0.0) / small) < 1:
         alpha, limit = math.log(share / (1 - share)) / small, at(small, _HUGE) / at(small, 0.0) - 1
-        curves.append(ClampedSilu(rounded(alpha), rounded(limit)))
-    return (Form(curve, interleaved) for curve in curves for interleaved in (False, True))
+        functions.append(ClampedSilu(rounded(alpha), rounded(limit)))
+    return (Form(function, interleaved) for function in functions for interleaved in (False, True))
 
 
 def _with_made_up_weights(module: Any, generator: torch.Generator) -> Any:
@@ -141,7 +141,7 @@ def _with_made_up_weights(module: Any, generator: torch.Generator) -> Any:
 
 
 def _computes_only(form: Form, experts: Any, generator: torch.Generator) -> bool:
-    """Whether the class's own forward is two products around the activation, summed by weight."""
+    """Whether the class's own forward is two GEMMs around the activation, summed by weight."""
     forwards = (vars(kind).get("forward") for kind in type(experts).__mro__)
     own = next((it for it in forwards if hasattr(it, "__wrapped__")), None)
     if own is None:

@@ -1,4 +1,4 @@
-//! Times products.
+//! Times GEMMs.
 
 use fastrand::Rng;
 use serde::Serialize;
@@ -8,8 +8,8 @@ use crate::{
     DType, Stream,
     check::{
         Machine, Outcome, ensure,
+        gemm_inputs::{Inputs, Layout, Operands},
         placed::Placement,
-        product::{Inputs, Layout, Operands},
     },
     jit::Variant,
     ops::{
@@ -45,7 +45,7 @@ impl Size {
         Self { shape: Shape { groups, grouping, ..plain }, m }
     }
 
-    /// DeepSeek-V3's dense projections, and the products of 32 or 8 of its experts.
+    /// DeepSeek-V3's dense projections, and the GEMMs of 32 or 8 of its experts.
     pub fn usual(machine: Machine, dtype: DType) -> Vec<Self> {
         let mut sizes = Vec::new();
         for (n, k) in [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)] {

@@ -74,7 +74,7 @@ impl Size {
             + (self.tokens(batch_per_expert) * self.ranks) as f64 * per_token as f64
     }
 
-    /// What the script counts: the products' operations, and their rows and weights once each.
+    /// What the script counts: the GEMMs' operations, and their rows and weights once each.
     fn point(&self, x: usize, counts: &[usize], microseconds: f64) -> Point {
         let [tokens, rows, hidden, intermediate, experts] =
             [self.tokens(x), counts.iter().sum(), self.hidden, self.intermediate, self.experts]

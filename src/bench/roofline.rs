@@ -98,14 +98,14 @@ pub(crate) struct Roofs {
 }
 
 impl Roofs {
-    /// The bytes that are filled, and the side of the product. The emulator's speed means nothing,
+    /// The bytes that are filled, and the side of the GEMM. The emulator's speed means nothing,
     /// so it gets sizes that it can finish.
     pub fn sizes(stream: &Stream) -> (usize, usize) {
         let is_emulated = matches!(stream.device().facts().id, DeviceId::Emulator(_));
         if is_emulated { (1 << 20, 16) } else { (4 << 30, 8192) }
     }
 
-    /// As the script does: by filling memory, and by a square product of the activations' type.
+    /// As the script does: by filling memory, and by a square GEMM of the activations' type.
     pub fn measure(stream: &Stream, dtype: DType) -> Outcome<Self> {
         let (bytes, side) = Self::sizes(stream);
         let memory = Tensor::unfilled(stream, DType::Uint8, &[bytes])?;

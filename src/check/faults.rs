@@ -45,7 +45,7 @@ fn launch(
     }
 }
 
-/// Whether a product is still right after `from` has become `to` in one of its headers.
+/// Whether a GEMM is still right after `from` has become `to` in one of its headers.
 fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) -> Result<bool> {
     let [m, n, k] = [150, 200, 1200];
     let stream = stream_on(target);
@@ -107,23 +107,23 @@ fn a_removed_barrier_is_caught() {
 
 #[test]
 fn a_removed_mbarrier_wait_is_caught() {
-    let full = "shared.full[ring.stage].wait(ring.parity);\n    wgmma::begin();";
-    assert_caught(Target::Sm90a, WGMMA, "gemm/sm_90a/main_loop.cuh", full, "wgmma::begin();");
+    let full = "shared.full[pipeline.stage].wait(pipeline.phase);\n    wgmma::fence();";
+    assert_caught(Target::Sm90a, WGMMA, "gemm/sm_90a/main_loop.cuh", full, "wgmma::fence();");
     assert_caught(
         Target::Sm90a,
         WGMMA,
-        "gemm/tma/loader.cuh",
-        "shared.empty[own.stage].wait(own.parity ^ 1);",
+        "gemm/tma/producer.cuh",
+        "shared.empty[own.stage].wait(own.phase ^ 1);",
         "",
     );
-    let full = "shared.full[ring.stage].wait(ring.parity);\n      widen(";
-    assert_caught(Target::Sm100a, TCGEN05, "gemm/sm_100a/math.cuh", full, "widen(");
+    let full = "shared.full[pipeline.stage].wait(pipeline.phase);\n      widen(";
+    assert_caught(Target::Sm100a, TCGEN05, "gemm/sm_100a/consumer.cuh", full, "widen(");
 }
 
-/// The emulator marks registers that a product will write, and an old mark may lie in new ones.
+/// The emulator marks registers that a GEMM will write, and an old mark may lie in new ones.
 #[test]
 fn what_a_product_overwrites_does_not_matter() {
-    let first = "    wgmma::begin();\n#pragma unroll\n    for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);";
+    let first = "    wgmma::fence();\n#pragma unroll\n    for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);";
     let and_another = format!(
         "{first} wgmma::Accumulators unused; unused[0] = parts[0][0];
          operands.multiply(unused, 0, false); wgmma::commit(); wgmma::await(unused);"
@@ -144,7 +144,7 @@ fn a_removed_wait_for_the_tensor_cores_is_caught() {
     assert_caught(
         Target::Sm100a,
         TCGEN05,
-        "gemm/sm_100a/math.cuh",
+        "gemm/sm_100a/consumer.cuh",
         "tcgen05::await_loads(partial);",
         "",
     );
@@ -270,7 +270,7 @@ fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
     run(&stream);
     assert!(stream.device().verdicts().contains(&("tcgen05", true)));
 
-    // On a device that computes nothing it fails, once, and products go to the other loop.
+    // On a device that computes nothing it fails, once, and GEMMs go to the other loop.
     let (device, record) = recorder(Builder::new(Disk::new(None)).into(), Target::Sm100a);
     let stream = Stream::new(&device).unwrap();
     (0..2).for_each(|_| run(&stream));

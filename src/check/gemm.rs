@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 
 use super::{
     Case, Machine, Outcome, ensure,
+    gemm_inputs::{Inputs, Layout, Operands},
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
-    product::{Inputs, Layout, Operands},
     reference::{Expected, compare_row, expect_untouched},
 };
 use crate::{
@@ -118,7 +118,7 @@ fn shapes(machine: Machine) -> Vec<Shape> {
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let mut cases = Vec::new();
-    let product = |shape, m| Product {
+    let case_of = |shape, m| GemmCase {
         shape,
         m,
         tiling: None,
@@ -145,54 +145,54 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let mut pairs = HashSet::new();
     for (turn, (&(tiling, ..), suited)) in trials.iter().enumerate() {
         let shape = suited[turn % suited.len()];
-        let m = tiling.unit().0 * 9 / 4 + 3;
+        let m = tiling.cluster_tile().0 * 9 / 4 + 3;
         let case =
-            Product { tiling: Some(tiling), sms: Some(1), ..product(shape, m) }.case("tiling");
+            GemmCase { tiling: Some(tiling), sms: Some(1), ..case_of(shape, m) }.case("tiling");
         cases.push(Case { in_cover: adds_a_pair(&mut pairs, &shape, &tiling), ..case });
     }
     // Each of these is a kernel of its own, so in the cover the shapes and the targets take turns.
     for (turn, &shape) in shapes.iter().enumerate() {
         let narrow = Shape { n: 131, k: 72, ..shape };
-        let unaligned = Product { output: Placement::Unaligned, ..product(narrow, 300) };
-        let planned = [1, 100, 300].map(|m| product(shape, m).case("planned"));
+        let unaligned = GemmCase { output: Placement::Unaligned, ..case_of(narrow, 300) };
+        let planned = [1, 100, 300].map(|m| case_of(shape, m).case("planned"));
         let all = planned.into_iter().chain([unaligned.case("unaligned")]).enumerate();
         let covered = (turn + machine.target as usize) % 4;
         cases.extend(all.map(|(i, case)| Case { in_cover: i == covered, ..case }));
     }
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
-    cases.extend([720, 360].map(|k| product(Shape { k, ..mxfp4 }, 40).case("partial block")));
+    cases.extend([720, 360].map(|k| case_of(Shape { k, ..mxfp4 }, 40).case("partial block")));
     let scaled = shapes.iter().copied().find(Shape::needs_scaled_mma);
     for shape in [fp8, bf16, mxfp4].into_iter().chain(scaled) {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]
-                .map(|(n, k)| product(Shape { n, k, ..shape }, 5).case("small")),
+                .map(|(n, k)| case_of(Shape { n, k, ..shape }, 5).case("small")),
         );
     }
     if machine.main_loop == main_loop::WGMMA {
-        // Only large weights are streamed by a dense product.
+        // Only large weights are streamed by a dense GEMM.
         let tiling = Tiling { pair: Pair::ShareB, ..Tiling::plain(64, 64) };
-        let large = product(Shape { n: 2048, k: 4096, ..fp8 }, 70);
-        let case = Product { tiling: Some(tiling), ..large }.case("streamed");
+        let large = case_of(Shape { n: 2048, k: 4096, ..fp8 }, 70);
+        let case = GemmCase { tiling: Some(tiling), ..large }.case("streamed");
         cases.push(Case { in_cover: false, ..case });
     }
     let format = Format { layout: format::Layout::Interleaved, ..gated.format };
     let interleaved = Shape { n: 256, k: 400, format, ..gated };
-    cases.extend([3, 150].map(|m| product(interleaved, m).case("interleaved")));
+    cases.extend([3, 150].map(|m| case_of(interleaved, m).case("interleaved")));
     for (dtype, m) in [(Bf16, 5), (Fp16, 101)] {
         let name = format!("gemm of {dtype} by fp32: M={m}");
         cases.push(Case::new(name, move |stream, rng| with_fp32_weights(stream, rng, dtype, m)));
     }
-    cases.push(product(Shape { k: 0, ..bf16 }, 5).case("small"));
-    cases.push(product(Shape { groups: 100, n: 136, k: 256, ..gated }, 3).case("many groups"));
-    cases.push(product(Shape { groups: 70, n: 64, k: 64, ..masked }, 20).case("many groups"));
+    cases.push(case_of(Shape { k: 0, ..bf16 }, 5).case("small"));
+    cases.push(case_of(Shape { groups: 100, n: 136, k: 256, ..gated }, 3).case("many groups"));
+    cases.push(case_of(Shape { groups: 70, n: 64, k: 64, ..masked }, 20).case("many groups"));
     for (shape, m) in [
         (fp8, 300),
         (fp8, 9),
         (Shape { groups: 3, ..gated }, 150),
         (Shape { groups: 3, ..masked }, 150),
     ] {
-        let far = Product { inputs: Placement::Far, output: Placement::Far, ..product(shape, m) };
+        let far = GemmCase { inputs: Placement::Far, output: Placement::Far, ..case_of(shape, m) };
         cases.push(far.case("far offsets").alone());
     }
     cases.extend([E4m3fn, Bf16].map(|dtype| {
@@ -230,7 +230,7 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Product {
+struct GemmCase {
     shape: Shape,
     /// The most rows of a group.
     m: usize,
@@ -240,7 +240,7 @@ struct Product {
     output: Placement,
 }
 
-impl Product {
+impl GemmCase {
     fn case(self, kind: &str) -> Case {
         let tiling = self.tiling.map_or(String::new(), |tiling| format!(" {tiling}"));
         let name = format!("gemm {kind}: {} M={}{tiling}", self.shape, self.m);
@@ -318,14 +318,14 @@ impl Product {
         gemm.run(stream)?;
         ensure!(out.values.read_bytes(stream)? == first, "a second run gave other bits");
 
-        // In a layer the same kernel draws its tiles. Two pairs of blocks compete for them here.
+        // In a layer the same kernel has a dynamic schedule. Two pairs of blocks compete for the tiles here.
         if self.tiling.is_some() && shape.grouping == Grouping::Ends {
             let zero = Host::new(DType::Int32, &[1], [0.0]);
             let counter = Placed::new(stream, &zero, Placement::Padded)?;
             out.values.poison_again(stream)?;
             stream.limit_sms(4)?;
             gemm.in_layer(Role::Stage, self.m as f32, counter.view()).run(stream)?;
-            ensure!(out.values.read_bytes(stream)? == first, "drawn tiles gave other bits");
+            ensure!(out.values.read_bytes(stream)? == first, "a dynamic schedule gave other bits");
         }
         Ok(())
     }

@@ -239,7 +239,7 @@ impl HostOperand {
         }
     }
 
-    /// The scales that a product writes.
+    /// The scales that a GEMM writes.
     pub fn block_scales(&self) -> Option<&Host> {
         self.scales.as_ref().filter(|_| self.block.0 == 1)
     }

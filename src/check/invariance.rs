@@ -4,8 +4,8 @@ use fastrand::Rng;
 
 use super::{
     Case, Machine, Outcome, ensure,
+    gemm_inputs::{Inputs, Layout, Operands},
     placed::Placement,
-    product::{Inputs, Layout, Operands},
 };
 use crate::{
     DType::{Bf16, Fp32},
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// A batch decides a product's tiling and a token's place in a tile, so neither may show.
+/// A batch decides a GEMM's tiling and a token's place in a tile, so neither may show.
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let fp8 = machine.target.fp8();
     let plain = |dtype| Shape {

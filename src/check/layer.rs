@@ -201,8 +201,8 @@ impl Fixture {
         };
         let logits = poisoned(Fp32, &[tokens, rule.experts])?;
         if self.spec.gated {
-            let product = Gemm::new(self.x.operand(), self.gate.view(), logits.operand());
-            self.gate_bias().map_or(product, |bias| product.bias(bias)).run(stream)?;
+            let gemm = Gemm::new(self.x.operand(), self.gate.view(), logits.operand());
+            self.gate_bias().map_or(gemm, |bias| gemm.bias(bias)).run(stream)?;
             moe::route(
                 stream,
                 &rule.router(self.bias.view()),

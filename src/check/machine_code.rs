@@ -45,7 +45,7 @@ fn uses_stack(entry: &Entry, target: Target) -> bool {
     entry.description.resources.stack_bytes > 0 && (!is_amd || is_touched())
 }
 
-/// What a product's machine code must hold.
+/// What a GEMM's machine code must hold.
 fn instructions(machine: Machine, is_fp8: bool) -> Vec<&'static str> {
     match (machine.main_loop.name(), machine.target, is_fp8) {
         ("wgmma", _, true) => vec!["QGMMA", "UTMALDG"],

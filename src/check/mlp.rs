@@ -20,7 +20,7 @@ pub(crate) const STATIC_SCALE: f64 = 0.11;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Recipe {
-    /// What the products multiply.
+    /// What the GEMMs multiply.
     pub dtype: DType,
     pub format: Format,
     pub activation: Activation,
@@ -132,7 +132,7 @@ impl Weights {
         Ok(self.recipe.mlp([gate?, up?, down?]))
     }
 
-    /// The two products as separate calls.
+    /// The two GEMMs as separate calls.
     pub fn run(
         &self,
         stream: &Stream,
@@ -156,8 +156,8 @@ impl Weights {
             first = if is_gated { first.bias(gate).up_bias(up) } else { first.bias(up) };
             second = second.bias(down);
         }
-        for product in [first, second] {
-            ends.map_or(product, |ends| product.grouped(Groups::Ends(ends))).run(stream)?;
+        for gemm in [first, second] {
+            ends.map_or(gemm, |ends| gemm.grouped(Groups::Ends(ends))).run(stream)?;
         }
         stream.synchronize()?;
         Ok(out)

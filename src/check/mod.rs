@@ -8,6 +8,7 @@ mod ep;
 #[cfg(test)]
 mod faults;
 mod gemm;
+pub(crate) mod gemm_inputs;
 pub(crate) mod host;
 mod invariance;
 mod layer;
@@ -17,7 +18,6 @@ pub(crate) mod mlp;
 mod mxfp4;
 pub(crate) mod nodes;
 pub(crate) mod placed;
-pub(crate) mod product;
 pub(crate) mod ranks;
 pub(crate) mod reference;
 mod route;

@@ -36,7 +36,7 @@ fn code_at(codes: &Host, batch: usize, row: usize, column: usize) -> usize {
 }
 
 /// Each row has one code, so that the infinities of the largest scales meet no zero. The rows go
-/// through `dequantize`, through `unpack`, and through a product with the identity.
+/// through `dequantize`, through `unpack`, and through a GEMM with the identity.
 fn every_value(stream: &mut Stream, _: &mut Rng) -> Outcome {
     const N: usize = 16 * 256;
     const K: usize = 2 * BLOCK;

@@ -32,7 +32,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Manifests that list models, products or single variants.
+    /// Manifests that list models, GEMMs or single variants.
     #[arg(value_name = "MANIFEST.toml", required_unless_present = "model")]
     manifests: Vec<PathBuf>,
     /// A Hugging Face config.json, or the folder that holds it. May be repeated.

@@ -59,7 +59,7 @@ pub(super) fn compile(
                 "-nocudalib",
                 "--cuda-feature=+ptx88",
                 "-O1",
-                // Left to the host's optimiser, which products are fused would differ by tiling.
+                // Left to the host's optimiser, which GEMMs are fused would differ by tiling.
                 "-ffp-contract=on",
             ]);
             command.args(["-Wno-unknown-cuda-version", &format!("--cuda-gpu-arch={target}")]);

@@ -164,7 +164,7 @@ impl Nccl {
 
 /// A message of `bytes` to every member and one from each, this one included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Crossing {
+pub(crate) struct AllToAll {
     pub bytes: usize,
     pub from: u64,
     pub to: u64,
@@ -190,12 +190,12 @@ impl Communicator {
     ///
     /// # Safety
     /// The stream and the memory are alive, and of the communicator's device, which is current.
-    pub unsafe fn cross(&self, stream: Handle, crossing: Crossing) {
+    pub unsafe fn all_to_all(&self, stream: Handle, all_to_all: AllToAll) {
         let _turn = locked(&self.turn);
         if self.is_closed.load(Ordering::SeqCst) || self.failure().is_some() {
             return;
         }
-        let Crossing { bytes, from, to, pitches } = crossing;
+        let AllToAll { bytes, from, to, pitches } = all_to_all;
         let (api, this, stream) = (self.api, self.handle.0 as _, stream.0 as _);
         let kind = ncclDataType_t::ncclUint8;
         // SAFETY: the communicator is open, and the caller vouches for the rest.

@@ -48,7 +48,10 @@ impl Group {
                     texts.into_iter().map(|it| Ticket { bytes: it.into(), descriptor: None }),
                 );
             }
-            all.iter_mut().skip(self.mates().start).zip(of_node).for_each(|(it, own)| *it = own);
+            all.iter_mut()
+                .skip(self.node_peers().start)
+                .zip(of_node)
+                .for_each(|(it, own)| *it = own);
             Ok(all)
         })
     }

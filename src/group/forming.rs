@@ -93,8 +93,10 @@ impl Group {
         let hellos = hellos.collect::<Result<Vec<_>>>()?;
         require_equal("version", hellos.iter().map(|hello| &hello.version))?;
         let topology = Topology::of_names(&Vec::from_iter(hellos.iter().map(|it| &*it.node)))?;
-        let mates = hellos[topology.mates(rank)].iter().map(|hello| hello.address.clone());
-        let mesh = Mesh::connect(&listener, rank, &Vec::from_iter(mates), true, deadlines.set_up);
+        let node_peers =
+            hellos[topology.node_peers(rank)].iter().map(|hello| hello.address.clone());
+        let mesh =
+            Mesh::connect(&listener, rank, &Vec::from_iter(node_peers), true, deadlines.set_up);
         if topology.is_one_node() {
             return Self::over(mesh?, device, rank, deadlines);
         }

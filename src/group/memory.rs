@@ -128,7 +128,7 @@ impl Group {
         let (backend, bytes) = (self.device().backend(), bytes.next_multiple_of(self.page_bytes()));
         // Such a file takes its pages only when they are pinned, and the kernel then kills at random.
         let (all, free) =
-            (bytes.saturating_mul(self.mates().len()), crate::resources::available_bytes());
+            (bytes.saturating_mul(self.node_peers().len()), crate::resources::available_bytes());
         let ticket = || {
             require!(
                 all <= free,
@@ -161,7 +161,7 @@ impl Group {
     /// Those of this node.
     fn share_tickets(&self, step: &str, own: Result<Ticket>) -> Result<Vec<Ticket>> {
         let all = self.share_with_descriptor(step, own.map(|it| (it.bytes, it.descriptor)))?;
-        let of_node = all.into_iter().take(self.mates().end).skip(self.mates().start);
+        let of_node = all.into_iter().take(self.node_peers().end).skip(self.node_peers().start);
         Ok(of_node.map(|(bytes, descriptor)| Ticket { bytes, descriptor }).collect())
     }
 }

@@ -124,7 +124,7 @@ impl Group {
     /// call it after waiting for results and before trusting them. Every op starts with it.
     pub fn check(&self) -> Result<()> {
         let rail = self.0.rail.as_ref();
-        match self.0.status.failure(self.mates().start, rail.and_then(Rail::lost)) {
+        match self.0.status.failure(self.node_peers().start, rail.and_then(Rail::lost)) {
             Some(failure) => Err(failure),
             None => rail.map_or(Ok(()), Rail::check),
         }
@@ -135,13 +135,13 @@ impl Group {
     }
 
     /// The ranks of this node.
-    pub(crate) fn mates(&self) -> Range<usize> {
-        self.0.topology.mates(self.rank())
+    pub(crate) fn node_peers(&self) -> Range<usize> {
+        self.0.topology.node_peers(self.rank())
     }
 
     /// This rank's number among them, by which symmetric memory knows it.
     pub(crate) fn local_rank(&self) -> usize {
-        self.rank() - self.mates().start
+        self.rank() - self.node_peers().start
     }
 
     /// For a new op, if there are other nodes.

@@ -18,7 +18,7 @@ use crate::{
     DType, Device, Error, Result, Stream, Tensor,
     device::{
         RawView, Rows,
-        nccl::{Communicator, Crossing, Nccl},
+        nccl::{AllToAll, Communicator, Nccl},
     },
     interrupt, parallel,
     runtime::Step,
@@ -126,7 +126,7 @@ impl Rail {
         for start in (0..).step_by(PAYLOAD_BYTES) {
             let mut message = (own.len() as u64 + 1).to_le_bytes().to_vec();
             message.extend(own.iter().skip(start).take(PAYLOAD_BYTES));
-            let (received, mut is_whole) = (self.cross(message)?, true);
+            let (received, mut is_whole) = (self.all_to_all(message)?, true);
             for (node, (message, bytes)) in received.chunks(MESSAGE_BYTES).zip(&mut all).enumerate()
             {
                 let (size, payload) = message.split_at(size_of::<u64>());
@@ -148,18 +148,18 @@ impl Rail {
     }
 
     /// A message that has not come is zeros.
-    fn cross(&self, mut message: Vec<u8>) -> Result<Vec<u8>> {
+    fn all_to_all(&self, mut message: Vec<u8>) -> Result<Vec<u8>> {
         self.check()?;
         let (whole, stream) = (self.messages.view(), &self.stream);
         message.resize(whole.span(), 0);
         self.messages.write_bytes(stream, &message)?;
         let (from, to) = (whole.address, whole.address + MESSAGE_BYTES as u64);
-        let crossing = Crossing { bytes: MESSAGE_BYTES, from, to, pitches: [0, MESSAGE_BYTES] };
+        let all_to_all = AllToAll { bytes: MESSAGE_BYTES, from, to, pitches: [0, MESSAGE_BYTES] };
         self.status.set(SET_UP, 1 + self.crossings.fetch_add(1, Ordering::Relaxed));
         let transfer = || {
             // SAFETY: the messages lie in the tensor, which outlasts the wait.
             let sent =
-                unsafe { stream.submit(&[Step::Cross(self.communicator.clone(), crossing)]) };
+                unsafe { stream.submit(&[Step::AllToAll(self.communicator.clone(), all_to_all)]) };
             sent.and(stream.synchronize())
         };
         // Only the watchdog can end NCCL's wait.

@@ -47,9 +47,9 @@ impl Topology {
         let nodes = Vec::from_iter(names.chunk_by(|a, b| a == b));
         let mut first = 0;
         for node in &nodes {
-            if let Some(mate) = names[..first].iter().position(|name| *name == node[0]) {
+            if let Some(peer) = names[..first].iter().position(|name| *name == node[0]) {
                 let what =
-                    format!("is on rank {mate}'s node, but a node's ranks must be consecutive");
+                    format!("is on rank {peer}'s node, but a node's ranks must be consecutive");
                 return Err(Error::rank(first, what));
             }
             first += node.len();
@@ -74,7 +74,7 @@ impl Topology {
     }
 
     /// The ranks of `rank`'s node.
-    pub fn mates(self, rank: usize) -> std::ops::Range<usize> {
+    pub fn node_peers(self, rank: usize) -> std::ops::Range<usize> {
         let first = rank - rank % self.node_size;
         first..first + self.node_size
     }

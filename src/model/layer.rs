@@ -128,8 +128,8 @@ impl Sizes {
         // No config says whether its checkpoint keeps the gate in fp32.
         for dtype in [self.dtype, DType::Fp32] {
             let gate = memory.tensor(dtype, &[self.experts, self.hidden])?;
-            let product = Gemm::new(x, gate, logits(DType::Fp32)?);
-            if self.has_biases { product.bias(bias) } else { product }.plan(work)?;
+            let gemm = Gemm::new(x, gate, logits(DType::Fp32)?);
+            if self.has_biases { gemm.bias(bias) } else { gemm }.plan(work)?;
         }
         let router = self.router(Some(bias));
         [DType::Fp32, self.dtype].into_iter().try_for_each(|dtype| {

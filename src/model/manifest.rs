@@ -1,4 +1,4 @@
-//! A TOML file that lists models, products and single variants. docs/prewarm.md gives the format.
+//! A TOML file that lists models, GEMMs and single variants. docs/prewarm.md gives the format.
 
 use std::{
     collections::{HashMap, hash_map},

@@ -1,8 +1,8 @@
 //! The operations. Each checks its arguments, plans without touching a device, then launches.
 
+mod all_to_all;
 mod bias;
 pub mod collective;
-mod crossing;
 pub mod engram;
 pub mod ep;
 mod execute;

@@ -239,7 +239,7 @@ impl Work {
         [DType::Bf16, DType::Fp16, self.target.fp8()]
     }
 
-    /// What a product can write.
+    /// What a GEMM can write.
     pub(super) fn result_types(&self) -> [DType; 4] {
         [DType::Bf16, DType::Fp16, DType::Fp32, self.target.fp8()]
     }

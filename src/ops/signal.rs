@@ -20,7 +20,7 @@ pub(super) const MAX_THREADS: usize = 1024;
 
 /// A rank's place in an op, among the ranks of its node. All but `rank` and the addresses are the same on every rank.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seat {
+pub(super) struct RankContext {
     pub rank: usize,
     pub ranks: usize,
     pub target: Target,
@@ -33,7 +33,7 @@ pub(super) struct Seat {
     pub flagged_bytes: usize,
 }
 
-impl Seat {
+impl RankContext {
     pub fn new(
         group: &Group,
         sms: Option<usize>,

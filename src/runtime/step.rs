@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use crate::{
     device::{
         Argument, Grid, Rows,
-        nccl::{Communicator, Crossing},
+        nccl::{AllToAll, Communicator},
     },
     jit::Variant,
     template::{ArgumentType, Form},
@@ -98,7 +98,7 @@ pub(crate) enum Step {
     Launch(Launch),
     Zero(Rows),
     Copy { from: u64, to: u64, bytes: usize },
-    Cross(Arc<Communicator>, Crossing),
+    AllToAll(Arc<Communicator>, AllToAll),
 }
 
 impl Step {

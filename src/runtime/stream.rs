@@ -68,7 +68,7 @@ impl Stream {
     }
 
     /// Whether later ops give a token the same bits whatever else is in its batch, and wherever it
-    /// lies there. Products of few rows are then not split along K, which costs some speed.
+    /// lies there. GEMMs of few rows are then not split along K, which costs some speed.
     pub fn set_batch_invariant(&mut self, is_on: bool) {
         self.is_batch_invariant = is_on;
     }
@@ -176,13 +176,13 @@ impl Stream {
                     backend.duplicate(self.handle, from, to, bytes)?
                 },
                 // SAFETY: as above, and the backend makes its device current.
-                Step::Cross(communicator, crossing) => unsafe {
-                    let (communicator, crossing) = (communicator.clone(), *crossing);
-                    let cross = move |stream| {
-                        communicator.cross(stream, crossing);
+                Step::AllToAll(communicator, all_to_all) => unsafe {
+                    let (communicator, all_to_all) = (communicator.clone(), *all_to_all);
+                    let all_to_all = move |stream| {
+                        communicator.all_to_all(stream, all_to_all);
                         Ok(())
                     };
-                    backend.call_library(self.handle, Arc::new(cross))?
+                    backend.call_library(self.handle, Arc::new(all_to_all))?
                 },
             }
         }

@@ -5,5 +5,5 @@
 WS_INLINE float activate(float gate, float up, float alpha, float limit) {
   apply_limit(gate, up, limit);
   const float swish = gate * sigmoid(alpha * gate);
-  return fused(swish, up, swish);
+  return ws::fma(swish, up, swish);
 }

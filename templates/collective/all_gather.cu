@@ -20,7 +20,7 @@ chunk = "int32"
 constexpr int RANKS = {{RANKS}};
 // clang-format on
 
-using Piece = Span<4>::Piece;
+using Vec = Span<4>::Vec;
 
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) all_gather({{arguments}}) {
@@ -32,33 +32,33 @@ extern "C" __global__ void __launch_bounds__(1024, 1) all_gather({{arguments}}) 
   if (!out.data) {
     // The result is symmetric, so each rank writes its row in every copy.
     const int first_step = input.data == gathered.at[rank] + rank * gathered.pitch;
-    for_each_index(from.pieces(), [&](int index) {
-      const Piece piece = from.read(index);
+    for_each_index(from.vectors(), [&](int index) {
+      const Vec vector = from.read(index);
 #pragma unroll UNROLLED_RANKS < RANKS>
       for (int steps = 0; steps < RANKS; ++steps) {
         uint8* row = gathered.at[peer_after<RANKS>(rank, steps)] + rank * gathered.pitch;
-        if (steps >= first_step) Span<4>(row, bytes).write(index, piece);
+        if (steps >= first_step) Span<4>(row, bytes).write(index, vector);
       }
     });
-    if (!call.meet()) return;
+    if (!call.sync_ranks()) return;
   }
 
   // Otherwise ranks fetch from each other's scratch, where a block fills two boxes in turn.
-  const int count = out.data ? from.pieces() : 0;
+  const int count = out.data ? from.vectors() : 0;
   for (int first = block_index() * chunk, turn = 0; first < count;
        first += block_count() * chunk, turn ^= 1) {
-    const int size = lesser(chunk, count - first);
-    const auto box = [&](int holder) {
-      return reinterpret_cast<Piece*>(gathered.at[holder]) + (block_index() * 2 + turn) * chunk;
+    const int size = ws::min(chunk, count - first);
+    const auto box = [&](int owner) {
+      return reinterpret_cast<Vec*>(gathered.at[owner]) + (block_index() * 2 + turn) * chunk;
     };
     for (int i = thread_index(); i < size; i += thread_count()) box(rank)[i] = from.read(first + i);
-    if (!call.meet()) return;
+    if (!call.sync_ranks()) return;
     for (int i = thread_index(); i < size; i += thread_count())
       move_for_each_rank<RANKS>(
           rank, [&](int sender) { return box(sender)[i]; },
-          [&](int sender, const Piece& piece) {
+          [&](int sender, const Vec& vector) {
             if (out.row(sender) != input.data)
-              Span<4>(out.row(sender), bytes).write(first + i, piece);
+              Span<4>(out.row(sender), bytes).write(first + i, vector);
           });
   }
   call.finish();

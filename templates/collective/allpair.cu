@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) allpair({{arguments}}) {
   call.announce();
   const Packets<RANKS> packets(call);
   const Span<2> from(input.data, bytes), to(out.data, bytes);
-  const int count = from.pieces();
+  const int count = from.vectors();
 
   for_each_index(count, [&](int index) {
     send(scratch, packets, packets.slot_of(rank, index), from.read(index));

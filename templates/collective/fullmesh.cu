@@ -26,7 +26,7 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
 constexpr int IN_FLIGHT = sizeof({{DTYPE}}) == 1 ? 2 : 8;
 // clang-format on
 
-using Piece = Sum::Piece;
+using Vec = Sum::Vec;
 
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
@@ -38,26 +38,26 @@ extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
     const int size = gathers ? clamp(bytes - owner * pitch, 0, pitch) : bytes;
     return Span<4>(start + owner * pitch, size);
   };
-  // For each sender, a block has a box of `chunk` pieces for terms and another for sums.
+  // For each sender, a block has a box of `chunk` vectors for terms and another for sums.
   enum Box { TERMS, SUMS };
-  const auto box = [&](int holder, Box kind, int sender) {
-    return reinterpret_cast<Piece*>(staging.at[holder]) +
+  const auto box = [&](int owner, Box kind, int sender) {
+    return reinterpret_cast<Vec*>(staging.at[owner]) +
            ((block_index() * 2 + kind) * RANKS + sender) * chunk;
   };
   if (!call.enter()) return;
 
-  const int count = slice(input.data, 0).pieces();
+  const int count = slice(input.data, 0).vectors();
   for (int first = block_index() * chunk; first < count; first += block_count() * chunk) {
-    const int size = lesser(chunk, count - first);
+    const int size = ws::min(chunk, count - first);
     for (int i = thread_index(); i < size; i += thread_count())
       move_for_each_rank<RANKS>(
           rank, [&](int owner) { return slice(input.data, owner).read(first + i); },
-          [&](int owner, const Piece& piece) { box(owner, TERMS, rank)[i] = piece; });
-    if (!call.meet()) return;
+          [&](int owner, const Vec& vector) { box(owner, TERMS, rank)[i] = vector; });
+    if (!call.sync_ranks()) return;
 
     for (int i = thread_index(); i < size; i += thread_count()) {
       const auto term_of = [&](int peer) { return box(rank, TERMS, peer)[i]; };
-      const Piece sum = add_ranks<Sum, RANKS, IN_FLIGHT>(term_of).result();
+      const Vec sum = add_ranks<Sum, RANKS, IN_FLIGHT>(term_of).result();
       if (gathers) {
 #pragma unroll UNROLLED_RANKS < RANKS>
         for (int steps = 0; steps < RANKS; ++steps)
@@ -66,14 +66,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
         Span<4>(out.data, bytes).write(first + i, sum);
       }
     }
-    // This meeting also frees the boxes of terms for the next round.
+    // This barrier also frees the boxes of terms for the next round.
     const bool is_last = first + block_count() * chunk >= count;
-    if ((gathers || !is_last) && !call.meet()) return;
+    if ((gathers || !is_last) && !call.sync_ranks()) return;
 
     for (int i = thread_index(); gathers && i < size; i += thread_count())
       move_for_each_rank<RANKS>(
           rank, [&](int owner) { return box(rank, SUMS, owner)[i]; },
-          [&](int owner, const Piece& piece) { slice(out.data, owner).write(first + i, piece); });
+          [&](int owner, const Vec& vector) { slice(out.data, owner).write(first + i, vector); });
   }
   call.finish();
 }

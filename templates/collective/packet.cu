@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) packet({{arguments}}) {
   call.announce();
   const Packets<RANKS> packets(call);
   const Span<2> from(input.data, bytes), to(out.data, bytes);
-  const int count = from.pieces(), slice = ceil_div(count, RANKS);
+  const int count = from.vectors(), slice = ceil_div(count, RANKS);
   const int first = rank * slice;
   // The slots of the sums follow those of the terms.
   const int sums = packets.slot_of(0, ceil_div(slice, packets.STRETCH) * packets.STRETCH);
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) packet({{arguments}}) {
     if (owner != rank) packets.send(owner, packets.slot_of(rank, index % slice), from.read(index));
   });
   call.await_announcements();
-  for_each_index(lesser(slice, count - first), [&](int index) {
+  for_each_index(ws::min(slice, count - first), [&](int index) {
     Payload payload = from.read(first + index);
     if (!packets.receive_sum<Sum>(index, payload)) return;
     packets.send_to_others(sums + first + index, payload);

@@ -1,58 +1,58 @@
-// A caller's tensor as pieces of a few words, whatever its alignment and length, and the walk of a
+// A caller's tensor as vectors of a few words, whatever its alignment and length, and the walk of a
 // grid over them.
 #pragma once
 #include "include/signal.cuh"
 
 template <int WORDS>
 struct Span {
-  using Piece = Vector<uint32, WORDS>;
-  static constexpr int PIECE_BYTES = sizeof(Piece);
+  using Vec = Vector<uint32, WORDS>;
+  static constexpr int VECTOR_BYTES = sizeof(Vec);
 
   WS_INLINE Span(const void* data, int bytes)
       : data(static_cast<uint8*>(const_cast<void*>(data))), bytes(bytes) {}
 
-  WS_INLINE int pieces() const { return ceil_div(bytes, PIECE_BYTES); }
+  WS_INLINE int vectors() const { return ceil_div(bytes, VECTOR_BYTES); }
 
   // Bytes past the end are zero.
-  WS_INLINE Piece read(int index) const {
-    if (is_whole(index)) return reinterpret_cast<const Piece*>(data)[index];
-    Piece piece = {};
+  WS_INLINE Vec read(int index) const {
+    if (is_whole(index)) return reinterpret_cast<const Vec*>(data)[index];
+    Vec vector = {};
 #pragma unroll 1
-    for (int at = end_of(index) - 1; at >= index * PIECE_BYTES; --at) {
+    for (int at = end_of(index) - 1; at >= index * VECTOR_BYTES; --at) {
 #pragma unroll
-      for (int i = WORDS - 1; i > 0; --i) piece.at[i] = piece.at[i] << 8 | piece.at[i - 1] >> 24;
-      piece.at[0] = piece.at[0] << 8 | data[at];
+      for (int i = WORDS - 1; i > 0; --i) vector.at[i] = vector.at[i] << 8 | vector.at[i - 1] >> 24;
+      vector.at[0] = vector.at[0] << 8 | data[at];
     }
-    return piece;
+    return vector;
   }
 
   // Bytes past the end are dropped.
-  WS_INLINE void write(int index, Piece piece) const {
+  WS_INLINE void write(int index, Vec vector) const {
     if (is_whole(index)) {
-      reinterpret_cast<Piece*>(data)[index] = piece;
+      reinterpret_cast<Vec*>(data)[index] = vector;
       return;
     }
 #pragma unroll 1
-    for (int at = index * PIECE_BYTES; at < end_of(index); ++at) {
-      data[at] = piece.at[0];
+    for (int at = index * VECTOR_BYTES; at < end_of(index); ++at) {
+      data[at] = vector.at[0];
 #pragma unroll
-      for (int i = 0; i < WORDS - 1; ++i) piece.at[i] = piece.at[i] >> 8 | piece.at[i + 1] << 24;
-      piece.at[WORDS - 1] >>= 8;
+      for (int i = 0; i < WORDS - 1; ++i) vector.at[i] = vector.at[i] >> 8 | vector.at[i + 1] << 24;
+      vector.at[WORDS - 1] >>= 8;
     }
   }
 
   WS_INLINE bool is_whole(int index) const {
-    return index < bytes / PIECE_BYTES && reinterpret_cast<uint64>(data) % PIECE_BYTES == 0;
+    return index < bytes / VECTOR_BYTES && reinterpret_cast<uint64>(data) % VECTOR_BYTES == 0;
   }
 
  private:
-  WS_INLINE int end_of(int index) const { return lesser((index + 1) * PIECE_BYTES, bytes); }
+  WS_INLINE int end_of(int index) const { return ws::min((index + 1) * VECTOR_BYTES, bytes); }
 
   uint8* const data;
   const int bytes;
 };
 
-// A thread gets the same indices on every rank, so a meeting of blocks covers their data.
+// A thread gets the same indices on every rank, so a barrier of blocks covers their data.
 template <class Visit>
 WS_INLINE void for_each_index(int count, Visit visit) {
 #pragma unroll 1
@@ -74,15 +74,15 @@ constexpr int UNROLLED_RANKS = RANKS <= 8 ? RANKS : 2;
 // Does `write(peer, read(peer))` for every rank, with several reads in flight.
 template <int RANKS, class Read, class Write>
 WS_INLINE void move_for_each_rank(int rank, Read read, Write write) {
-  constexpr int AT_ONCE = lesser(RANKS, RANKS <= 8 ? 4 : 3);
+  constexpr int AT_ONCE = ws::min(RANKS, RANKS <= 8 ? 4 : 3);
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += AT_ONCE) {
-    Span<4>::Piece pieces[AT_ONCE];
+    Span<4>::Vec vectors[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
-      if (first + i < RANKS) pieces[i] = read(peer_after<RANKS>(rank, first + i));
+      if (first + i < RANKS) vectors[i] = read(peer_after<RANKS>(rank, first + i));
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)
-      if (first + i < RANKS) write(peer_after<RANKS>(rank, first + i), pieces[i]);
+      if (first + i < RANKS) write(peer_after<RANKS>(rank, first + i), vectors[i]);
   }
 }

@@ -1,4 +1,4 @@
-// Adds the ranks' pieces. They are always added from rank 0 up, so every rank and every algorithm
+// Adds the ranks' vectors. They are always added from rank 0 up, so every rank and every algorithm
 // gets the same bits.
 #pragma once
 #include "include/fp8.cuh"
@@ -7,7 +7,7 @@
 template <class T, class Accumulator, int WORDS>
 class FloatSum {
  public:
-  using Piece = Vector<uint32, WORDS>;
+  using Vec = Vector<uint32, WORDS>;
 
   // AMD widens most kinds of FP8 without an instruction for it.
   static constexpr bool IS_COSTLY = sizeof(T) == 1 && WARP_SIZE == 64;
@@ -18,8 +18,8 @@ class FloatSum {
     for (int i = 0; i < COUNT; ++i) sums[i] = -0.0f;
   }
 
-  WS_INLINE void add(const Piece& piece) { add_terms<T>(piece); }
-  WS_INLINE Piece result() const { return rounded_to<T, Piece>(); }
+  WS_INLINE void add(const Vec& vector) { add_terms<T>(vector); }
+  WS_INLINE Vec result() const { return rounded_to<T, Vec>(); }
 
   // One node's sum, on its way to the others. FP8 would be too coarse for it, and could saturate.
   using Wide = Either<sizeof(T) == 1, fp16, T>;
@@ -28,7 +28,7 @@ class FloatSum {
   WS_INLINE Partial partial() const { return rounded_to<Wide, Partial>(); }
 
  private:
-  static constexpr int COUNT = sizeof(Piece) / sizeof(T);
+  static constexpr int COUNT = sizeof(Vec) / sizeof(T);
 
   template <class Term, class Words>
   WS_INLINE void add_terms(const Words& words) {
@@ -57,54 +57,54 @@ class FloatSum {
 template <class T, int WORDS>
 class IntegerSum {
  public:
-  using Piece = Vector<uint32, WORDS>;
+  using Vec = Vector<uint32, WORDS>;
 
   static constexpr bool IS_COSTLY = false;
 
-  WS_INLINE void add(const Piece& piece) {
+  WS_INLINE void add(const Vec& vector) {
     // The top bits of bytes are added apart, so that nothing carries into the next byte.
     constexpr uint32 TOPS = sizeof(T) == 1 ? 0x80808080 : 0;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      const uint32 a = sums.at[i], b = piece.at[i];
+      const uint32 a = sums.at[i], b = vector.at[i];
       sums.at[i] = ((a & ~TOPS) + (b & ~TOPS)) ^ ((a ^ b) & TOPS);
     }
   }
 
-  WS_INLINE Piece result() const { return sums; }
+  WS_INLINE Vec result() const { return sums; }
 
-  using Partial = Piece;
+  using Partial = Vec;
   WS_INLINE void add_partial(const Partial& partial) { add(partial); }
   WS_INLINE Partial partial() const { return sums; }
 
  private:
-  Piece sums = {};
+  Vec sums = {};
 };
 
 template <class T, class Accumulator, int WORDS>
 using SumOf = Either<is_same<T, int32> || is_same<T, uint8>, IntegerSum<T, WORDS>,
                      FloatSum<T, Accumulator, WORDS>>;
 
-// `piece_of(rank)` loads that rank's piece.
+// `vector_of(rank)` loads that rank's vector.
 template <class Sum, int RANKS, int MOST_IN_FLIGHT = 8, class Load>
-WS_INLINE Sum add_ranks(Load piece_of) {
-  // Pieces that a thread has in flight. With more, 1024 threads would run out of registers.
-  constexpr int BATCH = lesser(MOST_IN_FLIGHT, RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4);
+WS_INLINE Sum add_ranks(Load vector_of) {
+  // Vectors that a thread has in flight. With more, 1024 threads would run out of registers.
+  constexpr int BATCH = ws::min(MOST_IN_FLIGHT, RANKS <= 8 && !Sum::IS_COSTLY ? 8 : 4);
   Sum sum;
 #pragma unroll 1
   for (int first = 0; first < RANKS; first += BATCH) {
-    typename Sum::Piece pieces[BATCH];
+    typename Sum::Vec vectors[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (first + i < RANKS) pieces[i] = piece_of(first + i);
+      if (first + i < RANKS) vectors[i] = vector_of(first + i);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (first + i < RANKS) sum.add(pieces[i]);
+      if (first + i < RANKS) sum.add(vectors[i]);
   }
   return sum;
 }
 
 template <class Sum, int RANKS, class Load>
-WS_INLINE typename Sum::Piece sum_over_ranks(Load piece_of) {
-  return add_ranks<Sum, RANKS>(piece_of).result();
+WS_INLINE typename Sum::Vec sum_over_ranks(Load vector_of) {
+  return add_ranks<Sum, RANKS>(vector_of).result();
 }

@@ -14,8 +14,8 @@ ROW_BYTES = { type = "int", min = 4, max = 1048576, multiple_of = 4, about = "si
 
 extern "C" __global__ void __launch_bounds__(THREADS) engram_fetch_impl({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   // Without indices it copies the first rows.
   const auto index_of = [&](int entry) -> uint32 {
     return indices.data ? read_index(&indices(entry), indices_are_wide) : entry;
@@ -23,6 +23,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) engram_fetch_impl({{argume
 
   gather(
       count, all_rows, index_of, [&](uint32 row, uint32) { return row_in(table, shard_rows, row); },
-      Deliver{reinterpret_cast<Piece*>(out.data), invalid});
+      Deliver{reinterpret_cast<Vec*>(out.data), invalid});
   gather_scales(0, count, all_rows, index_of, {scales, out_scales, scale_words, per_token});
 }

@@ -7,8 +7,8 @@ constexpr int ROW_BYTES = {{ROW_BYTES}};
 // clang-format on
 
 constexpr int WORDS = power_of_two_factor(ROW_BYTES, 16) / 4;
-using Piece = Vector<uint32, WORDS>;
-constexpr int PIECES = ROW_BYTES / sizeof(Piece);
+using Vec = Vector<uint32, WORDS>;
+constexpr int VECTORS = ROW_BYTES / sizeof(Vec);
 constexpr int THREADS = 256;
 
 WS_INLINE const uint8* row_in(const Symmetric& table, int shard_rows, uint32 row) {
@@ -16,30 +16,30 @@ WS_INLINE const uint8* row_in(const Symmetric& table, int shard_rows, uint32 row
 }
 
 // Reads row `index_of(entry)` at `start_of(row, entry)` for each entry, and calls `put(index,
-// piece, exists)` with the pieces of them all. A row that is not under `all_rows` is zeros.
+// vector, exists)` with the vectors of them all. A row that is not under `all_rows` is zeros.
 template <class IndexOf, class StartOf, class Put>
 WS_INLINE void gather(int entries, uint32 all_rows, IndexOf index_of, StartOf start_of, Put put) {
-  // Pieces that a thread has in flight.
+  // Vectors that a thread has in flight.
   constexpr int BATCH = 4;
-  const uint32 pieces = entries * PIECES;
-  for (uint32 first = block_index() * BATCH * THREADS + thread_index(); first < pieces;
+  const uint32 vectors = entries * VECTORS;
+  for (uint32 first = block_index() * BATCH * THREADS + thread_index(); first < vectors;
        first += block_count() * BATCH * THREADS) {
     uint32 rows[BATCH];
-    Piece held[BATCH] = {};
+    Vec held[BATCH] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      rows[i] = first + i * THREADS < pieces ? index_of((first + i * THREADS) / PIECES) : ~0u;
+      rows[i] = first + i * THREADS < vectors ? index_of((first + i * THREADS) / VECTORS) : ~0u;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       if (rows[i] >= all_rows) continue;
-      const uint8* row = start_of(rows[i], (first + i * THREADS) / PIECES);
+      const uint8* row = start_of(rows[i], (first + i * THREADS) / VECTORS);
       held[i] = load<WORDS>(reinterpret_cast<const uint32*>(row) +
-                            (first + i * THREADS) % PIECES * WORDS);
+                            (first + i * THREADS) % VECTORS * WORDS);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const uint32 index = first + i * THREADS;
-      if (index >= pieces) continue;
+      if (index >= vectors) continue;
       put(index, held[i], rows[i] < all_rows);
     }
   }
@@ -47,12 +47,12 @@ WS_INLINE void gather(int entries, uint32 all_rows, IndexOf index_of, StartOf st
 
 // The `put` of a caller's result.
 struct Deliver {
-  Piece* out;
+  Vec* out;
   View<int32> invalid;
 
-  WS_INLINE void operator()(uint32 index, const Piece& piece, bool exists) const {
-    store(out[index].at, piece);
-    if (!exists && index % PIECES == 0 && invalid.data) count_one(invalid.data);
+  WS_INLINE void operator()(uint32 index, const Vec& vector, bool exists) const {
+    store(out[index].at, vector);
+    if (!exists && index % VECTORS == 0 && invalid.data) ws::atomic_increment(invalid.data);
   }
 };
 

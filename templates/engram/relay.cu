@@ -25,8 +25,8 @@ enum Step { ASK, SERVE, PICK };
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) engram_relay({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const uint32 node_rows = all_rows / nodes;
   const auto index_of = [&](int entry) -> uint32 {
     return read_index(&indices(first + entry), indices_are_wide);
@@ -43,16 +43,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) engram_relay({{arguments}}
     gather(
         nodes * count, node_rows, asked,
         [&](uint32 row, uint32) { return row_in(table, shard_rows, row); },
-        [&](uint32 index, const Piece& piece, bool exists) {
-          const uint32 pieces = count * PIECES;
+        [&](uint32 index, const Vec& vector, bool exists) {
+          const uint32 vectors = count * VECTORS;
           if (exists)
-            store(reinterpret_cast<Piece*>(outbox.row(index / pieces))[index % pieces].at, piece);
+            store(reinterpret_cast<Vec*>(outbox.row(index / vectors))[index % vectors].at, vector);
         });
   } else {
     gather(
         count, all_rows, index_of,
         [&](uint32 row, uint32 entry) { return inbox.row(row / node_rows) + entry * ROW_BYTES; },
-        Deliver{reinterpret_cast<Piece*>(out.data) + first * PIECES, invalid});
+        Deliver{reinterpret_cast<Vec*>(out.data) + first * VECTORS, invalid});
     gather_scales(first, count, all_rows, index_of, {scales, out_scales, scale_words, per_token});
   }
 }

@@ -26,7 +26,7 @@ out_scale = "View<const fp32>"
 #include "ep/combine.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_combine({{arguments}}) {
-  __shared__ ExchangeCall::Roll roll;
-  run_combine<false>(roll, {{names}});
+  __shared__ ExchangeCall::MissingRanks missing;
+  run_combine<false>(missing, {{names}});
 }
 // clang-format on

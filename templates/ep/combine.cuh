@@ -1,7 +1,7 @@
 // What one block of combine.cu does.
 #pragma once
-#include "ep/mail.cuh"
 #include "ep/rows.cuh"
+#include "ep/staging.cuh"
 
 // What a lane knows of its slot. Only one of the weights is given.
 struct Slot {
@@ -10,10 +10,10 @@ struct Slot {
   Element narrow_weight = {};
 };
 
-// IS_SENT says that this kernel has sent each row to its home row, so that none needs fetching.
+// IS_SENT says that this kernel has sent each row to its origin row, so that none needs fetching.
 // clang-format off
 template <bool IS_SENT>
-WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
+WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, IS_SENT ? signature : signature_with(signature, agreed),
                     deadline_ms, shares_gpu, flagged_words);
@@ -23,10 +23,10 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
 #pragma unroll 1
       for (int i = block_index() * thread_count() + thread_index(); i < RANKS * LOCAL_EXPERTS;
            i += block_count() * thread_count()) {
-        const int home = i / LOCAL_EXPERTS, expert = i % LOCAL_EXPERTS;
-        if (!(absent >> home & 1))
-          runs_at(mail_runs, home, rank)[expert] =
-              runs(expert, home) + run_of(expert * expert_pitch, 0);
+        const int origin = i / LOCAL_EXPERTS, expert = i % LOCAL_EXPERTS;
+        if (!(absent >> origin & 1))
+          runs_at(staged_runs, origin, rank)[expert] =
+              runs(expert, origin) + run_of(expert * expert_pitch, 0);
       }
       if (rows.data) copy_to_area(rows, runs, expert_pitch, capacity, area, rank);
     }
@@ -36,8 +36,8 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
 
   // The fused layer has fewer warps, and the registers to keep more in flight: more rows, and the
   // next item's slots.
-  constexpr int BATCH = lesser(TOP_K, IS_SENT ? 8 : 4);
-  constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE);
+  constexpr int BATCH = ws::min(TOP_K, IS_SENT ? 8 : 4);
+  constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE);
   const auto slot_of = [&](uint32 item) {
     const int token = item / CHUNKS, index = lane_index();
     Slot slot;
@@ -47,21 +47,21 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
     if (narrow_weights.data) slot.narrow_weight = narrow_weights(token, index);
     return slot;
   };
-  // A lane asks for one cache line. Home rows follow each other, whatever the slots hold.
+  // A lane asks for one cache line. Origin rows follow each other, whatever the slots hold.
   const auto prefetch_rows = [&](uint32 item) {
     constexpr int LINE = 128 / sizeof(Element), LINES = WARP_SIZE * WIDTH / LINE;
     const int token = item / CHUNKS, row = lane_index() / LINES;
     const int column = (item % CHUNKS * LINES + lane_index() % LINES) * LINE;
     if (token < tokens && row < TOP_K * TP && column < HIDDEN)
-      prefetch_far(row_of(area, rank, home_row(token, 0, 0) + row) + column);
+      prefetch_far(row_of(area, rank, origin_row(token, 0, 0) + row) + column);
   };
   Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
-  if (!call.await_arrivals(roll, absent, masked, waited)) return;
+  if (!call.await_arrivals(missing, absent, masked, waited)) return;
 #pragma unroll 1
   for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
-    const int token = item / CHUNKS, piece = item % CHUNKS * WARP_SIZE + lane_index();
-    // Lanes past the row's end repeat its last piece, and store nothing.
-    const int column = lesser(piece, PIECES - 1) * WIDTH;
+    const int token = item / CHUNKS, vector = item % CHUNKS * WARP_SIZE + lane_index();
+    // Lanes past the row's end repeat its last vector, and store nothing.
+    const int column = ws::min(vector, VECTORS - 1) * WIDTH;
     const Slot slot = IS_SENT ? next : slot_of(item);
     const int place = slot.place;
     const uint32 expert = expert_at(place);
@@ -74,17 +74,17 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
 #pragma unroll 1
     for (int shard = 0; shard < TP; ++shard) {
       if constexpr (IS_SENT) {
-        const int row = home_row(token, first_slot_with(place), shard);
+        const int row = origin_row(token, first_slot_with(place), shard);
         add_slots<BATCH>(sums, area, rank, place >= 0 ? row : -1, place >= 0 ? weight : 0.0f,
                          column);
         continue;
       }
-      const int holder = expert < EXPERTS ? expert / LOCAL_EXPERTS * TP + shard : rank;
-      const bool is_there = expert < EXPERTS && !(absent >> holder & 1);
-      const int64 run = is_there ? runs_at(mail_runs, rank, holder)[expert % LOCAL_EXPERTS] : 0;
-      add_runs<BATCH>(sums, area, area_rows, holder, run, place, weight, column);
+      const int owner = expert < EXPERTS ? expert / LOCAL_EXPERTS * TP + shard : rank;
+      const bool is_there = expert < EXPERTS && !(absent >> owner & 1);
+      const int64 run = is_there ? runs_at(staged_runs, rank, owner)[expert % LOCAL_EXPERTS] : 0;
+      add_runs<BATCH>(sums, area, area_rows, owner, run, place, weight, column);
     }
-    if (piece >= PIECES) continue;
+    if (vector >= VECTORS) continue;
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     write_sums(sums, token, column, out, out_scale);
   }
@@ -92,7 +92,7 @@ WS_INLINE void run_combine(ExchangeCall::Roll& roll, {{references}}) {
   // The caller may write the area again as soon as this kernel ends.
   if constexpr (!IS_SENT) {
     call.arrive(absent);
-    if (!call.await_arrivals(roll, absent, masked, {})) return;
+    if (!call.await_arrivals(missing, absent, masked, {})) return;
   }
   call.finish_as_grid();
 }

@@ -16,16 +16,16 @@ waited = "View<int64>"
 agreed = "View<const int32>"
 tokens = "int32"
 max_tokens = "int32"
-mail_lengths = "Symmetric"
-mail_places = "Symmetric"
-mail_messages = "Symmetric"
+staged_lengths = "Symmetric"
+staged_places = "Symmetric"
+staged_messages = "Symmetric"
 #include "ep/send_arguments.toml"
 #include "ep/receive_arguments.toml"
 */
 #include "ep/dispatch.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_dispatch({{arguments}}) {
-  __shared__ Room room;
-  run_dispatch<false>(room, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
+  __shared__ SharedStorage storage;
+  run_dispatch<false>(storage, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
 }
 // clang-format on

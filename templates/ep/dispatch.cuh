@@ -1,26 +1,28 @@
 // What one block of dispatch.cu does.
 #pragma once
-#include "ep/mail.cuh"
 #include "ep/receive.cuh"
 #include "ep/send.cuh"
-#include "moe/drawn.cuh"
+#include "ep/staging.cuh"
+#include "moe/tile_counters.cuh"
 
 // A block's shared memory.
-struct Room {
+struct SharedStorage {
   union {
     int lengths[EXPERTS + 1];
     Layout layout;
   };
-  ExchangeCall::Roll roll;
+  ExchangeCall::MissingRanks missing;
 };
 
-using Fetcher = FetcherOf<Mail>;
+using Fetcher = FetcherOf<StagingBuffers>;
 
-WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Results& results) {
-  const int rank = mail.call.rank, first_expert = rank / TP * LOCAL_EXPERTS;
+WS_INLINE void lay_out(Layout& layout, const StagingBuffers& staging, uint32 absent,
+                       const Results& results) {
+  const int rank = staging.call.rank, first_expert = rank / TP * LOCAL_EXPERTS;
   const auto length = [&](int sender, int index) {
-    return absent >> sender & 1 ? 0
-                                : clamp(mail.lengths_at(rank, sender)[index], 0, mail.max_tokens);
+    return absent >> sender & 1
+               ? 0
+               : clamp(staging.lengths_at(rank, sender)[index], 0, staging.max_tokens);
   };
   if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
 #pragma unroll 1
@@ -35,11 +37,11 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
   }
   close_gaps(layout, results.has_gaps);
 
-  // The products of a fused layer read the counts at once, so every block writes the same.
+  // The GEMMs of a fused layer read the counts at once, so every block writes the same.
 #pragma unroll 1
-  for (int expert = thread_index(); results.homes.data && expert < LOCAL_EXPERTS;
+  for (int expert = thread_index(); results.origins.data && expert < LOCAL_EXPERTS;
        expert += thread_count())
-    results.counts(expert) = lesser(layout.experts[expert + 1], results.capacity);
+    results.counts(expert) = ws::min(layout.experts[expert + 1], results.capacity);
 
   // The last block has the fewest tokens to fetch.
   if (block_index() != block_count() - 1) return;
@@ -48,19 +50,20 @@ WS_INLINE void lay_out(Layout& layout, const Mail& mail, uint32 absent, const Re
 #pragma unroll 1
   for (int owner = 0; !results.has_gaps && thread_index() < WARP_SIZE && owner < RANKS; owner += TP)
     if (rows_for(owner, length) > results.capacity && lane_index() == WARP_SIZE - 1)
-      mail.call.refuse(TOO_MANY_ROWS, owner);
+      staging.call.refuse(TOO_MANY_ROWS, owner);
 }
 
 // Calls `receive` with a Fetcher once all ranks have sent, and says whether it has. The fused layer
 // has no handle and no given scale, and no registers to spare for them.
 // clang-format off
 template <bool IS_FUSED, class Receive>
-WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
+WS_INLINE bool run_dispatch(SharedStorage& storage, Receive receive, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, IS_FUSED ? signature : signature_with(signature, agreed),
                     deadline_ms, shares_gpu, flagged_words);
-  const int message_bytes = message_bytes_of(pieces);
-  const Mail mail = {mail_lengths, mail_places, mail_messages, max_tokens, message_bytes, call};
+  const int message_bytes = message_bytes_of(vectors);
+  const StagingBuffers staging = {staged_lengths, staged_places, staged_messages,
+                                  max_tokens,     message_bytes, call};
   uint32 absent = call.ranks_in(masked);
   if (tokens > max_tokens) {
     call.refuse(TOO_MANY_TOKENS, rank);
@@ -68,37 +71,38 @@ WS_INLINE bool run_dispatch(Room& room, Receive receive, {{references}}) {
   }
 
   if (halves & SEND) {
-    clear_drawn(drawn);
+    clear_tile_counters(tile_counters);
     if (!IS_FUSED && stamp.data && block_index() == 0 && thread_index() == 0)
       stamp(0) = call.epoch();
-    int* const lengths = room.lengths;
-    const auto tell = [&](int token, int slot, int expert, int told) {
+    int* const lengths = storage.lengths;
+    const auto publish = [&](int token, int slot, int expert, int slot_info) {
 #pragma unroll 1
       for (int peer = 0; peer < RANKS; ++peer)
         if (!(absent >> peer & 1))
-          mail.places_at(peer, call.rank, token)[slot] =
-              expert >= 0 && expert / LOCAL_EXPERTS == peer / TP ? told : -1;
+          staging.places_at(peer, call.rank, token)[slot] =
+              expert >= 0 && expert / LOCAL_EXPERTS == peer / TP ? slot_info : -1;
     };
     const auto write = [&] {
-      write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces,
-                     mail.message_at(call.rank, 0), message_bytes);
+      write_messages(x, x_scales, static_cast<Cast>(cast), tokens, vectors,
+                     staging.message_at(call.rank, 0), message_bytes);
     };
     place_share({ids, ids_are_wide != 0, expert_map, known_ids}, tokens, lengths, places,
-                invalid_ids, tell, write);
+                invalid_ids, publish, write);
 #pragma unroll 1
     for (int i = thread_index(); block_index() == block_count() - 1 && i < RANKS * (EXPERTS + 1);
          i += thread_count()) {
       const int peer = i / (EXPERTS + 1), index = i % (EXPERTS + 1);
-      if (!(absent >> peer & 1)) mail.lengths_at(peer, rank)[index] = lengths[index];
+      if (!(absent >> peer & 1)) staging.lengths_at(peer, rank)[index] = lengths[index];
     }
     call.arrive(absent);
   }
 
-  if (!(halves & RECEIVE) || !call.await_arrivals(room.roll, absent, masked, waited)) return false;
+  if (!(halves & RECEIVE) || !call.await_arrivals(storage.missing, absent, masked, waited))
+    return false;
   const Results results = {out,      out_scales,  packed_scales, sources,       counts,  runs,
-                           received, slot_counts, homes,         has_gaps != 0, capacity};
-  lay_out(room.layout, mail, absent, results);
+                           received, slot_counts, origins,       has_gaps != 0, capacity};
+  lay_out(storage.layout, staging, absent, results);
   call.finish_as_grid();
-  receive(Fetcher{room.layout, mail, results, pieces});
+  receive(Fetcher{storage.layout, staging, results, vectors});
   return true;
 }

@@ -30,8 +30,8 @@ WS_INLINE int place_of(int expert, int position) { return expert << POSITION_BIT
 WS_INLINE int expert_at(int place) { return place >> POSITION_BITS; }
 WS_INLINE int position_at(int place) { return place & ((1 << POSITION_BITS) - 1); }
 
-// What a holder is told of a slot whose expert an earlier slot of the token has named. The same
-// turns it back into the expert.
+// A slot that repeats an expert of its token gets no row. The owner sees this code in place of a
+// place, and applying the function again gives the expert.
 WS_INLINE int repeat_of(int expert) { return -2 - expert; }
 
 // The first slot of the warp's token that has this lane's place. It has the row for them all.
@@ -39,13 +39,13 @@ WS_INLINE int first_slot_with(int place) {
   int first = 0;
 #pragma unroll
   for (int slot = TOP_K - 1; slot >= 0; --slot)
-    if (from_lane(place, slot) == place) first = slot;
+    if (ws::shuffle(place, slot) == place) first = slot;
   return first;
 }
 
-// In the fused layer results are sent back, to a row of the home rank's area for each slot and
+// In the fused layer results are sent back, to a row of the origin rank's area for each slot and
 // shard.
-WS_INLINE int home_row(int token, int slot, int shard) {
+WS_INLINE int origin_row(int token, int slot, int shard) {
   return (token * TOP_K + slot) * TP + shard;
 }
 
@@ -56,8 +56,8 @@ WS_INLINE int64 run_of(int first, int length) {
 WS_INLINE int first_of(int64 run) { return run >> 32; }
 WS_INLINE int length_of(int64 run) { return static_cast<int>(run); }
 
-using Piece = Vector<uint32, 4>;
-// Pieces that a lane has in flight when it copies, and those of its warp.
+using Vec = Vector<uint32, 4>;
+// Vectors that a lane has in flight when it copies, and those of its warp.
 constexpr int DEPTH = 4;
 constexpr int CHUNK = DEPTH * WARP_SIZE;
 
@@ -65,7 +65,7 @@ WS_INLINE int warp_count() { return block_count() * thread_count() / WARP_SIZE; 
 // Neighbours are in different blocks, so that a few items still reach many multiprocessors.
 // The shuffle shows the compiler that all lanes agree, which spares registers and code.
 WS_INLINE int warp_number() {
-  return from_lane(thread_index() / WARP_SIZE, 0) * block_count() + block_index();
+  return ws::shuffle(thread_index() / WARP_SIZE, 0) * block_count() + block_index();
 }
 
 // For a whole warp. None of the `counts` is negative.
@@ -74,39 +74,39 @@ WS_INLINE int greatest_of(const int* counts) {
   int most = lane_index() < COUNT ? counts[lane_index()] : 0;
 #pragma unroll
   for (int first = WARP_SIZE; first < COUNT; first += WARP_SIZE)
-    most = greater(most, counts[lesser(first + lane_index(), COUNT - 1)]);
+    most = ws::max(most, counts[ws::min(first + lane_index(), COUNT - 1)]);
   return warp_max(most);
 }
 
-// One warp's part of a row of `pieces`.
+// One warp's part of a row of `vectors`.
 struct Chunk {
-  WS_INLINE Chunk(const void* row, int index, int pieces)
-      : first(index * CHUNK + lane_index()), pieces(pieces) {
+  WS_INLINE Chunk(const void* row, int index, int vectors)
+      : first(index * CHUNK + lane_index()), vectors(vectors) {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i)
-      if (first + i * WARP_SIZE < pieces)
+      if (first + i * WARP_SIZE < vectors)
         held[i] = load<4>(static_cast<const uint32*>(row) + 4 * (first + i * WARP_SIZE));
   }
 
   WS_INLINE void write_to(void* row) const {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i)
-      if (first + i * WARP_SIZE < pieces)
+      if (first + i * WARP_SIZE < vectors)
         store(static_cast<uint32*>(row) + 4 * (first + i * WARP_SIZE), held[i]);
   }
 
  private:
-  const int first, pieces;
-  Piece held[DEPTH] = {};
+  const int first, vectors;
+  Vec held[DEPTH] = {};
 };
 
 // A token as it waits to be fetched: its values, and if they are FP8 then its scales.
 constexpr int SCALES = ceil_div(HIDDEN, SCALE_BLOCK);
 constexpr int PLAIN_MESSAGE_BYTES = HIDDEN * sizeof(Element);
 constexpr int FP8_MESSAGE_BYTES =
-    lesser(PLAIN_MESSAGE_BYTES, ceil_div(HIDDEN + 4 * SCALES, 128) * 128);
+    ws::min(PLAIN_MESSAGE_BYTES, ceil_div(HIDDEN + 4 * SCALES, 128) * 128);
 
-// For values of so many `pieces`.
-WS_INLINE int message_bytes_of(int pieces) {
-  return pieces == HIDDEN / 16 ? FP8_MESSAGE_BYTES : PLAIN_MESSAGE_BYTES;
+// For values of so many `vectors`.
+WS_INLINE int message_bytes_of(int vectors) {
+  return vectors == HIDDEN / 16 ? FP8_MESSAGE_BYTES : PLAIN_MESSAGE_BYTES;
 }

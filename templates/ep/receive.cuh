@@ -23,8 +23,8 @@ struct Results {
   View<int32> received;
   // Like `received`, but a slot that repeats an expert counts too.
   View<int32> slot_counts;
-  // Given in the fused layer. By row: its home row, times MAX_RANKS, plus its sender.
-  View<int32> homes;
+  // Given in the fused layer. By row: its origin row, times MAX_RANKS, plus its sender.
+  View<int32> origins;
   bool has_gaps;
   // Rows of one expert if there are gaps, and else of all.
   int capacity;
@@ -43,7 +43,7 @@ WS_INLINE void report_runs(const Layout& layout, const Results& results) {
   for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
     const int start = results.has_gaps ? 0 : layout.experts[expert];
     const int end = layout.experts[expert + !results.has_gaps];
-    results.counts(expert) = lesser(end, results.capacity);
+    results.counts(expert) = ws::min(end, results.capacity);
     if (results.received.data) results.received(expert) += end - start;
 #pragma unroll 1
     for (int sender = 0; sender < RANKS; ++sender) {
@@ -61,7 +61,7 @@ WS_INLINE int rows_for(int owner, Length length) {
 #pragma unroll 1
   for (int i = lane_index(); i < RANKS * LOCAL_EXPERTS; i += WARP_SIZE)
     rows += length(i / LOCAL_EXPERTS, owner / TP * LOCAL_EXPERTS + i % LOCAL_EXPERTS);
-  return running_sum(rows);
+  return ws::inclusive_scan(rows);
 }
 
 // The exponents of four scales from `first` on, the first in the lowest byte.
@@ -73,7 +73,7 @@ WS_INLINE int packed_exponents(const float* scales, int first) {
   return bytes;
 }
 
-WS_INLINE int first_lane_of(uint32 lanes) { return count_lanes(~lanes & (lanes - 1)); }
+WS_INLINE int first_lane_of(uint32 lanes) { return ws::popcount(~lanes & (lanes - 1)); }
 
 // Calls `write(expert, row)` with the values of each lane in `slots`.
 template <class Write>
@@ -81,24 +81,24 @@ WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
 #pragma unroll 1
   for (; slots != 0; slots &= slots - 1) {
     const int slot = first_lane_of(slots);
-    write(from_lane(expert, slot), from_lane(row, slot));
+    write(ws::shuffle(expert, slot), ws::shuffle(row, slot));
   }
 }
 
 // A token crosses once, for the first of this rank's experts that it names. If experts are served
-// in turns, the later ones copy it from that row.
+// in waves, the later ones copy it from that row.
 //
-// The mail gives a whole warp what it is `told` of a slot for each lane, and a token's `index_of`
+// The staging buffers give each lane its slot's `slot_info`, and `index_of` gives a token's index
 // on its sender.
-template <class Mail>
+template <class StagingBuffers>
 struct FetcherOf {
   const Layout& layout;
-  const Mail& mail;
+  const StagingBuffers& staging;
   const Results& results;
   // The size of a message's values.
-  int pieces;
+  int vectors;
 
-  WS_INLINE int chunks() const { return ceil_div(pieces, CHUNK); }
+  WS_INLINE int chunks() const { return ceil_div(vectors, CHUNK); }
 
   // Whether one chunk for each warp of the grid is all that there is.
   WS_INLINE bool is_little() const { return most_tokens() * RANKS * chunks() <= warp_count(); }
@@ -111,38 +111,39 @@ struct FetcherOf {
   // Some `warps` of the grid do so from `first` on, once the earlier experts have their rows.
   // They cut each token in so many `parts`.
   WS_INLINE void fetch_between(int first, int end, int warp, int warps, int parts) const {
-    const int rank = mail.rank(), lane = lane_index(), items = most_tokens() * RANKS * parts;
+    const int rank = staging.rank(), lane = lane_index(), items = most_tokens() * RANKS * parts;
 #pragma unroll 1
     for (int item = warp; item < items; item += warps) {
       const int part = item % parts, token = item / parts / RANKS,
                 sender = (item / parts + rank) % RANKS;
       if (token >= layout.tokens[sender]) continue;
-      const int place = mail.told(sender, token, lane);
+      const int place = staging.slot_info(sender, token, lane);
       const int expert =
-          (place >= 0 ? expert_at(place) : greater(repeat_of(place), 0)) % LOCAL_EXPERTS;
+          (place >= 0 ? expert_at(place) : ws::max(repeat_of(place), 0)) % LOCAL_EXPERTS;
       const int row = (results.has_gaps ? 0 : layout.experts[expert]) +
                       layout.starts[sender][expert] + position_at(place);
       const bool has_row = place >= 0 && row < results.capacity;
-      const uint32 due = lanes_where(has_row && expert >= first && expert < end);
+      const uint32 due = ws::ballot(has_row && expert >= first && expert < end);
       if (due == 0) continue;
 
-      const uint8* source = mail.message_at(sender, token);
-      const uint32 served = lanes_where(has_row && expert < first);
+      const uint8* source = staging.message_at(sender, token);
+      const uint32 served = ws::ballot(has_row && expert < first);
       if (served != 0) {
-        source = results.values.row(from_lane(row, first_lane_of(served)));
+        source = results.values.row(ws::shuffle(row, first_lane_of(served)));
       } else if (part == 0) {
         if (has_row && results.sources.data)
-          results.sources(expert, row) = mail.index_of(sender, token);
-        if (has_row && results.homes.data)
-          results.homes(row) = home_row(token, lane, rank % TP) * MAX_RANKS + sender;
-        if (place != -1 && results.slot_counts.data) count_one(&results.slot_counts(expert));
+          results.sources(expert, row) = staging.index_of(sender, token);
+        if (has_row && results.origins.data)
+          results.origins(row) = origin_row(token, lane, rank % TP) * MAX_RANKS + sender;
+        if (place != -1 && results.slot_counts.data)
+          ws::atomic_increment(&results.slot_counts(expert));
       }
 #pragma unroll 1
       for (int chunk = part; chunk < chunks(); chunk += parts) {
-        const Chunk held(source, chunk, pieces);
+        const Chunk held(source, chunk, vectors);
         // The last chunk is the shortest, so it also brings the scales, for all experts at once.
         if (served == 0 && chunk == chunks() - 1)
-          copy_scales(source, lanes_where(has_row), expert, row);
+          copy_scales(source, ws::ballot(has_row), expert, row);
         for_each_row(due, expert, row,
                      [&](int expert, int row) { held.write_to(results.values.row(expert, row)); });
       }
@@ -159,13 +160,13 @@ struct FetcherOf {
     const int words = results.scales.data          ? SCALES
                       : results.packed_scales.data ? ceil_div(SCALES, 4)
                                                    : 0;
-    constexpr int AT_ONCE = lesser(2, ceil_div(SCALES, WARP_SIZE));
+    constexpr int AT_ONCE = ws::min(2, ceil_div(SCALES, WARP_SIZE));
 #pragma unroll 1
     for (int first = lane; first - lane < words; first += AT_ONCE * WARP_SIZE) {
       int held[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
-        const int index = lesser(first + i * WARP_SIZE, words - 1);
+        const int index = ws::min(first + i * WARP_SIZE, words - 1);
         held[i] = results.packed_scales.data ? packed_exponents(scales, 4 * index)
                                              : bit_cast<int>(scales[index]);
       }

@@ -65,7 +65,7 @@ struct Codes {
     Operand operand;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const uint32 scale = greater(power(scales, word, pair), TWO_TO_MINUS_127);
+      const uint32 scale = ws::max(power(scales, word, pair), TWO_TO_MINUS_127);
       operand.pairs[pair] =
           multiply_pairs(multiply_pairs(spread_pair(words.at[word], pair), TWO_TO_126), scale);
     }

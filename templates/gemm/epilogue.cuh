@@ -1,11 +1,12 @@
-// What happens to a tile's sums before they are stored. It knows no main loop, only a fragment:
+// What happens to a tile's accumulators before they are stored. It knows no main loop, only a
+// fragment:
 //
 //   ROWS, COLUMNS          how many distinct rows and columns this thread holds
 //   row(r), column(c)      where they lie in the tile
 //   column_offset(c)       column(c) - column(0), which is the same in every thread
 //   at(matrix, r, c)       the sum there, for the gate (0) or up (1) matrix
 //   max_along_rows(v, s)   makes v[r] the largest over all threads that share row r
-//   speaks_for_rows()      true in one of the threads that share a row
+//   is_row_leader()      true in one of the threads that share a row
 //
 // An activation's header defines `activate(gate, up, alpha, limit)`. Without a gate, `up` is 1.
 #pragma once
@@ -30,7 +31,7 @@ struct Epilogue {
   WS_INLINE void prepare(const Tile& tile) const {
     if constexpr (BIASED) {
       // The lanes of a warp go through the tile's width in strides of a memory sector.
-      const int column = lesser(tile.first_column + lane_index() * 8 % TILE_N, N - 1);
+      const int column = ws::min(tile.first_column + lane_index() * 8 % TILE_N, N - 1);
       prefetch(&b_bias(tile.group, column));
       if constexpr (GATED) prefetch(&up_bias(tile.group, column));
     }
@@ -38,29 +39,29 @@ struct Epilogue {
 
   // Leaves the result in matrix 0.
   template <class Fragment>
-  WS_INLINE void apply(Fragment& sums, const Tile& tile, float* scratch) const {
-    if constexpr (A_SCALES == Scales::row) scale_rows(sums, tile);
+  WS_INLINE void apply(Fragment& acc, const Tile& tile, float* scratch) const {
+    if constexpr (A_SCALES == Scales::row) scale_rows(acc, tile);
     if (BIASED && bias_type != BIAS_CONTIGUOUS_FP32)
-      finish_columns<false>(sums, tile);
+      finish_columns<false>(acc, tile);
     else if constexpr (SCALES_COLUMNS || BIASED)
-      finish_columns<true>(sums, tile);
-    if constexpr (GATED || UNGATED) apply_activation(sums);
-    if constexpr (WRITES_SCALES) requantize(sums, tile, scratch);
-    if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(sums, out_scales(0));
+      finish_columns<true>(acc, tile);
+    if constexpr (GATED || UNGATED) apply_activation(acc);
+    if constexpr (WRITES_SCALES) requantize(acc, tile, scratch);
+    if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(acc, out_scales(0));
   }
 
  private:
   static constexpr bool SCALES_COLUMNS = WeightFormat::HAS_SCALES && WeightFormat::SCALE_K == WHOLE;
 
   template <class Fragment>
-  WS_INLINE void scale_rows(Fragment& sums, const Tile& tile) const {
+  WS_INLINE void scale_rows(Fragment& acc, const Tile& tile) const {
 #pragma unroll
     for (int r = 0; r < Fragment::ROWS; ++r) {
-      const int row = tile.first_row + lesser(sums.row(r), tile.rows - 1);
+      const int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
       const float scale = scale_at(a_scales, tile.batch(), row, 0);
 #pragma unroll
       for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i)
-        sums.at(i % MATRICES, r, i / MATRICES) *= scale;
+        acc.at(i % MATRICES, r, i / MATRICES) *= scale;
     }
   }
 
@@ -80,8 +81,8 @@ struct Epilogue {
 
   // Contiguous fp32 biases lie at constant offsets, which need no address arithmetic.
   template <bool IS_CONTIGUOUS_FP32, class Fragment>
-  WS_INLINE void finish_columns(Fragment& sums, const Tile& tile) const {
-    const int first = tile.first_column + sums.column(0);
+  WS_INLINE void finish_columns(Fragment& acc, const Tile& tile) const {
+    const int first = tile.first_column + acc.column(0);
     // The host keeps this step within 32 bits too, and the same for both biases.
     const uint32 step = IS_CONTIGUOUS_FP32 ? sizeof(float) : b_bias.stride[2];
     const uint8* const biases[2] = {opaque(b_bias.row(tile.group) + int64{first} * step),
@@ -90,60 +91,60 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
-      const float scale = column_scale(matrix, tile, lesser(first + offset, N - 1));
+      const float scale = column_scale(matrix, tile, ws::min(first + offset, N - 1));
       const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
       // With a step that is not constant, a guard on each load would spill, so columns past the
       // edge read the last one.
-      const int place = IS_CONTIGUOUS_FP32 ? offset : lesser(offset, N - 1 - first);
+      const int place = IS_CONTIGUOUS_FP32 ? offset : ws::min(offset, N - 1 - first);
       float bias = 0.0f;
       if (has_bias || !IS_CONTIGUOUS_FP32)
         bias = read_bias(biases[matrix] + int64{step} * place, type);
       if (!has_bias) bias = 0.0f;
 #pragma unroll
       for (int r = 0; r < Fragment::ROWS; ++r) {
-        float& sum = sums.at(matrix, r, c);
-        sum = BIASED ? fused(sum, scale, bias) : sum * scale;
+        float& sum = acc.at(matrix, r, c);
+        sum = BIASED ? ws::fma(sum, scale, bias) : sum * scale;
       }
     }
   }
 
   template <class Fragment>
-  WS_INLINE void apply_activation(Fragment& sums) const {
+  WS_INLINE void apply_activation(Fragment& acc) const {
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i) {
       const int r = i % Fragment::ROWS, c = i / Fragment::ROWS;
-      sums.at(0, r, c) =
-          activate(sums.at(0, r, c), GATED ? sums.at(MATRICES - 1, r, c) : 1.0f, alpha, limit);
+      acc.at(0, r, c) =
+          activate(acc.at(0, r, c), GATED ? acc.at(MATRICES - 1, r, c) : 1.0f, alpha, limit);
     }
   }
 
   template <class Fragment>
-  static WS_INLINE void divide(Fragment& sums, float scale) {
+  static WS_INLINE void divide(Fragment& acc, float scale) {
     const float inverse = reciprocal(scale);
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i)
-      sums.at(0, i % Fragment::ROWS, i / Fragment::ROWS) *= inverse;
+      acc.at(0, i % Fragment::ROWS, i / Fragment::ROWS) *= inverse;
   }
 
   // Columns past N hold zeros, so they never raise a scale.
   template <class Fragment>
-  WS_INLINE void requantize(Fragment& sums, const Tile& tile, float* scratch) const {
+  WS_INLINE void requantize(Fragment& acc, const Tile& tile, float* scratch) const {
     float largest[Fragment::ROWS] = {};
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; ++i) {
       const int r = i % Fragment::ROWS, c = i / Fragment::ROWS;
-      largest[r] = max_of(largest[r], magnitude(sums.at(0, r, c)));
+      largest[r] = max_of(largest[r], magnitude(acc.at(0, r, c)));
     }
-    sums.max_along_rows(largest, scratch);
+    acc.max_along_rows(largest, scratch);
 
 #pragma unroll
     for (int r = 0; r < Fragment::ROWS; ++r) {
       const float scale = fp8_scale(largest[r]);
-      if (sums.speaks_for_rows() && sums.row(r) < tile.rows)
-        out_scales(tile.batch(), tile.first_row + sums.row(r), tile.first_column / TILE_N) = scale;
+      if (acc.is_row_leader() && acc.row(r) < tile.rows)
+        out_scales(tile.batch(), tile.first_row + acc.row(r), tile.first_column / TILE_N) = scale;
       const float inverse = reciprocal(scale);
 #pragma unroll
-      for (int c = 0; c < Fragment::COLUMNS; ++c) sums.at(0, r, c) *= inverse;
+      for (int c = 0; c < Fragment::COLUMNS; ++c) acc.at(0, r, c) *= inverse;
     }
   }
 };

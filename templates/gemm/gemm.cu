@@ -1,3 +1,14 @@
+// A persistent, warp-specialised GEMM. tma/block.cuh gives each warp its role:
+//
+//   producer warps      find the block's tiles           scheduler.cuh, tma/dynamic_schedule.cuh
+//                       and fill the stages by TMA       tma/producer.cuh, tma/pipeline.cuh
+//   consumer warpgroups multiply each k-block            TARGET/consumer.cuh
+//                       apply scales and the activation  epilogue.cuh, activations/
+//                       and store the tile               tma/store.cuh
+//
+// On sm_90a the consumers issue WGMMA themselves (sm_90a/main_loop.cuh, and packed.cuh for packed
+// weights). On sm_100a one more warp issues tcgen05, and the consumers read tensor memory.
+// problem.cuh has the parameters, and formats/ the weights' formats.
 // clang-format off
 /* warpsmith
 format = 1
@@ -13,8 +24,8 @@ TILE_N = { type = "int", min = 16, max = 256, multiple_of = 16, default = 128, a
 MMA_N = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "width of one matrix instruction" }
 SWAPPED = { type = "bool", default = false, about = "for few tokens: they lie along the instruction's width" }
 PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together" }
-SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's depth" }
-STORE_PASSES = { type = "int", min = 1, max = 4, default = 1, about = "pieces in which a tile leaves; more leave room for more stages" }
+SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's K" }
+STORE_PASSES = { type = "int", min = 1, max = 4, default = 1, about = "passes in which a tile leaves; more leave room for more stages" }
 SHARED_BYTES = { type = "int", min = 16384, max = 232448, default = 232448, about = "shared memory of a block, filled with stages" }
 
 [arguments]
@@ -24,7 +35,7 @@ up = "TensorMap"
 a_scales_map = "TensorMap"
 out_map = "TensorMap"
 #include "gemm/arguments.toml"
-drawn = "View<int32>"
+tile_counter = "View<int32>"
 streams_weights = "int32"
 a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
@@ -33,7 +44,7 @@ out_is_aligned = "int32"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
-  Alone alone;
-  run_product(memory, alone, {{names}});
+  NoHooks alone;
+  run_gemm(memory, alone, {{names}});
 }
 // clang-format on

@@ -5,9 +5,9 @@ kernel = "gemm_fp32"
 about = "16-bit rows times an fp32 matrix such as a router's gate, without tensor cores"
 
 [parameters]
-K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "depth of the sum" }
+K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "columns of a and b" }
 DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of a" }
-SPLIT_K = { type = "bool", default = false, about = "for few rows: a block's warps share one tile's depth" }
+SPLIT_K = { type = "bool", default = false, about = "for few rows: a block's warps share one tile's K" }
 
 [arguments]
 a = "View<const DTYPE>"
@@ -46,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
   const int warp = thread_index() / WARP_SIZE, lane = lane_index();
   const int column_tiles = ceil_div(n, WARPS_N * COLUMNS);
   const int64 tiles = int64{ceil_div(m, WARPS_M * ROWS)} * column_tiles;
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
 
   for (int64 tile = block_index(); tile < tiles; tile += block_count()) {
     const int first_row = (tile / column_tiles * WARPS_M + warp % WARPS_M) * ROWS;
@@ -60,14 +60,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
       Vector<float, WIDTH> weights[COLUMNS];
 #pragma unroll
       for (int c = 0; c < COLUMNS; ++c)
-        weights[c] = load<WIDTH>(b.row(lesser(first_column + c, n - 1)) + k);
+        weights[c] = load<WIDTH>(b.row(ws::min(first_column + c, n - 1)) + k);
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
-        const Vector<In, WIDTH> values = load<WIDTH>(a.row(lesser(first_row + r, m - 1)) + k);
+        const Vector<In, WIDTH> values = load<WIDTH>(a.row(ws::min(first_row + r, m - 1)) + k);
 #pragma unroll
         for (int i = 0; i < WIDTH * COLUMNS; ++i) {
           float& sum = accumulators[r][i % COLUMNS];
-          sum = fused(widen(values.at[i / COLUMNS]), weights[i % COLUMNS].at[i / COLUMNS], sum);
+          sum = ws::fma(widen(values.at[i / COLUMNS]), weights[i % COLUMNS].at[i / COLUMNS], sum);
         }
       }
     }

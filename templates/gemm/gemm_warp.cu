@@ -1,8 +1,17 @@
+// A persistent GEMM in which all warps have the same role. For each tile, warp/block.cuh has them
+//
+//   find the tile                     scheduler.cuh
+//   copy k-blocks into the stages     warp/loader.cuh
+//   multiply by mma.sync or MFMA      warp/main_loop.cuh, warp/fragment.cuh
+//   apply scales and the activation   epilogue.cuh, activations/
+//   store through shared memory       staging.cuh
+//
+// problem.cuh has the parameters, and formats/ the weights' formats.
 // clang-format off
 /* warpsmith
 format = 1
 kernel = "gemm_warp"
-about = "the same product by mma.sync or MFMA, for every target"
+about = "the same GEMM by mma.sync or MFMA, for every target"
 shared_bytes = "SHARED_BYTES"
 
 [parameters]
@@ -25,9 +34,9 @@ out_is_aligned = "int32"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
-  admit_next_kernel();
-  await_previous_kernel();
-  Alone alone;
-  run_product(memory, alone, {{names}});
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
+  NoHooks alone;
+  run_gemm(memory, alone, {{names}});
 }
 // clang-format on

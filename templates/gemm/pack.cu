@@ -41,8 +41,8 @@ WS_INLINE Out convert(T x, float factor) {
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) pack({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const int64 all_rows = static_cast<int64>(matrices) * rows;
   const int first = block_index() * WARPS + thread_index() / WARP_SIZE;
   for (int64 i = first; i < all_rows; i += block_count() * WARPS) {

@@ -29,19 +29,19 @@ constexpr int TILE_N = {{TILE_N}};
 constexpr int SHARED_BYTES = {{SHARED_BYTES}};
 // clang-format on
 
-// Matrices of weights that one output needs: a gated product has a gate and an up matrix.
+// Matrices of weights that one output needs: a gated GEMM has a gate and an up matrix.
 constexpr int MATRICES = GATED ? 2 : 1;
 
-// A stage is one swizzled row deep.
+// A stage holds one k-block, which is one swizzled row of each operand.
 constexpr int ROW_BYTES = 128;
-constexpr int STAGE_DEPTH = ROW_BYTES / sizeof(In);
-constexpr int STEPS = ceil_div(K, STAGE_DEPTH);
+constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
+constexpr int K_BLOCKS = ceil_div(K, BLOCK_K);
 
 // Rows of b that share a scale in each stage, or 0 if its scales do not change along K.
 constexpr int B_BLOCK_ROWS = WeightFormat::SCALE_K == WHOLE ? 0 : WeightFormat::SCALE_ROWS;
 // Such a scale serves one stage, or several in a row.
-constexpr int STAGES_PER_B_SCALE = B_BLOCK_ROWS > 0 ? WeightFormat::SCALE_K / STAGE_DEPTH : 1;
-static_assert(WeightFormat::SCALE_K % STAGE_DEPTH == 0 &&
+constexpr int STAGES_PER_B_SCALE = B_BLOCK_ROWS > 0 ? WeightFormat::SCALE_K / BLOCK_K : 1;
+static_assert(WeightFormat::SCALE_K % BLOCK_K == 0 &&
                   (B_BLOCK_ROWS <= 1 || B_BLOCK_ROWS == SCALE_BLOCK),
               "a format with other scale blocks must be packed");
 [[maybe_unused]] constexpr bool LOADS_SCALES = A_SCALES == Scales::block || B_BLOCK_ROWS > 0;
@@ -55,10 +55,10 @@ constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;
 
 constexpr bool IS_PACKED = WeightFormat::IS_PACKED;
 constexpr int TILE_ATOMS = TILE_N / packed::ATOM_ROWS;
-// FP8 times packed weights, whose scales the matrix instruction applies. A stage is then two slices
-// deep.
+// FP8 times packed weights, whose scales the matrix instruction applies. A stage then holds two
+// slices.
 constexpr bool USES_SCALED_MMA = IS_PACKED && is_fp8<In>;
-constexpr int STAGE_SLICES = STAGE_DEPTH / packed::ATOM_K;
+constexpr int STAGE_SLICES = BLOCK_K / packed::ATOM_K;
 constexpr int PACKED_SLICES = ceil_div(K, packed::ATOM_K);
 // Of one matrix in a stage.
 constexpr int WEIGHT_BYTES =

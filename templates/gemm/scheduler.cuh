@@ -1,43 +1,43 @@
-// Finds the tiles of a cluster's turns. Group sizes are read on the device, and clamped, so that
-// no value in them can lead outside a tensor.
+// The tile scheduler: finds the tile that has a given index. Group sizes are read on the device,
+// and clamped, so that no value in them can lead outside a tensor.
 #pragma once
 #include "gemm/tile.cuh"
 
-// The numbers of a cluster's units, if all take one in turn. The last blocks have the least to do
-// in one product, so they go first in the next.
-template <class Link>
-struct FixedTurns {
-  int unit = (Link::IS_FIRST ? block_index() : block_count() - 1 - block_index()) / CLUSTER;
+// Deals the indices to the clusters round-robin. The last blocks have the least to do
+// in one GEMM, so they go first in the next.
+template <class Hooks>
+struct StaticSchedule {
+  int tile_index = (Hooks::IS_FIRST ? block_index() : block_count() - 1 - block_index()) / CLUSTER;
 
   WS_INLINE int next() {
-    const int own = unit;
-    unit += block_count() / CLUSTER;
+    const int own = tile_index;
+    tile_index += block_count() / CLUSTER;
     return own;
   }
 };
 
 // All lanes of one warp run it together, and all get the same tile.
-class Scheduler {
+class TileScheduler {
  public:
-  // A unit is what one cluster computes.
-  static constexpr int UNIT_M = TILE_M * (PAIR == Pair::share_b ? 2 : 1);
-  static constexpr int UNIT_N = TILE_N * (PAIR == Pair::share_a ? 2 : 1);
-  static constexpr int COLUMN_UNITS = ceil_div(N, UNIT_N);
+  // What one cluster computes. An index counts these.
+  static constexpr int CLUSTER_M = TILE_M * (PAIR == Pair::share_b ? 2 : 1);
+  static constexpr int CLUSTER_N = TILE_N * (PAIR == Pair::share_a ? 2 : 1);
+  static constexpr int COLUMN_TILES = ceil_div(N, CLUSTER_N);
 
-  static WS_INLINE int units_of(int rows) { return ceil_div(rows, UNIT_M) * COLUMN_UNITS; }
+  static WS_INLINE int tiles_of(int rows) { return ceil_div(rows, CLUSTER_M) * COLUMN_TILES; }
 
-  WS_INLINE Scheduler(View<const int32> groups, int group_count, int m)
+  WS_INLINE TileScheduler(View<const int32> groups, int group_count, int m)
       : groups(groups), group_count(group_count), m(m) {}
 
-  // The numbers that `turns` gives must rise. `tile` holds the last result, if there was one.
-  template <class Turns>
-  WS_INLINE bool next(Turns& turns, Tile& tile) {
+  // The numbers that `schedule` gives must rise. `tile` holds the last result, if there was one.
+  template <class Schedule>
+  WS_INLINE bool next(Schedule& schedule, Tile& tile) {
     for (;;) {
       if (GROUPING != Grouping::row_ids || next_row % TILE_M == 0) {
-        const int index = turns.next();
+        const int index = schedule.next();
         Span span;
-        if (!find_span(index / COLUMN_UNITS, span)) return false;
-        tile = place(span, index - span.units_before * COLUMN_UNITS);
+        if (!find_span(index / COLUMN_TILES, span)) return false;
+        tile = place(span, index - span.tiles_before * COLUMN_TILES);
         next_row = tile.first_row;
       }
       if constexpr (GROUPING == Grouping::row_ids) {
@@ -50,31 +50,31 @@ class Scheduler {
   }
 
  private:
-  // Units run down a band of rows before moving right, so that the tiles in flight at one time
+  // Tiles run down a band of rows before moving right, so that the tiles in flight at one time
   // form a rough square and find their operands in the L2 cache.
-  static constexpr int BAND = ceil_div(2048, UNIT_M);
+  static constexpr int BAND = ceil_div(2048, CLUSTER_M);
 
   static_assert(GROUPING != Grouping::row_ids || PAIR != Pair::share_b,
                 "a pair must skip the same tiles, so its blocks must read the same row ids");
 
   // Consecutive rows that share a matrix of b.
   struct Span {
-    int group, first_row, rows, units_before;
+    int group, first_row, rows, tiles_before;
   };
 
-  WS_INLINE bool find_span(int row_unit, Span& span) {
+  WS_INLINE bool find_span(int row_tile, Span& span) {
     if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::row_ids) {
       span = {0, 0, m, 0};
-      return row_unit < ceil_div(m, UNIT_M);
+      return row_tile < ceil_div(m, CLUSTER_M);
     } else {
       int lane;
-      while ((lane = count_lanes(lanes_where(units_through <= row_unit))) == WARP_SIZE) {
+      while ((lane = ws::popcount(ws::ballot(tiles_through <= row_tile))) == WARP_SIZE) {
         if (window + WARP_SIZE >= group_count) return false;
         advance_window();
       }
-      const int rows = from_lane(group_rows, lane);
-      span = {window + lane, from_lane(group_start, lane), rows,
-              from_lane(units_through, lane) - ceil_div(rows, UNIT_M)};
+      const int rows = ws::shuffle(group_rows, lane);
+      span = {window + lane, ws::shuffle(group_start, lane), rows,
+              ws::shuffle(tiles_through, lane) - ceil_div(rows, CLUSTER_M)};
       return true;
     }
   }
@@ -91,16 +91,16 @@ class Scheduler {
       if (GROUPING == Grouping::ends && group > 0) group_start = clamp(groups(group - 1), 0, m);
       group_rows = clamp(groups(group), group_start, m) - group_start;
     }
-    units_through =
-        from_lane(units_through, WARP_SIZE - 1) + running_sum(ceil_div(group_rows, UNIT_M));
+    tiles_through = ws::shuffle(tiles_through, WARP_SIZE - 1) +
+                    ws::inclusive_scan(ceil_div(group_rows, CLUSTER_M));
   }
 
-  static WS_INLINE Tile place(const Span& span, uint32 unit) {
-    const int band = unit / (BAND * COLUMN_UNITS);
-    const uint32 in_band = unit % (BAND * COLUMN_UNITS);
-    const uint32 height = lesser(BAND, ceil_div(span.rows, UNIT_M) - band * BAND);
-    int row = (band * BAND + in_band % height) * UNIT_M;
-    int column = in_band / height * UNIT_N;
+  static WS_INLINE Tile place(const Span& span, uint32 tile_index) {
+    const int band = tile_index / (BAND * COLUMN_TILES);
+    const uint32 in_band = tile_index % (BAND * COLUMN_TILES);
+    const uint32 height = ws::min(BAND, ceil_div(span.rows, CLUSTER_M) - band * BAND);
+    int row = (band * BAND + in_band % height) * CLUSTER_M;
+    int column = in_band / height * CLUSTER_N;
     if constexpr (PAIR == Pair::share_b) row += rank_in_cluster() * TILE_M;
     if constexpr (PAIR == Pair::share_a) column += rank_in_cluster() * TILE_N;
     return {span.group, span.first_row + row, column, clamp(span.rows - row, 0, TILE_M)};
@@ -120,7 +120,7 @@ class Scheduler {
 
   // Rows of several groups can share a tile's place. Each run of one id is then a tile of its own.
   WS_INLINE bool find_run(Tile& tile) {
-    const int end = lesser(next_row - next_row % TILE_M + TILE_M, m);
+    const int end = ws::min(next_row - next_row % TILE_M + TILE_M, m);
     const int first = first_row_with(next_row, end, [&](uint32 id) { return id < group_count; });
     next_row = 0;
     if (first == end) return false;
@@ -140,5 +140,5 @@ class Scheduler {
   int window = -WARP_SIZE;
   int group_start = 0;
   int group_rows = 0;
-  int units_through = 0;
+  int tiles_through = 0;
 };

@@ -11,7 +11,7 @@ struct Staging {
 
   uint8* bytes;
 
-  // The swizzle exchanges a row's 16-byte pieces by bits 7 to 9 of their address.
+  // The swizzle exchanges a row's 16-byte vectors by bits 7 to 9 of their address.
   template <class T = Out>
   WS_INLINE T& at(uint32 row, uint32 column) const {
     const uint32 twist = row * PANEL_BYTES / 128 % (PANEL_BYTES / 16) * 16;
@@ -26,52 +26,52 @@ struct Staging {
                           int first_column, int rows) const {
     Out* const origin = out.row(batch, first_row) + first_column;
     if (is_aligned)
-      copy_pieces<THREADS, Vector<uint32, 4>>(origin, out.stride[1], rows, N - first_column);
+      copy_vectors<THREADS, Vector<uint32, 4>>(origin, out.stride[1], rows, N - first_column);
     else
-      copy_pieces<THREADS, Out>(origin, out.stride[1], rows, N - first_column);
+      copy_vectors<THREADS, Out>(origin, out.stride[1], rows, N - first_column);
   }
 
-  // The same, with each row going where the link says. Those rows are aligned.
-  template <int THREADS, class Link>
-  WS_INLINE void scatter(const Link& link, int first_row, int first_column, int rows) const {
-    using Piece = Vector<uint32, 4>;
-    constexpr uint32 WIDTH = sizeof(Piece) / sizeof(Out), PER_ROW = COLUMNS / WIDTH;
+  // The same, with each row going where the hooks say. Those rows are aligned.
+  template <int THREADS, class Hooks>
+  WS_INLINE void scatter(const Hooks& hooks, int first_row, int first_column, int rows) const {
+    using Vec = Vector<uint32, 4>;
+    constexpr uint32 WIDTH = sizeof(Vec) / sizeof(Out), PER_ROW = COLUMNS / WIDTH;
     constexpr uint32 WARPS = THREADS / WARP_SIZE, AT_ONCE = 4;
     static_assert(ROWS <= THREADS, "each row needs a thread to look up its address");
     // Rows are dealt to the warps in turn, and a warp's lanes look up one each.
     const int warp = thread_index() % THREADS / WARP_SIZE, own_row = lane_index() * WARPS + warp;
     const auto own_origin = bit_cast<Vector<uint32, 2>>(
-        own_row < rows ? link.address_of(first_row + own_row) : nullptr);
+        own_row < rows ? hooks.address_of(first_row + own_row) : nullptr);
 #pragma unroll 1
     for (uint32 first = 0; first / PER_ROW * WARPS + warp < rows; first += AT_ONCE * WARP_SIZE) {
 #pragma unroll
       for (uint32 i = 0; i < AT_ONCE; ++i) {
         const uint32 index = first + i * WARP_SIZE + lane_index(), lane = index / PER_ROW;
         const int row = lane * WARPS + warp, column = index % PER_ROW * WIDTH;
-        Out* const origin = bit_cast<Out*>(Vector<uint32, 2>{from_lane(own_origin.at[0], lane),
-                                                             from_lane(own_origin.at[1], lane)});
+        Out* const origin = bit_cast<Out*>(Vector<uint32, 2>{ws::shuffle(own_origin.at[0], lane),
+                                                             ws::shuffle(own_origin.at[1], lane)});
         if (origin && row < rows && first_column + column < N)
-          *reinterpret_cast<Piece*>(origin + first_column + column) = at<Piece>(row, column);
+          *reinterpret_cast<Vec*>(origin + first_column + column) = at<Vec>(row, column);
       }
     }
   }
 
  private:
-  template <int THREADS, class Piece>
-  WS_INLINE void copy_pieces(Out* origin, int64 pitch, int rows, int columns) const {
-    constexpr int WIDTH = sizeof(Piece) / sizeof(Out);
+  template <int THREADS, class Vec>
+  WS_INLINE void copy_vectors(Out* origin, int64 pitch, int rows, int columns) const {
+    constexpr int WIDTH = sizeof(Vec) / sizeof(Out);
     constexpr uint32 PER_ROW = COLUMNS / WIDTH;
 #pragma unroll 1
     for (uint32 i = thread_index() % THREADS; i < rows * PER_ROW; i += THREADS) {
       const int row = i / PER_ROW, column = i % PER_ROW * WIDTH;
       if (column < columns)
-        *reinterpret_cast<Piece*>(origin + row * pitch + column) = at<Piece>(row, column);
+        *reinterpret_cast<Vec*>(origin + row * pitch + column) = at<Vec>(row, column);
     }
   }
 };
 
 // Columns c and c + 1 of a fragment's row r, narrowed.
 template <class Fragment>
-WS_INLINE Vector<Out, 2> pair_at(Fragment& sums, int r, int c) {
-  return narrow<Out>(sums.at(0, r, c), sums.at(0, r, c + 1));
+WS_INLINE Vector<Out, 2> pair_at(Fragment& acc, int r, int c) {
+  return narrow<Out>(acc.at(0, r, c), acc.at(0, r, c + 1));
 }

@@ -1,4 +1,4 @@
-// A unit of work. The template defines PAIR and SPLIT_K before it includes this.
+// A tile of the result. The template defines PAIR and SPLIT_K before it includes this.
 #pragma once
 #include "gemm/problem.cuh"
 

@@ -33,6 +33,10 @@ WS_INLINE int block_count(int axis) {
 }
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
+// There is no prefetch instruction.
+WS_INLINE void prefetch(const void*) {}
+WS_INLINE void prefetch_far(const void*) {}
+
 WS_INLINE uint32 opaque(uint32 value) { return value; }
 WS_INLINE int64 opaque_wide(int64 value) { return value; }
 WS_INLINE int fresh(int value) { return value; }
@@ -56,49 +60,55 @@ WS_INLINE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// Kernels of one stream never overlap here, and there is no prefetch instruction.
-WS_INLINE void await_previous_kernel() {}
-WS_INLINE void admit_next_kernel() {}
-WS_INLINE void prefetch(const void*) {}
-WS_INLINE void prefetch_far(const void*) {}
+namespace ws {
 
-WS_INLINE void count_one(int* counter) {
+// Kernels of one stream never overlap here.
+WS_INLINE void pdl_wait() {}
+WS_INLINE void pdl_launch_dependents() {}
+
+WS_INLINE void atomic_increment(int* counter) {
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-WS_INLINE void count_one_released(int* counter) {
+WS_INLINE void atomic_increment_release(int* counter) {
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-WS_INLINE int acquire_count(const int* counter) {
+WS_INLINE int load_acquire_gpu(const int* counter) {
   return __hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-WS_INLINE void count_one_shared(int* counter) {
+WS_INLINE void atomic_increment_shared(int* counter) {
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
+}  // namespace ws
+
 // ---- Exchanges within a wave. All its lanes take part.
 
+namespace ws {
+
 template <class T>
-WS_INLINE T from_lane(T value, int lane) {
+WS_INLINE T shuffle(T value, int lane) {
   // The instruction takes the lane as a byte address.
   return bit_cast<T>(
       __builtin_amdgcn_ds_bpermute((lane & (WARP_SIZE - 1)) * 4, bit_cast<int>(value)));
 }
 
 template <class T>
-WS_INLINE T from_lane_xor(T value, int mask) {
-  return from_lane(value, lane_index() ^ mask);
+WS_INLINE T shuffle_xor(T value, int mask) {
+  return shuffle(value, lane_index() ^ mask);
 }
 
-WS_INLINE LaneMask lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
-WS_INLINE int count_lanes(LaneMask lanes) { return __builtin_popcountll(lanes); }
+WS_INLINE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+WS_INLINE int popcount(LaneMask lanes) { return __builtin_popcountll(lanes); }
+
+}  // namespace ws
 
 WS_INLINE uint32 warp_max(uint32 value) {
 #pragma unroll
   for (int mask = 1; mask < WARP_SIZE; mask *= 2) {
-    const uint32 other = from_lane_xor(value, mask);
+    const uint32 other = ws::shuffle_xor(value, mask);
     value = other > value ? other : value;
   }
   return value;
@@ -107,12 +117,23 @@ WS_INLINE uint32 warp_max(uint32 value) {
 // ---- Arithmetic
 
 WS_INLINE float max_of(float a, float b) { return __builtin_fmaxf(a, b); }
+
 WS_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
+
 WS_INLINE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950408889634f); }
+
 WS_INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
 WS_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+
 WS_INLINE float logarithm(float x) { return __builtin_logf(x); }
-WS_INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+namespace ws {
+
+WS_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+}  // namespace ws
+
 WS_INLINE uint32 byte_of(uint32 word, int index) { return word >> 8 * index & 0xff; }
 
 // There is no such instruction, and this cuts off instead of rounding: the products must be exact.

@@ -8,24 +8,24 @@ namespace atom {
 template <class T, int COUNT>
 using Lanes = T __attribute__((ext_vector_type(COUNT)));
 
-// A lane takes 16 bytes of row lane % 16 at a time. The instructions number the depth differently,
+// A lane takes 16 bytes of row lane % 16 at a time. The instructions number K differently,
 // which does no harm, since both operands are cut up in the same way.
 #ifdef __gfx942__
 template <class T>
-constexpr int PIECES = 1;
+constexpr int VECTORS = 1;
 #else
 template <class T>
-constexpr int PIECES = is_fp8<T> ? 2 : 1;
+constexpr int VECTORS = is_fp8<T> ? 2 : 1;
 #endif
 template <class T>
-constexpr int DEPTH_BYTES = 64 * PIECES<T>;
+constexpr int MMA_K_BYTES = 64 * VECTORS<T>;
 
 // MFMA gives a lane four consecutive rows of its first operand. That is `b` here, so that they are
 // four consecutive channels of one token.
 constexpr int ROWS = 1;
-constexpr int FIRST_ROW_MATE = 16;
-constexpr int END_ROW_MATE = 64;
-using Sums = float[4];
+constexpr int FIRST_ROW_LANE = 16;
+constexpr int END_ROW_LANE = 64;
+using Accumulators = float[4];
 
 WS_INLINE constexpr int row_offset(int) { return 0; }
 WS_INLINE int row(int) { return lane_index() % 16; }
@@ -35,15 +35,15 @@ WS_INLINE constexpr int index_of(int, int c) { return c; }
 
 template <class T>
 struct Operand {
-  Lanes<uint64, 2> pieces[PIECES<T>];
+  Lanes<uint64, 2> vectors[VECTORS<T>];
 };
 
-template <bool IS_B, int PITCH, class T, int COUNT, class Piece>
-WS_INLINE void load(Operand<T> (&x)[COUNT], Piece piece) {
+template <bool IS_B, int PITCH, class T, int COUNT, class Vec>
+WS_INLINE void load(Operand<T> (&x)[COUNT], Vec vector) {
 #pragma unroll
-  for (int i = 0; i < COUNT * PIECES<T>; ++i)
-    x[i / PIECES<T>].pieces[i % PIECES<T>] = *reinterpret_cast<const Lanes<uint64, 2>*>(
-        piece(lane_index() % 16, i % PIECES<T> * 4 + lane_index() / 16) + i / PIECES<T> * PITCH);
+  for (int i = 0; i < COUNT * VECTORS<T>; ++i)
+    x[i / VECTORS<T>].vectors[i % VECTORS<T>] = *reinterpret_cast<const Lanes<uint64, 2>*>(
+        vector(lane_index() % 16, i % VECTORS<T> * 4 + lane_index() / 16) + i / VECTORS<T> * PITCH);
 }
 
 template <class T>
@@ -56,7 +56,7 @@ WS_INLINE Lanes<float, 4> mfma(const Operand<T>& x, const Operand<T>& y, Lanes<f
 #ifdef __gfx942__
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint64 first = x.pieces[0][half], second = y.pieces[0][half];
+    const uint64 first = x.vectors[0][half], second = y.vectors[0][half];
     if constexpr (is_fp8<T>) {
       d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(first, second, d, 0, 0, 0);
     } else if constexpr (is_same<T, bf16>) {
@@ -79,21 +79,21 @@ WS_INLINE Lanes<float, 4> mfma(const Operand<T>& x, const Operand<T>& y, Lanes<f
                                                             d, 0, 0, 0, ONES, 0, ONES);
   } else if constexpr (is_same<T, bf16>) {
     using Eight = Lanes<__bf16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Eight>(x.pieces[0]),
-                                                   bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Eight>(x.vectors[0]),
+                                                   bit_cast<Eight>(y.vectors[0]), d, 0, 0, 0);
   } else {
     using Eight = Lanes<_Float16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Eight>(x.pieces[0]),
-                                                  bit_cast<Eight>(y.pieces[0]), d, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Eight>(x.vectors[0]),
+                                                  bit_cast<Eight>(y.vectors[0]), d, 0, 0, 0);
   }
 #endif
 }
 
 template <class T>
-WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Operand<T>& b) {
-  const Lanes<float, 4> sums = mfma(b, a, Lanes<float, 4>{d[0], d[1], d[2], d[3]});
+WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& b) {
+  const Lanes<float, 4> acc = mfma(b, a, Lanes<float, 4>{d[0], d[1], d[2], d[3]});
 #pragma unroll
-  for (int i = 0; i < 4; ++i) d[i] = sums[i];
+  for (int i = 0; i < 4; ++i) d[i] = acc[i];
 }
 
 #ifdef __gfx950__
@@ -105,16 +105,16 @@ struct Block {
 };
 
 template <class T>
-WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Block& b) {
+WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Block& b) {
   // Format 4 is e2m1.
   using Words = Lanes<int, 8>;
   Words terms = {};
   __builtin_memcpy(&terms, &a, sizeof(a));
-  const Lanes<float, 4> sums = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+  const Lanes<float, 4> acc = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
       Words{b.words[0], b.words[1], b.words[2], b.words[3]}, terms,
       Lanes<float, 4>{d[0], d[1], d[2], d[3]}, 4, 0, 0, b.scale, 0, 127);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) d[i] = sums[i];
+  for (int i = 0; i < 4; ++i) d[i] = acc[i];
 }
 #endif
 
@@ -128,15 +128,17 @@ constexpr int FIRST_LOADING_SLICE = 0;
 constexpr int LOADING_SLICES = 1;
 
 struct Transfer {
-  atom::Lanes<uint64, 2> piece;
+  atom::Lanes<uint64, 2> vector;
 
   WS_INLINE void start(void*, const void* global, int bytes) {
-    piece = 0;
-    if (bytes == 16) piece = *static_cast<const atom::Lanes<uint64, 2>*>(global);
-    if (bytes == 8) piece[0] = *static_cast<const uint64*>(global);
+    vector = 0;
+    if (bytes == 16) vector = *static_cast<const atom::Lanes<uint64, 2>*>(global);
+    if (bytes == 8) vector[0] = *static_cast<const uint64*>(global);
   }
 
-  WS_INLINE void land(void* shared) const { *static_cast<atom::Lanes<uint64, 2>*>(shared) = piece; }
+  WS_INLINE void land(void* shared) const {
+    *static_cast<atom::Lanes<uint64, 2>*>(shared) = vector;
+  }
 
   static WS_INLINE void commit() {}
 

@@ -34,7 +34,7 @@ WS_INLINE T to_foreign_fp8(float x) {
 
 // As MSCCL++ defines it: through fp16, with ties away from zero. There is no code for NaN.
 WS_INLINE e4m3b15 to_b15(fp16 x) {
-  const int code = (lesser(x.bits & 0x7fff, 0x7f << 7) + 0x40) >> 7;
+  const int code = (ws::min(x.bits & 0x7fff, 0x7f << 7) + 0x40) >> 7;
   return {static_cast<uint8>((x.bits >> 8 & 0x80) | code)};
 }
 

@@ -27,25 +27,29 @@ WS_INLINE Vector<T, COUNT> narrow(const float (&values)[COUNT]) {
 template <int FIRST = 1, int END = WARP_SIZE>
 WS_INLINE float max_across_lanes(float value) {
 #pragma unroll
-  for (int mask = FIRST; mask < END; mask *= 2) value = max_of(value, from_lane_xor(value, mask));
+  for (int mask = FIRST; mask < END; mask *= 2) value = max_of(value, ws::shuffle_xor(value, mask));
   return value;
 }
 
 WS_INLINE float sum_across_lanes(float value) {
 #pragma unroll
-  for (int mask = 1; mask < WARP_SIZE; mask *= 2) value += from_lane_xor(value, mask);
+  for (int mask = 1; mask < WARP_SIZE; mask *= 2) value += ws::shuffle_xor(value, mask);
   return value;
 }
 
+namespace ws {
+
 // The sum over this lane and those below it.
-WS_INLINE int running_sum(int value) {
+WS_INLINE int inclusive_scan(int value) {
 #pragma unroll
   for (int step = 1; step < WARP_SIZE; step *= 2) {
-    const int below = from_lane(value, lane_index() - step);
+    const int below = shuffle(value, lane_index() - step);
     if (lane_index() >= step) value += below;
   }
   return value;
 }
+
+}  // namespace ws
 
 // Turns COUNT counts into where each starts, and adds their sum. Called by one warp.
 template <int COUNT>
@@ -55,9 +59,9 @@ WS_INLINE void counts_to_starts(int* counts) {
   for (int first = 0; first < COUNT; first += WARP_SIZE) {
     const int index = first + lane_index();
     const int count = index < COUNT ? counts[index] : 0;
-    const int through = running_sum(count);
+    const int through = ws::inclusive_scan(count);
     if (index < COUNT) counts[index] = before + through - count;
-    before += from_lane(through, WARP_SIZE - 1);
+    before += ws::shuffle(through, WARP_SIZE - 1);
   }
   if (lane_index() == 0) counts[COUNT] = before;
 }

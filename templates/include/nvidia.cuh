@@ -64,48 +64,56 @@ WS_INLINE void arrive_at(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
+namespace ws {
+
 // From sm_90 on, a kernel may start before the previous one in the stream has ended.
 // Every thread of a built-in kernel calls this before it touches global memory.
-WS_INLINE void await_previous_kernel() {
+WS_INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel run up to its own await_previous_kernel.
-WS_INLINE void admit_next_kernel() {
+// Lets the next kernel run up to its own pdl_wait.
+WS_INLINE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+}  // namespace ws
 
 WS_INLINE void prefetch(const void* global) { asm volatile("prefetch.L1 [%0];" ::"l"(global)); }
 
 // The same into the L2 cache.
 WS_INLINE void prefetch_far(const void* global) { asm volatile("prefetch.L2 [%0];" ::"l"(global)); }
 
+namespace ws {
+
 // Only for counting: the order of additions cannot change an integer sum.
-WS_INLINE void count_one(int* counter) {
+WS_INLINE void atomic_increment(int* counter) {
   asm volatile("red.relaxed.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 // Gives the count before.
-WS_INLINE int take_number(int* counter) {
+WS_INLINE int atomic_fetch_increment(int* counter) {
   int number;
   asm volatile("atom.relaxed.gpu.add.s32 %0, [%1], 1;" : "=r"(number) : "l"(counter) : "memory");
   return number;
 }
 
 // Blocks of one GPU tell each other of their writes through a counter.
-WS_INLINE void count_one_released(int* counter) {
+WS_INLINE void atomic_increment_release(int* counter) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-WS_INLINE int acquire_count(const int* counter) {
+WS_INLINE int load_acquire_gpu(const int* counter) {
   int count;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
 }
+
+}  // namespace ws
 
 WS_INLINE uint32 shared_address(const void* shared) {
   return static_cast<uint32>(__cvta_generic_to_shared(shared));
@@ -139,14 +147,20 @@ WS_INLINE int fresh(int value) {
   return same;
 }
 
-WS_INLINE void count_one_shared(int* counter) {
+namespace ws {
+
+WS_INLINE void atomic_increment_shared(int* counter) {
   asm volatile("red.relaxed.cta.shared.add.s32 [%0], 1;" ::"r"(shared_address(counter)) : "memory");
 }
 
+}  // namespace ws
+
 // ---- Exchanges within a warp. All its lanes take part.
 
+namespace ws {
+
 template <class T>
-WS_INLINE T from_lane(T value, int lane) {
+WS_INLINE T shuffle(T value, int lane) {
   uint32 bits;
   asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, 0xffffffff;"
                : "=r"(bits)
@@ -155,7 +169,7 @@ WS_INLINE T from_lane(T value, int lane) {
 }
 
 template <class T>
-WS_INLINE T from_lane_xor(T value, int mask) {
+WS_INLINE T shuffle_xor(T value, int mask) {
   uint32 bits;
   asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;"
                : "=r"(bits)
@@ -163,14 +177,18 @@ WS_INLINE T from_lane_xor(T value, int mask) {
   return bit_cast<T>(bits);
 }
 
+}  // namespace ws
+
 // The same value, but kept in a register: the assembler cannot see how to work it out again, which
 // it would otherwise do inside a loop.
 template <class T>
 WS_INLINE T held(T value) {
-  return from_lane_xor(value, 0);
+  return ws::shuffle_xor(value, 0);
 }
 
-WS_INLINE LaneMask lanes_where(bool condition) {
+namespace ws {
+
+WS_INLINE LaneMask ballot(bool condition) {
   LaneMask lanes;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.ballot.b32 %0, p, 0xffffffff; }"
                : "=r"(lanes)
@@ -178,11 +196,13 @@ WS_INLINE LaneMask lanes_where(bool condition) {
   return lanes;
 }
 
-WS_INLINE int count_lanes(LaneMask lanes) {
+WS_INLINE int popcount(LaneMask lanes) {
   int count;
   asm("popc.b32 %0, %1;" : "=r"(count) : "r"(lanes));
   return count;
 }
+
+}  // namespace ws
 
 WS_INLINE uint32 warp_max(uint32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
@@ -203,11 +223,15 @@ WS_INLINE float magnitude(float x) {
   return x;
 }
 
+namespace ws {
+
 // a b + c, rounded once. Spelt out, it cannot be fused in one variant and not in another.
-WS_INLINE float fused(float a, float b, float c) {
+WS_INLINE float fma(float a, float b, float c) {
   asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
   return c;
 }
+
+}  // namespace ws
 
 // Of two bf16 in each word. Subnormal numbers are kept.
 WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {

@@ -5,16 +5,16 @@
 
 namespace atom {
 
-// Bytes of depth that one `multiply` takes from each row.
+// Bytes along K that one `multiply` takes from each row.
 template <class T>
-constexpr int DEPTH_BYTES = 32;
+constexpr int MMA_K_BYTES = 32;
 
 // A lane holds four columns of ROWS rows. The lanes that share a row differ in the bits from
-// FIRST_ROW_MATE up to END_ROW_MATE.
+// FIRST_ROW_LANE up to END_ROW_LANE.
 constexpr int ROWS = 2;
-constexpr int FIRST_ROW_MATE = 1;
-constexpr int END_ROW_MATE = 4;
-using Sums = float[4 * ROWS];
+constexpr int FIRST_ROW_LANE = 1;
+constexpr int END_ROW_LANE = 4;
+using Accumulators = float[4 * ROWS];
 
 WS_INLINE constexpr int row_offset(int r) { return r * 8; }
 WS_INLINE int row(int r) { return row_offset(r) + lane_index() / 4; }
@@ -23,19 +23,19 @@ WS_INLINE int column(int c) { return lane_index() % 4 * 2 + column_offset(c); }
 WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
 
 // Four matrices of 8 rows by 16 bytes. The instruction wants its registers adjacent: for `a` rows
-// first, and for `b` depth first.
+// first, and for `b` K first.
 template <class T>
 struct Operand {
   uint32 words[4];
 };
 
-// Loads COUNT operands that lie PITCH bytes apart. `piece(row, index)` gives the address of the
+// Loads COUNT operands that lie PITCH bytes apart. `vector(row, index)` gives the address of the
 // index-th 16 bytes in a row of the first.
-template <bool IS_B, int PITCH, class T, int COUNT, class Piece>
-WS_INLINE void load(Operand<T> (&x)[COUNT], Piece piece) {
+template <bool IS_B, int PITCH, class T, int COUNT, class Vec>
+WS_INLINE void load(Operand<T> (&x)[COUNT], Vec vector) {
   const int inner = lane_index() / 8 % 2, outer = lane_index() / 16;
   const uint32 first =
-      shared_address(piece(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer));
+      shared_address(vector(lane_index() % 8 + 8 * (IS_B ? outer : inner), IS_B ? inner : outer));
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     uint32* const words = x[i].words;
@@ -54,7 +54,7 @@ WS_INLINE Operand<T> of_pairs(const uint32 (&pairs)[4]) {
 
 // d += a times b transposed, as two instructions of eight columns.
 template <class T>
-WS_INLINE void multiply(Sums& d, const Operand<T>& a, const Operand<T>& b) {
+WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float* const four = d + 4 * half;
@@ -81,7 +81,7 @@ constexpr int MAX_STAGES = 6;
 constexpr int FIRST_LOADING_SLICE = 1;
 constexpr int LOADING_SLICES = 3;
 
-// One 16-byte piece on its way to shared memory.
+// One 16-byte vector on its way to shared memory.
 struct Transfer {
   // Reads `bytes`, which is 0, 8 or 16, and fills the rest with zeros.
   WS_INLINE void start(void* shared, const void* global, int bytes) {

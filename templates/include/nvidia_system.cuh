@@ -78,20 +78,20 @@ WS_INLINE void store_everywhere(uint64* word, uint64 value) {
 }
 
 // Only the floating-point form takes a vector. It moves the bits unchanged.
-WS_INLINE void store_everywhere(Vector<uint32, 4>* piece, const Vector<uint32, 4>& words) {
-  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(piece),
+WS_INLINE void store_everywhere(Vector<uint32, 4>* vector, const Vector<uint32, 4>& words) {
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(vector),
                "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
                : "memory");
 }
 
 // The sum of all copies, in an order that the switch chooses. 16-bit floats are added in fp32.
 template <class T>
-WS_INLINE Vector<uint32, 4> load_sum(const Vector<uint32, 4>* piece) {
+WS_INLINE Vector<uint32, 4> load_sum(const Vector<uint32, 4>* vector) {
   Vector<uint32, 4> sum;
 #define WS_LOAD_SUM(type)                                                                  \
   asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0, %1, %2, %3}, [%4];" \
                : "=r"(sum.at[0]), "=r"(sum.at[1]), "=r"(sum.at[2]), "=r"(sum.at[3])        \
-               : "l"(piece)                                                                \
+               : "l"(vector)                                                               \
                : "memory")
   if constexpr (is_same<T, fp16>) {
     WS_LOAD_SUM(".acc::f32.v4.f16x2");
@@ -105,7 +105,7 @@ WS_INLINE Vector<uint32, 4> load_sum(const Vector<uint32, 4>* piece) {
     for (int i = 0; i < 4; ++i)
       asm volatile("multimem.ld_reduce.relaxed.sys.global.add.u32 %0, [%1];"
                    : "=r"(sum.at[i])
-                   : "l"(&piece->at[i])
+                   : "l"(&vector->at[i])
                    : "memory");
   }
 #undef WS_LOAD_SUM

@@ -16,12 +16,12 @@ struct SignalsFor {
   alignas(128) uint64 failure;
   // By parity and rank: the epoch that the rank has entered, above its call's signature.
   alignas(128) uint64 entered[2][MAX_RANKS];
-  // The last meeting of whole grids, above the ranks that block 0 has decided to do without.
+  // The last barrier of whole grids, above the ranks that block 0 has decided to do without.
   alignas(128) uint64 absent;
-  // By block: calls and meetings so far. No other rank touches them.
+  // By block: calls and barriers so far. No other rank touches them.
   Vector<uint64, 2> counts[MAX_BLOCKS];
-  // By block and rank: meetings that the rank's block has come to.
-  uint64 met[MAX_BLOCKS][MAX_RANKS];
+  // By block and rank: barriers that the rank's block has come to.
+  uint64 arrived[MAX_BLOCKS][MAX_RANKS];
 };
 
 // Just short of wrapping, so that every group wraps in its first calls and not only after hours.
@@ -43,11 +43,11 @@ constexpr uint32 OF_GROUP = 1 << 24;
 // A call's signature, with a word of device memory on which the ranks must agree as well.
 WS_INLINE int signature_with(int signature, const View<const int32>& agreed) {
   if (!agreed.data) return signature;
-  await_previous_kernel();
+  ws::pdl_wait();
   return signature ^ agreed(0);
 }
 
-// One launch's dealings with the same launch on the other ranks, which has the same grid.
+// How one launch synchronises with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
 template <int RANKS, int MAX_BLOCKS = 128>
 class Call {
@@ -57,9 +57,9 @@ class Call {
   static constexpr int SIGNAL_BYTES = 160 * MAX_BLOCKS;
   static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the host reserves this much");
 
-  // Shared memory for a meeting of grids: who is missing by rank, and then whether the group has
+  // Shared memory for a barrier of grids: who is missing by rank, and then whether the group has
   // failed.
-  using Roll = bool[RANKS + 1];
+  using MissingRanks = bool[RANKS + 1];
 
   static WS_INLINE bool has_failed(const Symmetric& scratch, int rank) {
     return load_relaxed(&reinterpret_cast<const Signals*>(scratch.at[rank])->failure) != 0;
@@ -75,8 +75,8 @@ class Call {
         signature(signature),
         deadline_ms(deadline_ms) {
     // An early next kernel could take the room that another rank on this GPU still needs.
-    if (!shares_gpu) admit_next_kernel();
-    await_previous_kernel();
+    if (!shares_gpu) ws::pdl_launch_dependents();
+    ws::pdl_wait();
     counts = signals(rank).counts[block_index()];
     is_sound = !has_failed(scratch, rank);
   }
@@ -104,22 +104,23 @@ class Call {
   // The same in two halves, for kernels whose data carry their own flags. It orders no memory, and
   // holds up only the grid's last threads, which have the least to do.
   WS_INLINE void announce() const {
-    if (heralded() < RANKS && is_sound) store_relaxed(entered(heralded(), rank), entry());
+    if (announced_peer() < RANKS && is_sound)
+      store_relaxed(entered(announced_peer(), rank), entry());
   }
   WS_INLINE void await_announcements() {
-    if (heralded() < RANKS) await_entry(heralded());
+    if (announced_peer() < RANKS) await_entry(announced_peer());
   }
 
   // A barrier of the blocks of this index on all ranks. They then see each other's writes.
-  WS_INLINE bool meet() {
-    const uint64 meeting = ++counts.at[1];
+  WS_INLINE bool sync_ranks() {
+    const uint64 barrier = ++counts.at[1];
     const int peer = thread_index();
     sync_block();
     if (peer < RANKS) {
-      store_release(&signals(peer).met[block_index()][rank], meeting);
-      const uint64* met = &signals(rank).met[block_index()][peer];
-      // A faster rank may be at the next meeting already.
-      if (wait([&] { return load_relaxed(met) >= meeting ? -1 : peer; })) load_acquire(met);
+      store_release(&signals(peer).arrived[block_index()][rank], barrier);
+      const uint64* arrived = &signals(rank).arrived[block_index()][peer];
+      // A faster rank may be at the next barrier already.
+      if (wait([&] { return load_relaxed(arrived) >= barrier ? -1 : peer; })) load_acquire(arrived);
     }
     return is_block_sound();
   }
@@ -127,7 +128,7 @@ class Call {
   // A bit for each other rank whose entry is not zero. There may be no `masked`.
   WS_INLINE uint32 ranks_in(View<int32> masked) const {
     const int peer = lane_index();
-    return lanes_where(masked.data && peer < RANKS && peer != rank && masked(peer) != 0);
+    return ws::ballot(masked.data && peer < RANKS && peer != rank && masked(peer) != 0);
   }
 
   // The first half of a barrier of all blocks on all ranks but the `absent`. The second half may
@@ -137,14 +138,14 @@ class Call {
     sync_block();
     if (peer >= RANKS || absent >> peer & 1 || !is_sound) return;
     if (block_index() == 0) store_relaxed(entered(peer, rank), entry());
-    store_release(&signals(peer).met[block_index()][rank], counts.at[1] + 1);
+    store_release(&signals(peer).arrived[block_index()][rank], counts.at[1] + 1);
   }
 
   // The second half. With `masked`, a rank that is late joins it and `absent`, and the call goes
   // on. `waited` gains nanoseconds by rank.
-  WS_INLINE bool await_arrivals(Roll& is_missing, uint32& absent, View<int32> masked,
+  WS_INLINE bool await_arrivals(MissingRanks& is_missing, uint32& absent, View<int32> masked,
                                 View<int64> waited) {
-    const uint64 meeting = ++counts.at[1];
+    const uint64 barrier = ++counts.at[1];
     const int thread = fresh(thread_index());
     if (thread <= RANKS) is_missing[thread] = absent >> thread & 1;
     sync_block();
@@ -158,24 +159,24 @@ class Call {
       if (absent >> peer & 1) continue;
       const bool is_timed = waited.data && block_index() == 0 && item < RANKS;
       const uint64 started = is_timed ? nanoseconds() : 0;
-      if (block < block_count() && !await_block(peer, block, meeting, masked.data && peer != rank))
+      if (block < block_count() && !await_block(peer, block, barrier, masked.data && peer != rank))
         is_missing[is_sound ? peer : RANKS] = true;
       sync_warp();
       if (is_timed && lane_index() == 0) waited(peer) += nanoseconds() - started;
     }
     uint64* decision = &signals(rank).absent;
     if (is_told && thread <= RANKS) {
-      while (!wait([&] { return load_relaxed(decision) >> (RANKS + 1) == meeting ? -1 : rank; },
+      while (!wait([&] { return load_relaxed(decision) >> (RANKS + 1) == barrier ? -1 : rank; },
                    true) &&
              is_sound) {
       }
       is_missing[thread] = !is_sound || load_acquire(decision) >> thread & 1;
     }
     sync_block();
-    absent = lanes_where(lane_index() <= RANKS && is_missing[lane_index()]);
+    absent = ws::ballot(lane_index() <= RANKS && is_missing[lane_index()]);
     if (masked.data && !is_told && thread < RANKS && absent >> thread & 1) masked(thread) = 1;
     if (masked.data && !is_told && thread == 0)
-      store_release(decision, meeting << (RANKS + 1) | absent);
+      store_release(decision, barrier << (RANKS + 1) | absent);
     return absent >> RANKS == 0;
   }
 
@@ -224,7 +225,7 @@ class Call {
     renew_old_flags();
   }
 
-  // The same for an op whose meetings are all of whole grids, so that all blocks have one count.
+  // The same for an op whose barriers are all of whole grids, so that all blocks have one count.
   WS_INLINE void finish_as_grid() const {
     sync_block();
 #pragma unroll 1
@@ -237,11 +238,11 @@ class Call {
   WS_INLINE Signals& signals(int peer) const {
     return *reinterpret_cast<Signals*>(scratch.at[peer]);
   }
-  WS_INLINE uint64* entered(int holder, int peer) const {
-    return &signals(holder).entered[epoch() % 2][peer];
+  WS_INLINE uint64* entered(int owner, int peer) const {
+    return &signals(owner).entered[epoch() % 2][peer];
   }
   WS_INLINE uint64 entry() const { return static_cast<uint64>(epoch()) << 32 | signature; }
-  WS_INLINE int heralded() const {
+  WS_INLINE int announced_peer() const {
     return (block_count() - block_index()) * thread_count() - 1 - thread_index();
   }
 
@@ -257,15 +258,15 @@ class Call {
   }
 
   // The peer's first block has also said which call it is in.
-  WS_INLINE bool await_block(int peer, int block, uint64 meeting, bool is_lenient) {
-    const uint64* met = &signals(rank).met[block][peer];
+  WS_INLINE bool await_block(int peer, int block, uint64 barrier, bool is_lenient) {
+    const uint64* arrived = &signals(rank).arrived[block][peer];
     const auto poll = [&] {
-      const uint64 seen = load_relaxed(met);
+      const uint64 seen = load_relaxed(arrived);
       const int awaited = block == 0 ? poll_entry(peer) : -1;
-      return seen >= meeting ? awaited : peer;
+      return seen >= barrier ? awaited : peer;
     };
     if (!wait(poll, is_lenient)) return false;
-    load_acquire(met);
+    load_acquire(arrived);
     return true;
   }
 
@@ -303,11 +304,11 @@ class Call {
     }
   }
 
-  // Only the first warp has waited. The barrier that opens a meeting guards the next verdict.
+  // Only the first warp has waited. The barrier that opens a barrier guards the next verdict.
   WS_INLINE bool is_block_sound() const {
     __shared__ bool verdict;
     if (thread_index() < WARP_SIZE) {
-      const bool has_failed = lanes_where(thread_index() < RANKS && !is_sound) != 0;
+      const bool has_failed = ws::ballot(thread_index() < RANKS && !is_sound) != 0;
       if (thread_index() == 0) verdict = !has_failed;
     }
     sync_block();

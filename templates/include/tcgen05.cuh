@@ -6,7 +6,7 @@
 namespace tcgen05 {
 
 constexpr int ROWS = 128;
-constexpr int DEPTH_BYTES = 32;
+constexpr int MMA_K_BYTES = 32;
 // clang-format off
 constexpr int COLUMNS = {{MMA_N}};
 using Element = {{DTYPE}};
@@ -38,26 +38,26 @@ WS_INLINE void release(uint32 base) {
 WS_INLINE void before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 WS_INLINE void after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-// Rows of 128 bytes along K in the 128-byte swizzle, from a 1024-byte boundary plus a depth.
-// Bits 0-13: the address in 16 bytes. Bits 32-45: the distance between groups of eight rows.
+// Rows of 128 bytes along K in the 128-byte swizzle, from a 1024-byte boundary plus an offset along
+// K. Bits 0-13: the address in 16 bytes. Bits 32-45: the distance between groups of eight rows.
 // Bits 46-48: always 1. Bits 61-63: the swizzle.
 WS_INLINE uint64 operand(const void* shared) {
   return (shared_address(shared) & 0x3ffff) / 16 | (1024ull / 16) << 32 | 1ull << 46 | 2ull << 61;
 }
 
-// Bits 4-5: the sums are fp32. Bits 7-9 and 10-12: the operands' format, in which fp16 and e4m3
-// are each 0 of their kind. Bits 17-22: columns / 8. Bits 24-28: rows / 16.
+// Bits 4-5: the accumulators are fp32. Bits 7-9 and 10-12: the operands' format, in which fp16 and
+// e4m3 are each 0 of their kind. Bits 17-22: columns / 8. Bits 24-28: rows / 16.
 constexpr uint32 FORMAT = is_same<Element, bf16>;
 constexpr uint32 INSTRUCTION =
     1 << 4 | FORMAT << 7 | FORMAT << 10 | COLUMNS / 8 << 17 | ROWS / 16 << 24;
 
-// One thread starts sums = a times b transposed, plus sums if `accumulate`.
-WS_INLINE void multiply(uint32 sums, uint64 a, uint64 b, bool accumulate) {
+// One thread starts accumulators = a times b transposed, plus accumulators if `accumulate`.
+WS_INLINE void multiply(uint32 acc, uint64 a, uint64 b, bool accumulate) {
   // clang-format off
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
       " tcgen05.mma.cta_group::1.kind::{{#if (eq DTYPE "e4m3fn")}}f8f6f4{{else}}f16{{/if}} [%0], %1, %2, %3, p; }"
-      :: "r"(sums), "l"(a), "l"(b), "r"(INSTRUCTION), "r"(static_cast<int>(accumulate))
+      :: "r"(acc), "l"(a), "l"(b), "r"(INSTRUCTION), "r"(static_cast<int>(accumulate))
       : "memory");
   // clang-format on
 }
@@ -78,7 +78,7 @@ WS_INLINE void copy_scales(uint32 to, const ScalePanel& panel) {
 
 // `multiply` for e4m3 times e2m1, with each row's scale from byte `block` of its word.
 // Bits 4-5 and 29-30: that byte, for b and a. Bits 10-12: 5 is e2m1. Bit 23: scales are e8m0.
-WS_INLINE void multiply_scaled(uint32 sums, uint64 a, uint64 b, uint32 a_scales, uint32 b_scales,
+WS_INLINE void multiply_scaled(uint32 acc, uint64 a, uint64 b, uint32 a_scales, uint32 b_scales,
                                uint32 block, bool accumulate) {
   const uint32 instruction =
       block << 4 | 5 << 10 | COLUMNS / 8 << 17 | 1 << 23 | ROWS / 16 << 24 | block << 29;
@@ -86,7 +86,7 @@ WS_INLINE void multiply_scaled(uint32 sums, uint64 a, uint64 b, uint32 a_scales,
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
       " tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%0], %1, %2, %3, [%5], [%6], p; }"
-      :: "r"(sums), "l"(a), "l"(b), "r"(instruction), "r"(static_cast<int>(accumulate)),
+      :: "r"(acc), "l"(a), "l"(b), "r"(instruction), "r"(static_cast<int>(accumulate)),
          "r"(a_scales), "r"(b_scales)
       : "memory");
   // clang-format on

@@ -56,7 +56,7 @@ template <int N>
 struct Line {
   static_assert(N > 0, "a tile has at least one element");
   // A run of 8 is not worth idle threads.
-  static constexpr int RUN = power_of_two_factor(N, lesser(LONGEST_RUN, N < 8 * THREADS ? 4 : 8));
+  static constexpr int RUN = power_of_two_factor(N, ws::min(LONGEST_RUN, N < 8 * THREADS ? 4 : 8));
   static constexpr int COUNT = ceil_div(N, THREADS* RUN) * RUN;
 
   static WS_INLINE int first_row() { return 0; }
@@ -165,19 +165,19 @@ class Window {
 
 // Elements that one access can move: a run of an aligned tensor is all inside it, or all outside.
 template <class T, TensorLayout ROWS, int RUN>
-constexpr int PIECE =
-    ROWS == TensorLayout::aligned && RUN * sizeof(T) >= 4 ? lesser(RUN, 16 / sizeof(T)) : 1;
+constexpr int VECTOR =
+    ROWS == TensorLayout::aligned && RUN * sizeof(T) >= 4 ? ws::min(RUN, 16 / sizeof(T)) : 1;
 
-// A piece as it lies in registers.
-template <class T, int PIECE>
-using Words = Vector<uint32, ceil_div(PIECE * sizeof(T), 4)>;
+// A vector as it lies in registers.
+template <class T, int VECTOR>
+using Words = Vector<uint32, ceil_div(VECTOR * sizeof(T), 4)>;
 
-template <int PIECE, class T>
-WS_INLINE Words<T, PIECE> read(const T* from) {
-  if constexpr (PIECE * sizeof(T) < 4)
+template <int VECTOR, class T>
+WS_INLINE Words<T, VECTOR> read(const T* from) {
+  if constexpr (VECTOR * sizeof(T) < 4)
     return {*reinterpret_cast<const Either<sizeof(T) == 1, uint8, uint16>*>(from)};
   else
-    return *reinterpret_cast<const Words<T, PIECE>*>(from);
+    return *reinterpret_cast<const Words<T, VECTOR>*>(from);
 }
 
 template <class T, int COUNT>
@@ -202,22 +202,22 @@ WS_INLINE bool preset(Vector<uint32, COUNT>& words, Wide<T> other) {
   return sizeof(T) >= 4 || (is_same<T, bf16> ? bits.at[0] << 16 : bits.at[0]) == 0;
 }
 
-template <int PIECE, class Layout, class T, TensorLayout ROWS>
-WS_INLINE Tile<Wide<T>, Layout> load_pieces(const Window<T, ROWS>& window, Wide<T> other) {
+template <int VECTOR, class Layout, class T, TensorLayout ROWS>
+WS_INLINE Tile<Wide<T>, Layout> load_vectors(const Window<T, ROWS>& window, Wide<T> other) {
   Tile<Wide<T>, Layout> tile;
-  Words<T, PIECE> outside;
+  Words<T, VECTOR> outside;
   const bool is_preset = preset<Plain<T>>(outside, other);
 #pragma unroll
-  for (int i = 0; i < Layout::COUNT; i += PIECE) {
+  for (int i = 0; i < Layout::COUNT; i += VECTOR) {
     const int row = Layout::row_offset(i), column = Layout::column_offset(i);
     const bool is_inside = Layout::holds(i) & window.covers(row, column);
-    Words<T, PIECE> words = outside;
-    if (is_inside) words = read<PIECE>(window.at(row, column));
+    Words<T, VECTOR> words = outside;
+    if (is_inside) words = read<VECTOR>(window.at(row, column));
     // Only the load stays conditional, so that all of them are under way together.
 #pragma unroll
     for (uint32& word : words.at) word = opaque(word);
 #pragma unroll
-    for (int j = 0; j < PIECE; ++j) {
+    for (int j = 0; j < VECTOR; ++j) {
       const Wide<T> value = unpack<Plain<T>>(words, j);
       tile.at[i + j] = (is_preset | is_inside) ? value : other;
     }
@@ -225,20 +225,20 @@ WS_INLINE Tile<Wide<T>, Layout> load_pieces(const Window<T, ROWS>& window, Wide<
   return tile;
 }
 
-template <int PIECE, class Layout, class T, TensorLayout ROWS, class From>
-WS_INLINE void store_pieces(const Window<T, ROWS>& window, const Tile<From, Layout>& tile) {
+template <int VECTOR, class Layout, class T, TensorLayout ROWS, class From>
+WS_INLINE void store_vectors(const Window<T, ROWS>& window, const Tile<From, Layout>& tile) {
   static_assert(is_same<T, Plain<T>>, "this tensor is declared const");
 #pragma unroll
-  for (int i = 0; i < Layout::COUNT; i += PIECE) {
-    Vector<T, PIECE> piece;
+  for (int i = 0; i < Layout::COUNT; i += VECTOR) {
+    Vector<T, VECTOR> vector;
 #pragma unroll
-    for (int j = 0; j < PIECE; ++j) piece.at[j] = convert<T>(tile.at[i + j]);
+    for (int j = 0; j < VECTOR; ++j) vector.at[j] = convert<T>(tile.at[i + j]);
     const int row = Layout::row_offset(i), column = Layout::column_offset(i);
     if (!(Layout::holds(i) & window.covers(row, column))) continue;
-    if constexpr (PIECE == 1)
-      *window.at(row, column) = piece.at[0];
+    if constexpr (VECTOR == 1)
+      *window.at(row, column) = vector.at[0];
     else
-      ::store(window.at(row, column), piece);
+      ::store(window.at(row, column), vector);
   }
 }
 
@@ -246,11 +246,11 @@ WS_INLINE void store_pieces(const Window<T, ROWS>& window, const Tile<From, Layo
 template <class Like, class Layout, class T, TensorLayout ROWS>
 WS_INLINE Tile<Wide<T>, Layout> load_like(const Tile<Like, Layout>&, const Tensor<T, ROWS>& x,
                                           int64 row, int64 column, Wide<T> other = 0) {
-  constexpr int WIDE = PIECE<T, ROWS, Layout::RUN>;
+  constexpr int WIDE = VECTOR<T, ROWS, Layout::RUN>;
   const Window<T, ROWS> window(x, row, column, Layout::first_row(), Layout::first_column());
   // The compiler mostly sees which it is.
-  return column % WIDE == 0 ? load_pieces<WIDE, Layout>(window, other)
-                            : load_pieces<1, Layout>(window, other);
+  return column % WIDE == 0 ? load_vectors<WIDE, Layout>(window, other)
+                            : load_vectors<1, Layout>(window, other);
 }
 
 template <int N, class T, TensorLayout ROWS>
@@ -261,12 +261,12 @@ WS_INLINE Tile<Wide<T>, Line<N>> load(const Tensor<T, ROWS>& x, int64 column, Wi
 template <class T, TensorLayout ROWS, class From, class Layout>
 WS_INLINE void store(const Tensor<T, ROWS>& x, int64 row, int64 column,
                      const Tile<From, Layout>& tile) {
-  constexpr int WIDE = PIECE<T, ROWS, Layout::RUN>;
+  constexpr int WIDE = VECTOR<T, ROWS, Layout::RUN>;
   const Window<T, ROWS> window(x, row, column, Layout::first_row(), Layout::first_column());
   if (column % WIDE == 0)
-    store_pieces<WIDE>(window, tile);
+    store_vectors<WIDE>(window, tile);
   else
-    store_pieces<1>(window, tile);
+    store_vectors<1>(window, tile);
 }
 
 template <class T, TensorLayout ROWS, class From, class Layout>
@@ -281,7 +281,7 @@ WS_INLINE T exchange(T value, int mask) {
   static_assert(sizeof(T) % 4 == 0, "a reduction takes elements of 32 or 64 bits");
   auto words = bit_cast<Vector<uint32, sizeof(T) / 4>>(value);
 #pragma unroll
-  for (uint32& word : words.at) word = from_lane_xor(word, mask);
+  for (uint32& word : words.at) word = ws::shuffle_xor(word, mask);
   return bit_cast<T>(words);
 }
 

@@ -42,20 +42,20 @@ struct Atoms {
 // ROWS by K terms of an operand, on their way through registers to shared memory.
 template <class T, int ROWS, int K>
 struct Staged {
-  static constexpr int TERMS = 16 / sizeof(T), PIECES = K / TERMS;
-  static constexpr int ROUNDS = ceil_div(ROWS * PIECES, THREADS);
-  // An odd number of pieces, so that eight rows cover all the banks.
-  static constexpr int PITCH = 16 * (PIECES | 1);
+  static constexpr int TERMS = 16 / sizeof(T), VECTORS = K / TERMS;
+  static constexpr int ROUNDS = ceil_div(ROWS * VECTORS, THREADS);
+  // An odd number of vectors, so that eight rows cover all the banks.
+  static constexpr int PITCH = 16 * (VECTORS | 1);
   using Shared = Vector<uint32, 4>[ROWS][PITCH / 16];
 
-  Vector<uint32, 4> pieces[ROUNDS];
+  Vector<uint32, 4> vectors[ROUNDS];
 
   template <class Element, TensorLayout LAYOUT>
   WS_INLINE void load(const Window<Element, LAYOUT>& window) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int index = round * THREADS + thread_index();
-      const int row = index / PIECES, first = index % PIECES * TERMS;
+      const int row = index / VECTORS, first = index % VECTORS * TERMS;
       Vector<T, TERMS> terms = {};
       if constexpr (LAYOUT == TensorLayout::aligned) {
         if (row < ROWS && window.covers(row, first))
@@ -65,7 +65,7 @@ struct Staged {
         for (int i = 0; i < TERMS; ++i)
           if (row < ROWS && window.covers(row, first + i)) terms.at[i] = *window.at(row, first + i);
       }
-      pieces[round] = bit_cast<Vector<uint32, 4>>(terms);
+      vectors[round] = bit_cast<Vector<uint32, 4>>(terms);
     }
   }
 
@@ -73,16 +73,16 @@ struct Staged {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int index = round * THREADS + thread_index();
-      if (index < ROWS * PIECES) shared[index / PIECES][index % PIECES] = pieces[round];
+      if (index < ROWS * VECTORS) shared[index / VECTORS][index % VECTORS] = vectors[round];
     }
   }
 
   template <bool IS_B, int COUNT>
   static WS_INLINE void read(atom::Operand<T> (&atoms)[COUNT], const Shared& shared, int first_row,
                              int slice) {
-    atom::load<IS_B, 16 * PITCH>(atoms, [&](int row, int piece) {
+    atom::load<IS_B, 16 * PITCH>(atoms, [&](int row, int vector) {
       return reinterpret_cast<const uint8*>(
-          &shared[first_row + row][slice * atom::DEPTH_BYTES<T> / 16 + piece]);
+          &shared[first_row + row][slice * atom::MMA_K_BYTES<T> / 16 + vector]);
     });
   }
 };
@@ -109,7 +109,7 @@ WS_INLINE Tile<float, Atoms<M, N>> product(const Tensor<A, A_LAYOUT>& a, int64 a
     left.load(Window<A, A_LAYOUT>(a, a_row, column, 0, 0));
     right.load(Window<B, B_LAYOUT>(b, b_row, column, 0, 0));
   };
-  atom::Sums sums[Layout::DOWN * Layout::ACROSS] = {};
+  atom::Accumulators acc[Layout::DOWN * Layout::ACROSS] = {};
   fetch(0);
   for (int64 column = 0; column < a.columns() && column < b.columns(); column += K) {
     left.store(a_shared);
@@ -117,14 +117,14 @@ WS_INLINE Tile<float, Atoms<M, N>> product(const Tensor<A, A_LAYOUT>& a, int64 a
     sync_block();
     fetch(column + K);
 #pragma unroll
-    for (int slice = 0; slice < K * 2 / atom::DEPTH_BYTES<T>; ++slice) {
+    for (int slice = 0; slice < K * 2 / atom::MMA_K_BYTES<T>; ++slice) {
       if (!Layout::holds(0)) continue;
       atom::Operand<T> x[Layout::DOWN], y[Layout::ACROSS];
       Left::template read<false>(x, a_shared, Layout::warp_row(), slice);
       Right::template read<true>(y, b_shared, Layout::warp_column(), slice);
 #pragma unroll
       for (int n = 0; n < Layout::DOWN * Layout::ACROSS; ++n)
-        atom::multiply(sums[n], x[n / Layout::ACROSS], y[n % Layout::ACROSS]);
+        atom::multiply(acc[n], x[n / Layout::ACROSS], y[n % Layout::ACROSS]);
     }
     sync_block();
   }
@@ -132,7 +132,7 @@ WS_INLINE Tile<float, Atoms<M, N>> product(const Tensor<A, A_LAYOUT>& a, int64 a
   Tile<float, Layout> result;
 #pragma unroll
   for (int i = 0; i < Layout::COUNT; ++i)
-    result.at[i] = sums[i / Layout::EACH][atom::index_of(i % Layout::EACH / 4, i % 4)];
+    result.at[i] = acc[i / Layout::EACH][atom::index_of(i % Layout::EACH / 4, i % 4)];
   return result;
 }
 

@@ -93,32 +93,32 @@ struct Barrier {
   }
 
   // Never blocks.
-  WS_INLINE bool has_passed(int parity) {
+  WS_INLINE bool has_passed(int phase) {
     int passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
         " selp.b32 %0, 1, 0, p; }"
         : "=r"(passed)
-        : "r"(shared_address(this)), "r"(parity)
+        : "r"(shared_address(this)), "r"(phase)
         : "memory");
     return passed;
   }
 
   // Blocks for a while at most.
-  WS_INLINE bool passes_soon(int parity) {
+  WS_INLINE bool passes_soon(int phase) {
     int passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
         " selp.b32 %0, 1, 0, p; }"
         : "=r"(passed)
-        : "r"(shared_address(this)), "r"(parity)
+        : "r"(shared_address(this)), "r"(phase)
         : "memory");
     return passed;
   }
 
-  // A new barrier counts as having passed parity 1.
-  WS_INLINE void wait(int parity) {
-    while (!passes_soon(parity)) {
+  // A new barrier counts as having passed phase 1.
+  WS_INLINE void wait(int phase) {
+    while (!passes_soon(phase)) {
     }
   }
 };

@@ -112,10 +112,16 @@ WS_INLINE void store(T* aligned, const Vector<T, COUNT>& values) {
   *reinterpret_cast<Words*>(aligned) = bit_cast<Words>(values);
 }
 
+namespace ws {
+
+// Names that a user's kernel might also define live here.
+WS_CONSTEXPR int min(int a, int b) { return a < b ? a : b; }
+WS_CONSTEXPR int max(int a, int b) { return a > b ? a : b; }
+
+}  // namespace ws
+
 WS_CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
-WS_CONSTEXPR int lesser(int a, int b) { return a < b ? a : b; }
-WS_CONSTEXPR int greater(int a, int b) { return a > b ? a : b; }
-WS_CONSTEXPR int clamp(int x, int low, int high) { return lesser(greater(x, low), high); }
+WS_CONSTEXPR int clamp(int x, int low, int high) { return ws::min(ws::max(x, low), high); }
 
 // The largest power of two that divides `x`, up to `limit`.
-WS_CONSTEXPR int power_of_two_factor(int x, int limit) { return lesser(x & -x, limit); }
+WS_CONSTEXPR int power_of_two_factor(int x, int limit) { return ws::min(x & -x, limit); }

@@ -6,7 +6,7 @@ namespace wgmma {
 
 constexpr int ROWS = 64;
 constexpr int COLUMNS = {{MMA_N}};
-constexpr int DEPTH_BYTES = 32;
+constexpr int MMA_K_BYTES = 32;
 
 // Thread t holds, in d[4j + 2h + e], row 16 (t / 32) + 8h + (t % 32) / 4 and column
 // 8j + 2 (t % 4) + e.
@@ -27,7 +27,7 @@ struct Operand {
 };
 
 // Comes before the first instruction of a batch.
-WS_INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+WS_INLINE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 WS_INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for every committed batch but the newest.

@@ -35,20 +35,20 @@ constexpr int WIDTH = 8;
 // A block takes one chunk of one token at a time.
 constexpr int CHUNKS = ceil_div(HIDDEN, THREADS* WIDTH);
 // Rows that a thread has in flight.
-constexpr int BATCH = lesser(TOP_K, 8);
+constexpr int BATCH = ws::min(TOP_K, 8);
 
-using Piece = Vector<Element, WIDTH>;
+using Vec = Vector<Element, WIDTH>;
 
-WS_INLINE void add(float (&sums)[WIDTH], const Piece& piece, float weight) {
+WS_INLINE void add(float (&sums)[WIDTH], const Vec& vector, float weight) {
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) sums[i] += weight * widen(piece.at[i]);
+  for (int i = 0; i < WIDTH; ++i) sums[i] += weight * widen(vector.at[i]);
 }
 
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
 
   for (int64 item = block_index(); item < static_cast<int64>(tokens) * CHUNKS;
        item += block_count()) {
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
 #pragma unroll 1
     for (int first = 0; first < TOP_K; first += BATCH) {
       uint32 sources[BATCH];
-      Piece pieces[BATCH] = {};
+      Vec vectors[BATCH] = {};
       float factors[BATCH] = {};
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) sources[i] = first + i < TOP_K ? rows(token, first + i) : -1;
@@ -68,11 +68,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
       for (int i = 0; i < BATCH; ++i) {
         // An unused slot's weight is not even read: it may be NaN.
         if (sources[i] >= sorted_rows) continue;
-        pieces[i] = load<WIDTH>(sorted.row(sources[i]) + column);
+        vectors[i] = load<WIDTH>(sorted.row(sources[i]) + column);
         factors[i] = weights.data ? factor * widen(weights(token, first + i)) : factor;
       }
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], factors[i]);
+      for (int i = 0; i < BATCH; ++i) add(sums, vectors[i], factors[i]);
     }
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     if constexpr (is_fp8<Out>) {

@@ -2,7 +2,7 @@
 /* warpsmith
 format = 1
 kernel = "moe_fused"
-about = "dispatch, the experts' two products by WGMMA or tcgen05, and combine, in one launch"
+about = "dispatch, the experts' two GEMMs by WGMMA or tcgen05, and combine, in one launch"
 targets = ["sm_90a", "sm_100a"]
 shared_bytes = "SHARED_BYTES"
 
@@ -13,10 +13,10 @@ SHARED_BYTES = { type = "int", min = 4096, max = 232448, about = "shared memory 
 progress = "View<int32>"
 */
 // The parts bring their own parameters and arguments, and share the headers that come before them.
-#include "gemm/link.cuh"
+#include "gemm/hooks.cuh"
 #include "include/signal.cuh"
 #include "include/tma.cuh"
-#include "moe/drawn.cuh"
+#include "moe/tile_counters.cuh"
 
 namespace first {
 #include "first/gemm/tma/block.cuh"

@@ -1,10 +1,11 @@
-// What one block of the fused layer does. The template has put the products in `first` and
+// What one block of the fused layer does. The template has put the GEMMs in `first` and
 // `second`.
 //
-// Ranks meet twice: when all have said what they send, and when all results are home. In between,
-// the experts go through each stage in waves, and a tile waits only for its own wave.
+// There are two barriers between ranks: when all have published what they send, and when all
+// results are back on their tokens' ranks. In between, the experts go through each stage in waves,
+// and a tile waits only for its own wave.
 #pragma once
-#include "gemm/link.cuh"
+#include "gemm/hooks.cuh"
 #include "include/signal.cuh"
 
 namespace dispatch {
@@ -15,11 +16,11 @@ namespace combine {
 }
 
 using dispatch::LOCAL_EXPERTS;
-constexpr int WAVES = lesser(4, LOCAL_EXPERTS);
+constexpr int WAVES = ws::min(4, LOCAL_EXPERTS);
 WS_INLINE int wave_of(int expert) { return expert * WAVES / LOCAL_EXPERTS; }
 WS_INLINE int first_expert_of(int wave) { return ceil_div(wave * LOCAL_EXPERTS, WAVES); }
 
-// Lane w gets the first product's tiles up to the end of wave w.
+// Lane w gets the first GEMM's tiles up to the end of wave w.
 WS_INLINE int tiles_through_wave(const int* ends) {
   int tiles = 0;
 #pragma unroll 1
@@ -27,8 +28,9 @@ WS_INLINE int tiles_through_wave(const int* ends) {
     const int expert = window + lane_index();
     const int rows =
         expert < LOCAL_EXPERTS ? ends[expert] - (expert > 0 ? ends[expert - 1] : 0) : 0;
-    const int last = lesser(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
-    tiles += from_lane(running_sum(first::Scheduler::units_of(rows)), last) * (last >= 0);
+    const int last = ws::min(first_expert_of(lane_index() + 1) - window, WARP_SIZE) - 1;
+    tiles +=
+        ws::shuffle(ws::inclusive_scan(first::TileScheduler::tiles_of(rows)), last) * (last >= 0);
   }
   return tiles;
 }
@@ -40,7 +42,7 @@ WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher) {
   if constexpr (dispatch::RANKS == 1 && dispatch::TOP_K <= 2) return WAVES;
   if (first::SPARE_WARPS == 0 || fetcher.is_little()) return WAVES;
   const int tiles = tiles_through_wave(fetcher.layout.experts + 1);
-  return lesser(count_lanes(lanes_where(tiles < 2 * block_count())) + 1, WAVES);
+  return ws::min(ws::popcount(ws::ballot(tiles < 2 * block_count())) + 1, WAVES);
 }
 
 // Counts who has finished each wave of one stage. Nobody passes a wave before the earlier ones.
@@ -52,18 +54,18 @@ struct Waves {
   const Symmetric& scratch;
   int rank;
 
-  WS_INLINE void pass(int wave) const { count_one_released(counters + wave * PITCH); }
+  WS_INLINE void pass(int wave) const { ws::atomic_increment_release(counters + wave * PITCH); }
 
   // A block of a group that has failed may never come. The results then do not count.
   WS_INLINE void await(int wave, int count) const {
-    for (uint32 polls = 1; acquire_count(counters + wave * PITCH) < count; ++polls)
+    for (uint32 polls = 1; ws::load_acquire_gpu(counters + wave * PITCH) < count; ++polls)
       if (polls % 64 == 0 && dispatch::ExchangeCall::has_failed(scratch, rank)) break;
     sync_warp();
   }
 };
 
-// The first product waits for the tokens, and its spare warps fetch those of the later waves.
-struct FirstLink : Alone {
+// The first GEMM waits for the tokens, and its spare warps fetch those of the later waves.
+struct FirstHooks : NoHooks {
   static constexpr bool IS_PART = true, IS_LAST = false;
   static constexpr int SPARE_REGISTERS = 16;
 
@@ -116,12 +118,12 @@ struct FirstLink : Alone {
   }
 };
 
-// The second product waits for the first, and sends each row to the rank of its token.
-struct SecondLink : Alone {
+// The second GEMM waits for the first, and sends each row to the rank of its token.
+struct SecondHooks : NoHooks {
   static constexpr bool IS_PART = true, IS_FIRST = false, SCATTERS = true;
 
   Waves multiplied;
-  const int* homes;
+  const int* origins;
   const Symmetric& area;
   uint32 area_rows;
   int waves_multiplied = 0;
@@ -135,25 +137,26 @@ struct SecondLink : Alone {
 
   template <class Settle>
   WS_INLINE void begin_tile(int, int first_row, int rows, Settle) const {
-    prefetch(homes + first_row + clamp(rows - 1, 0, 8 * lane_index()));
+    prefetch(origins + first_row + clamp(rows - 1, 0, 8 * lane_index()));
   }
 
-  // In a group that has failed, `homes` may hold anything.
+  // In a group that has failed, `origins` may hold anything.
   WS_INLINE second::Out* address_of(int row) const {
-    const uint32 home = homes[row];
-    const bool exists = home % MAX_RANKS < dispatch::RANKS && home / MAX_RANKS < area_rows;
-    return exists ? combine::row_of(area, home % MAX_RANKS, home / MAX_RANKS) : nullptr;
+    const uint32 origin = origins[row];
+    const bool exists = origin % MAX_RANKS < dispatch::RANKS && origin / MAX_RANKS < area_rows;
+    return exists ? combine::row_of(area, origin % MAX_RANKS, origin / MAX_RANKS) : nullptr;
   }
 };
 
 // clang-format off
 constexpr int SHARED_BYTES = {{SHARED_BYTES}};
 // clang-format on
-// Spare warps need the dispatch's room during the first product, so it comes after that one's.
-constexpr int ROOM_AT = first::SPARE_WARPS > 0 ? first::SHARED_BYTES : 0;
+// Spare warps need the dispatch's shared memory during the first GEMM, so it comes after that
+// one's.
+constexpr int STORAGE_AT = first::SPARE_WARPS > 0 ? first::SHARED_BYTES : 0;
 
 static_assert(first::THREADS == second::THREADS, "both products need the same block");
-static_assert(ROOM_AT + sizeof(dispatch::Room) <= SHARED_BYTES &&
+static_assert(STORAGE_AT + sizeof(dispatch::SharedStorage) <= SHARED_BYTES &&
                   first::SHARED_BYTES <= SHARED_BYTES && second::SHARED_BYTES <= SHARED_BYTES,
               "SHARED_BYTES is too small for the parts");
 
@@ -162,37 +165,38 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
   // clang-format on
   const Waves fetched = {progress.data, dispatch_scratch, dispatch_rank};
   const Waves multiplied = {progress.data + WAVES * Waves::PITCH, dispatch_scratch, dispatch_rank};
-  // The first meeting makes these zeros known.
-  await_previous_kernel();
+  // The first barrier makes these zeros known.
+  ws::pdl_wait();
   if (block_index() == 0 && thread_index() < 2 * WAVES)
     progress.data[thread_index() * Waves::PITCH] = 0;
 
   const auto run_first = [&](const dispatch::Fetcher& fetcher) {
-    FirstLink link = {Alone(), fetcher, fetched, multiplied, waves_to_fetch_at_once(fetcher)};
-    fetcher.fetch(first_expert_of(link.first_late_wave));
+    FirstHooks hooks = {NoHooks(), fetcher, fetched, multiplied, waves_to_fetch_at_once(fetcher)};
+    fetcher.fetch(first_expert_of(hooks.first_late_wave));
     sync_block();
-    // A warp with little to do in the product waits for the block's writes to land.
+    // A warp with little to do in the GEMM waits for the block's writes to land.
     if (thread_index() == first::THREADS - 1) fetched.pass(0);
     sync_warp();
     // clang-format off
-    first::run_product(memory, link, {{first.names}});
+    first::run_gemm(memory, hooks, {{first.names}});
     // clang-format on
   };
-  SecondLink link = {Alone(), multiplied, dispatch_homes.data, combine_area,
-                     static_cast<uint32>(combine_area_rows)};
-  auto& room = *reinterpret_cast<dispatch::Room*>(memory + ROOM_AT);
+  SecondHooks hooks = {NoHooks(), multiplied, dispatch_origins.data, combine_area,
+                       static_cast<uint32>(combine_area_rows)};
+  auto& storage = *reinterpret_cast<dispatch::SharedStorage*>(memory + STORAGE_AT);
   {
-    // What never varies here is made constant, which spares registers and time to compile.
+    // These constants shadow the arguments of the same names, which never vary in the fused layer.
+    // That spares registers and time to compile.
     constexpr int dispatch_halves = dispatch::SEND | dispatch::RECEIVE,
                   combine_halves = dispatch_halves;
-    constexpr int dispatch_has_gaps = false, dispatch_pieces = dispatch::HIDDEN / 16;
+    constexpr int dispatch_has_gaps = false, dispatch_vectors = dispatch::HIDDEN / 16;
     const View<int32> dispatch_masked = {}, dispatch_packed_scales = {}, dispatch_sources = {},
                       dispatch_received = {}, combine_masked = {};
     const View<int64> dispatch_waited = {}, combine_waited = {};
     // clang-format off
-    if (!dispatch::run_dispatch<true>(room, run_first, {{dispatch.names}})) return;
-    second::run_product(memory, link, {{second.names}});
-    combine::run_combine<true>(room.roll, {{combine.names}});
+    if (!dispatch::run_dispatch<true>(storage, run_first, {{dispatch.names}})) return;
+    second::run_gemm(memory, hooks, {{second.names}});
+    combine::run_combine<true>(storage.missing, {{combine.names}});
     // clang-format on
   }
 }

@@ -2,7 +2,7 @@
 /* warpsmith
 format = 1
 kernel = "moe_fused_warp"
-about = "dispatch, the experts' two products by mma.sync or MFMA, and combine, in one launch"
+about = "dispatch, the experts' two GEMMs by mma.sync or MFMA, and combine, in one launch"
 shared_bytes = "SHARED_BYTES"
 
 [parameters]
@@ -12,9 +12,9 @@ SHARED_BYTES = { type = "int", min = 4096, max = 232448, about = "shared memory 
 progress = "View<int32>"
 */
 // The parts bring their own parameters and arguments, and share the headers that come before them.
-#include "gemm/link.cuh"
+#include "gemm/hooks.cuh"
 #include "include/signal.cuh"
-#include "moe/drawn.cuh"
+#include "moe/tile_counters.cuh"
 
 namespace first {
 #include "first/gemm/warp/block.cuh"

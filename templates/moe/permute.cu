@@ -23,7 +23,7 @@ ids = "View<const int32>"
 wide_ids = "View<const int64>"
 #include "moe/sort_arguments.toml"
 */
-#include "moe/drawn.cuh"
+#include "moe/tile_counters.cuh"
 #include "moe/local_expert.cuh"
 #include "moe/scatter.cuh"
 
@@ -43,7 +43,7 @@ WS_INLINE int row_of(uint32 key, const uint32* keys, int slots) {
   int lesser_keys = 0;
   for (int first = 0; first < slots; first += WARP_SIZE) {
     const int slot = first + lane_index();
-    lesser_keys += count_lanes(lanes_where(slot < slots && keys[slot] < key));
+    lesser_keys += ws::popcount(ws::ballot(slot < slots && keys[slot] < key));
   }
   return key == UNUSED ? -1 : lesser_keys;
 }
@@ -55,10 +55,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
   __shared__ int counts[EXPERTS + 1], targets[TOP_K];
   const int thread = thread_index(), warp = thread / WARP_SIZE;
   const int slots = tokens * TOP_K, item = block_index() - 1;
-  admit_next_kernel();
+  ws::pdl_launch_dependents();
   if (item < 0)
     for (int expert = thread; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
-  await_previous_kernel();
+  ws::pdl_wait();
 
   constexpr int BATCH = MAX_SLOTS / THREADS;
   const LocalExperts<EXPERTS> local{expert_map, known_ids, first_expert, all_experts};
@@ -70,15 +70,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
   }
 
   if (item < 0) {
-    clear_drawn(drawn);
+    clear_tile_counters(tile_counters);
     sync_block();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const int expert = local.of(experts[i]);
       if (local.is_expert(expert))
-        count_one_shared(&counts[expert]);
+        ws::atomic_increment_shared(&counts[expert]);
       else if (expert != -1 && invalid_ids.data)
-        count_one(invalid_ids.data);
+        ws::atomic_increment(invalid_ids.data);
     }
     sync_block();
     if (warp == 0) counts_to_starts<EXPERTS>(counts);
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
     return;
   }
 
-  const TokenPiece piece(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
+  const TokenVector vector(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
 #pragma unroll
   for (int i = 0; i < BATCH; ++i) {
     const int expert = local.of(experts[i]);
@@ -97,12 +97,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute({{arguments}}) {
   }
   sync_block();
   for (int index = warp; index < TOP_K; index += WARPS) {
-    const int row = row_of(keys[piece.token * TOP_K + index], keys, slots);
+    const int row = row_of(keys[vector.token * TOP_K + index], keys, slots);
     if (lane_index() == 0) targets[index] = row;
   }
   sync_block();
-  if (item % CHUNKS == 0 && thread < TOP_K) rows(piece.token, thread) = targets[thread];
+  if (item % CHUNKS == 0 && thread < TOP_K) rows(vector.token, thread) = targets[thread];
 #pragma unroll
   for (int i = 0; i < TOP_K; ++i)
-    piece.write(targets[i], out, out_rows, out_scales, scale_is_given);
+    vector.write(targets[i], out, out_rows, out_scales, scale_is_given);
 }

@@ -100,10 +100,10 @@ WS_INLINE LaneMask best_groups(const float* merits) {
   int better = 0;
 #pragma unroll
   for (int other = 0; other < GROUPS; ++other) {
-    const uint32 theirs = from_lane(key, other);
+    const uint32 theirs = ws::shuffle(key, other);
     better += theirs > key || (theirs == key && other < group);
   }
-  return lanes_where(group < GROUPS && better < TOP_GROUPS);
+  return ws::ballot(group < GROUPS && better < TOP_GROUPS);
 }
 
 // Lane j gets the j-th best expert. A tie goes to the lower id.
@@ -135,8 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) route({{arguments}}) {
   // clang-format on
   __shared__ float all_merits[WARPS][PER_LANE * WARP_SIZE];
   const int warp = thread_index() / WARP_SIZE, lane = lane_index();
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
 
   for (int token = block_index() * WARPS + warp; token < tokens; token += block_count() * WARPS) {
     // Scores rise with logits, so without a bias the logits decide: they cannot round into a tie.

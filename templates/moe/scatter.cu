@@ -23,8 +23,8 @@ scale_is_given = "int32"
 
 extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
 
   for (int64 item = block_index(); item < static_cast<int64>(tokens) * CHUNKS;
        item += block_count()) {
@@ -32,9 +32,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) scatter({{arguments}}) {
     uint32 targets[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) targets[i] = TOP_K == 0 ? token : rows(token, i);
-    const TokenPiece piece(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
+    const TokenVector vector(item, x, x_scales, scale_is_given ? out_scales.data : nullptr);
 #pragma unroll
     for (int i = 0; i < COPIES; ++i)
-      piece.write(targets[i], out, out_rows, out_scales, scale_is_given);
+      vector.write(targets[i], out, out_rows, out_scales, scale_is_given);
   }
 }

@@ -17,15 +17,15 @@ constexpr int THREADS = 128;
 constexpr int WIDTH = is_fp8<Out> && HIDDEN % 16 == 0 ? 16 : 8;
 // A block takes one chunk of one token at a time.
 constexpr int CHUNKS = ceil_div(HIDDEN, THREADS* WIDTH);
-constexpr int COPIES = greater(TOP_K, 1);
+constexpr int COPIES = ws::max(TOP_K, 1);
 
 // All lanes take part, with zeros past the end of the row.
 template <class T>
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scale, bool is_given) {
+WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& vector, float& scale, bool is_given) {
   float values[WIDTH], largest = 0.0f;
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
-    values[i] = widen(piece.at[i]);
+    values[i] = widen(vector.at[i]);
     largest = max_of(largest, magnitude(values[i]));
   }
   if (!is_given) scale = fp8_scale(max_across_lanes<1, SCALE_BLOCK / WIDTH>(largest));
@@ -36,28 +36,28 @@ WS_INLINE Vector<Out, WIDTH> quantize(const Vector<T, WIDTH>& piece, float& scal
 }
 
 // Tokens that already have the rows' type keep their values and their scale.
-WS_INLINE Vector<Out, WIDTH> quantize(const Vector<Out, WIDTH>& piece, float&, bool) {
-  return piece;
+WS_INLINE Vector<Out, WIDTH> quantize(const Vector<Out, WIDTH>& vector, float&, bool) {
+  return vector;
 }
 
 // A thread's part of the chunk that its block has taken, in the rows' type.
-struct TokenPiece {
+struct TokenVector {
   int token, column;
   float scale;
   Vector<Out, WIDTH> values;
 
   // `given_scale` is null unless the rows have one scale, which is then read.
-  WS_INLINE TokenPiece(int64 item, const View<const In>& x, const View<const Scale>& x_scales,
-                       const float* given_scale)
+  WS_INLINE TokenVector(int64 item, const View<const In>& x, const View<const Scale>& x_scales,
+                        const float* given_scale)
       : token(item / CHUNKS),
         column((item % CHUNKS * THREADS + thread_index()) * WIDTH),
         scale(is_fp8<Out> && given_scale ? *given_scale : 0.0f) {
-    Vector<In, WIDTH> piece = {};
+    Vector<In, WIDTH> vector = {};
     if (column < HIDDEN) {
-      piece = load<WIDTH>(x.row(token) + column);
+      vector = load<WIDTH>(x.row(token) + column);
       if constexpr (is_fp8<In>) scale = scale_at(x_scales, 0, token, column / SCALE_BLOCK);
     }
-    values = quantize(piece, scale, given_scale != nullptr);
+    values = quantize(vector, scale, given_scale != nullptr);
   }
 
   // An unused slot's -1 lies outside the rows too.

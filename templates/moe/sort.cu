@@ -16,7 +16,7 @@ rows = "View<int32>"
 slots = "int32"
 log2_warp_slots = "int32"
 */
-#include "moe/drawn.cuh"
+#include "moe/tile_counters.cuh"
 #include "moe/local_expert.cuh"
 
 using Id = {{DTYPE}};
@@ -40,7 +40,7 @@ WS_INLINE LaneMask lanes_alike(int value) {
   LaneMask alike = ~LaneMask(0);
 #pragma unroll
   for (int bit = 1; bit <= EXPERTS; bit *= 2) {
-    const LaneMask set = lanes_where(value & bit);
+    const LaneMask set = ws::ballot(value & bit);
     alike &= value & bit ? set : ~set;
   }
   return alike;
@@ -58,11 +58,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
     return local.of<Id>(slot < slots ? ids(slot / TOP_K, slot % TOP_K) : -1);
   };
 
-  admit_next_kernel();
+  ws::pdl_launch_dependents();
   for (int i = thread; i < RANGES * EXPERTS; i += THREADS) counts[i / EXPERTS][i % EXPERTS] = 0;
   sync_block();
-  await_previous_kernel();
-  clear_drawn(drawn);
+  ws::pdl_wait();
+  clear_tile_counters(tile_counters);
 
   for (int first = thread; first < slots; first += THREADS * BATCH) {
     int batch[BATCH];
@@ -71,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const int range = ((first + i * THREADS) >> log2_warp_slots) - first_range + 1;
-      if (is_expert(batch[i])) count_one_shared(&counts[clamp(range, 0, RANGES - 1)][batch[i]]);
+      if (is_expert(batch[i]))
+        ws::atomic_increment_shared(&counts[clamp(range, 0, RANGES - 1)][batch[i]]);
     }
   }
   sync_block();
@@ -102,12 +103,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort({{arguments}}) {
     const int id = id_of(slot);
     const bool is_valid = is_expert(id);
     const LaneMask alike = lanes_alike(is_valid ? id : EXPERTS);
-    const int ahead = count_lanes(alike & ((LaneMask(1) << lane_index()) - 1));
+    const int ahead = ws::popcount(alike & ((LaneMask(1) << lane_index()) - 1));
     if (slot < slots)
       rows(slot / TOP_K, slot % TOP_K) = is_valid ? starts[id] + placed[id] + ahead : -1;
-    if (!is_valid && id != -1 && invalid_ids.data) count_one(invalid_ids.data);
+    if (!is_valid && id != -1 && invalid_ids.data) ws::atomic_increment(invalid_ids.data);
     sync_warp();
-    if (is_valid && ahead == 0) placed[id] += count_lanes(alike);
+    if (is_valid && ahead == 0) placed[id] += ws::popcount(alike);
     sync_warp();
   }
 }

@@ -32,8 +32,8 @@ WS_INLINE float value_of(uint32 code, uint32 scale) {
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_dequantize({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;
        i < static_cast<int64>(matrices) * rows; i += block_count() * WARPS) {
     const int matrix = i / rows, row = i % rows;

@@ -2,7 +2,7 @@
 /* warpsmith
 format = 1
 kernel = "mxfp4_pack"
-about = "reorders a checkpoint's MXFP4 codes and scales for the products"
+about = "reorders a checkpoint's MXFP4 codes and scales for the GEMMs"
 
 [arguments]
 codes = "View<const uint8>"
@@ -41,8 +41,8 @@ struct Source {
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_pack({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const int lane = lane_index();
   const int slices = ceil_div(columns, ATOM_K), atoms = ceil_div(rows, ATOM_ROWS);
   for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;

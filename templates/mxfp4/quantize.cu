@@ -28,7 +28,7 @@ WS_INLINE int scale_of(uint32 largest, bool may_clip) {
   if (largest >= 0x7f800000) return 255;
   // The largest code is 1.5 times 2^2, and a greater mantissa needs the next power.
   const bool would_clip = (largest & 0x7fffff) > 0x400000;
-  return greater((largest >> 23) - 2 + (would_clip && !may_clip), 0);
+  return ws::max((largest >> 23) - 2 + (would_clip && !may_clip), 0);
 }
 
 // The nearest code, with a tie going to the even one.
@@ -42,8 +42,8 @@ WS_INLINE uint32 code_of(float x, int scale) {
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   constexpr int WARPS = THREADS / WARP_SIZE;
   for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;
        i < static_cast<int64>(matrices) * rows; i += block_count() * WARPS) {
@@ -55,10 +55,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_quantize({{arguments
       const float odd = is_inside ? widen(x(matrix, row, column + 1)) : 0.0f;
 
       // As whole numbers, magnitudes keep their order, and NaN is the largest.
-      int largest = greater(bit_cast<int>(even) & 0x7fffffff, bit_cast<int>(odd) & 0x7fffffff);
+      int largest = ws::max(bit_cast<int>(even) & 0x7fffffff, bit_cast<int>(odd) & 0x7fffffff);
 #pragma unroll
       for (int mask = 1; mask < TEAM; mask *= 2)
-        largest = greater(largest, from_lane_xor(largest, mask));
+        largest = ws::max(largest, ws::shuffle_xor(largest, mask));
       const int scale = scale_of(largest, may_clip);
       if (!is_inside) continue;
       codes(matrix, row, column / 2) = code_of(even, scale) | code_of(odd, scale) << 4;

@@ -27,8 +27,8 @@ WS_INLINE uint32 code_of(uint32 bits) { return (bits >> 12 & 8) | (bits >> 6 & 7
 // clang-format off
 extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_unpack({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const int lane = lane_index();
   const int slices = ceil_div(columns, ATOM_K), atoms = ceil_div(rows, ATOM_ROWS);
   for (int64 i = block_index() * WARPS + thread_index() / WARP_SIZE;

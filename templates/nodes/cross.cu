@@ -33,21 +33,21 @@ constexpr int EVIDENCE_SHIFT = 28;
 // clang-format off
 extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
   // clang-format on
-  if (is_after) admit_next_kernel();
-  await_previous_kernel();
+  if (is_after) ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const uint32 own_signature = signature_with(signature, agreed);
   const int first = node * node_size, lane = lane_index();
   const auto blame = [&](Cause cause, int node) {
     return OF_GROUP | cause << 16 | (first + rank) << 8 | (node * node_size + rank);
   };
-  const auto failure_at = [&](int mate) {
-    return &reinterpret_cast<SignalsFor<1>*>(scratch.at[mate])->failure;
+  const auto failure_at = [&](int peer) {
+    return &reinterpret_cast<SignalsFor<1>*>(scratch.at[peer])->failure;
   };
   const auto header_for = [&](int node) { return reinterpret_cast<Header*>(boxes.row(node)); };
-  uint64* const told = reinterpret_cast<uint64*>(status.data);
+  uint64* const host_status = reinterpret_cast<uint64*>(status.data);
 
   // An abort can cut off a message whose header has come, so the host says if there was one.
-  const bool was_aborted = is_after && load_relaxed(told + 1);
+  const bool was_aborted = is_after && load_relaxed(host_status + 1);
   uint32 found = !is_after && refusal ? blame(static_cast<Cause>(refusal), node) : 0;
   for (int sender = lane; is_after && sender < nodes; sender += WARP_SIZE) {
     const Header header = *header_for(sender);
@@ -65,13 +65,13 @@ extern "C" __global__ void __launch_bounds__(64) nodes_cross({{arguments}}) {
   found = warp_max(found) % (1 << EVIDENCE_SHIFT);
 
   // An earlier failure stands, be it this op's or another's.
-  uint32 failure = from_lane<uint32>(load_relaxed(failure_at(rank)), 0);
+  uint32 failure = ws::shuffle<uint32>(load_relaxed(failure_at(rank)), 0);
   if (!failure && found) {
-    const uint32 earlier = from_lane<uint32>(load_relaxed(told), 0);
+    const uint32 earlier = ws::shuffle<uint32>(load_relaxed(host_status), 0);
     failure = earlier ? earlier : found;
     if (lane < node_size) store_relaxed(failure_at(lane), failure);
   }
-  if (failure && lane == 0) store_relaxed(told, failure);
+  if (failure && lane == 0) store_relaxed(host_status, failure);
 
   if (failure && !(failure & OF_GROUP)) failure += OF_GROUP | first << 8 | first;
   for (int receiver = lane; !is_after && receiver < nodes; receiver += WARP_SIZE)

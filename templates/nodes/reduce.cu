@@ -27,23 +27,23 @@ extern "C" __global__ void __launch_bounds__(1024, 1) nodes_reduce({{arguments}}
   // clang-format on
   Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   const Slices slices = {input.data, input.stride[1], bytes, total};
-  const int pieces = slices.pieces(), count = parts * pieces;
-  const auto box = [&](int holder, int sender) {
-    return reinterpret_cast<Sum::Piece*>(staging.at[holder]) + sender * count;
+  const int vectors = slices.vectors(), count = parts * vectors;
+  const auto box = [&](int owner, int sender) {
+    return reinterpret_cast<Sum::Vec*>(staging.at[owner]) + sender * count;
   };
   if (!call.enter()) return;
 
   for_each_index(count, [&](int index) {
-    const int first = index / pieces * NODE_SIZE;
+    const int first = index / vectors * NODE_SIZE;
     move_for_each_rank<NODE_SIZE>(
-        rank, [&](int owner) { return slices[first + owner].read(index % pieces); },
-        [&](int owner, const Sum::Piece& piece) { box(owner, rank)[index] = piece; });
+        rank, [&](int owner) { return slices[first + owner].read(index % vectors); },
+        [&](int owner, const Sum::Vec& vector) { box(owner, rank)[index] = vector; });
   });
-  if (!call.meet()) return;
+  if (!call.sync_ranks()) return;
 
   for_each_index(count, [&](int index) {
-    const Sum sum = add_ranks<Sum, NODE_SIZE>([&](int mate) { return box(rank, mate)[index]; });
-    reinterpret_cast<Sum::Partial*>(outbox.row(index / pieces))[index % pieces] = sum.partial();
+    const Sum sum = add_ranks<Sum, NODE_SIZE>([&](int peer) { return box(rank, peer)[index]; });
+    reinterpret_cast<Sum::Partial*>(outbox.row(index / vectors))[index % vectors] = sum.partial();
   });
   call.finish();
 }

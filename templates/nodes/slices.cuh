@@ -1,4 +1,4 @@
-// A caller's tensor, cut into slices. Slice `part * NODE_SIZE + mate` is that mate's business.
+// A caller's tensor, cut into slices. Slice `part * NODE_SIZE + peer` is that peer's business.
 #pragma once
 #include "collective/span.cuh"
 
@@ -9,7 +9,7 @@ struct Slices {
   // Of all together, if the last ones are short; else zero.
   int total;
 
-  WS_INLINE int pieces() const { return ceil_div(bytes, Span<4>::PIECE_BYTES); }
+  WS_INLINE int vectors() const { return ceil_div(bytes, Span<4>::VECTOR_BYTES); }
 
   WS_INLINE Span<4> operator[](int slice) const {
     return Span<4>(start + slice * pitch, total ? clamp(total - slice * pitch, 0, bytes) : bytes);

@@ -21,22 +21,22 @@ constexpr int NODE_SIZE = {{NODE_SIZE}};
 
 extern "C" __global__ void __launch_bounds__(1024, 1) nodes_spread({{arguments}}) {
   // clang-format on
-  using Piece = Span<4>::Piece;
+  using Vec = Span<4>::Vec;
   Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
   const Slices slices = {out.data, out.stride[1], bytes, total};
-  const int pieces = slices.pieces();
+  const int vectors = slices.vectors();
   if (!call.enter()) return;
 
-  for_each_index(parts * pieces, [&](int index) {
-    const int part = index / pieces, at = index % pieces;
+  for_each_index(parts * vectors, [&](int index) {
+    const int part = index / vectors, at = index % vectors;
     move_for_each_rank<NODE_SIZE>(
         rank,
-        [&](int mate) {
-          return reinterpret_cast<const Piece*>(held.at[mate] + part * held.pitch)[at];
+        [&](int peer) {
+          return reinterpret_cast<const Vec*>(held.at[peer] + part * held.pitch)[at];
         },
-        [&](int mate, const Piece& piece) { slices[part * NODE_SIZE + mate].write(at, piece); });
+        [&](int peer, const Vec& vector) { slices[part * NODE_SIZE + peer].write(at, vector); });
   });
   // NCCL may write the boxes again as soon as this kernel ends.
-  if (!call.meet()) return;
+  if (!call.sync_ranks()) return;
   call.finish();
 }

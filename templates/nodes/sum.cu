@@ -20,10 +20,10 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
 
 extern "C" __global__ void __launch_bounds__(256) nodes_sum({{arguments}}) {
   // clang-format on
-  admit_next_kernel();
-  await_previous_kernel();
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
   const Span<4> result(out.data, bytes);
-  for_each_index(result.pieces(), [&](int index) {
+  for_each_index(result.vectors(), [&](int index) {
     constexpr int BATCH = 4;
     Sum sum;
 #pragma unroll 1
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(256) nodes_sum({{arguments}}) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         partials[i] =
-            reinterpret_cast<const Sum::Partial*>(inbox.row(lesser(first + i, nodes - 1)))[index];
+            reinterpret_cast<const Sum::Partial*>(inbox.row(ws::min(first + i, nodes - 1)))[index];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (first + i < nodes) sum.add_partial(partials[i]);

@@ -192,7 +192,7 @@ fn random_rounds(
     if topology.is_one_node() || count < 3 {
         return Ok(());
     }
-    // Again, with parcels that are only just large enough.
+    // Again, with node buffers that are only just large enough.
     let tight = &mut rounds[2..3];
     tight[0].0.options = options.node_capacity(tight[0].0.most_for_a_node().max(1));
     run_rounds(device, ranks::deadlines(device), tight)

@@ -158,7 +158,7 @@ impl Traffic {
     pub fn most_for_a_node(&self) -> usize {
         let node_size = self.batches.len() / self.nodes;
         let for_node = |node: usize| {
-            let rows = (0..node_size).flat_map(|mate| self.rows(node * node_size + mate));
+            let rows = (0..node_size).flat_map(|peer| self.rows(node * node_size + peer));
             let tokens = BTreeSet::from_iter(rows.map(|row| (row.sender, row.token)));
             let tokens = Vec::from_iter(tokens);
             tokens.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).max()

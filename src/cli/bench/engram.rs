@@ -60,8 +60,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         let timings = arguments.memory.iter().map(time).collect::<Outcome<Vec<_>>>()?;
         let row = |it: &engram::Timing| {
             let [speed, rate] = [it.row_bytes as f64 / 1e3, it.rows as f64].map(|count| count / it.microseconds);
-            let crossing = it.crossing_bytes as f64 / 1e6;
-            format!("{:<6} {:>8.1} {speed:>8.1} {rate:>9.1} {crossing:>12.2}", it.memory, it.microseconds)
+            let all_to_all = it.crossing_bytes as f64 / 1e6;
+            format!("{:<6} {:>8.1} {speed:>8.1} {rate:>9.1} {all_to_all:>12.2}", it.memory, it.microseconds)
         };
         let lines = [
             format!("on {}", describe(group)),

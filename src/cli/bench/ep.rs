@@ -49,8 +49,8 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
         let (timings, bytes) = ep::run(group, stream, options, arguments.dtype == "fp8")?;
         let row = |it: &ep::Timing| {
             let share = it.crossing_bytes as f64 / it.crossing_bytes_by_slot.max(1) as f64;
-            let (speed, crossing) = (it.row_bytes as f64 / it.microseconds / 1e3, it.crossing_bytes as f64 / 1e6);
-            format!("{:<18} {:>8.1} {speed:>10.0} {crossing:>12.2} {share:>18.2}", it.call, it.microseconds)
+            let (speed, all_to_all) = (it.row_bytes as f64 / it.microseconds / 1e3, it.crossing_bytes as f64 / 1e6);
+            format!("{:<18} {:>8.1} {speed:>10.0} {all_to_all:>12.2} {share:>18.2}", it.call, it.microseconds)
         };
         let lines = [
             format!("on {}", describe(group)),

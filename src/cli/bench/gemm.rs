@@ -42,7 +42,7 @@ pub(in crate::cli) struct Arguments {
     /// Groups, given by their ends, of uneven sizes that average --m.
     #[arg(long, requires = "m", value_parser = from_one_to(1024))]
     groups: Option<usize>,
-    /// A gated product with a result of the operands' type, as in an expert's first half.
+    /// A gated GEMM with a result of the operands' type, as in an expert's first half.
     #[arg(long, requires = "m")]
     gated: bool,
     /// MXFP4 weights. With --dtype fp8 they need sm_100a or gfx950.

@@ -19,7 +19,7 @@ const MAX_SIZE: u64 = 1 << 20;
 pub(super) enum Benchmark {
     /// Cold compiles and warm cache reads of GEMM variants. Needs no GPU.
     Jit(jit::Arguments),
-    /// Dense and grouped products; DeepSeek-V3's shapes unless --m, --n and --k are given.
+    /// Dense and grouped GEMMs; DeepSeek-V3's shapes unless --m, --n and --k are given.
     Gemm(gemm::Arguments),
     /// The MoE layer, on tokens that are already routed and quantised.
     Moe(moe::Arguments),

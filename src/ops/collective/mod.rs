@@ -37,8 +37,8 @@ use self::{
 };
 use super::{
     Work,
-    crossing::Post,
-    signal::{SIGNAL_BYTES, Seat, UNFLAGGED, digest},
+    all_to_all::NodeTransport,
+    signal::{RankContext, SIGNAL_BYTES, UNFLAGGED, digest},
 };
 use crate::{
     DType, Group, Result, Stream, TensorView,
@@ -91,12 +91,12 @@ impl Collectives {
             group.allocate(stream, settled.scratch_bytes, true, settled.wants_multicast)?;
         let packet_bytes =
             if topology.is_one_node() { Planner::packet_bytes(settled.scratch_bytes) } else { 0 };
-        let seat = Seat::new(group, options.sms, scratch.raw, packet_bytes);
-        let planner = Planner { seat, accumulation: *accumulation };
+        let context = RankContext::new(group, options.sms, scratch.raw, packet_bytes);
+        let planner = Planner { context, accumulation: *accumulation };
         let across = (!topology.is_one_node()).then(|| {
             let (memory, room) = nodes::Planner::boxes(topology, scratch.raw);
-            Post::new(group, seat, memory, room)
-                .map(|post| nodes::Planner { within: planner, post })
+            NodeTransport::new(group, context, memory, room)
+                .map(|transport| nodes::Planner { within: planner, transport })
         });
         let mut this = Self {
             across: across.transpose()?,
@@ -123,7 +123,7 @@ impl Collectives {
     }
 
     fn reset(&self, stream: &Stream) -> Result<()> {
-        let packets = SIGNAL_BYTES..SIGNAL_BYTES + self.planner.seat.flagged_bytes;
+        let packets = SIGNAL_BYTES..SIGNAL_BYTES + self.planner.context.flagged_bytes;
         let cleared = self.scratch.fill(stream, 0..SIGNAL_BYTES, 0);
         let step = "clearing the scratch";
         self.group.together(step, cleared.and(self.scratch.fill(stream, packets, UNFLAGGED)))

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use super::{
     Accumulation,
     algorithm::plain_variant,
-    plan::{self, Buffer, Geometry, MAX_LAUNCH_BYTES, PIECE, parts},
+    plan::{self, Buffer, Geometry, MAX_LAUNCH_BYTES, VECTOR, parts},
 };
 use crate::{
     DType, Result,
@@ -14,9 +14,9 @@ use crate::{
     group::Topology,
     jit::Variant,
     ops::{
-        Work, crossing,
-        crossing::{Post, Sent},
-        signal::{SIGNAL_BYTES, Seat},
+        Work, all_to_all,
+        all_to_all::{NodeTransport, Sent},
+        signal::{RankContext, SIGNAL_BYTES},
     },
     runtime::{Named, Step, arguments},
     template::{Value, builtin},
@@ -48,7 +48,7 @@ pub(super) fn variants(
 ) -> Vec<Variant> {
     let sums = dtypes.iter().flat_map(|&dtype| sum_variants(node_size, dtype, accumulation));
     let barrier = plain_variant(&builtin::BARRIER, node_size);
-    [crossing::variant(), barrier, spread_variant(node_size)].into_iter().chain(sums).collect()
+    [all_to_all::variant(), barrier, spread_variant(node_size)].into_iter().chain(sums).collect()
 }
 
 /// Slices of a caller's tensor, as slices.cuh has them.
@@ -75,7 +75,7 @@ impl Slices {
 pub(super) struct Planner {
     /// For the grids, and the barrier.
     pub within: plan::Planner,
-    pub post: Post,
+    pub transport: NodeTransport,
 }
 
 impl Planner {
@@ -83,12 +83,12 @@ impl Planner {
     pub fn boxes(topology: Topology, scratch: RawSymmetric) -> (RawSymmetric, usize) {
         let (memory, ranks) = (scratch.after(SIGNAL_BYTES), topology.ranks());
         let bytes = (memory.span as usize).min(MAX_LAUNCH_BYTES);
-        (memory, Post::room_in(bytes, topology.nodes, ranks))
+        (memory, NodeTransport::room_in(bytes, topology.nodes, ranks))
     }
 
     fn staging(&self) -> RawSymmetric {
-        let boxes = Post::bytes(self.post.topology.nodes, self.post.room());
-        self.post.seat.scratch.after(SIGNAL_BYTES + boxes)
+        let boxes = NodeTransport::bytes(self.transport.topology.nodes, self.transport.room());
+        self.transport.context.scratch.after(SIGNAL_BYTES + boxes)
     }
 
     /// A node's sum of FP8 travels as fp16.
@@ -98,7 +98,7 @@ impl Planner {
 
     pub fn barrier(&self, work: &mut Work, terms: &[u64]) {
         self.within.barrier(work, terms);
-        self.post.cross(work, terms, 0, Sent::FirstToAll);
+        self.transport.all_to_all(work, terms, 0, Sent::FirstToAll);
     }
 
     pub fn all_reduce(
@@ -107,23 +107,29 @@ impl Planner {
         dtype: DType,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let Topology { nodes, node_size } = self.post.topology;
+        let Topology { nodes, node_size } = self.transport.topology;
         // In one hop a rank sends its whole share to each node. In two it sends a node's part of
         // that, and then the part's sum. The bits are the same.
         let (share, wide) = (input.bytes / node_size, Self::widening(dtype));
         let saved = (nodes - 1) * (share * wide).saturating_sub(share * (wide + 1) / nodes);
-        let needs_parts = saved > 0 && share * wide > self.post.room();
+        let needs_parts = saved > 0 && share * wide > self.transport.room();
         let each = if saved > BYTES_WORTH_A_HOP || needs_parts { nodes } else { 1 };
         let terms = [0, dtype as u64, input.bytes as u64];
-        for (start, total) in parts(input.bytes, self.post.room() / wide * each * node_size) {
-            let bytes = total.div_ceil(each * node_size).next_multiple_of(PIECE);
+        for (start, total) in parts(input.bytes, self.transport.room() / wide * each * node_size) {
+            let bytes = total.div_ceil(each * node_size).next_multiple_of(VECTOR);
             let slices = Slices { start, pitch: bytes, bytes, total, parts: each };
-            self.reduce(work, &terms, dtype, (input, slices), self.post.own(self.post.outboxes()))?;
+            self.reduce(
+                work,
+                &terms,
+                dtype,
+                (input, slices),
+                self.transport.own(self.transport.outboxes()),
+            )?;
             let held = if each > 1 {
-                self.post.cross(work, &terms, bytes, Sent::FirstToAll);
-                self.post.inboxes()
+                self.transport.all_to_all(work, &terms, bytes, Sent::FirstToAll);
+                self.transport.inboxes()
             } else {
-                self.post.outboxes()
+                self.transport.outboxes()
             };
             self.spread(work, &terms, held, (out, slices))?;
         }
@@ -136,11 +142,13 @@ impl Planner {
         dtype: DType,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let (terms, nodes) = ([1, dtype as u64, out.bytes as u64], self.post.topology.nodes);
-        parts(out.bytes, self.post.room() / Self::widening(dtype)).try_for_each(|(start, bytes)| {
-            let slices = Slices { start, pitch: out.bytes, bytes, total: 0, parts: nodes };
-            self.reduce(work, &terms, dtype, (input, slices), out.part(start, bytes))
-        })
+        let (terms, nodes) = ([1, dtype as u64, out.bytes as u64], self.transport.topology.nodes);
+        parts(out.bytes, self.transport.room() / Self::widening(dtype)).try_for_each(
+            |(start, bytes)| {
+                let slices = Slices { start, pitch: out.bytes, bytes, total: 0, parts: nodes };
+                self.reduce(work, &terms, dtype, (input, slices), out.part(start, bytes))
+            },
+        )
     }
 
     pub fn all_gather(
@@ -149,14 +157,15 @@ impl Planner {
         element: u64,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let (terms, post) = ([2, element, input.bytes as u64], &self.post);
-        parts(input.bytes, post.room()).try_for_each(|(start, bytes)| {
-            let (from, to) = (input.address + start as u64, post.outboxes().copies[post.seat.rank]);
+        let (terms, transport) = ([2, element, input.bytes as u64], &self.transport);
+        parts(input.bytes, transport.room()).try_for_each(|(start, bytes)| {
+            let (from, to) =
+                (input.address + start as u64, transport.outboxes().copies[transport.context.rank]);
             work.steps.push(Step::Copy { from, to, bytes });
-            post.cross(work, &terms, bytes.next_multiple_of(PIECE), Sent::FirstToAll);
-            let parts = post.topology.nodes;
+            transport.all_to_all(work, &terms, bytes.next_multiple_of(VECTOR), Sent::FirstToAll);
+            let parts = transport.topology.nodes;
             let slices = Slices { start, pitch: input.bytes, bytes, total: 0, parts };
-            self.spread(work, &terms, post.inboxes(), (out, slices))
+            self.spread(work, &terms, transport.inboxes(), (out, slices))
         })
     }
 
@@ -170,20 +179,21 @@ impl Planner {
         out: Argument,
     ) -> Result<()> {
         const THREADS: usize = 256;
-        let post = &self.post;
-        let [of_node, of_all] = sum_variants(post.seat.ranks, dtype, self.within.accumulation);
+        let transport = &self.transport;
+        let [of_node, of_all] =
+            sum_variants(transport.context.ranks, dtype, self.within.accumulation);
         let own = arguments![
-            input: slices.of(input, post.seat.ranks),
+            input: slices.of(input, transport.context.ranks),
             staging: self.staging(),
-            outbox: post.own(post.outboxes()),
+            outbox: transport.own(transport.outboxes()),
         ];
-        self.launch(work, of_node, post.seat, terms, slices, &own)?;
-        let pieces = slices.bytes.div_ceil(PIECE);
+        self.launch(work, of_node, transport.context, terms, slices, &own)?;
+        let vectors = slices.bytes.div_ceil(VECTOR);
         let sent = if slices.parts > 1 { Sent::OneEach } else { Sent::FirstToAll };
-        post.cross(work, terms, pieces * PIECE * Self::widening(dtype), sent);
-        let (inbox, nodes) = (post.own(post.inboxes()), post.topology.nodes);
+        transport.all_to_all(work, terms, vectors * VECTOR * Self::widening(dtype), sent);
+        let (inbox, nodes) = (transport.own(transport.inboxes()), transport.topology.nodes);
         let arguments = arguments![inbox, nodes, out, bytes: slices.bytes];
-        work.launch_over(of_all, pieces.div_ceil(THREADS), THREADS, arguments);
+        work.launch_over(of_all, vectors.div_ceil(THREADS), THREADS, arguments);
         Ok(())
     }
 
@@ -194,23 +204,23 @@ impl Planner {
         held: RawSymmetric,
         (out, slices): (Buffer, Slices),
     ) -> Result<()> {
-        let seat = self.post.patient_seat();
-        let own = arguments![out: slices.of(out, seat.ranks), held];
-        self.launch(work, spread_variant(seat.ranks), seat, terms, slices, &own)
+        let context = self.transport.patient_context();
+        let own = arguments![out: slices.of(out, context.ranks), held];
+        self.launch(work, spread_variant(context.ranks), context, terms, slices, &own)
     }
 
     fn launch(
         &self,
         work: &mut Work,
         variant: Variant,
-        seat: Seat,
+        context: RankContext,
         terms: &[u64],
         Slices { bytes, total, parts, .. }: Slices,
         own: &[Named],
     ) -> Result<()> {
-        let grid = self.within.grid(Geometry::default(), parts * bytes.div_ceil(PIECE))?;
+        let grid = self.within.grid(Geometry::default(), parts * bytes.div_ceil(VECTOR))?;
         let (common, sizes) =
-            (seat.arguments(terms.iter().copied()), arguments![bytes, total, parts]);
+            (context.arguments(terms.iter().copied()), arguments![bytes, total, parts]);
         work.launch(Cow::Owned(variant), grid, [&common[..], own, &sizes].concat());
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::{
     jit::Variant,
     ops::{
         Work,
-        signal::{MAX_THREADS, SIGNAL_BYTES, Seat},
+        signal::{MAX_THREADS, RankContext, SIGNAL_BYTES},
     },
     runtime::{Named, arguments},
     template::builtin,
@@ -21,7 +21,7 @@ pub(crate) const MIN_SCRATCH_BYTES: usize = 128 << 10;
 /// Kernels count a launch's bytes in 32 bits.
 pub(super) const MAX_LAUNCH_BYTES: usize = 1 << 30;
 /// What a thread moves at once.
-pub(super) const PIECE: usize = 16;
+pub(super) const VECTOR: usize = 16;
 const PACKET: usize = 16;
 /// The data in a packet.
 const PAYLOAD: usize = 8;
@@ -52,7 +52,7 @@ impl From<Algorithm> for Choice {
 pub(super) struct Buffer {
     pub address: u64,
     pub bytes: usize,
-    /// Only if it starts at a whole piece.
+    /// Only if it starts at a whole vector.
     pub symmetric: Option<Located>,
 }
 
@@ -76,11 +76,11 @@ fn name_of(located: Option<Located>) -> [u64; 2] {
 
 const NO_VIEW: Argument = Argument::View(RawView { address: 0, strides: [0; 3], span: 0 });
 
-/// The starts and lengths of the parts of `bytes`, each but the last in whole pieces.
+/// The starts and lengths of the parts of `bytes`, each but the last in whole vectors.
 pub(super) fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
-    let most = most.min(MAX_LAUNCH_BYTES) / PIECE * PIECE;
+    let most = most.min(MAX_LAUNCH_BYTES) / VECTOR * VECTOR;
     // Equal parts, so that the last is no sliver.
-    let size = bytes.div_ceil(bytes.div_ceil(most).max(1)).max(1).next_multiple_of(PIECE);
+    let size = bytes.div_ceil(bytes.div_ceil(most).max(1)).max(1).next_multiple_of(VECTOR);
     (0..bytes).step_by(size).map(move |start| (start, size.min(bytes - start)))
 }
 
@@ -89,7 +89,7 @@ pub(super) fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, u
 /// all ranks have entered it, as until then one may still be reading there.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Planner {
-    pub seat: Seat,
+    pub context: RankContext,
     pub accumulation: Accumulation,
 }
 
@@ -99,13 +99,13 @@ impl Planner {
     }
 
     fn staging(&self) -> RawSymmetric {
-        self.seat.scratch.after(SIGNAL_BYTES + self.seat.flagged_bytes)
+        self.context.scratch.after(SIGNAL_BYTES + self.context.flagged_bytes)
     }
 
     /// One hop sends `ranks - 1` times the message and two send it twice. Packets double the bytes
-    /// and save the meetings.
+    /// and save the barriers.
     pub fn usual(&self, bytes: usize, is_symmetric: bool) -> Algorithm {
-        if bytes * (self.seat.ranks - 1).max(1) <= 256 << 10 {
+        if bytes * (self.context.ranks - 1).max(1) <= 256 << 10 {
             Algorithm::AllpairPacket
         } else if bytes <= 512 << 10 {
             Algorithm::Packet
@@ -120,7 +120,7 @@ impl Planner {
     pub fn grid(&self, geometry: Geometry, items: usize) -> Result<Grid> {
         /// These fill the links between GPUs.
         const ENOUGH_BLOCKS: usize = 64;
-        let (sms, warp) = (self.seat.sms.min(ENOUGH_BLOCKS), self.seat.target.warp_size());
+        let (sms, warp) = (self.context.sms.min(ENOUGH_BLOCKS), self.context.target.warp_size());
         let usual = items.div_ceil(geometry.blocks.unwrap_or(sms).max(1)).next_multiple_of(128);
         let threads = geometry.threads.unwrap_or(usual.clamp(128, MAX_THREADS));
         require!(
@@ -129,7 +129,7 @@ impl Planner {
             "must be a multiple of {warp} up to {MAX_THREADS}, not {threads}"
         );
         let blocks = geometry.blocks.unwrap_or(items.div_ceil(threads).clamp(1, sms));
-        let resident = self.seat.resident_blocks(threads);
+        let resident = self.context.resident_blocks(threads);
         require!(
             (1..=resident).contains(&blocks),
             "nblocks",
@@ -147,13 +147,13 @@ impl Planner {
         own: [Named; N],
     ) {
         let shape = [grid.blocks as u64, grid.threads as u64];
-        let common = self.seat.arguments(terms.iter().copied().chain(shape));
+        let common = self.context.arguments(terms.iter().copied().chain(shape));
         work.launch(Cow::Owned(variant.clone()), grid, common.into_iter().chain(own));
     }
 
     pub fn barrier(&self, work: &mut Work, terms: &[u64]) {
-        let grid = Grid::new(1, self.seat.target.warp_size());
-        self.launch(work, &plain_variant(&builtin::BARRIER, self.seat.ranks), grid, terms, []);
+        let grid = Grid::new(1, self.context.target.warp_size());
+        self.launch(work, &plain_variant(&builtin::BARRIER, self.context.ranks), grid, terms, []);
     }
 
     pub fn all_reduce(
@@ -163,11 +163,11 @@ impl Planner {
         dtype: DType,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let ranks = self.seat.ranks;
+        let ranks = self.context.ranks;
         let variant = algorithm.variant(ranks, dtype, self.accumulation);
         let terms = [algorithm as u64, dtype as u64, input.bytes as u64];
         // Calls use the two halves of the area in turn.
-        let stretches = self.seat.flagged_bytes / PACKET / STRETCH / 2;
+        let stretches = self.context.flagged_bytes / PACKET / STRETCH / 2;
         let most = match algorithm {
             Algorithm::AllpairPacket | Algorithm::NvlsPacket => {
                 stretches / ranks * STRETCH * PAYLOAD
@@ -188,7 +188,7 @@ impl Planner {
         };
         for (start, bytes) in parts(input.bytes, most) {
             if algorithm == Algorithm::Fullmesh {
-                let slice = bytes.div_ceil(ranks).next_multiple_of(PIECE);
+                let slice = bytes.div_ceil(ranks).next_multiple_of(VECTOR);
                 let (grid, chunk) = self.rounds(geometry, slice, 2 * ranks)?;
                 let (from, to) = (input.rows(start, slice, ranks, slice), out.part(start, bytes));
                 let staging = self.staging();
@@ -219,8 +219,8 @@ impl Planner {
         let staging = self.staging();
         let most = if let [Some(_), Some(_)] = direct { usize::MAX } else { staging.span as usize };
         for (start, bytes) in parts(buffers[0].bytes, most) {
-            let grid = self.grid(geometry, bytes.div_ceil(PIECE * self.seat.ranks))?;
-            let span = bytes.next_multiple_of(PIECE) as u64;
+            let grid = self.grid(geometry, bytes.div_ceil(VECTOR * self.context.ranks))?;
+            let span = bytes.next_multiple_of(VECTOR) as u64;
             let [(input, terms_at), (out, sums_at)] = [0, 1].map(|side| {
                 let (view, raw) = match direct[side] {
                     Some(located) => (NO_VIEW, located.raw.after(start)),
@@ -234,15 +234,15 @@ impl Planner {
         Ok(())
     }
 
-    /// For blocks that pass `bytes` through `boxes` of staging each: the grid, and a box's pieces.
+    /// For blocks that pass `bytes` through `boxes` of staging each: the grid, and a box's vectors.
     fn rounds(&self, geometry: Geometry, bytes: usize, boxes: usize) -> Result<(Grid, usize)> {
-        /// Enough to outlast the meetings of a round.
+        /// Enough to outlast the barriers of a round.
         const MAX_CHUNK: usize = 4096;
-        let pieces = bytes.div_ceil(PIECE);
-        let grid = self.grid(geometry, pieces)?;
-        let room = self.staging().span as usize / (grid.blocks * boxes * PIECE);
-        let rounds = pieces.div_ceil(grid.blocks * room.min(MAX_CHUNK));
-        Ok((grid, pieces.div_ceil(grid.blocks * rounds)))
+        let vectors = bytes.div_ceil(VECTOR);
+        let grid = self.grid(geometry, vectors)?;
+        let room = self.staging().span as usize / (grid.blocks * boxes * VECTOR);
+        let rounds = vectors.div_ceil(grid.blocks * room.min(MAX_CHUNK));
+        Ok((grid, vectors.div_ceil(grid.blocks * rounds)))
     }
 
     pub fn reduce_scatter(
@@ -251,7 +251,7 @@ impl Planner {
         dtype: DType,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let ranks = self.seat.ranks;
+        let ranks = self.context.ranks;
         let variant = Algorithm::Fullmesh.variant(ranks, dtype, self.accumulation);
         for (start, bytes) in parts(out.bytes, MAX_LAUNCH_BYTES) {
             let (grid, chunk) = self.rounds(Geometry::default(), bytes, 2 * ranks)?;
@@ -270,7 +270,7 @@ impl Planner {
         element: u64,
         [input, out]: [Buffer; 2],
     ) -> Result<()> {
-        let ranks = self.seat.ranks;
+        let ranks = self.context.ranks;
         let variant = plain_variant(&builtin::ALL_GATHER, ranks);
         let [region, offset] = name_of(out.symmetric);
         let terms = [u64::MAX, element, input.bytes as u64, region, offset];

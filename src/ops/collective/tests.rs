@@ -17,8 +17,8 @@ use crate::{
     jit::Builder,
     ops::{
         Work,
-        crossing::Post,
-        signal::{SIGNAL_BYTES, Seat, testing::assert_system_scope},
+        all_to_all::NodeTransport,
+        signal::{RankContext, SIGNAL_BYTES, testing::assert_system_scope},
     },
     runtime::Step,
     testing::{assert_refused, recorder, seeded},
@@ -64,12 +64,12 @@ proptest! {
     ) {
         let (dtype, scratch_bytes) = (SUMMED_TYPES[dtype], MIN_SCRATCH_BYTES + (pages >> (shift % 12) << 12));
         let bytes = ((count << shift) * dtype.size()).min(scratch_bytes * 100);
-        let seat = Seat {
+        let context = RankContext {
             rank: 0, ranks, sms, target: Target::Sm90a, shares_gpu: false, deadline: Duration::from_secs(1),
             status: RawView::default(), scratch: symmetric(1 << 50, ranks, scratch_bytes),
             flagged_bytes: Planner::packet_bytes(scratch_bytes),
         };
-        let (planner, accumulation) = (Planner { seat, accumulation: Accumulation::Fp32 }, Accumulation::Fp32);
+        let (planner, accumulation) = (Planner { context, accumulation: Accumulation::Fp32 }, Accumulation::Fp32);
         let buffers = [0, 1].map(|side| {
             let (address, bytes) = ((2 + side as u64) << 50, if op == 7 - side { bytes * ranks } else { bytes });
             let raw = symmetric(address, ranks, bytes.next_multiple_of(4096));
@@ -84,18 +84,18 @@ proptest! {
         }.unwrap();
 
         let (listed, mut covered) = (variants(Topology::one_node(ranks), &[dtype], accumulation, true), 0);
-        let staging = scratch_bytes - SIGNAL_BYTES - seat.flagged_bytes;
+        let staging = scratch_bytes - SIGNAL_BYTES - context.flagged_bytes;
         for step in &work.steps {
             let Step::Launch(launch) = step else { unreachable!() };
             let number = |name: &str| match launch.get(name) { Argument::Int32(it) => it as usize, _ => unreachable!() };
             prop_assert!(listed.contains(&launch.variant));
-            prop_assert!(launch.grid.blocks <= seat.resident_blocks(launch.grid.threads));
+            prop_assert!(launch.grid.blocks <= context.resident_blocks(launch.grid.threads));
             prop_assert!(number("bytes") > 0 && covered % 16 == 0);
             covered += number("bytes");
             let packets = number("bytes").div_ceil(8);
             match launch.variant.template.name() {
-                "allpair" => prop_assert!(2 * 16 * ranks * packets.next_multiple_of(32) <= seat.flagged_bytes),
-                "packet" => prop_assert!(2 * 16 * 2 * packets.next_multiple_of(32 * ranks) <= seat.flagged_bytes),
+                "allpair" => prop_assert!(2 * 16 * ranks * packets.next_multiple_of(32) <= context.flagged_bytes),
+                "packet" => prop_assert!(2 * 16 * 2 * packets.next_multiple_of(32 * ranks) <= context.flagged_bytes),
                 "fullmesh" => prop_assert!((1..=staging).contains(&(launch.grid.blocks * 2 * ranks * number("chunk") * 16))),
                 _ => {}
             }
@@ -116,18 +116,18 @@ proptest! {
         let topology = Topology { nodes: nodes.min(256 / node_size), node_size };
         let (dtype, scratch_bytes) = (SUMMED_TYPES[dtype], MIN_SCRATCH_BYTES + (pages >> (shift % 12) << 12));
         let (ranks, bytes) = (topology.ranks(), ((count << shift) * dtype.size()).min(scratch_bytes / 4));
-        let seat = Seat {
+        let context = RankContext {
             rank: 0, ranks: node_size, sms, target: Target::Sm90a, shares_gpu: false, deadline: Duration::from_secs(1),
             status: RawView::default(), scratch: symmetric(1 << 50, node_size, scratch_bytes), flagged_bytes: 0,
         };
-        let (memory, room) = nodes::Planner::boxes(topology, seat.scratch);
-        let post = Post::imaginary(topology, seat, memory, room);
-        let planner = nodes::Planner { within: Planner { seat, accumulation: Accumulation::Fp32 }, post };
+        let (memory, room) = nodes::Planner::boxes(topology, context.scratch);
+        let transport = NodeTransport::imaginary(topology, context, memory, room);
+        let planner = nodes::Planner { within: Planner { context, accumulation: Accumulation::Fp32 }, transport };
         let buffers = [0, 1].map(|side| {
             Buffer { address: (2 + side as u64) << 50, bytes: if op == 2 - side { bytes * ranks } else { bytes }, symmetric: None }
         });
         let work = &mut Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
-        // A crossing asserts that its message fits.
+        // An all-to-all asserts that its message fits.
         match op {
             0 => planner.all_reduce(work, dtype, buffers),
             1 => planner.all_gather(work, 0, buffers),
@@ -142,7 +142,7 @@ proptest! {
             let name = launch.variant.template.name();
             if name == if op == 1 { "nodes_spread" } else { "nodes_reduce" } {
                 let [slice, total, parts] = ["bytes", "total", "parts"].map(number);
-                prop_assert!(launch.grid.blocks <= seat.resident_blocks(launch.grid.threads));
+                prop_assert!(launch.grid.blocks <= context.resident_blocks(launch.grid.threads));
                 prop_assert!(covered % 16 == 0 && total <= parts * node_size * slice);
                 covered += if op == 0 { total } else { slice };
                 let Argument::Symmetric(RawSymmetric { copies: [at, ..], span, .. }) = launch.get(if op == 1 { "held" } else { "staging" }) else { unreachable!() };
@@ -259,7 +259,7 @@ fn nvls_that_fails_its_trial_is_not_used() {
 fn a_flag_is_renewed_long_before_its_epoch_comes_again() {
     let outcomes = on_threads("gfx942", 1, Deadlines::default(), |group, stream| {
         let collectives = Collectives::new(group, stream, &small())?;
-        let Seat { scratch, flagged_bytes, .. } = collectives.planner.seat;
+        let RankContext { scratch, flagged_bytes, .. } = collectives.planner.context;
         let words = flagged_bytes / 8;
         (0..words + 256).try_for_each(|_| collectives.barrier(stream))?;
         let mut flags = vec![0u64; words];

@@ -23,7 +23,7 @@ impl<T: Copy> BySize<T> {
             let choice =
                 read(entry).and_then(|it| planner.grid(entry.geometry, 1 << 30).map(|_| it));
             if let Err(why) = &choice
-                && planner.seat.rank == 0
+                && planner.context.rank == 0
                 && !warned.contains(&why.to_string())
             {
                 tracing::warn!("the table's entry for {} bytes is not used; {why}", entry.bytes);

@@ -18,7 +18,7 @@ use crate::{
 
 /// As in gather.cuh.
 const THREADS: usize = 256;
-const PIECES_OF_BLOCK: usize = 4 * THREADS;
+const VECTORS_OF_BLOCK: usize = 4 * THREADS;
 
 /// Where a table lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +154,7 @@ impl Table {
             let values = work.check_flat("values", values)?.of_type(&[self.dtype])?;
             values
                 .of_shape(&["rows", "columns"], &[rows, columns])?
-                .starting_at_multiple_of(self.piece_bytes())?;
+                .starting_at_multiple_of(self.vector_bytes())?;
             require!(
                 first.saturating_add(rows) <= self.shape[0],
                 "values",
@@ -203,13 +203,13 @@ impl Table {
         Ok(Pending { side: self.side.clone(), tensors: PhantomData })
     }
 
-    fn piece_bytes(&self) -> usize {
+    fn vector_bytes(&self) -> usize {
         1 << self.row_bytes().trailing_zeros().min(4)
     }
 
-    /// Of one launch, which counts its pieces in 32 bits.
+    /// Of one launch, which counts its vectors in 32 bits.
     fn most_rows(&self) -> usize {
-        MAX_EXTENT / (self.row_bytes() / self.piece_bytes())
+        MAX_EXTENT / (self.row_bytes() / self.vector_bytes())
     }
 
     fn plan(&self, work: &mut Work, fetch: &Fetch<'_>) -> Result<()> {
@@ -222,7 +222,7 @@ impl Table {
             .check_flat("out", fetch.out)?
             .of_type(&[self.dtype])?
             .of_shape(&["tokens", "entries x columns"], &[tokens, entries * self.shape[1]])?
-            .starting_at_multiple_of(self.piece_bytes())?
+            .starting_at_multiple_of(self.vector_bytes())?
             .apart_from([indices])?;
         let all_rows = self.shape[0] * self.group.size();
         if let Some([table, scales]) = fetch.scales {
@@ -253,14 +253,14 @@ impl Table {
             None => self.launch(work, out.span(), arguments),
             Some(relay) => {
                 self.group.check()?;
-                relay.plan(work, tokens * entries, self.piece_bytes(), &arguments);
+                relay.plan(work, tokens * entries, self.vector_bytes(), &arguments);
             }
         }
         Ok(())
     }
 
     fn launch(&self, work: &mut Work, bytes: usize, arguments: [Named; 12]) {
-        let blocks = bytes.div_ceil(self.piece_bytes() * PIECES_OF_BLOCK);
+        let blocks = bytes.div_ceil(self.vector_bytes() * VECTORS_OF_BLOCK);
         work.launch_over(variant(self.row_bytes()), blocks, THREADS, arguments);
     }
 

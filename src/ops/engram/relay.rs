@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use super::PIECES_OF_BLOCK;
+use super::VECTORS_OF_BLOCK;
 use crate::{
     Group, Result, Stream,
     group::Region,
     jit::Variant,
     ops::{
         Work,
-        crossing::{self, Post, Sent},
-        signal::{Seat, signal_bytes},
+        all_to_all::{self, NodeTransport, Sent},
+        signal::{RankContext, signal_bytes},
     },
     runtime::{Named, arguments},
     template::builtin,
@@ -30,11 +30,11 @@ enum Step {
 
 pub(crate) fn variants(row_bytes: usize) -> [Variant; 2] {
     let settings = vec![("ROW_BYTES", row_bytes.into())];
-    [Variant::new(&builtin::ENGRAM_RELAY, settings), crossing::variant()]
+    [Variant::new(&builtin::ENGRAM_RELAY, settings), all_to_all::variant()]
 }
 
 pub(super) struct Relay {
-    post: Post,
+    transport: NodeTransport,
     row_bytes: usize,
     _memory: Arc<Region>,
 }
@@ -43,39 +43,43 @@ impl Relay {
     /// All ranks call this. Each box has room for a row at least.
     pub fn new(group: &Group, stream: &Stream, row_bytes: usize, bytes: usize) -> Result<Self> {
         let (nodes, signals) = (group.nodes(), signal_bytes(1).next_multiple_of(128));
-        let room = Post::room_in(bytes - signals, nodes, 0).max(row_bytes.next_multiple_of(32));
-        let memory = group.allocate(stream, signals + Post::bytes(nodes, room), true, false)?;
-        let seat = Seat::new(group, None, memory.raw, 0);
-        let post = Post::new(group, seat, memory.raw.after(signals), room)?;
-        Ok(Self { post, row_bytes, _memory: memory })
+        let room =
+            NodeTransport::room_in(bytes - signals, nodes, 0).max(row_bytes.next_multiple_of(32));
+        let memory =
+            group.allocate(stream, signals + NodeTransport::bytes(nodes, room), true, false)?;
+        let context = RankContext::new(group, None, memory.raw, 0);
+        let transport = NodeTransport::new(group, context, memory.raw.after(signals), room)?;
+        Ok(Self { transport, row_bytes, _memory: memory })
     }
 
     /// `fetch` is what the kernel of one node would be given for the call's `entries`.
-    pub fn plan(&self, work: &mut Work, entries: usize, piece_bytes: usize, fetch: &[Named]) {
-        let (post, nodes) = (&self.post, self.post.topology.nodes);
-        let (most, terms) = (post.room() / self.row_bytes, [self.row_bytes as u64, entries as u64]);
+    pub fn plan(&self, work: &mut Work, entries: usize, vector_bytes: usize, fetch: &[Named]) {
+        let (transport, nodes) = (&self.transport, self.transport.topology.nodes);
+        let (most, terms) =
+            (transport.room() / self.row_bytes, [self.row_bytes as u64, entries as u64]);
         if entries == 0 {
             // It still takes part, or this rank's next fetch would answer the others' present one.
-            post.cross(work, &terms, 0, Sent::FirstToAll);
+            transport.all_to_all(work, &terms, 0, Sent::FirstToAll);
         }
         for first in (0..entries).step_by(most) {
             let count = most.min(entries - first);
-            let launch = |work: &mut Work, step: Step, pieces: usize| {
-                let [inbox, outbox] = [post.inboxes(), post.outboxes()].map(|it| post.own(it));
-                let (step, node) = (step as usize, post.node);
+            let launch = |work: &mut Work, step: Step, vectors: usize| {
+                let [inbox, outbox] =
+                    [transport.inboxes(), transport.outboxes()].map(|it| transport.own(it));
+                let (step, node) = (step as usize, transport.node);
                 let own = arguments![count, step, first, node, nodes, inbox, outbox];
                 let arguments =
                     fetch.iter().copied().filter(|(name, _)| *name != "count").chain(own);
                 let ([variant, _], blocks) =
-                    (variants(self.row_bytes), pieces.div_ceil(PIECES_OF_BLOCK));
+                    (variants(self.row_bytes), vectors.div_ceil(VECTORS_OF_BLOCK));
                 work.launch_over(variant, blocks, super::THREADS, arguments);
             };
             let bytes = count * self.row_bytes;
             launch(work, Step::Ask, count);
-            post.cross(work, &terms, (4 * count).next_multiple_of(16), Sent::FirstToAll);
-            launch(work, Step::Serve, nodes * bytes / piece_bytes);
-            post.cross(work, &terms, bytes.next_multiple_of(16), Sent::OneEach);
-            launch(work, Step::Pick, bytes / piece_bytes);
+            transport.all_to_all(work, &terms, (4 * count).next_multiple_of(16), Sent::FirstToAll);
+            launch(work, Step::Serve, nodes * bytes / vector_bytes);
+            transport.all_to_all(work, &terms, bytes.next_multiple_of(16), Sent::OneEach);
+            launch(work, Step::Pick, bytes / vector_bytes);
         }
     }
 }

@@ -105,7 +105,7 @@ impl<'a> Combine<'a> {
 
         let capacity = rows.extents()[1];
         let held = arguments![
-            mail_runs: planner.runs(),
+            staged_runs: planner.runs(),
             area: planner.area,
             area_rows: options.area_rows(planner.ranks()),
             rows: (!is_in_area).then_some(rows.view),

@@ -44,10 +44,10 @@ pub struct Dispatch<'a> {
     received: Option<TensorView<'a>>,
     /// int32 `[local experts]`, which gains each expert's slots.
     pub(crate) slot_counts: Option<TensorView<'a>>,
-    /// int32 `[capacity]`, where the fused layer keeps each row's way home.
-    pub(crate) homes: Option<TensorView<'a>>,
-    /// int32 `[2]`, the counters that a layer's products need cleared.
-    pub(crate) drawn: Option<TensorView<'a>>,
+    /// int32 `[capacity]`, where the fused layer keeps each row's origin.
+    pub(crate) origins: Option<TensorView<'a>>,
+    /// int32 `[2]`, the counters that a layer's GEMMs need cleared.
+    pub(crate) tile_counters: Option<TensorView<'a>>,
     /// Those of the combine that comes next, which has checked them. They go to other nodes now.
     pub(crate) weights: Option<TensorView<'a>>,
     pub(crate) watch: Watch<'a>,
@@ -86,8 +86,8 @@ impl<'a> Dispatch<'a> {
             sources: None,
             received: None,
             slot_counts: None,
-            homes: None,
-            drawn: None,
+            origins: None,
+            tile_counters: None,
             weights: None,
             watch: Watch::default(),
         }
@@ -141,7 +141,7 @@ impl<'a> Dispatch<'a> {
 
     pub(crate) fn plan(&self, work: &mut Work, planner: &Planner) -> Result<()> {
         let (options, tokens, fp8) = (planner.options, self.tokens(), work.target.fp8());
-        if self.homes.is_none() {
+        if self.origins.is_none() {
             planner.require_stages()?;
         }
         let x = work
@@ -229,7 +229,7 @@ impl<'a> Dispatch<'a> {
             packed.is_some().into(),
             written.is_some().into(),
             lead[lead.len() - 1] as u64,
-            self.homes.is_some().into(),
+            self.origins.is_some().into(),
             (self.rounds_scales && written.is_some()).into(),
         ];
         // Rows that travel without scales are read by the receiver's.
@@ -239,14 +239,14 @@ impl<'a> Dispatch<'a> {
             x: Argument::units_of(x.view, 1),
             x_scales: read,
             cast: cast as usize,
-            pieces: options.hidden * out.dtype().size() / 16,
+            vectors: options.hidden * out.dtype().size() / 16,
             ids: Argument::units_of(ids.view, 4),
             ids_are_wide: ids.dtype() == DType::Int64,
             expert_map: self.expert_map,
             known_ids: self.expert_map.map_or(options.experts, |map| map.extents()[2]),
             invalid_ids: self.invalid_ids,
             places,
-            drawn: self.drawn,
+            tile_counters: self.tile_counters,
         ];
         let results = arguments![
             out: Argument::units_of(out.view, 1),
@@ -257,7 +257,7 @@ impl<'a> Dispatch<'a> {
             runs,
             received: self.received,
             slot_counts: self.slot_counts,
-            homes: self.homes,
+            origins: self.origins,
             has_gaps,
             capacity: lead[lead.len() - 1],
             stamp: self.handle.stamp,
@@ -267,10 +267,11 @@ impl<'a> Dispatch<'a> {
             call.dispatch(work, &terms, (slots, out.dtype()), [&sent, &results]);
             return Ok(());
         }
-        let ([_, mail_lengths, mail_places, mail_messages], max_tokens) =
-            (planner.mail(), options.max_tokens);
-        let mail = arguments![tokens, max_tokens, mail_lengths, mail_places, mail_messages];
-        planner.launch(work, 0, &terms, watch, mail.into_iter().chain(sent).chain(results));
+        let ([_, staged_lengths, staged_places, staged_messages], max_tokens) =
+            (planner.staging(), options.max_tokens);
+        let staging =
+            arguments![tokens, max_tokens, staged_lengths, staged_places, staged_messages];
+        planner.launch(work, 0, &terms, watch, staging.into_iter().chain(sent).chain(results));
         Ok(())
     }
 }
@@ -284,7 +285,7 @@ pub(super) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> 
     }
     let blank = |declared: &ArgumentType| match declared {
         ArgumentType::Int32 => Argument::Int32(0),
-        ArgumentType::Symmetric => planner.mail()[0],
+        ArgumentType::Symmetric => planner.staging()[0],
         _ => Argument::View(RawView::default()),
     };
     let declared =

@@ -7,7 +7,7 @@ use crate::{
     jit::Variant,
     ops::{
         SCALE_BLOCK,
-        crossing::{self, Post},
+        all_to_all::{self, NodeTransport},
         signal::signal_bytes,
     },
     template::{Template, builtin},
@@ -34,12 +34,12 @@ impl Options {
         Ok(self.settle(topology)?.region_bytes(topology).iter().sum())
     }
 
-    /// The scratch, the area, and on several nodes the parcels' memory.
+    /// The scratch, the area, and on several nodes the node buffers' memory.
     pub(super) fn region_bytes(&self, topology: Topology) -> Vec<usize> {
-        let (ranks, parcels) = (topology.ranks(), Parcels { options: *self, topology });
+        let (ranks, layout) = (topology.ranks(), NodeLayout { options: *self, topology });
         match topology.is_one_node() {
             true => vec![self.scratch_bytes(ranks), self.area_bytes(ranks)],
-            false => vec![parcels.scratch_bytes(), self.area_bytes(ranks), parcels.memory_bytes()],
+            false => vec![layout.scratch_bytes(), self.area_bytes(ranks), layout.memory_bytes()],
         }
     }
 
@@ -60,9 +60,9 @@ impl Options {
         if is_fp8 { fp8.min(plain) } else { plain }
     }
 
-    /// Combine's runs, and dispatch's lengths, places and messages, as mail.cuh has them.
+    /// Combine's runs, and dispatch's lengths, places and messages, as staging.cuh has them.
     pub(super) fn parts(&self, ranks: usize) -> [Part; 4] {
-        // The fused layer sends only FP8, and its second meeting frees the messages.
+        // The fused layer sends only FP8, and its second barrier frees the messages.
         let message = self.message_bytes(self.is_only_fused());
         let copies = if self.is_only_fused() { 1 } else { 2 };
         let sizes = [
@@ -88,19 +88,19 @@ impl Options {
     }
 
     /// Shared memory that is enough for the `Room` of dispatch.cuh.
-    pub(crate) fn room_bytes(&self, ranks: usize) -> usize {
+    pub(crate) fn storage_bytes(&self, ranks: usize) -> usize {
         (4 * (ranks + 1) * (self.local_experts(ranks) + 2)).next_multiple_of(16)
     }
 }
 
 /// The sizes that follow from an exchange's options.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Parcels {
+pub(super) struct NodeLayout {
     pub options: Options,
     pub topology: Topology,
 }
 
-impl Parcels {
+impl NodeLayout {
     /// The tokens of one.
     pub fn capacity(self) -> usize {
         self.options.max_tokens.min(self.options.node_capacity.unwrap_or(usize::MAX))
@@ -117,23 +117,22 @@ impl Parcels {
         self.bytes(self.options.message_bytes(false)).next_multiple_of(128)
     }
 
-    /// The signals, and the runs that mates tell each other.
+    /// The signals, and the runs that peers on the node tell each other.
     pub fn scratch_bytes(self) -> usize {
         let ranks = self.topology.ranks();
         (SIGNAL_BYTES + 8 * ranks * self.options.local_experts(ranks)).next_multiple_of(GRANULE)
     }
 
-    /// Where the lengths, the seats, the staged messages and the boxes start, and where they end.
+    /// Where the lengths, the entries, the staged messages and the boxes start, and where they end.
     pub fn starts(self) -> [usize; 5] {
         let (Options { experts, max_tokens, .. }, nodes) = (self.options, self.topology.nodes);
         let staged = max_tokens * self.options.message_bytes(false);
         let mut end = 0;
-        [0, 4 * experts, 4 * nodes * max_tokens, staged, Post::bytes(nodes, self.room())].map(
-            |bytes| {
+        [0, 4 * experts, 4 * nodes * max_tokens, staged, NodeTransport::bytes(nodes, self.room())]
+            .map(|bytes| {
                 end += bytes.next_multiple_of(128);
                 end
-            },
-        )
+            })
     }
 
     pub fn memory_bytes(self) -> usize {
@@ -149,6 +148,6 @@ impl Parcels {
     pub fn variants(self) -> Vec<Variant> {
         use builtin::{EP_GATHER, EP_PACK, EP_STAGE, EP_SUM, EP_UNPACK};
         let own = [&*EP_STAGE, &*EP_PACK, &*EP_UNPACK, &*EP_GATHER, &*EP_SUM];
-        own.map(|it| self.variant(it)).into_iter().chain([crossing::variant()]).collect()
+        own.map(|it| self.variant(it)).into_iter().chain([all_to_all::variant()]).collect()
     }
 }

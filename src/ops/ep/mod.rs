@@ -24,11 +24,11 @@ use std::{
 
 pub use self::{combine::Combine, dispatch::Dispatch, options::Options, plan::Handle};
 use self::{
-    layout::Parcels,
+    layout::NodeLayout,
     nodes::SENDING_STEPS,
     plan::{Across, Planner, RECEIVE, SEND},
 };
-use super::{Work, crossing::Post, signal::Seat};
+use super::{Work, all_to_all::NodeTransport, signal::RankContext};
 use crate::{
     Error, Group, Result, Stream, TensorView,
     device::Argument,
@@ -75,7 +75,7 @@ impl Exchange {
             ("fused", options.fused.map_or("none".into(), |it| it.to_string())),
         ];
         group.agree(step, &terms)?;
-        let (options, parcels) = (settled, Parcels { options: settled, topology });
+        let (options, layout) = (settled, NodeLayout { options: settled, topology });
         let loaded =
             device.kernels().get(device.backend(), Planner::variants(options, topology).iter());
         let side = if topology.is_one_node() { Ok(None) } else { Stream::beside_others(device) };
@@ -84,14 +84,14 @@ impl Exchange {
         let allocate = |(index, bytes)| group.allocate(stream, bytes, index == 0, false);
         let regions = options.region_bytes(topology).into_iter().enumerate().map(allocate);
         let regions = regions.collect::<Result<Vec<_>>>()?;
-        let seat = Seat::new(group, options.sms, regions[0].raw, 0);
+        let context = RankContext::new(group, options.sms, regions[0].raw, 0);
         let across = regions.get(2).map(|region| {
-            let (memory, [.., boxes, _]) = (region.raw, parcels.starts());
-            Post::new(group, seat, memory.after(boxes), parcels.room())
-                .map(|post| Across { post, memory })
+            let (memory, [.., boxes, _]) = (region.raw, layout.starts());
+            NodeTransport::new(group, context, memory.after(boxes), layout.room())
+                .map(|transport| Across { transport, memory })
         });
         let (area, device) = (regions[1].raw, device.facts().id);
-        let planner = Planner { seat, options, area, device, across: across.transpose()? };
+        let planner = Planner { context, options, area, device, across: across.transpose()? };
         let (group, is_pending) = (group.clone(), AtomicBool::new(false));
         Ok(Self(Arc::new(Parts { group, planner, regions, side, is_pending })))
     }

@@ -1,4 +1,4 @@
-//! Dispatch and combine between nodes. templates/ep/nodes/parcel.cuh says how tokens travel.
+//! Dispatch and combine between nodes. templates/ep/nodes/buffer.cuh says how tokens travel.
 //!
 //! | call | on the caller's stream | beside it, if the call is split | then |
 //! |---|---|---|---|
@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use super::{
     Options,
-    layout::{MAX_BLOCKS, Parcels},
+    layout::{MAX_BLOCKS, NodeLayout},
     plan::{Across, Planner, RECEIVE, SEND, Watch},
 };
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
     device::{Argument, Grid, RawView},
     ops::{
         Work,
-        crossing::{Post, Sent},
+        all_to_all::{NodeTransport, Sent},
         signal::MAX_THREADS,
     },
     runtime::{Named, arguments},
@@ -39,9 +39,9 @@ pub(super) struct Slots<'a> {
 /// One call's plan.
 pub(super) struct Call<'a> {
     planner: &'a Planner,
-    post: Post,
-    parcels: Parcels,
-    /// The lengths, the seats and the staged messages.
+    transport: NodeTransport,
+    layout: NodeLayout,
+    /// The lengths, the entries and the staged messages.
     own: [Argument; 3],
     /// For the ranks of this node.
     waited: Argument,
@@ -50,21 +50,21 @@ pub(super) struct Call<'a> {
 impl<'a> Call<'a> {
     /// There is none on one node.
     pub fn new(planner: &'a Planner, watch: Watch<'_>) -> Result<Option<Self>> {
-        let Some(Across { post, memory }) = &planner.across else { return Ok(None) };
-        let parcels = Parcels { options: planner.options, topology: post.topology };
-        let (starts, max_tokens) = (parcels.starts(), planner.options.max_tokens as u64);
+        let Some(Across { transport, memory }) = &planner.across else { return Ok(None) };
+        let layout = NodeLayout { options: planner.options, topology: transport.topology };
+        let (starts, max_tokens) = (layout.starts(), planner.options.max_tokens as u64);
         let own = [0, 1, 2].map(|part| {
             Argument::View(RawView {
-                address: memory.copies[post.seat.rank] + starts[part] as u64,
+                address: memory.copies[transport.context.rank] + starts[part] as u64,
                 strides: [0, max_tokens, 1],
                 span: (starts[part + 1] - starts[part]) as u64,
             })
         });
-        let mates = post.topology.mates(post.node * post.seat.ranks);
-        let mut post = post.clone();
-        post.agreed = watch.agreed();
-        let waited = watch.waited.map(|all| all.slice(0, mates)).transpose()?.into();
-        Ok(Some(Self { planner, post, parcels, own, waited }))
+        let node_peers = transport.topology.node_peers(transport.node * transport.context.ranks);
+        let mut transport = transport.clone();
+        transport.agreed = watch.agreed();
+        let waited = watch.waited.map(|all| all.slice(0, node_peers)).transpose()?.into();
+        Ok(Some(Self { planner, transport, layout, own, waited }))
     }
 
     fn launch(
@@ -74,13 +74,13 @@ impl<'a> Call<'a> {
         grid: Grid,
         arguments: &[&[Named]],
     ) {
-        work.launch(Cow::Owned(self.parcels.variant(template)), grid, arguments.concat());
+        work.launch(Cow::Owned(self.layout.variant(template)), grid, arguments.concat());
     }
 
     /// For a kernel that waits for nobody, and could use so many blocks.
     fn free_grid(&self, blocks: usize, threads: usize) -> Grid {
         Grid::new(
-            blocks.clamp(1, MAX_BLOCKS.min(self.post.seat.sms * (MAX_THREADS / threads))),
+            blocks.clamp(1, MAX_BLOCKS.min(self.transport.context.sms * (MAX_THREADS / threads))),
             threads,
         )
     }
@@ -93,7 +93,8 @@ impl<'a> Call<'a> {
         (slots, dtype): (Slots<'_>, DType),
         [tokens, results]: [&[Named]; 2],
     ) {
-        let (post, Options { hidden, max_tokens, .. }) = (&self.post, self.planner.options);
+        let (transport, Options { hidden, max_tokens, .. }) =
+            (&self.transport, self.planner.options);
         let ([lengths, _, staged], count) = (self.own, slots.places.extents()[1]);
         let grid = self.free_grid(count, self.planner.grid().threads);
         self.launch(
@@ -104,26 +105,26 @@ impl<'a> Call<'a> {
         );
 
         let message_bytes = self.planner.options.message_bytes(dtype.is_fp8());
-        self.send_parcels(work, terms, slots, message_bytes);
+        self.send_buffers(work, terms, slots, message_bytes);
         let own = arguments![
             waited: self.waited,
-            agreed: post.agreed,
-            node: post.node,
+            agreed: transport.agreed,
+            node: transport.node,
             max_tokens,
-            inbox: post.inboxes(),
-            parcel_capacity: self.parcels.capacity(),
-            pieces: hidden * dtype.size() / 16,
+            inbox: transport.inboxes(),
+            node_capacity: self.layout.capacity(),
+            vectors: hidden * dtype.size() / 16,
         ];
-        let seat = post.patient_seat().arguments(terms.iter().copied());
-        self.launch(work, &builtin::EP_UNPACK, self.planner.grid(), &[&seat, &own, results]);
+        let context = transport.patient_context().arguments(terms.iter().copied());
+        self.launch(work, &builtin::EP_UNPACK, self.planner.grid(), &[&context, &own, results]);
     }
 
-    fn send_parcels(&self, work: &mut Work, terms: &[u64], slots: Slots<'_>, message_bytes: usize) {
+    fn send_buffers(&self, work: &mut Work, terms: &[u64], slots: Slots<'_>, message_bytes: usize) {
         /// Of the messages, for each block.
         const BYTES: usize = 16 << 10;
-        let (post, [lengths, seats, staged]) = (&self.post, self.own);
-        let (count, nodes) = (slots.places.extents()[1], post.topology.nodes);
-        let wanted = (count.min(self.parcels.capacity()) * message_bytes).div_ceil(BYTES).max(1);
+        let (transport, [lengths, entries, staged]) = (&self.transport, self.own);
+        let (count, nodes) = (slots.places.extents()[1], transport.topology.nodes);
+        let wanted = (count.min(self.layout.capacity()) * message_bytes).div_ceil(BYTES).max(1);
         let grid = self.free_grid(nodes * wanted, THREADS);
         let [wide, narrow] = [DType::Fp32, self.planner.options.dtype]
             .map(|dtype| slots.weights.filter(|it| it.dtype() == dtype));
@@ -135,16 +136,16 @@ impl<'a> Call<'a> {
             lengths: if message_bytes > 0 { lengths } else { None.into() },
             messages: staged,
             message_bytes,
-            outbox: post.own(post.outboxes()),
-            capacity: self.parcels.capacity(),
-            seats,
+            outbox: transport.own(transport.outboxes()),
+            capacity: self.layout.capacity(),
+            entries,
             parts: (grid.blocks / nodes).max(1),
         ];
-        self.launch(work, &builtin::EP_PACK, grid, &[&post.seat.arguments([]), &own]);
-        post.cross(work, terms, self.parcels.bytes(message_bytes), Sent::OneEach);
+        self.launch(work, &builtin::EP_PACK, grid, &[&transport.context.arguments([]), &own]);
+        transport.all_to_all(work, terms, self.layout.bytes(message_bytes), Sent::OneEach);
     }
 
-    /// Without `request`, the last dispatch's parcels have the slots and their weights, which saves
+    /// Without `request`, the last dispatch's node buffers have the slots and their weights, which saves
     /// a trip between the nodes. `rows` are those of rows_arguments.toml, and `results` say
     /// what sum.cu writes.
     pub fn combine(
@@ -154,35 +155,37 @@ impl<'a> Call<'a> {
         count: usize,
         [rows, results]: [&[Named]; 2],
     ) {
-        let (post, capacity) = (&self.post, self.parcels.capacity());
-        let (inbox, terms) = (post.own(post.inboxes()), [u64::MAX, request.is_some().into()]);
+        let (transport, capacity) = (&self.transport, self.layout.capacity());
+        let (inbox, terms) =
+            (transport.own(transport.inboxes()), [u64::MAX, request.is_some().into()]);
         let gather = |work: &mut Work, halves| {
-            let (seat, grid) = (post.patient_seat().arguments(terms), self.planner.grid());
+            let (context, grid) =
+                (transport.patient_context().arguments(terms), self.planner.grid());
             let own = arguments![
                 halves: Argument::Int32(halves),
                 waited: self.waited,
-                agreed: post.agreed,
-                node: post.node,
+                agreed: transport.agreed,
+                node: transport.node,
                 inbox,
-                parcel_capacity: capacity,
-                outbox: post.own(post.outboxes()),
+                node_capacity: capacity,
+                outbox: transport.own(transport.outboxes()),
             ];
-            self.launch(work, &builtin::EP_GATHER, grid, &[&seat, &own, rows]);
+            self.launch(work, &builtin::EP_GATHER, grid, &[&context, &own, rows]);
         };
         if let Some(slots) = request {
             gather(work, SEND);
-            self.send_parcels(work, &terms, slots, 0);
+            self.send_buffers(work, &terms, slots, 0);
         }
         gather(work, if request.is_some() { RECEIVE } else { SEND | RECEIVE });
         let row_bytes = self.planner.options.message_bytes(false);
-        post.cross(work, &terms, capacity * row_bytes, Sent::OneEach);
+        transport.all_to_all(work, &terms, capacity * row_bytes, Sent::OneEach);
         let grid = self.free_grid((count * row_bytes / 16).div_ceil(THREADS), THREADS);
-        let own = arguments![tokens: count, seats: self.own[1], inbox, parcel_capacity: capacity];
+        let own = arguments![tokens: count, entries: self.own[1], inbox, node_capacity: capacity];
         self.launch(work, &builtin::EP_SUM, grid, &[&own, results]);
     }
 
     /// In place of a dispatch of too many tokens.
     pub fn refuse(&self, work: &mut Work, is_fp8: bool) {
-        self.post.refuse(work, self.parcels.bytes(self.planner.options.message_bytes(is_fp8)));
+        self.transport.refuse(work, self.layout.bytes(self.planner.options.message_bytes(is_fp8)));
     }
 }

@@ -152,13 +152,13 @@ impl Options {
     }
 
     /// What the fused layer needs of the area: a row for each slot and shard.
-    pub(crate) fn home_rows(&self) -> usize {
+    pub(crate) fn origin_rows(&self) -> usize {
         self.max_tokens * self.top_k * self.tp
     }
 
     pub(crate) fn area_rows(&self, ranks: usize) -> usize {
         if self.is_only_fused() {
-            return self.home_rows();
+            return self.origin_rows();
         }
         self.capacity.unwrap_or(self.local_experts(ranks) * ranks * self.max_tokens)
     }

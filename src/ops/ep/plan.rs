@@ -4,7 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use super::{
     Options,
-    layout::{MAX_BLOCKS, Parcels, Part, SIGNAL_BYTES},
+    layout::{MAX_BLOCKS, NodeLayout, Part, SIGNAL_BYTES},
 };
 use crate::{
     DType, Result, Target, TensorView,
@@ -14,9 +14,9 @@ use crate::{
     jit::Variant,
     ops::{
         Work,
-        crossing::Post,
+        all_to_all::NodeTransport,
         rules::Checked,
-        signal::{MAX_THREADS, Seat},
+        signal::{MAX_THREADS, RankContext},
     },
     runtime::{Named, arguments},
     view::DeviceId,
@@ -68,14 +68,14 @@ impl Watch<'_> {
 /// What a planner has more if there are several nodes.
 #[derive(Clone, Debug)]
 pub(super) struct Across {
-    pub post: Post,
-    /// As [`Parcels::starts`] divides it.
+    pub transport: NodeTransport,
+    /// As [`NodeLayout::starts`] divides it.
     pub memory: RawSymmetric,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Planner {
-    pub(super) seat: Seat,
+    pub(super) context: RankContext,
     pub options: Options,
     pub(super) area: RawSymmetric,
     pub(super) device: DeviceId,
@@ -88,7 +88,7 @@ impl Planner {
         let options = options.settle(topology)?;
         let memory =
             RawSymmetric { copies: [1 << 61; _], span: 1 << 40, ..RawSymmetric::default() };
-        let seat = Seat {
+        let context = RankContext {
             rank: 0,
             ranks: topology.node_size,
             target,
@@ -100,10 +100,10 @@ impl Planner {
             flagged_bytes: 0,
         };
         let across = (!topology.is_one_node()).then(|| {
-            let room = Parcels { options, topology }.room();
-            Across { post: Post::imaginary(topology, seat, memory, room), memory }
+            let room = NodeLayout { options, topology }.room();
+            Across { transport: NodeTransport::imaginary(topology, context, memory, room), memory }
         });
-        Ok(Self { seat, options, area: memory, device: DeviceId::Imaginary, across })
+        Ok(Self { context, options, area: memory, device: DeviceId::Imaginary, across })
     }
 
     /// What an exchange loads when it is made.
@@ -111,12 +111,12 @@ impl Planner {
         match topology.is_one_node() {
             true if options.is_only_fused() => Vec::new(),
             true => options.variants(topology.ranks()).into(),
-            false => Parcels { options, topology }.variants(),
+            false => NodeLayout { options, topology }.variants(),
         }
     }
 
     pub fn ranks(&self) -> usize {
-        self.across.as_ref().map_or(self.seat.ranks, |it| it.post.topology.ranks())
+        self.across.as_ref().map_or(self.context.ranks, |it| it.transport.topology.ranks())
     }
 
     pub fn local_experts(&self) -> usize {
@@ -129,8 +129,8 @@ impl Planner {
 
     /// Other kernels must leave the other ranks of this GPU their room too.
     pub fn limit_sms(&self, work: &mut Work) {
-        if self.seat.shares_gpu {
-            work.sms = work.sms.min(self.seat.sms);
+        if self.context.shares_gpu {
+            work.sms = work.sms.min(self.context.sms);
         }
     }
 
@@ -180,7 +180,7 @@ impl Planner {
     fn area_as<'a>(&self, shape: &[usize]) -> Result<TensorView<'a>> {
         TensorView::new(
             self.device,
-            self.area.copies[self.seat.rank],
+            self.area.copies[self.context.rank],
             self.options.dtype,
             shape,
             None,
@@ -189,32 +189,32 @@ impl Planner {
 
     /// The fused layer's blocks each fill a multiprocessor.
     pub fn fused_blocks(&self) -> usize {
-        self.seat.sms.min(MAX_BLOCKS)
+        self.context.sms.min(MAX_BLOCKS)
     }
 
     /// Where a combine is told the runs. They come first in the scratch.
     pub(super) fn runs(&self) -> Argument {
         let span = 8 * (self.ranks() * self.local_experts()) as u64;
-        Argument::Symmetric(RawSymmetric { span, ..self.seat.scratch.after(SIGNAL_BYTES) })
+        Argument::Symmetric(RawSymmetric { span, ..self.context.scratch.after(SIGNAL_BYTES) })
     }
 
-    pub(super) fn mail(&self) -> [Argument; 4] {
-        let mut mail = self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
+    pub(super) fn staging(&self) -> [Argument; 4] {
+        let mut staging = self.options.parts(self.ranks()).map(|Part { start, bytes, copies }| {
             let (pitch, span) = ((bytes * (copies - 1)) as u64, (bytes * copies) as u64);
-            Argument::Symmetric(RawSymmetric { pitch, span, ..self.seat.scratch.after(start) })
+            Argument::Symmetric(RawSymmetric { pitch, span, ..self.context.scratch.after(start) })
         });
         if self.options.keeps_messages_in_area(self.ranks()) {
-            mail[3] = Argument::Symmetric(RawSymmetric { pitch: 0, ..self.area });
+            staging[3] = Argument::Symmetric(RawSymmetric { pitch: 0, ..self.area });
         }
-        mail
+        staging
     }
 
     /// It follows from the agreed sizes alone, as all ranks must have the same.
     pub(super) fn grid(&self) -> Grid {
         let Options { max_tokens, top_k, hidden, .. } = self.options;
-        let pieces = max_tokens * top_k * hidden / 8;
-        let threads = if pieces >= MAX_THREADS * self.seat.sms { MAX_THREADS } else { 256 };
-        let blocks = pieces.div_ceil(threads).min(self.seat.resident_blocks(MAX_THREADS));
+        let vectors = max_tokens * top_k * hidden / 8;
+        let threads = if vectors >= MAX_THREADS * self.context.sms { MAX_THREADS } else { 256 };
+        let blocks = vectors.div_ceil(threads).min(self.context.resident_blocks(MAX_THREADS));
         Grid::new(blocks, threads)
     }
 
@@ -227,7 +227,7 @@ impl Planner {
         watch: Watch<'_>,
         own: impl IntoIterator<Item = Named>,
     ) {
-        let common = self.seat.arguments([kernel as u64].iter().chain(terms).copied());
+        let common = self.context.arguments([kernel as u64].iter().chain(terms).copied());
         let watch = arguments![
             halves: Argument::Int32(SEND | RECEIVE),
             masked: watch.masked,

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::{
     Combine, Dispatch, Handle, Options,
-    layout::Parcels,
+    layout::NodeLayout,
     layout::{MAX_BLOCKS, SIGNAL_BYTES},
     plan::Planner,
 };
@@ -44,8 +44,8 @@ proptest! {
         let tp = if ranks.is_multiple_of(shards) { shards } else { 1 };
         let options = Options { node_capacity, ..Options::new(local * ranks / tp, top_k, hidden, most).tp(tp) };
         let mut planner = Planner::imaginary(Target::Sm90a, topology, options.capacity(500)).unwrap();
-        planner.seat.sms = sms;
-        planner.across.as_mut().unwrap().post.seat.sms = sms;
+        planner.context.sms = sms;
+        planner.across.as_mut().unwrap().transport.context.sms = sms;
 
         let [ids, places] = [(); 2].map(|()| imaginary(DType::Int32, &[tokens, top_k]));
         let (x, handle) = (imaginary(DType::Bf16, &[tokens, hidden]), Handle::new(places, imaginary(DType::Int64, &[local, ranks])));
@@ -53,11 +53,11 @@ proptest! {
         let narrow = crate::Operand::scaled(imaginary(DType::E4m3fn, &[500, hidden]), imaginary(DType::Fp32, &[500, hidden.div_ceil(128)]));
         let work = &mut Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
         let out = if is_fp8 { narrow } else { rows.into() };
-        // A crossing asserts that its message fits.
+        // An all-to-all asserts that its message fits.
         Dispatch::new(x, ids, out, imaginary(DType::Int32, &[local]), handle).plan(work, &planner).unwrap();
         Combine::new(rows, None, handle, x).plan(work, &planner).unwrap();
 
-        let (loaded, mut names) = (Parcels { options, topology }.variants(), Vec::new());
+        let (loaded, mut names) = (NodeLayout { options, topology }.variants(), Vec::new());
         for step in &work.steps {
             let Step::Launch(launch) = step else { unreachable!() };
             let name = launch.variant.template.name();
@@ -79,8 +79,8 @@ fn deepseek_v3_on_many_nodes_takes_the_stated_memory_and_messages() {
     let megabytes = [2, 8, 32].map(|nodes| options.bytes(8 * nodes, nodes).unwrap() / 1_000_000);
     assert_eq!(megabytes, [482, 503, 593]);
     assert_eq!(options.node_capacity(64).bytes(256, 32).unwrap() / 1_000_000, 534);
-    let parcels = Parcels { options, topology: Topology { nodes: 8, node_size: 8 } };
-    let bytes = [options.message_bytes(true), 0].map(|message| parcels.bytes(message));
+    let layout = NodeLayout { options, topology: Topology { nodes: 8, node_size: 8 } };
+    let bytes = [options.message_bytes(true), 0].map(|message| layout.bytes(message));
     assert_eq!(bytes, [960_128, 9856]);
 }
 
@@ -136,7 +136,7 @@ fn sizes_that_cannot_be_served_are_refused_by_name() {
 fn every_signal_has_system_scope() {
     let (options, topology) = (Options::new(32, 4, 256, 4), Topology { nodes: 4, node_size: 8 });
     let ([dispatch, combine], between_nodes) =
-        (options.variants(8), Parcels { options, topology }.variants());
+        (options.variants(8), NodeLayout { options, topology }.variants());
     for target in [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950] {
         // A barrier of grids has two releases, as one block may also tell the others.
         assert_system_scope(&dispatch, target, 2, 0);

@@ -4,7 +4,7 @@
 //! low bits, and uint8 `scales` `[.., N, ceil(K/32)]`, each a power of two biased by 127. Scale 255
 //! makes its block NaN. K is a multiple of 8.
 //!
-//! Products read a packed form, and multiply it by bf16 activations or, through
+//! GEMMs read a packed form, and multiply it by bf16 activations or, through
 //! [`weights_for_fp8`], by FP8 ones:
 //!
 //! ```no_run

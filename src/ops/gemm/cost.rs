@@ -14,7 +14,7 @@ const TILE: f32 = 400.0;
 const STORE: f32 = 4.8;
 const STORE_SWAPPED: f32 = 12.0;
 const SECOND_PASS: f32 = 2.9;
-/// Adding up a split tile; then for each of its sums, and for each further block.
+/// Adding up a split tile; then for each of its accumulators, and for each further block.
 const EXCHANGE: f32 = 1600.0;
 const EXCHANGE_SUM: f32 = 0.26;
 const EXCHANGE_BLOCK: f32 = 280.0;
@@ -23,7 +23,7 @@ const MEMORY: f32 = 0.00033;
 /// Memory is slower by these shares when SMs are idle, and when several tiles read the same weights.
 const STARVED: f32 = 0.23;
 const READ_AGAIN: f32 = 0.18;
-/// With fixed turns over uneven groups, blocks that share operands drift apart. This share of all
+/// With a static schedule over uneven groups, blocks that share operands drift apart. This share of all
 /// that they load then comes from memory again.
 const DRIFT: f32 = 0.1;
 /// Their pairs are this much slower than their loads suggest.
@@ -37,13 +37,13 @@ const LAUNCH: f32 = 1100.0;
 const CLUSTER: f32 = 220.0;
 const TAIL: f32 = 6.4;
 
-/// How the rows of a product fall into tiles.
+/// How the rows of a GEMM fall into tiles.
 struct Spread {
     /// Groups that have rows.
     groups: f32,
-    /// Units that the rows of a group make.
-    row_units: f32,
-    /// Rounds in which the clusters take a unit each.
+    /// Cluster tiles that the rows of a group make.
+    row_tiles: f32,
+    /// Rounds in which the clusters take a tile each.
     waves: f32,
     /// The share of the SMs at work in an average round.
     fill: f32,
@@ -51,13 +51,13 @@ struct Spread {
 
 impl Spread {
     fn of(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> Self {
-        let (unit_rows, unit_columns) = tiling.unit();
+        let (cluster_rows, cluster_columns) = tiling.cluster_tile();
         let rows = rows_per_group.max(1.0);
         // Routing gives groups about Poisson sizes; four points have that mean and variance.
         let deviation = if shape.grouping == Grouping::Ends { rows.sqrt() } else { 0.0 };
         let sizes = [-1.36, -0.4, 0.4, 1.36].map(|apart| (rows + apart * deviation).max(1.0));
-        let row_units =
-            sizes.map(|size| (size / unit_rows as f32).ceil()).iter().sum::<f32>() / 4.0;
+        let row_tiles =
+            sizes.map(|size| (size / cluster_rows as f32).ceil()).iter().sum::<f32>() / 4.0;
 
         // A cluster lies within one of the chip's uneven groups of SMs, so large ones strand some.
         let usable = match tiling.cluster() {
@@ -66,16 +66,16 @@ impl Spread {
             _ => sms * 4 / 5,
         };
         let groups = shape.groups as f32 * rows_per_group.min(1.0);
-        let units = groups * row_units * shape.n.div_ceil(unit_columns) as f32;
-        let waves = (units / (usable / tiling.cluster()).max(1) as f32).ceil().max(1.0);
-        let fill = (units * tiling.cluster() as f32 / waves / sms as f32).min(1.0);
-        Self { groups, row_units, waves, fill }
+        let tiles = groups * row_tiles * shape.n.div_ceil(cluster_columns) as f32;
+        let waves = (tiles / (usable / tiling.cluster()).max(1) as f32).ceil().max(1.0);
+        let fill = (tiles * tiling.cluster() as f32 / waves / sms as f32).min(1.0);
+        Self { groups, row_tiles, waves, fill }
     }
 }
 
 pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> f32 {
     let spread = Spread::of(shape, tiling, rows_per_group, sms);
-    let sums = tiling.accumulators_per_thread(shape) as f32;
+    let accumulators = tiling.accumulators_per_thread(shape) as f32;
     let store = if tiling.swapped { STORE_SWAPPED } else { STORE }
         + SECOND_PASS * (tiling.store_passes - 1) as f32;
     let exchange = EXCHANGE
@@ -84,7 +84,7 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let tile = shape.k_blocks().div_ceil(tiling.split) as f32
         * shape.main_loop.k_block_nanoseconds(shape, tiling, rows_per_group, spread.fill)
         + TILE
-        + sums * store
+        + accumulators * store
         + if tiling.split > 1 { exchange } else { 0.0 };
     let drifts =
         shape.grouping == Grouping::Ends && (shape.role == Role::Whole || tiling.split > 1);
@@ -96,11 +96,11 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let activations = rows_per_group.max(1.0) * (row_bytes + (shape.n * shape.out.size()) as f32);
     let slowdown = 1.0
         + STARVED * (1.0 - spread.fill * spread.waves).max(0.0)
-        + READ_AGAIN * (spread.row_units - 1.0).min(1.0);
+        + READ_AGAIN * (spread.row_tiles - 1.0).min(1.0);
     let memory = spread.groups * (weights + activations) * MEMORY * slowdown;
 
     // The 8-norm: the larger of the two, and a little more where they are close. It uses only
-    // exactly rounded operations, so every machine draws up the same menu.
+    // exactly rounded operations, so every machine picks the same candidates.
     let ratio = compute.min(memory) / compute.max(memory);
     let fourth = (ratio * ratio) * (ratio * ratio);
     let both = compute.max(memory) * (1.0 + fourth * fourth).sqrt().sqrt().sqrt();
@@ -108,11 +108,11 @@ pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, s
     let loaded = spread.waves * spread.fill * round;
     let ends_raggedly = shape.grouping != Grouping::Dense && spread.waves > 1.0;
     let last_round = if ends_raggedly { tiling.split as f32 * round } else { 0.0 };
-    let sharing = if drifts { (spread.row_units - 1.0).min(1.0) } else { 0.0 };
+    let sharing = if drifts { (spread.row_tiles - 1.0).min(1.0) } else { 0.0 };
     both + UNHIDDEN * compute
         + (DRIFT * sharing * loaded + LAST_ROUND * last_round) * MEMORY
         + LAUNCH
-        + TAIL * sums
+        + TAIL * accumulators
         + if tiling.cluster() > 1 { CLUSTER } else { 0.0 }
 }
 

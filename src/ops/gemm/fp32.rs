@@ -12,7 +12,7 @@ use crate::{
 
 /// As in gemm_fp32.cu.
 const THREADS: usize = 256;
-/// Up to this many rows, tiles are too few to fill the device unless their depth is split.
+/// Up to this many rows, tiles are too few to fill the device unless their K is split.
 const FEW_ROWS: usize = 64;
 
 pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {

@@ -36,10 +36,10 @@ pub enum Groups<'a> {
 
 /// `out = a × bᵀ`, with `a` as `[M, K]`, `b` as `[N, K]` and `out` as `[M, N]`.
 ///
-/// `a` and `b` are both bf16, fp16 or FP8, or `b` is [MXFP4](crate::mxfp4). Sums are
+/// `a` and `b` are both bf16, fp16 or FP8, or `b` is [MXFP4](crate::mxfp4). Accumulators are
 /// kept in fp32. K is a multiple of 8, and rows are contiguous and start at multiples of 16 bytes.
 /// `out` is bf16, fp16, fp32, or FP8 with [scales](Operand). Rows of `out` that belong to no group
-/// are not touched. A dense product of 16-bit `a` may also have fp32 `b` and `out`; it does not use
+/// are not touched. A dense GEMM of 16-bit `a` may also have fp32 `b` and `out`; it does not use
 /// the tensor cores.
 ///
 /// ```no_run
@@ -69,12 +69,12 @@ pub struct Gemm<'a> {
     /// Overrides the planner, to check and time each tiling.
     tiling: Option<Tiling>,
     role: Role,
-    /// One int32 that is zero, for a layer's product.
-    drawn: Option<TensorView<'a>>,
+    /// One int32 that is zero, for a layer's GEMM.
+    tile_counter: Option<TensorView<'a>>,
 }
 
 impl<'a> Gemm<'a> {
-    /// A dense product.
+    /// A dense GEMM.
     pub fn new(
         a: impl Into<Operand<'a>>,
         b: impl Into<Operand<'a>>,
@@ -92,11 +92,11 @@ impl<'a> Gemm<'a> {
             names: ["a", "b", "up", "out"],
             tiling: None,
             role: Role::Whole,
-            drawn: None,
+            tile_counter: None,
         }
     }
 
-    /// Makes it a grouped product, with `b` as `[groups, N, K]`.
+    /// Makes it a grouped GEMM, with `b` as `[groups, N, K]`.
     pub fn grouped(self, groups: Groups<'a>) -> Self {
         Self { groups: Some(groups), ..self }
     }
@@ -123,12 +123,12 @@ impl<'a> Gemm<'a> {
         Self { biases: [Some(bias.into()), self.biases[1]], ..self }
     }
 
-    /// The same for `a × upᵀ`. A gated product has both biases, of one type and stride, or neither.
+    /// The same for `a × upᵀ`. A gated GEMM has both biases, of one type and stride, or neither.
     pub fn up_bias(self, bias: impl Into<TensorView<'a>>) -> Self {
         Self { biases: [self.biases[0], Some(bias.into())], ..self }
     }
 
-    /// Puts the product on `stream`, compiling its kernel if this is the first use.
+    /// Puts the GEMM on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
         Work::run(stream, |work| recent::plan(self, work))
     }
@@ -141,9 +141,9 @@ impl<'a> Gemm<'a> {
         Self { tiling, ..self }
     }
 
-    /// Makes it one of a layer's products, whose groups get `rows` on average.
-    pub(crate) fn in_layer(self, role: Role, rows: f32, drawn: TensorView<'a>) -> Self {
-        Self { role, expected_rows: Some(rows), drawn: Some(drawn), ..self }
+    /// Makes it one of a layer's GEMMs, whose groups get `rows` on average.
+    pub(crate) fn in_layer(self, role: Role, rows: f32, tile_counter: TensorView<'a>) -> Self {
+        Self { role, expected_rows: Some(rows), tile_counter: Some(tile_counter), ..self }
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Checks a product's arguments and reduces them to what planning needs.
+//! Checks a GEMM's arguments and reduces them to what planning needs.
 
 use super::{
     Gemm, Groups,
@@ -26,7 +26,7 @@ pub(super) struct Problem<'a> {
     pub groups: Option<Checked<'a>>,
     pub biases: [Option<TensorView<'a>>; 2],
     pub epilogue: Epilogue,
-    pub drawn: Option<TensorView<'a>>,
+    pub tile_counter: Option<TensorView<'a>>,
 }
 
 impl Problem<'_> {
@@ -160,7 +160,20 @@ impl<'a> Gemm<'a> {
             return Err(Error::argument(b_name, rule));
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
-        let (shape, biases, groups, drawn) = (shape.settled(), self.biases, group_info, self.drawn);
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, drawn })
+        let (shape, biases, groups, tile_counter) =
+            (shape.settled(), self.biases, group_info, self.tile_counter);
+        Ok(Problem {
+            shape,
+            m,
+            rows_per_group,
+            a,
+            b,
+            up,
+            out,
+            groups,
+            biases,
+            epilogue,
+            tile_counter,
+        })
     }
 }

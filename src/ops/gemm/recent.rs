@@ -1,4 +1,4 @@
-//! Remembers the launches of a thread's recent products. An eager model repeats the same few calls
+//! Remembers the launches of a thread's recent GEMMs. An eager model repeats the same few calls
 //! on the same memory, and checking and planning one takes a fifth of its host time.
 
 use std::cell::RefCell;
@@ -25,13 +25,13 @@ struct Key {
     /// Of `b` and `up`.
     formats: [Option<Packed>; 2],
     expected_rows: Option<u32>,
-    /// A bit for each tensor that a product can have, and then those that this one has.
+    /// A bit for each tensor that a GEMM can have, and then those that this one has.
     present: u32,
     tensors: Vec<Identity>,
 }
 
 impl Key {
-    /// `None` for a product that is not worth remembering.
+    /// `None` for a GEMM that is not worth remembering.
     fn of(gemm: &Gemm<'_>, work: &Work) -> Option<Self> {
         // Only messages use the names, and only layers set a role and a counter.
         let Gemm {
@@ -46,7 +46,7 @@ impl Key {
             names: _,
             tiling: None,
             role: _,
-            drawn: None,
+            tile_counter: None,
         } = gemm
         else {
             return None;

@@ -1,4 +1,4 @@
-//! Turns a checked product and its tiling into a launch.
+//! Turns a checked GEMM and its tiling into a launch.
 
 use std::borrow::Cow;
 
@@ -36,18 +36,20 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         "are MXFP4 for FP8 activations, which gave wrong results in a trial on this device; use bf16 ones"
     );
     if work.is_listing() && !shape.is_part() {
-        work.could_choose(plan::menu(shape, *rows_per_group).iter().map(|choice| &choice.variant));
+        work.could_choose(
+            plan::candidates(shape, *rows_per_group).iter().map(|choice| &choice.variant),
+        );
     }
 
     // Group sizes are on the device, so the grid is sized for the most tiles that they could make.
-    let (unit_rows, unit_columns) = tiling.unit();
-    let row_units = match shape.grouping {
-        Grouping::Dense | Grouping::RowIds => m.div_ceil(unit_rows),
-        Grouping::Ends => (m / unit_rows + shape.groups).min(*m),
-        Grouping::Masked => m.div_ceil(unit_rows) * shape.groups,
+    let (cluster_rows, cluster_columns) = tiling.cluster_tile();
+    let row_tiles = match shape.grouping {
+        Grouping::Dense | Grouping::RowIds => m.div_ceil(cluster_rows),
+        Grouping::Ends => (m / cluster_rows + shape.groups).min(*m),
+        Grouping::Masked => m.div_ceil(cluster_rows) * shape.groups,
     };
-    let units = row_units.saturating_mul(shape.n.div_ceil(unit_columns));
-    require!(units <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
+    let tiles = row_tiles.saturating_mul(shape.n.div_ceil(cluster_columns));
+    require!(tiles <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
     let [alpha, limit] = epilogue.constants();
     let common = arguments![
         out: out.values.view,
@@ -67,7 +69,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     ];
     let block = shape.main_loop.block(problem, &tiling)?;
     let cluster = tiling.cluster();
-    let clusters = units.min(work.sms * block.per_sm / cluster).max(1);
+    let clusters = tiles.min(work.sms * block.per_sm / cluster).max(1);
     let grid = Grid { cluster, ..Grid::new(clusters * cluster, block.threads) };
     work.launch(variant, grid, block.arguments.into_iter().chain(common));
     Ok(())

@@ -1,4 +1,4 @@
-//! What is fixed about a product, and so decides its kernels.
+//! What is fixed about a GEMM, and so decides its kernels.
 
 use std::fmt;
 
@@ -30,17 +30,17 @@ impl Grouping {
     }
 }
 
-/// What a product is of its kernel, and of its layer.
+/// What a GEMM is of its kernel, and of its layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Whole,
-    /// A kernel of a layer, which gives it a counter to draw its tiles from.
+    /// A kernel of a layer, which gives it a counter for a dynamic tile schedule.
     Stage,
-    /// The same within the fused layer's kernel, whose two products must have the same block.
+    /// The same within the fused layer's kernel, whose two GEMMs must have the same block.
     Part,
 }
 
-/// All that is fixed about a product. The number of rows is not.
+/// All that is fixed about a GEMM. The number of rows is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub target: Target,
@@ -66,7 +66,7 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    /// A dense product with a 16-bit result, block-scaled if it is FP8.
+    /// A dense GEMM with a 16-bit result, block-scaled if it is FP8.
     pub fn plain(target: Target, main_loop: Loop, dtype: DType, n: usize, k: usize) -> Self {
         let scaling = if dtype.is_fp8() { Scaling::Block } else { Scaling::None };
         Self {

@@ -136,12 +136,12 @@ fn each_target_takes_only_its_own_fp8() {
 
 #[test]
 fn an_empty_result_launches_nothing_and_an_empty_sum_is_zero() {
-    let product = |m, n, k| {
+    let gemm = |m, n, k| {
         Gemm::new(imaginary(Bf16, &[m, k]), imaginary(Bf16, &[n, k]), imaginary(Bf16, &[m, n]))
     };
-    assert!(plan_on(product(0, 8, 8), 132).unwrap().is_empty());
-    assert!(plan_on(product(8, 0, 8), 132).unwrap().is_empty());
-    assert!(matches!(plan_on(product(8, 8, 0), 132).unwrap()[..], [Step::Zero(_)]));
+    assert!(plan_on(gemm(0, 8, 8), 132).unwrap().is_empty());
+    assert!(plan_on(gemm(8, 0, 8), 132).unwrap().is_empty());
+    assert!(matches!(plan_on(gemm(8, 8, 0), 132).unwrap()[..], [Step::Zero(_)]));
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn the_shape_of_scales_decides_what_they_cover() {
 }
 
 #[test]
-fn a_remembered_product_is_planned_as_a_new_one() {
+fn a_remembered_gemm_is_planned_as_a_new_one() {
     let fp8 = |shape: &[usize], scales: &[usize]| {
         Operand::scaled(imaginary(E4m3fn, shape), imaginary(Fp32, scales))
     };
@@ -174,7 +174,7 @@ fn a_remembered_product_is_planned_as_a_new_one() {
         (Gemm::new(a, b, out), |groups| Gemm::new(a, experts, out).grouped(groups));
     let limited = |limit| plain.gated(up, Activation::LimitedSilu { limit });
     // Each differs from another in one thing.
-    let products = [
+    let gemms = [
         plain,
         Gemm::new(a, up, out),
         Gemm::new(a, Operand { scales: up.scales, ..b }, out),
@@ -197,7 +197,7 @@ fn a_remembered_product_is_planned_as_a_new_one() {
     let rng = &mut fastrand::Rng::with_seed(0);
     // More than are remembered.
     for _ in 0..6000 {
-        let gemm = products[rng.usize(..products.len())].expected_rows(1 << rng.u32(..8));
+        let gemm = gemms[rng.usize(..gemms.len())].expected_rows(1 << rng.u32(..8));
         let (sms, is_batch_invariant) = (8 << rng.u32(..5), rng.bool());
         let main_loop = [WGMMA, WARP][rng.usize(..2)];
         let [new, remembered] = [Gemm::plan, super::recent::plan].map(|plan| {
@@ -258,13 +258,13 @@ fn any_shape() -> impl Strategy<Value = Shape> {
 proptest! {
     #![proptest_config(crate::testing::seeded())]
     #[test]
-    fn any_call_chooses_from_the_menu_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
+    fn any_call_chooses_among_the_candidates_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
         let chosen = plan::choose(&shape, rows, sms);
         prop_assert!(Tiling::all(&shape).contains(&chosen.tiling));
         prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());
-        let menu = plan::menu(&shape, rows + more);
-        prop_assert!(menu.len() <= 16 && menu.iter().any(|choice| choice.variant == chosen.variant));
+        let candidates = plan::candidates(&shape, rows + more);
+        prop_assert!(candidates.len() <= 16 && candidates.iter().any(|choice| choice.variant == chosen.variant));
     }
 
     #[test]
@@ -272,7 +272,7 @@ proptest! {
         let k = 8 * eights;
         let gemm = Gemm::new(imaginary(Bf16, &[m, k]), imaginary(Bf16, &[n, k]), imaginary(Bf16, &[m, n]));
         let steps = plan_on(gemm, sms).unwrap();
-        let [Step::Launch(launch)] = &steps[..] else { panic!("a product is one launch") };
+        let [Step::Launch(launch)] = &steps[..] else { panic!("a GEMM is one launch") };
         let grid = launch.grid;
         prop_assert!(grid.blocks > 0 && grid.blocks % grid.cluster == 0 && grid.blocks <= sms.max(grid.cluster));
     }

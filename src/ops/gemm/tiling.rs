@@ -1,4 +1,4 @@
-//! How a product is cut up among blocks.
+//! How a GEMM is cut up among blocks.
 
 use std::fmt;
 
@@ -53,7 +53,7 @@ impl Tiling {
     }
 
     /// Rows and columns that one cluster computes.
-    pub fn unit(&self) -> (usize, usize) {
+    pub fn cluster_tile(&self) -> (usize, usize) {
         match self.pair {
             Pair::None => (self.rows, self.columns),
             Pair::ShareA => (self.rows, 2 * self.columns),

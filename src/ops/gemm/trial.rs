@@ -32,7 +32,7 @@ fn scaled_variants(target: Target) -> Vec<Variant> {
     TYPES.map(gemm).into_iter().chain([Variant::new(&builtin::MXFP4_PACK, Vec::new())]).collect()
 }
 
-/// Makes tensors of small numbers, whose sums are exact in any order.
+/// Makes tensors of small numbers, whose accumulators are exact in any order.
 pub(super) struct Data {
     stream: Stream,
     state: u32,
@@ -80,10 +80,10 @@ impl Data {
         ))
     }
 
-    /// What a product leaves unwritten differs from one to the next.
-    pub fn agree(&mut self, products: [(Loop, Operand<'_>, Operand<'_>); 2]) -> Result<bool> {
+    /// What a GEMM leaves unwritten differs from one to the next.
+    pub fn agree(&mut self, gemms: [(Loop, Operand<'_>, Operand<'_>); 2]) -> Result<bool> {
         let mut results = Vec::new();
-        for ((main_loop, a, b), unwritten) in products.into_iter().zip([0.125, 0.375]) {
+        for ((main_loop, a, b), unwritten) in gemms.into_iter().zip([0.125, 0.375]) {
             let out = self.tensor(DType::Bf16, [SIZES[0], SIZES[1]], &[unwritten])?;
             self.stream.force(main_loop.name());
             Gemm::new(a, b, out).tiled(Some(TILING)).run(&self.stream)?;

@@ -1,9 +1,9 @@
-//! Dispatch, the two products and combine as one launch. Each is planned as it would be alone, and
+//! Dispatch, the two GEMMs and combine as one launch. Each is planned as it would be alone, and
 //! the four launches are then joined.
 
 use std::borrow::Cow;
 
-use super::{Mlp, Routing, workspace::Cutter};
+use super::{Mlp, Routing, workspace::Arena};
 use crate::{
     DType, Error, Result, TensorView,
     device::{Argument, Grid},
@@ -19,15 +19,15 @@ const PROGRESS_WORDS: usize = 2 * 4 * 32;
 
 /// What the kernel keeps in the workspace beside the stages' tensors.
 #[derive(Clone, Copy)]
-pub(super) struct Notes<'a> {
-    pub homes: TensorView<'a>,
+pub(super) struct FusedState<'a> {
+    pub origins: TensorView<'a>,
     progress: TensorView<'a>,
 }
 
-impl Notes<'_> {
-    pub fn cut(cutter: &mut Cutter, rows: usize) -> Result<Self> {
-        let homes = cutter.dense(DType::Int32, &[rows])?;
-        Ok(Self { homes, progress: cutter.dense(DType::Int32, &[PROGRESS_WORDS])? })
+impl FusedState<'_> {
+    pub fn allocate(arena: &mut Arena, rows: usize) -> Result<Self> {
+        let origins = arena.dense(DType::Int32, &[rows])?;
+        Ok(Self { origins, progress: arena.dense(DType::Int32, &[PROGRESS_WORDS])? })
     }
 }
 
@@ -54,34 +54,34 @@ pub(super) fn is_chosen(
         (None, _) => {
             // One rank has no transfer to hide, and its stages are as fast.
             let is_faster = planner.ranks() > 1;
-            let has_room = options.area_rows(planner.ranks()) >= options.home_rows();
+            let has_room = options.area_rows(planner.ranks()) >= options.origin_rows();
             Ok(obstacle.is_none() && is_faster && has_room)
         }
     }
 }
 
-/// Stands for the second product's result, whose rows go to other places. No memory lies there.
+/// Stands for the second GEMM's result, whose rows go to other places. No memory lies there.
 pub(super) fn nowhere<'a>(planner: &Planner, like: TensorView<'_>) -> Result<TensorView<'a>> {
     let shape = [planner.contiguous_rows(), planner.options.hidden];
     TensorView::new(like.device, 1 << 62, planner.options.dtype, &shape, None)
 }
 
 /// Replaces the last four launches of `work`.
-pub(super) fn join(work: &mut Work, planner: &Planner, notes: Notes<'_>) -> Result<()> {
+pub(super) fn join(work: &mut Work, planner: &Planner, fused_state: FusedState<'_>) -> Result<()> {
     let steps = work.steps.split_off(work.steps.len().saturating_sub(4));
     let parts = Vec::from_iter(steps.into_iter().filter_map(|step| match step {
         Step::Launch(launch) => Some(launch),
         _ => None,
     }));
-    require!(parts.len() == 4, "experts", "must make two products");
+    require!(parts.len() == 4, "experts", "must make two GEMMs");
     let (first, second) = (&parts[1], &parts[2]);
 
-    let room = planner.options.room_bytes(planner.ranks());
+    let room = planner.options.storage_bytes(planner.ranks());
     let (template, settings) = main_loop::choose(work).fused(work.target, [first, second], room);
     let variant = Variant::of_parts(template, settings, parts.iter().map(|part| &*part.variant));
 
     // Each part's arguments are in its declared order, and the whole declares them part by part.
-    let mut arguments = vec![notes.progress.into()];
+    let mut arguments = vec![fused_state.progress.into()];
     arguments.extend(parts.iter().flat_map(|part| &part.arguments));
     let grid = Grid::new(planner.fused_blocks(), first.grid.threads);
     let mut launch = Launch { variant: Cow::Owned(variant), grid, arguments };

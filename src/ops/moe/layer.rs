@@ -7,7 +7,7 @@ use super::{
     routing::Chosen,
     scatter,
     sort::{InLayer, Sort},
-    workspace::Cutter,
+    workspace::Arena,
 };
 use crate::{
     DType, Operand, Result, Stream, TensorView,
@@ -38,7 +38,7 @@ struct Intermediates<'a> {
     chosen: Chosen<'a>,
     rows: TensorView<'a>,
     ends: TensorView<'a>,
-    drawn: TensorView<'a>,
+    tile_counters: TensorView<'a>,
     /// The way through the experts, and their results.
     routed: (Path<'a>, TensorView<'a>),
     shared: Option<(Path<'a>, TensorView<'a>)>,
@@ -74,10 +74,10 @@ impl<'a> Layer<'a> {
     /// Bytes of workspace for up to `tokens` tokens of `top_k` slots, whatever their routing.
     pub fn workspace_bytes(&self, tokens: usize, top_k: usize) -> Result<usize> {
         check_slots("routing", tokens, top_k)?;
-        let mut cutter = Cutter::new(DeviceId::Imaginary, 0);
+        let mut arena = Arena::new(DeviceId::Imaginary, 0);
         // A map can give a gate more ids than the layer has experts.
-        self.cut(&mut cutter, [tokens, top_k, MAX_EXPERTS], DType::Bf16)?;
-        Ok(cutter.bytes())
+        self.allocate(&mut arena, [tokens, top_k, MAX_EXPERTS], DType::Bf16)?;
+        Ok(arena.bytes())
     }
 
     /// Puts the layer on `stream`, for `x` and `out` of `[tokens, hidden]`.
@@ -110,21 +110,21 @@ impl<'a> Layer<'a> {
         }
         let known_ids = routing.ids(self.share.1);
         let (top_k, used) = self.check_tensors(work, x, routing, out, known_ids)?;
-        let (tokens, mut cutter) = (x.values.extents()[1], Cutter::of(work, workspace, used)?);
+        let (tokens, mut arena) = (x.values.extents()[1], Arena::of(work, workspace, used)?);
         let results = [out, x].map(|it| it.values.dtype()).into_iter().find(|it| !it.is_fp8());
-        let between = self.cut(
-            &mut cutter,
+        let between = self.allocate(
+            &mut arena,
             [tokens, top_k, routing.logits(self.experts.first().values.extents()[0], self.share.1)],
             results.unwrap_or(DType::Bf16),
         )?;
-        cutter.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
+        arena.check_room(format_args!("{tokens} tokens of top_k {top_k}"))?;
         let slots = tokens * top_k;
         if slots == 0 {
             return Ok(());
         }
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
-        let Intermediates { ends, drawn, .. } = between;
-        let layer = InLayer { share: self.share, expert_map: routing.expert_map, drawn };
+        let Intermediates { ends, tile_counters, .. } = between;
+        let layer = InLayer { share: self.share, expert_map: routing.expert_map, tile_counters };
         let sort = Sort::new(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
 
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
@@ -135,7 +135,7 @@ impl<'a> Layer<'a> {
         let scatter = scatter::check(work, x, Some(between.rows), path.input)?;
         permute::launch(work, sort, scatter);
         let sorted =
-            Sorted { ends, rows: slots as f32 / known_ids.max(self.share.1) as f32, drawn };
+            Sorted { ends, rows: slots as f32 / known_ids.max(self.share.1) as f32, tile_counters };
         self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)?;
         let shared = between.shared.map(|(_, output)| output);
         combine::plan(work, output, between.rows, (weights, routing.scale), shared, out)
@@ -166,33 +166,33 @@ impl<'a> Layer<'a> {
     }
 
     /// A gate gives so many `logits` for each token. `results` is the 16-bit type of the experts' results.
-    fn cut(
+    fn allocate(
         &self,
-        cutter: &mut Cutter,
+        arena: &mut Arena,
         [tokens, top_k, logits]: [usize; 3],
         results: DType,
     ) -> Result<Intermediates<'a>> {
         let [experts, _, hidden] = self.experts.first().values.extents();
         let slots = tokens * top_k;
-        let ids = cutter.dense(DType::Int32, &[tokens, top_k])?;
-        let weights = cutter.dense(DType::Fp32, &[tokens, top_k])?;
-        let rows = cutter.dense(DType::Int32, &[tokens, top_k])?;
-        let ends = cutter.dense(DType::Int32, &[if tokens == 0 { 0 } else { experts }])?;
-        let drawn = cutter.dense(DType::Int32, &[if tokens == 0 { 0 } else { 2 }])?;
-        let shared_out = cutter.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
+        let ids = arena.dense(DType::Int32, &[tokens, top_k])?;
+        let weights = arena.dense(DType::Fp32, &[tokens, top_k])?;
+        let rows = arena.dense(DType::Int32, &[tokens, top_k])?;
+        let ends = arena.dense(DType::Int32, &[if tokens == 0 { 0 } else { experts }])?;
+        let tile_counters = arena.dense(DType::Int32, &[if tokens == 0 { 0 } else { 2 }])?;
+        let shared_out = arena.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, logits))?;
-        let shared = self.shared.map(|mlp| cutter.briefly(|cutter| mlp.cut_dense(cutter, tokens)));
+        let logits = arena.scoped(|arena| arena.matrix(DType::Fp32, tokens, logits))?;
+        let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
-        let activations = self.experts.cut(cutter, 1, slots)?;
-        let input = cutter.briefly(|cutter| self.experts.cut(cutter, 0, slots))?;
-        let routed = (Path { input, hidden: activations }, cutter.matrix(results, slots, hidden)?);
+        let activations = self.experts.allocate(arena, 1, slots)?;
+        let input = arena.scoped(|arena| self.experts.allocate(arena, 0, slots))?;
+        let routed = (Path { input, hidden: activations }, arena.matrix(results, slots, hidden)?);
         Ok(Intermediates {
             chosen: Chosen { logits, ids, weights },
             rows,
             ends,
-            drawn,
+            tile_counters,
             routed,
             shared,
         })

@@ -4,7 +4,7 @@ use super::{
     Mlp,
     mlp::{NAMES, Path},
     scatter,
-    workspace::Cutter,
+    workspace::Arena,
 };
 use crate::{
     Error, Groups, Operand, Result, Stream, TensorView,
@@ -49,9 +49,9 @@ impl<'a> Mlp<'a> {
         used.extend(x.input_scales(work, "x")?.given);
         used.push(work.check("counts", counts)?);
         require!(experts * rows <= MAX_EXTENT, "x", "may have 2^30 rows, not {experts} x {rows}");
-        let mut cutter = Cutter::of(work, workspace, used)?;
-        let flat = self.cut_dense(&mut cutter, experts * rows)?;
-        cutter.check_room(format_args!("{rows} rows for each expert"))?;
+        let mut arena = Arena::of(work, workspace, used)?;
+        let flat = self.allocate_dense(&mut arena, experts * rows)?;
+        arena.check_room(format_args!("{rows} rows for each expert"))?;
 
         let in_batches = |flat: Operand<'a>| Operand {
             values: flat.values.in_batches(experts),
@@ -68,9 +68,9 @@ impl<'a> Mlp<'a> {
             scatter::plan_quantize(work, all, flat.input)?;
             path.input = in_batches(flat.input);
         }
-        self.plan(work, NAMES, path, out.into(), |product, _| {
-            let product = product.grouped(Groups::Counts(counts));
-            expected_rows.map_or(product, |rows| product.expected_rows(rows))
+        self.plan(work, NAMES, path, out.into(), |gemm, _| {
+            let gemm = gemm.grouped(Groups::Counts(counts));
+            expected_rows.map_or(gemm, |rows| gemm.expected_rows(rows))
         })
     }
 }

@@ -1,6 +1,6 @@
-//! The two products of an expert, or of a dense MLP.
+//! The two GEMMs of an expert, or of a dense MLP.
 
-use super::{scatter, workspace::Cutter};
+use super::{scatter, workspace::Arena};
 use crate::{
     Activation, DType, Gemm, Groups, Operand, Result, Stream, Target, TensorView,
     error::require,
@@ -43,14 +43,14 @@ pub(super) struct Path<'a> {
     pub hidden: Operand<'a>,
 }
 
-/// What the routed experts' products are told of their rows.
+/// What the routed experts' GEMMs are told of their rows.
 #[derive(Clone, Copy)]
 pub(super) struct Sorted<'a> {
     pub ends: TensorView<'a>,
     /// Of an expert, on average.
     pub rows: f32,
-    /// int32 `[2]`: the counters of drawn.cuh.
-    pub drawn: TensorView<'a>,
+    /// int32 `[2]`: the counters of tile_counters.cuh.
+    pub tile_counters: TensorView<'a>,
 }
 
 impl<'a> Mlp<'a> {
@@ -116,8 +116,8 @@ impl<'a> Mlp<'a> {
         self.check(&Self::work_for(&[*self]), NAMES, &[experts][..usize::from(rank == 3)], hidden)?;
         let tokens = tokens.saturating_mul(experts);
         require!(tokens <= MAX_EXTENT, "tokens", "may be 2^30, not {tokens}");
-        let mut cutter = Cutter::new(DeviceId::Imaginary, 0);
-        self.cut_dense(&mut cutter, tokens).map(|_| cutter.bytes())
+        let mut arena = Arena::new(DeviceId::Imaginary, 0);
+        self.allocate_dense(&mut arena, tokens).map(|_| arena.bytes())
     }
 
     /// Puts a dense MLP on `stream`, for `x` and `out` of `[tokens, hidden]`. They are as for
@@ -135,9 +135,9 @@ impl<'a> Mlp<'a> {
                 (x.values.extents(), self.first().values.extents());
             self.check(work, NAMES, &[], hidden)?;
             let used = check_tokens(work, &[*self], x, out, hidden)?;
-            let mut cutter = Cutter::of(work, workspace, used)?;
-            let path = self.cut_dense(&mut cutter, tokens)?;
-            cutter.check_room(format_args!("{tokens} tokens"))?;
+            let mut arena = Arena::of(work, workspace, used)?;
+            let path = self.allocate_dense(&mut arena, tokens)?;
+            arena.check_room(format_args!("{tokens} tokens"))?;
             self.plan_dense(work, NAMES, x, path, out)
         })
     }
@@ -151,7 +151,7 @@ impl<'a> Mlp<'a> {
         if self.gate.is_some() { gate } else { up }
     }
 
-    /// The type that its products multiply.
+    /// The type that its GEMMs multiply.
     pub(super) fn dtype(&self) -> DType {
         self.first().values.dtype()
     }
@@ -215,25 +215,25 @@ impl<'a> Mlp<'a> {
     }
 
     /// `rows` of the input (0) or of the hidden activations (1).
-    pub(super) fn cut(
+    pub(super) fn allocate(
         &self,
-        cutter: &mut Cutter,
+        arena: &mut Arena,
         which: usize,
         rows: usize,
     ) -> Result<Operand<'a>> {
         let columns = self.first().values.extents()[2 - which];
         match self.static_scales {
             Some(scales) => {
-                Ok(Operand::scaled(cutter.matrix(self.dtype(), rows, columns)?, scales[which]))
+                Ok(Operand::scaled(arena.matrix(self.dtype(), rows, columns)?, scales[which]))
             }
-            None => cutter.operand(self.dtype(), rows, columns),
+            None => arena.operand(self.dtype(), rows, columns),
         }
     }
 
     /// The tokens need room only to be quantised.
-    pub(super) fn cut_dense(&self, cutter: &mut Cutter, tokens: usize) -> Result<Path<'a>> {
-        let input = self.cut(cutter, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
-        Ok(Path { input, hidden: self.cut(cutter, 1, tokens)? })
+    pub(super) fn allocate_dense(&self, arena: &mut Arena, tokens: usize) -> Result<Path<'a>> {
+        let input = self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
+        Ok(Path { input, hidden: self.allocate(arena, 1, tokens)? })
     }
 
     /// Where the rows of `x` are copied to. With static scales FP8 ones keep their own.
@@ -251,25 +251,25 @@ impl<'a> Mlp<'a> {
         out: Operand<'_>,
     ) -> Result<()> {
         if x.values.dtype() == self.dtype() {
-            return self.plan(work, names, Path { input: x, ..path }, out, |product, _| product);
+            return self.plan(work, names, Path { input: x, ..path }, out, |gemm, _| gemm);
         }
         scatter::plan_quantize(work, x.values, path.input)?;
-        self.plan(work, names, path, out, |product, _| product)
+        self.plan(work, names, path, out, |gemm, _| gemm)
     }
 
-    /// The two products of routed experts.
+    /// The two GEMMs of routed experts.
     pub(super) fn plan_routed(
         &self,
         work: &mut Work,
         names: Names,
         path: Path<'_>,
         out: TensorView<'_>,
-        Sorted { ends, rows, drawn }: Sorted<'_>,
+        Sorted { ends, rows, tile_counters }: Sorted<'_>,
         role: Role,
     ) -> Result<()> {
-        let drawn = [drawn.slice(0, 0..1)?, drawn.slice(0, 1..2)?];
+        let tile_counters = [tile_counters.slice(0, 0..1)?, tile_counters.slice(0, 1..2)?];
         self.plan(work, names, path, out.into(), |it, index| {
-            it.grouped(Groups::Ends(ends)).in_layer(role, rows, drawn[index])
+            it.grouped(Groups::Ends(ends)).in_layer(role, rows, tile_counters[index])
         })
     }
 

@@ -6,8 +6,8 @@
 //! | choosing experts | [`route`] |
 //! | a row for each (token, slot), ordered by expert | [`sort`] |
 //! | copying tokens to their rows, and quantising them | [`scatter`] |
-//! | first product, activation and requantisation | [`Gemm`](crate::Gemm), grouped by ends, and `gated` |
-//! | second product | [`Gemm`](crate::Gemm), grouped by ends |
+//! | first GEMM, activation and requantisation | [`Gemm`](crate::Gemm), grouped by ends, and `gated` |
+//! | second GEMM | [`Gemm`](crate::Gemm), grouped by ends |
 //! | weighted sum, plus the shared experts | [`combine`] |
 
 mod combine;

@@ -2,11 +2,11 @@
 
 use super::{
     Layer, Routing,
-    fused::{self, Notes},
+    fused::{self, FusedState},
     layer::{EXPERT_NAMES, SHARED_NAMES},
     mlp::{Path, Sorted},
     routing::Chosen,
-    workspace::Cutter,
+    workspace::Arena,
 };
 use crate::{
     DType, Operand, Result, Stream, TensorView,
@@ -14,7 +14,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{plan::anchors_for, shape::Role},
+        gemm::{plan::buckets_for, shape::Role},
         rules::MAX_EXPERTS,
     },
     view::DeviceId,
@@ -25,9 +25,9 @@ struct Intermediates<'a> {
     chosen: Chosen<'a>,
     handle: Handle<'a>,
     ends: TensorView<'a>,
-    drawn: TensorView<'a>,
+    tile_counters: TensorView<'a>,
     routed: Path<'a>,
-    notes: Notes<'a>,
+    fused_state: FusedState<'a>,
     shared: Option<(Path<'a>, TensorView<'a>)>,
 }
 
@@ -57,9 +57,9 @@ impl<'a> Layer<'a> {
 
     /// Bytes of workspace for any call over `exchange`.
     pub fn workspace_bytes_over(&self, exchange: &Exchange) -> Result<usize> {
-        let (mut cutter, planner) = (Cutter::new(DeviceId::Imaginary, 0), exchange.planner());
-        self.cut_over(&mut cutter, planner, planner.options.max_tokens, MAX_EXPERTS)
-            .map(|_| cutter.bytes())
+        let (mut arena, planner) = (Arena::new(DeviceId::Imaginary, 0), exchange.planner());
+        self.allocate_over(&mut arena, planner, planner.options.max_tokens, MAX_EXPERTS)
+            .map(|_| arena.bytes())
     }
 
     /// Loads every kernel that calls over `exchange` can need, and waits until all ranks have.
@@ -88,11 +88,11 @@ impl<'a> Layer<'a> {
     ) -> Result<()> {
         let options = planner.options;
         let (tokens, hidden) = (options.max_tokens, options.hidden);
-        let mut memory = Cutter::new(DeviceId::Imaginary, 1 << 60);
+        let mut memory = Arena::new(DeviceId::Imaginary, 1 << 60);
         let x = memory.matrix(options.dtype, tokens, hidden)?;
         let ids = memory.dense(DType::Int32, &[tokens, options.top_k])?;
         let given = Routing::given(ids, memory.dense(DType::Fp32, &[tokens, options.top_k])?, None);
-        let quantized = self.experts.cut(&mut memory, 0, tokens)?;
+        let quantized = self.experts.allocate(&mut memory, 0, tokens)?;
         let workspace = memory.dense(DType::Uint8, &[1 << 50])?;
         let takes_fp8 = self.mlps().iter().all(|mlp| mlp.dtype().is_fp8());
         // A call that masks ranks is staged, whatever the others are.
@@ -127,9 +127,9 @@ impl<'a> Layer<'a> {
             "must have the exchange's top_k of {}, not {top_k}",
             options.top_k
         );
-        let mut cutter = Cutter::of(work, workspace, used)?;
-        let between = self.cut_over(&mut cutter, planner, tokens, experts)?;
-        cutter.check_room(format_args!("this exchange"))?;
+        let mut arena = Arena::of(work, workspace, used)?;
+        let between = self.allocate_over(&mut arena, planner, tokens, experts)?;
+        arena.check_room(format_args!("this exchange"))?;
 
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
         let mut path: Path<'_> = between.routed;
@@ -137,10 +137,10 @@ impl<'a> Layer<'a> {
         let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
         (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
-        (dispatch.weights, dispatch.drawn) = (weights, Some(between.drawn));
+        (dispatch.weights, dispatch.tile_counters) = (weights, Some(between.tile_counters));
         let rows = (tokens.max(1) * planner.ranks() * top_k) as f32 / options.experts as f32;
-        let plan_products = |work: &mut Work, results, rows, role| {
-            let sorted = Sorted { ends: between.ends, rows, drawn: between.drawn };
+        let plan_gemms = |work: &mut Work, results, rows, role| {
+            let sorted = Sorted { ends: between.ends, rows, tile_counters: between.tile_counters };
             self.experts.plan_routed(work, EXPERT_NAMES, path, results, sorted, role)
         };
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
@@ -159,27 +159,27 @@ impl<'a> Layer<'a> {
 
         if !fused::is_chosen(planner, &self.experts, routing)? {
             dispatch.plan(work, planner)?;
-            plan_products(work, planner.area(false)?, rows, Role::Stage)?;
+            plan_gemms(work, planner.area(false)?, rows, Role::Stage)?;
             // Here it fills the time until the slowest rank's results are ready.
             plan_shared(work)?;
             return plan_combine(work, planner.area(false)?, false);
         }
         plan_shared(work)?;
-        dispatch.homes = Some(between.notes.homes);
-        let fewer = anchors_for(rows).filter(|_| work.is_listing());
+        dispatch.origins = Some(between.fused_state.origins);
+        let fewer = buckets_for(rows).filter(|_| work.is_listing());
         for rows in Vec::from_iter(fewer.chain([rows])) {
             dispatch.plan(work, planner)?;
-            plan_products(work, fused::nowhere(planner, workspace)?, rows, Role::Part)?;
+            plan_gemms(work, fused::nowhere(planner, workspace)?, rows, Role::Part)?;
             plan_combine(work, planner.whole_area()?, true)?;
-            fused::join(work, planner, between.notes)?;
+            fused::join(work, planner, between.fused_state)?;
         }
         Ok(())
     }
 
     /// A gate's logits cover `experts`.
-    fn cut_over(
+    fn allocate_over(
         &self,
-        cutter: &mut Cutter,
+        arena: &mut Arena,
         planner: &Planner,
         tokens: usize,
         experts: usize,
@@ -195,30 +195,30 @@ impl<'a> Layer<'a> {
         );
         let slots = [tokens, options.top_k];
         let (ids, weights) =
-            (cutter.dense(DType::Int32, &slots)?, cutter.dense(DType::Fp32, &slots)?);
-        let places = cutter.dense(DType::Int32, &slots)?;
-        let handle = Handle::new(places, cutter.dense(DType::Int64, &[count, planner.ranks()])?);
-        let ends = cutter.dense(DType::Int32, &[count])?;
-        let drawn = cutter.dense(DType::Int32, &[2])?;
+            (arena.dense(DType::Int32, &slots)?, arena.dense(DType::Fp32, &slots)?);
+        let places = arena.dense(DType::Int32, &slots)?;
+        let handle = Handle::new(places, arena.dense(DType::Int64, &[count, planner.ranks()])?);
+        let ends = arena.dense(DType::Int32, &[count])?;
+        let tile_counters = arena.dense(DType::Int32, &[2])?;
 
-        let notes = Notes::cut(cutter, rows)?;
-        let shared_out = cutter.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
+        let fused_state = FusedState::allocate(arena, rows)?;
+        let shared_out = arena.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let logits = cutter.briefly(|cutter| cutter.matrix(DType::Fp32, tokens, experts))?;
-        let shared = self.shared.map(|mlp| cutter.briefly(|cutter| mlp.cut_dense(cutter, tokens)));
+        let logits = arena.scoped(|arena| arena.matrix(DType::Fp32, tokens, experts))?;
+        let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let routed = Path {
-            input: self.experts.cut(cutter, 0, rows)?,
-            hidden: self.experts.cut(cutter, 1, rows)?,
+            input: self.experts.allocate(arena, 0, rows)?,
+            hidden: self.experts.allocate(arena, 1, rows)?,
         };
         Ok(Intermediates {
             chosen: Chosen { logits, ids, weights },
             handle,
             ends,
-            drawn,
+            tile_counters,
             routed,
-            notes,
+            fused_state,
             shared,
         })
     }

@@ -150,8 +150,8 @@ impl<'a> Routing<'a> {
             Source::Given { ids, weights, invalid_ids } => (ids, weights, invalid_ids),
             Source::Gate { .. } if ids.is_empty() => (ids, weights, None),
             Source::Gate { weight, bias, router } => {
-                let product = Gemm::new(x, weight, logits);
-                (bias.map_or(product, |bias| product.bias(bias)))
+                let gemm = Gemm::new(x, weight, logits);
+                (bias.map_or(gemm, |bias| gemm.bias(bias)))
                     .named(["x", "gate weight", "", "workspace"])
                     .plan(work)?;
                 router.plan(work, logits, ids, weights)?;

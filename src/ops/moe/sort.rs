@@ -43,7 +43,7 @@ pub(super) struct InLayer<'a> {
     /// Checked: the expert that serves each id.
     pub expert_map: Option<TensorView<'a>>,
     /// Counters to clear.
-    pub drawn: TensorView<'a>,
+    pub tile_counters: TensorView<'a>,
 }
 
 /// A sort whose tensors have been checked.
@@ -82,7 +82,7 @@ impl<'a> Sort<'a> {
         let arguments = arguments![
             ends: ends.view,
             invalid_ids,
-            drawn: layer.map(|it| it.drawn),
+            tile_counters: layer.map(|it| it.tile_counters),
             expert_map,
             known_ids: expert_map.map_or(0, |map| map.extents()[2]),
             first_expert: first,

@@ -1,4 +1,4 @@
-//! Cuts a caller's workspace into intermediate tensors.
+//! A bump allocator over a caller's workspace.
 
 use std::fmt;
 
@@ -12,9 +12,9 @@ use crate::{
 /// Whole cache lines.
 const ALIGNMENT: usize = 128;
 
-/// Hands out consecutive pieces. Sizing a workspace is cutting one that starts at address 0.
+/// Hands out consecutive pieces. Sizing a workspace is allocating in one that starts at address 0.
 #[derive(Debug)]
-pub(super) struct Cutter {
+pub(super) struct Arena {
     device: DeviceId,
     base: u64,
     used: usize,
@@ -22,7 +22,7 @@ pub(super) struct Cutter {
     room: usize,
 }
 
-impl Cutter {
+impl Arena {
     pub fn new(device: DeviceId, base: u64) -> Self {
         Self { device, base, used: 0, peak: 0, room: usize::MAX }
     }
@@ -40,7 +40,7 @@ impl Cutter {
         Ok(Self { room: workspace.span(), ..Self::new(workspace.device, workspace.address) })
     }
 
-    /// Whether all that has been cut for `call` lies inside the workspace.
+    /// Whether all that has been allocated for `call` lies inside the workspace.
     pub fn check_room(&self, call: fmt::Arguments<'_>) -> Result<()> {
         let Self { peak, room, .. } = self;
         require!(peak <= room, "workspace", "must have {peak} bytes for {call}, not {room}");
@@ -51,10 +51,10 @@ impl Cutter {
         self.peak
     }
 
-    /// Pieces cut by `cut` are reused by whatever is cut afterwards.
-    pub fn briefly<T>(&mut self, cut: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// What `allocate` takes is reused by whatever is allocated afterwards.
+    pub fn scoped<T>(&mut self, allocate: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let used = self.used;
-        let pieces = cut(self);
+        let pieces = allocate(self);
         self.used = used;
         pieces
     }

@@ -14,17 +14,17 @@ lengths = "View<int32>"
 messages = "View<uint8>"
 */
 #include "ep/send.cuh"
-#include "moe/drawn.cuh"
+#include "moe/tile_counters.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_stage({{arguments}}) {
   // clang-format on
   __shared__ int counted[EXPERTS + 1];
-  admit_next_kernel();
-  await_previous_kernel();
-  clear_drawn(drawn);
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
+  clear_tile_counters(tile_counters);
   const auto write = [&] {
-    write_messages(x, x_scales, static_cast<Cast>(cast), tokens, pieces, messages.data,
-                   message_bytes_of(pieces));
+    write_messages(x, x_scales, static_cast<Cast>(cast), tokens, vectors, messages.data,
+                   message_bytes_of(vectors));
   };
   place_share(
       {ids, ids_are_wide != 0, expert_map, known_ids}, tokens, counted, places, invalid_ids,

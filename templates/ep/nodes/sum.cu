@@ -9,21 +9,21 @@ about = "between nodes, a combine's last step: adds each token's sums, from node
 
 [arguments]
 tokens = "int32"
-seats = "View<const int32>"
+entries = "View<const int32>"
 inbox = "View<const uint8>"
-parcel_capacity = "int32"
+node_capacity = "int32"
 shared = "View<const DTYPE>"
 out = "View<uint8>"
 out_scale = "View<const fp32>"
 */
-#include "ep/nodes/parcel.cuh"
+#include "ep/nodes/buffer.cuh"
 #include "ep/rows.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) ep_sum({{arguments}}) {
   // clang-format on
-  constexpr int CHUNKS = ceil_div(PIECES, WARP_SIZE), BATCH = lesser(NODES, 8);
-  admit_next_kernel();
-  await_previous_kernel();
+  constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE), BATCH = ws::min(NODES, 8);
+  ws::pdl_launch_dependents();
+  ws::pdl_wait();
 #pragma unroll 1
   for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
     const int token = item / CHUNKS, column = (item % CHUNKS * WARP_SIZE + lane_index()) * WIDTH;
@@ -32,16 +32,16 @@ extern "C" __global__ void __launch_bounds__(256) ep_sum({{arguments}}) {
 #pragma unroll 1
     for (int first = 0; first < NODES; first += BATCH) {
       uint32 taken[BATCH];
-      Vector<Element, WIDTH> pieces[BATCH] = {};
+      Vector<Element, WIDTH> vectors[BATCH] = {};
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) taken[i] = first + i < NODES ? seats(first + i, token) : -1;
+      for (int i = 0; i < BATCH; ++i) taken[i] = first + i < NODES ? entries(first + i, token) : -1;
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (taken[i] < parcel_capacity)
-          pieces[i] = load<WIDTH>(reinterpret_cast<const Element*>(inbox.row(first + i)) +
-                                  int64{taken[i]} * HIDDEN + column);
+        if (taken[i] < node_capacity)
+          vectors[i] = load<WIDTH>(reinterpret_cast<const Element*>(inbox.row(first + i)) +
+                                   int64{taken[i]} * HIDDEN + column);
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) add(sums, pieces[i], 1.0f);
+      for (int i = 0; i < BATCH; ++i) add(sums, vectors[i], 1.0f);
     }
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     write_sums(sums, token, column, out, out_scale);

@@ -1,12 +1,12 @@
-// How a tile's sums are spread over the math threads once they have left tensor memory: a thread
-// has one row, and each of the two warpgroups has half of the columns.
+// How a tile's accumulators are spread over the consumer threads once they have left tensor memory:
+// a thread has one row, and each of the two warpgroups has half of the columns.
 #pragma once
 #include "gemm/sm_100a/widened.cuh"
 #include "gemm/tile.cuh"
 
-constexpr int MATH_GROUPS = 2;
-constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
-constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
+constexpr int CONSUMER_GROUPS = 2;
+constexpr int CONSUMER_THREADS = CONSUMER_GROUPS * WARPGROUP_SIZE;
+constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
 
 static_assert(TILE_M == tcgen05::ROWS && TILE_N % 32 == 0,
               "a tile is 128 rows by a multiple of 32");
@@ -21,9 +21,9 @@ static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has on
 // See epilogue.cuh and tma/store.cuh for the interface.
 struct Finished {
   static constexpr int ROWS = 1;
-  static constexpr int COLUMNS = TILE_N / MATH_GROUPS;
+  static constexpr int COLUMNS = TILE_N / CONSUMER_GROUPS;
   static constexpr int TEAMS = 1;
-  static constexpr int TEAM_THREADS = MATH_THREADS;
+  static constexpr int TEAM_THREADS = CONSUMER_THREADS;
   static constexpr int TEAM_ROWS = TILE_M;
   static constexpr bool HOLDS_MATRICES = false;
 
@@ -34,7 +34,7 @@ struct Finished {
   WS_INLINE int row(int) const { return thread_index() % WARPGROUP_SIZE; }
   WS_INLINE int column(int c) const { return warpgroup * COLUMNS + c; }
   static WS_INLINE constexpr int column_offset(int c) { return c; }
-  WS_INLINE bool speaks_for_rows() const { return warpgroup == 0; }
+  WS_INLINE bool is_row_leader() const { return warpgroup == 0; }
 
   WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
     scratch[thread_index()] = largest[0];
@@ -47,11 +47,11 @@ struct Finished {
   static WS_INLINE int team_rows(const Tile& tile, int) { return tile.rows; }
 };
 
-constexpr int ROW_MAXIMA = WRITES_SCALES ? MATH_THREADS : 4;
-// The tensor cores let go of a stage, and so do the math warps if they need its scales.
-constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? MATH_WARPS : 0);
+constexpr int ROW_MAXIMA = WRITES_SCALES ? CONSUMER_THREADS : 4;
+// The tensor cores let go of a stage, and so do the consumer warps if they need its scales.
+constexpr int STAGE_READERS = 1 + (LOADS_SCALES ? CONSUMER_WARPS : 0);
 
-// Two buffers in tensor memory: the tensor cores fill one while the math warps drain the other.
+// Two buffers in tensor memory: the tensor cores fill one while the consumer warps drain the other.
 // The widest would leave no room for scales, so FP8 times MXFP4 then has one.
 constexpr int BUFFERS = USES_SCALED_MMA && tcgen05::COLUMNS > 128 ? 1 : 2;
 
@@ -68,7 +68,7 @@ struct LoopState {
   WS_INLINE void init() {
     for (int buffer = 0; buffer < 2; ++buffer) {
       filled[buffer].init(2);
-      drained[buffer].init(MATH_WARPS);
+      drained[buffer].init(CONSUMER_WARPS);
     }
   }
 

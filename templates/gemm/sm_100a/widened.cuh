@@ -47,16 +47,17 @@ struct alignas(1024) Widened {
     sync_warp();
   }
 
-  // One thread starts sums = the stage's product. `room` is SCALE_COLUMNS of tensor memory.
-  WS_INLINE void multiply(const Stage& stage, uint32 sums, uint32 room) const {
+  // One thread starts the k-block's instructions, which overwrite the accumulators. `room` is
+  // SCALE_COLUMNS of tensor memory.
+  WS_INLINE void multiply(const Stage& stage, uint32 acc, uint32 room) const {
     tcgen05::copy_scales(room, ones);
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
       tcgen05::copy_scales(room + 4 + 4 * panel, scales[panel]);
 #pragma unroll
     for (int block = 0; block < 4; ++block)
-      tcgen05::multiply_scaled(sums, tcgen05::operand(&stage.a[0][block * tcgen05::DEPTH_BYTES]),
-                               tcgen05::operand(&codes[0][block * tcgen05::DEPTH_BYTES]), room,
+      tcgen05::multiply_scaled(acc, tcgen05::operand(&stage.a[0][block * tcgen05::MMA_K_BYTES]),
+                               tcgen05::operand(&codes[0][block * tcgen05::MMA_K_BYTES]), room,
                                room + 4, block, block > 0);
   }
 };

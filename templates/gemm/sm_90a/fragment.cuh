@@ -1,44 +1,45 @@
-// How a tile's sums are spread over the registers of the math warpgroups.
+// How a tile's accumulators are spread over the registers of the consumer warpgroups.
 //
-// The matrix instruction takes a tall operand, 64 rows at a time, and a wide one. Normally tokens
-// are tall and weights wide. With few tokens the two are swapped, as the width can be as low as 8.
+// The matrix instruction has M = 64, and an N from 8 to 256. Normally tokens lie along M and
+// weights along N. With few tokens the operands are swapped, so that the tokens get the small N.
 #pragma once
 #include "gemm/tile.cuh"
 #include "include/tma.cuh"
 #include "include/wgmma.cuh"
 
-constexpr int TALL = SWAPPED ? TILE_N : TILE_M;
-constexpr int MATH_GROUPS = TALL > wgmma::ROWS ? 2 : 1;
-constexpr int MATH_THREADS = MATH_GROUPS * WARPGROUP_SIZE;
-constexpr int MATH_WARPS = MATH_THREADS / WARP_SIZE;
-// Rows of the tall operand that one warpgroup takes from each matrix.
-constexpr int GROUP_TALL = TALL / MATH_GROUPS;
+constexpr int M_SIDE = SWAPPED ? TILE_N : TILE_M;
+constexpr int CONSUMER_GROUPS = M_SIDE > wgmma::ROWS ? 2 : 1;
+constexpr int CONSUMER_THREADS = CONSUMER_GROUPS * WARPGROUP_SIZE;
+constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
+// Rows of the M-side operand that one warpgroup takes from each matrix.
+constexpr int GROUP_M = M_SIDE / CONSUMER_GROUPS;
 
 // Operands that come from registers can be mixed: each warp then has eight rows of gate and of up.
-constexpr bool SHARES_SLAB = IS_PACKED && GATED && TALL == wgmma::ROWS / 2;
+constexpr bool SHARES_MMA_TILE = IS_PACKED && GATED && M_SIDE == wgmma::ROWS / 2;
 
-static_assert(GROUP_TALL % wgmma::ROWS == 0 || SHARES_SLAB,
-              "the tall side of a tile is 64, 128 or 256");
+static_assert(GROUP_M % wgmma::ROWS == 0 || SHARES_MMA_TILE,
+              "the M side of a tile is 64, 128 or 256");
 
 // A thread's part of a tile of TOKENS rows. See epilogue.cuh for the interface.
 template <int TOKENS>
 struct Fragment {
-  // A slab is 64 rows of the tall operand. Gate and up follow each other on the weights' side.
-  static constexpr int SLABS = GROUP_TALL * (SWAPPED ? MATRICES : 1) / wgmma::ROWS;
-  static constexpr int WIDE = SWAPPED ? TOKENS : TILE_N * MATRICES;
-  static constexpr int SIZE = SLABS * WIDE / 2;
-  static constexpr int ROWS = SWAPPED ? TOKENS / 4 : 2 * SLABS;
+  // An MMA tile is 64 rows of the M-side operand. Gate and up follow each other on the weights'
+  // side.
+  static constexpr int MMA_TILES = GROUP_M * (SWAPPED ? MATRICES : 1) / wgmma::ROWS;
+  static constexpr int N_SIDE = SWAPPED ? TOKENS : TILE_N * MATRICES;
+  static constexpr int SIZE = MMA_TILES * N_SIDE / 2;
+  static constexpr int ROWS = SWAPPED ? TOKENS / 4 : 2 * MMA_TILES;
   static constexpr int COLUMNS = SIZE / ROWS / MATRICES;
 
   // A team is the threads that together hold whole rows of the tile.
-  static constexpr int TEAMS = SWAPPED ? 1 : MATH_GROUPS;
-  static constexpr int TEAM_THREADS = MATH_THREADS / TEAMS;
+  static constexpr int TEAMS = SWAPPED ? 1 : CONSUMER_GROUPS;
+  static constexpr int TEAM_THREADS = CONSUMER_THREADS / TEAMS;
   static constexpr int TEAM_ROWS = TOKENS / TEAMS;
-  // Whether a warp holds its sums as the 8x8 matrices that store_matrices takes.
+  // Whether a warp holds its accumulators as the 8x8 matrices that store_matrices takes.
   static constexpr bool HOLDS_MATRICES = !SWAPPED;
 
   int warpgroup;
-  // Slab after slab, each in the order of wgmma::Accumulators.
+  // MMA tile after MMA tile, each in the order of wgmma::Accumulators.
   float values[SIZE];
 
   struct Place {
@@ -46,21 +47,21 @@ struct Fragment {
   };
 
   static WS_INLINE constexpr int index_of(int matrix, int r, int c) {
-    const int tall = SWAPPED ? matrix * COLUMNS + c : r;
-    const int wide = SWAPPED ? r : matrix * COLUMNS + c;
-    return tall / 2 * (WIDE / 2) + wide / 2 * 4 + tall % 2 * 2 + wide % 2;
+    const int m_side = SWAPPED ? matrix * COLUMNS + c : r;
+    const int n_side = SWAPPED ? r : matrix * COLUMNS + c;
+    return m_side / 2 * (N_SIDE / 2) + n_side / 2 * 4 + m_side % 2 * 2 + n_side % 2;
   }
 
   static WS_INLINE constexpr Place place_of(int index) {
-    const int tall = index / (WIDE / 2) * 2 + index / 2 % 2;
-    const int wide = index % (WIDE / 2) / 4 * 2 + index % 2;
-    const int channel = SWAPPED ? tall : wide;
-    return {channel / COLUMNS, SWAPPED ? wide : tall, channel % COLUMNS};
+    const int m_side = index / (N_SIDE / 2) * 2 + index / 2 % 2;
+    const int n_side = index % (N_SIDE / 2) / 4 * 2 + index % 2;
+    const int channel = SWAPPED ? m_side : n_side;
+    return {channel / COLUMNS, SWAPPED ? n_side : m_side, channel % COLUMNS};
   }
 
   WS_INLINE float& at(int matrix, int r, int c) { return values[index_of(matrix, r, c)]; }
-  WS_INLINE int row(int r) const { return SWAPPED ? along_wide(r) : along_tall(r); }
-  WS_INLINE int column(int c) const { return SWAPPED ? along_tall(c) : along_wide(c); }
+  WS_INLINE int row(int r) const { return SWAPPED ? along_n(r) : along_m(r); }
+  WS_INLINE int column(int c) const { return SWAPPED ? along_m(c) : along_n(c); }
 
   // row(r) - row(0), which is the same in every thread.
   static WS_INLINE constexpr int row_offset(int r) {
@@ -71,23 +72,25 @@ struct Fragment {
     return SWAPPED ? c / 2 * wgmma::ROWS + c % 2 * 8 : c / 2 * 8 + c % 2;
   }
 
-  WS_INLINE bool speaks_for_rows() const {
+  WS_INLINE bool is_row_leader() const {
     return SWAPPED ? thread_index() < 4 : lane_index() % 4 == 0;
   }
 
-  // `scratch` holds TOKENS floats for each warp. The team must meet again before it is reused.
+  // `scratch` holds TOKENS floats for each warp. The team must synchronise again before it is
+  // reused.
   WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
     if constexpr (SWAPPED) {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
         const float of_warp = max_across_lanes<4>(largest[r]);
-        if (lane_index() < 4) scratch[row(r) * MATH_WARPS + thread_index() / WARP_SIZE] = of_warp;
+        if (lane_index() < 4)
+          scratch[row(r) * CONSUMER_WARPS + thread_index() / WARP_SIZE] = of_warp;
       }
       sync_team();
 #pragma unroll
       for (int r = 0; r < ROWS; ++r)
-        largest[r] =
-            max_across_lanes<4>(scratch[row(r) * MATH_WARPS + lane_index() / 4 % MATH_WARPS]);
+        largest[r] = max_across_lanes<4>(
+            scratch[row(r) * CONSUMER_WARPS + lane_index() / 4 % CONSUMER_WARPS]);
     } else {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) largest[r] = max_across_lanes<1, 4>(largest[r]);
@@ -99,23 +102,23 @@ struct Fragment {
 
   // How many of the team's rows are real; zero or less for none.
   static WS_INLINE int team_rows(const Tile& tile, int warpgroup) {
-    return lesser(tile.rows - (SWAPPED ? 0 : warpgroup * TEAM_ROWS), TEAM_ROWS);
+    return ws::min(tile.rows - (SWAPPED ? 0 : warpgroup * TEAM_ROWS), TEAM_ROWS);
   }
 
  private:
-  WS_INLINE int along_tall(int i) const {
+  WS_INLINE int along_m(int i) const {
     const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
-    if constexpr (SHARES_SLAB) return warp * 8 + lane_index() / 4;
-    return warpgroup * GROUP_TALL + i / 2 * wgmma::ROWS + warp * 16 + i % 2 * 8 + lane_index() / 4;
+    if constexpr (SHARES_MMA_TILE) return warp * 8 + lane_index() / 4;
+    return warpgroup * GROUP_M + i / 2 * wgmma::ROWS + warp * 16 + i % 2 * 8 + lane_index() / 4;
   }
 
-  static WS_INLINE int along_wide(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
+  static WS_INLINE int along_n(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
 };
 
 using Accumulator = Fragment<TILE_M>;
 
-static_assert(Accumulator::WIDE % wgmma::COLUMNS == 0, "MMA_N must divide the tile's wide side");
-static_assert(Accumulator::SIZE <= 192, "the tile's sums do not fit in registers");
+static_assert(Accumulator::N_SIDE % wgmma::COLUMNS == 0, "MMA_N must divide the tile's N side");
+static_assert(Accumulator::SIZE <= 192, "the tile's accumulators do not fit in registers");
 
 // In a split, this many blocks each finish a share of the tile's rows, eight at the least.
 WS_CONSTEXPR int count_finishers() {
@@ -128,11 +131,11 @@ constexpr int FINISHERS = count_finishers();
 // What the epilogue and the store see.
 using Finished = Fragment<TILE_M / FINISHERS>;
 
-constexpr int ROW_MAXIMA = SWAPPED && WRITES_SCALES ? MATH_WARPS * TILE_M / FINISHERS : 4;
-constexpr int STAGE_READERS = MATH_WARPS;
+constexpr int ROW_MAXIMA = SWAPPED && WRITES_SCALES ? CONSUMER_WARPS * TILE_M / FINISHERS : 4;
+constexpr int STAGE_READERS = CONSUMER_WARPS;
 
 struct LoopState {
-  // Counts the sums that arrive from a split.
+  // Counts the accumulators that arrive from a split.
   Barrier received;
 
   WS_INLINE void init() {

@@ -1,14 +1,14 @@
-// The math warpgroups' side of the ring: multiplies stages as they arrive.
+// The consumer warpgroups' side of the pipeline: multiplies stages as they arrive.
 #pragma once
 #include "gemm/sm_90a/packed.cuh"
 #include "gemm/tma/pipeline.cuh"
 
 // Waits for the next tile's first stage. False when there is none.
-WS_INLINE bool receive_tile(Shared& shared, const Ring& ring, Tile& tile) {
-  shared.full[ring.stage].wait(ring.parity);
-  tile = shared.notes[ring.stage].tile;
+WS_INLINE bool receive_tile(Shared& shared, const PipelineState& pipeline, Tile& tile) {
+  shared.full[pipeline.stage].wait(pipeline.phase);
+  tile = shared.metadata[pipeline.stage].tile;
   // The shuffle shows the assembler that a warp branches as one on this value.
-  tile.rows = from_lane(tile.rows, 0);
+  tile.rows = ws::shuffle(tile.rows, 0);
   return tile.rows >= 0;
 }
 
@@ -21,58 +21,60 @@ WS_INLINE void release_stage(Shared& shared, uint32 stage) {
   }
 }
 
-// A warpgroup's sums come in parts of one instruction's size: each slab, piece by piece.
-constexpr int PIECES = Accumulator::WIDE / wgmma::COLUMNS;
-constexpr int PARTS = Accumulator::SLABS * PIECES;
+// A warpgroup's accumulators come in parts of one instruction's size: each MMA tile, in steps along
+// N.
+constexpr int N_STEPS = Accumulator::N_SIDE / wgmma::COLUMNS;
+constexpr int PARTS = Accumulator::MMA_TILES * N_STEPS;
 constexpr int PART_SIZE = wgmma::COLUMNS / 2;
 
 // Where a warpgroup's operands lie in one stage.
 struct StageOperands {
-  wgmma::Operand tall, wide;
+  wgmma::Operand m_side, n_side;
 
   // The shuffles keep the assembler from working these out again after every barrier.
   static WS_INLINE StageOperands of_first_stage(const Shared& shared, int warpgroup) {
     const wgmma::Operand a = wgmma::Operand::at(shared.stages);
     const wgmma::Operand b = a + sizeof(Stage::a);
-    const wgmma::Operand tall = (SWAPPED ? b : a) + warpgroup * GROUP_TALL * ROW_BYTES;
-    return {from_lane(tall, 0), from_lane(SWAPPED ? a : b, 0)};
+    const wgmma::Operand m_side = (SWAPPED ? b : a) + warpgroup * GROUP_M * ROW_BYTES;
+    return {ws::shuffle(m_side, 0), ws::shuffle(SWAPPED ? a : b, 0)};
   }
 
   WS_INLINE StageOperands in_stage(uint32 stage) const {
     const uint32 sixteenths = stage * static_cast<uint32>(sizeof(Stage) / 16);
-    return {tall.sixteenths + sixteenths, wide.sixteenths + sixteenths};
+    return {m_side.sixteenths + sixteenths, n_side.sixteenths + sixteenths};
   }
 
-  // Starts one part's product over the whole depth of the stage.
+  // Starts one part's instructions for the whole k-block.
   WS_INLINE void multiply(wgmma::Accumulators& d, int part, bool accumulate) const {
-    constexpr int SLABS_PER_MATRIX = ceil_div(GROUP_TALL, wgmma::ROWS);
-    const int slab = part / PIECES;
-    const int tall_row = slab / SLABS_PER_MATRIX * TILE_N + slab % SLABS_PER_MATRIX * wgmma::ROWS;
-    const int wide_row = part % PIECES * wgmma::COLUMNS;
+    constexpr int MMA_TILES_PER_MATRIX = ceil_div(GROUP_M, wgmma::ROWS);
+    const int mma_tile = part / N_STEPS;
+    const int m_row =
+        mma_tile / MMA_TILES_PER_MATRIX * TILE_N + mma_tile % MMA_TILES_PER_MATRIX * wgmma::ROWS;
+    const int n_row = part % N_STEPS * wgmma::COLUMNS;
 #pragma unroll
-    for (int depth = 0; depth < ROW_BYTES; depth += wgmma::DEPTH_BYTES)
-      wgmma::multiply(d, tall + (tall_row * ROW_BYTES + depth),
-                      wide + (wide_row * ROW_BYTES + depth), accumulate || depth > 0);
+    for (int k_byte = 0; k_byte < ROW_BYTES; k_byte += wgmma::MMA_K_BYTES)
+      wgmma::multiply(d, m_side + (m_row * ROW_BYTES + k_byte),
+                      n_side + (n_row * ROW_BYTES + k_byte), accumulate || k_byte > 0);
   }
 };
 
 // 16-bit operands: the tensor cores accumulate, and one stage is always in flight.
-WS_INLINE void multiply_in_place(Shared& shared, Ring& ring, StageOperands first,
-                                 Accumulator& sums) {
-  auto& parts = reinterpret_cast<wgmma::Accumulators(&)[PARTS]>(sums.values);
-  const Steps steps;
+WS_INLINE void multiply_in_place(Shared& shared, PipelineState& pipeline, StageOperands first,
+                                 Accumulator& acc) {
+  auto& parts = reinterpret_cast<wgmma::Accumulators(&)[PARTS]>(acc.values);
+  const KBlocks k_blocks;
   uint32 previous = 0;
 #pragma unroll 1
-  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-    const StageOperands operands = first.in_stage(ring.stage);
-    shared.full[ring.stage].wait(ring.parity);
-    wgmma::begin();
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
+    const StageOperands operands = first.in_stage(pipeline.stage);
+    shared.full[pipeline.stage].wait(pipeline.phase);
+    wgmma::fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);
     wgmma::commit();
     wgmma::await_older();
-    if (step > steps.first) release_stage(shared, previous);
-    previous = ring.stage;
+    if (k_block > k_blocks.first) release_stage(shared, previous);
+    previous = pipeline.stage;
   }
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) wgmma::await(parts[part]);
@@ -89,74 +91,74 @@ struct StageScales {
   float columns[MATRICES][ceil_div(Accumulator::COLUMNS, SHARING)];
 
   // `first_row` is the place of the thread's first row among the stage's scales.
-  WS_INLINE void read(const StageNotes& notes, uint32 first_row, const Accumulator& sums) {
-    const float* const own = notes.a_scales + first_row;
+  WS_INLINE void read(const StageMetadata& metadata, uint32 first_row, const Accumulator& acc) {
+    const float* const own = metadata.a_scales + first_row;
 #pragma unroll
     for (int r = 0; r < Accumulator::ROWS; ++r)
       rows[r] = A_SCALES == Scales::block ? own[Accumulator::row_offset(r)] : 1.0f;
 #pragma unroll
     for (int i = 0; i < MATRICES * Accumulator::COLUMNS / SHARING; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES;
-      const int slab_run = (sums.warpgroup * GROUP_TALL + c * wgmma::ROWS) / RUN;
-      const int run = RUN == 1 ? sums.column(c) : SWAPPED ? slab_run : c;
-      columns[matrix][c] = B_BLOCK_ROWS > 0 ? notes.b_scales[matrix * RUNS + run] : 1.0f;
+      const int mma_tile_run = (acc.warpgroup * GROUP_M + c * wgmma::ROWS) / RUN;
+      const int run = RUN == 1 ? acc.column(c) : SWAPPED ? mma_tile_run : c;
+      columns[matrix][c] = B_BLOCK_ROWS > 0 ? metadata.b_scales[matrix * RUNS + run] : 1.0f;
     }
   }
 
-  WS_INLINE void add(const wgmma::Accumulators& partial, int part, Accumulator& sums) const {
+  WS_INLINE void add(const wgmma::Accumulators& partial, int part, Accumulator& acc) const {
 #pragma unroll
     for (int i = 0; i < PART_SIZE; ++i) {
       const Accumulator::Place at = Accumulator::place_of(part * PART_SIZE + i);
       const float scale = rows[at.r] * columns[at.matrix][at.c / SHARING];
-      sums.values[part * PART_SIZE + i] += scale * partial[i];
+      acc.values[part * PART_SIZE + i] += scale * partial[i];
     }
   }
 };
 
 // Large tiles go stage by stage and part by part. While one warpgroup adds, the other has the
 // tensor cores.
-WS_INLINE void promote_in_parts(Shared& shared, Ring& ring, StageOperands first, uint32 first_row,
-                                Accumulator& sums) {
-  const Steps steps;
+WS_INLINE void promote_in_parts(Shared& shared, PipelineState& pipeline, StageOperands first,
+                                uint32 first_row, Accumulator& acc) {
+  const KBlocks k_blocks;
   wgmma::Accumulators partial;
   bool is_full = true;
 #pragma unroll 1
-  for (int step = steps.first; step < steps.end; ++step) {
-    if (!is_full) shared.full[ring.stage].wait(ring.parity);
-    const StageOperands operands = first.in_stage(ring.stage);
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block) {
+    if (!is_full) shared.full[pipeline.stage].wait(pipeline.phase);
+    const StageOperands operands = first.in_stage(pipeline.stage);
     StageScales scales;
-    scales.read(shared.notes[ring.stage], first_row, sums);
+    scales.read(shared.metadata[pipeline.stage], first_row, acc);
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-      wgmma::begin();
+      wgmma::fence();
       operands.multiply(partial, part, false);
       wgmma::commit();
       wgmma::await(partial);
       if (part == PARTS - 1) {
-        release_stage(shared, ring.stage);
-        ring.advance();
+        release_stage(shared, pipeline.stage);
+        pipeline.advance();
         // Asked now, so that the answer arrives during the additions.
-        is_full = shared.full[ring.stage].has_passed(ring.parity);
+        is_full = shared.full[pipeline.stage].has_passed(pipeline.phase);
       }
-      scales.add(partial, part, sums);
+      scales.add(partial, part, acc);
     }
   }
 }
 
 // A small tile's stage is mostly latency, which COUNT stages in flight share.
 template <int COUNT>
-WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first, uint32 first_row,
-                                Accumulator& sums) {
+WS_INLINE void promote_together(Shared& shared, PipelineState& pipeline, StageOperands first,
+                                uint32 first_row, Accumulator& acc) {
   wgmma::Accumulators partials[COUNT][PARTS];
   StageScales scales[COUNT];
   uint32 stages[COUNT];
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i, ring.advance()) {
-    const StageOperands operands = first.in_stage(ring.stage);
-    stages[i] = ring.stage;
-    shared.full[ring.stage].wait(ring.parity);
-    scales[i].read(shared.notes[ring.stage], first_row, sums);
-    wgmma::begin();
+  for (int i = 0; i < COUNT; ++i, pipeline.advance()) {
+    const StageOperands operands = first.in_stage(pipeline.stage);
+    stages[i] = pipeline.stage;
+    shared.full[pipeline.stage].wait(pipeline.phase);
+    scales[i].read(shared.metadata[pipeline.stage], first_row, acc);
+    wgmma::fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) operands.multiply(partials[i][part], part, false);
     wgmma::commit();
@@ -168,35 +170,36 @@ WS_INLINE void promote_together(Shared& shared, Ring& ring, StageOperands first,
       i + 1 < COUNT ? wgmma::await<1>(partials[i][part]) : wgmma::await<0>(partials[i][part]);
     release_stage(shared, stages[i]);
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) scales[i].add(partials[i][part], part, sums);
+    for (int part = 0; part < PARTS; ++part) scales[i].add(partials[i][part], part, acc);
   }
 }
 
 // FP8: the tensor cores keep too few bits for a long sum, so each stage is multiplied alone, then
 // scaled and added in FP32.
-WS_INLINE void multiply_and_promote(Shared& shared, Ring& ring, StageOperands first,
-                                    const Tile& tile, Accumulator& sums) {
-  const uint32 first_row = held(scales_before(tile) + sums.row(0));
-  if constexpr (STAGES >= 6 && Accumulator::SIZE <= (MATH_GROUPS == 1 && !SWAPPED ? 48 : 32)) {
-    const Steps steps;
-    int left = steps.end - steps.first;
+WS_INLINE void multiply_and_promote(Shared& shared, PipelineState& pipeline, StageOperands first,
+                                    const Tile& tile, Accumulator& acc) {
+  const uint32 first_row = held(scales_before(tile) + acc.row(0));
+  if constexpr (STAGES >= 6 && Accumulator::SIZE <= (CONSUMER_GROUPS == 1 && !SWAPPED ? 48 : 32)) {
+    const KBlocks k_blocks;
+    int left = k_blocks.end - k_blocks.first;
 #pragma unroll 1
-    for (; left >= 2; left -= 2) promote_together<2>(shared, ring, first, first_row, sums);
-    if (left > 0) promote_together<1>(shared, ring, first, first_row, sums);
+    for (; left >= 2; left -= 2) promote_together<2>(shared, pipeline, first, first_row, acc);
+    if (left > 0) promote_together<1>(shared, pipeline, first, first_row, acc);
   } else {
-    promote_in_parts(shared, ring, first, first_row, sums);
+    promote_in_parts(shared, pipeline, first, first_row, acc);
   }
 }
 
-// Adds this block's share of the tile's product to `sums`.
+// Adds this block's share of the tile's GEMM to `acc`.
 template <class Format = WeightFormat>
-WS_INLINE void multiply_tile(Shared& shared, Ring& ring, const Tile& tile, Accumulator& sums) {
-  const StageOperands first = StageOperands::of_first_stage(shared, sums.warpgroup);
+WS_INLINE void multiply_tile(Shared& shared, PipelineState& pipeline, const Tile& tile,
+                             Accumulator& acc) {
+  const StageOperands first = StageOperands::of_first_stage(shared, acc.warpgroup);
   if constexpr (Format::IS_PACKED)
-    decode_and_multiply<Format>(shared, ring, first.wide, sums,
+    decode_and_multiply<Format>(shared, pipeline, first.n_side, acc,
                                 [&](uint32 stage) { release_stage(shared, stage); });
   else if constexpr (is_fp8<In>)
-    multiply_and_promote(shared, ring, first, tile, sums);
+    multiply_and_promote(shared, pipeline, first, tile, acc);
   else
-    multiply_in_place(shared, ring, first, sums);
+    multiply_in_place(shared, pipeline, first, acc);
 }

@@ -1,5 +1,5 @@
-// The math warpgroups' loop for packed weights. They are the instruction's tall operand, which may
-// come from registers, so they are decoded there and never go back to shared memory.
+// The consumer warpgroups' loop for packed weights. They are the instruction's M-side operand,
+// which may come from registers, so they are decoded there and never go back to shared memory.
 #pragma once
 #include "gemm/tma/pipeline.cuh"
 
@@ -10,18 +10,19 @@ static_assert(!IS_PACKED || (SWAPPED && wgmma::COLUMNS == TILE_M),
 template <class Format>
 struct StageCodes {
   using Codes = typename Format::Codes;
-  static constexpr int SLABS = Accumulator::SLABS;
-  static constexpr int ATOMS = SHARES_SLAB ? MATRICES : SLABS;
+  static constexpr int MMA_TILES = Accumulator::MMA_TILES;
+  static constexpr int ATOMS = SHARES_MMA_TILE ? MATRICES : MMA_TILES;
   Codes atoms[ATOMS];
 
   // `warp` counts within the warpgroup.
   WS_INLINE StageCodes(const Stage& stage, int warpgroup, int warp) {
     constexpr int PER_MATRIX = ceil_div(ATOMS, MATRICES),
-                  SLAB_ATOMS = wgmma::ROWS / packed::ATOM_ROWS;
-    const int own = SHARES_SLAB ? warp / 2 : warpgroup * PER_MATRIX * SLAB_ATOMS + warp;
+                  MMA_TILE_ATOMS = wgmma::ROWS / packed::ATOM_ROWS;
+    const int own = SHARES_MMA_TILE ? warp / 2 : warpgroup * PER_MATRIX * MMA_TILE_ATOMS + warp;
 #pragma unroll
     for (int i = 0; i < ATOMS; ++i)
-      atoms[i] = Codes::of(stage.atoms<Format>(i / PER_MATRIX)[own + i % PER_MATRIX * SLAB_ATOMS]);
+      atoms[i] =
+          Codes::of(stage.atoms<Format>(i / PER_MATRIX)[own + i % PER_MATRIX * MMA_TILE_ATOMS]);
   }
 
   // The vote shows the assembler that the warp branches as one.
@@ -29,19 +30,20 @@ struct StageCodes {
     bool own = true;
 #pragma unroll
     for (int i = 0; i < ATOMS; ++i) own &= atoms[i].has_fast_path();
-    return lanes_where(!own) == 0;
+    return ws::ballot(!own) == 0;
   }
 
-  // Words from `first` on, slab by slab. A shared slab takes the HALF-th eight rows of two atoms.
+  // Words from `first` on, MMA tile by MMA tile. A shared MMA tile takes the HALF-th eight rows of
+  // two atoms.
   template <bool IS_FAST, int HALF, int COUNT>
   WS_INLINE void decode(packed::Operand (&operands)[COUNT], int first) const {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const auto of = [word = first + i / SLABS](const Codes& codes) {
+      const auto of = [word = first + i / MMA_TILES](const Codes& codes) {
         return IS_FAST ? codes.decode_fast(word) : codes.decode(word);
       };
-      operands[i] = of(atoms[i % SLABS]);
-      if constexpr (SHARES_SLAB) {
+      operands[i] = of(atoms[i % MMA_TILES]);
+      if constexpr (SHARES_MMA_TILE) {
         const packed::Operand gate = operands[i], up = of(atoms[ATOMS - 1]);
         operands[i] = {gate.pairs[HALF], up.pairs[HALF], gate.pairs[2 + HALF], up.pairs[2 + HALF]};
       }
@@ -50,47 +52,47 @@ struct StageCodes {
 };
 
 // `release(stage)` hands a stage back. `tokens` is where they lie in the first one.
-template <class Format, class Sums, class Release>
-WS_INLINE void decode_and_multiply(Shared& shared, Ring& ring, wgmma::Operand tokens, Sums& sums,
-                                   Release release) {
-  constexpr int SLABS = Sums::SLABS;
+template <class Format, class Accumulators, class Release>
+WS_INLINE void decode_and_multiply(Shared& shared, PipelineState& pipeline, wgmma::Operand tokens,
+                                   Accumulators& acc, Release release) {
+  constexpr int MMA_TILES = Accumulators::MMA_TILES;
   // A batch is half a stage. The next is decoded while it is multiplied.
   constexpr int BATCH = packed::LANE_WORDS / 2;
-  auto& slabs = reinterpret_cast<wgmma::Accumulators(&)[SLABS]>(sums.values);
+  auto& mma_tiles = reinterpret_cast<wgmma::Accumulators(&)[MMA_TILES]>(acc.values);
   const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
-  const bool takes_second_half = SHARES_SLAB && lanes_where(warp % 2 == 1) != 0;
+  const bool takes_second_half = SHARES_MMA_TILE && ws::ballot(warp % 2 == 1) != 0;
 
-  const Steps steps;
+  const KBlocks k_blocks;
   uint32 previous = 0;
 #pragma unroll 1
-  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-    const wgmma::Operand wide = {tokens.sixteenths +
-                                 ring.stage * static_cast<uint32>(sizeof(Stage) / 16)};
-    shared.full[ring.stage].wait(ring.parity);
-    const StageCodes<Format> codes(shared.stages[ring.stage], sums.warpgroup, warp);
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
+    const wgmma::Operand n_side = {tokens.sixteenths +
+                                   pipeline.stage * static_cast<uint32>(sizeof(Stage) / 16)};
+    shared.full[pipeline.stage].wait(pipeline.phase);
+    const StageCodes<Format> codes(shared.stages[pipeline.stage], acc.warpgroup, warp);
     const bool is_fast = codes.have_fast_path();
 
 #pragma unroll
     for (int first = 0; first < packed::LANE_WORDS; first += BATCH) {
-      packed::Operand operands[BATCH * SLABS];
+      packed::Operand operands[BATCH * MMA_TILES];
       if (takes_second_half)
         is_fast ? codes.template decode<true, 1>(operands, first)
                 : codes.template decode<false, 1>(operands, first);
       else
         is_fast ? codes.template decode<true, 0>(operands, first)
                 : codes.template decode<false, 0>(operands, first);
-      wgmma::begin();
+      wgmma::fence();
 #pragma unroll
-      for (int i = 0; i < BATCH * SLABS; ++i)
-        wgmma::multiply(slabs[i % SLABS], operands[i].pairs,
-                        wide + (first + i / SLABS) * wgmma::DEPTH_BYTES);
+      for (int i = 0; i < BATCH * MMA_TILES; ++i)
+        wgmma::multiply(mma_tiles[i % MMA_TILES], operands[i].pairs,
+                        n_side + (first + i / MMA_TILES) * wgmma::MMA_K_BYTES);
       wgmma::commit();
       wgmma::await_older();
-      if (first == 0 && step > steps.first) release(previous);
+      if (first == 0 && k_block > k_blocks.first) release(previous);
     }
-    previous = ring.stage;
+    previous = pipeline.stage;
   }
 #pragma unroll
-  for (int slab = 0; slab < SLABS; ++slab) wgmma::await(slabs[slab]);
+  for (int mma_tile = 0; mma_tile < MMA_TILES; ++mma_tile) wgmma::await(mma_tiles[mma_tile]);
   release(previous);
 }

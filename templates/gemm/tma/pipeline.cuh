@@ -1,21 +1,21 @@
-// The ring of stages in shared memory, between the loader warps and the math warpgroups.
+// The pipeline of stages in shared memory, between the producer warps and the consumer warpgroups.
 #pragma once
 // clang-format off
 #include "gemm/{{target}}/fragment.cuh"
 // clang-format on
 
-// The loaders are warps of a further warpgroup, as registers are traded by whole warpgroups.
-constexpr int THREADS = MATH_THREADS + WARPGROUP_SIZE;
-constexpr bool TRADES_REGISTERS = MATH_GROUPS == 2;
-constexpr int LOADER_REGISTERS = 40;
-constexpr int MATH_REGISTERS = 232;
+// The producers are warps of a further warpgroup, as registers are traded by whole warpgroups.
+constexpr int THREADS = CONSUMER_THREADS + WARPGROUP_SIZE;
+constexpr bool TRADES_REGISTERS = CONSUMER_GROUPS == 2;
+constexpr int PRODUCER_REGISTERS = 40;
+constexpr int CONSUMER_REGISTERS = 232;
 // What every warp has before the trade.
-[[maybe_unused]] constexpr int EVEN_REGISTERS = (LOADER_REGISTERS + 2 * MATH_REGISTERS) / 3;
+[[maybe_unused]] constexpr int EVEN_REGISTERS = (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) / 3;
 
 // Barriers of some of the block's threads. Teams use 1 and 2.
-enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, UNIT_DRAWN };
+enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, TILE_FETCHED };
 
-constexpr int LOADER_WARPS = LOADS_SCALES ? 2 : 1;
+constexpr int PRODUCER_WARPS = LOADS_SCALES ? 2 : 1;
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
 constexpr int RUN = power_of_two_factor(TILE_N, B_BLOCK_ROWS == 1 ? 1 : SCALE_BLOCK);
 constexpr int RUNS = TILE_N / RUN;
@@ -29,24 +29,24 @@ WS_INLINE int scales_before(const Tile& tile) { return STARTS_AT_ANY_ROW ? tile.
 static_assert(SCALE_ROWS <= 256, "the scales of a tile do not fit one tensor copy");
 
 // What travels beside a stage.
-struct alignas(128) StageNotes {
+struct alignas(128) StageMetadata {
   float a_scales[SCALE_ROWS];
   // Set in a tile's first stage. Negative rows mean that no tile follows.
   Tile tile;
   float b_scales[MATRICES * RUNS];
 };
 
-// How the number of a unit reaches the loaders; see turns.cuh.
-constexpr bool MAY_DRAW = GROUPING == Grouping::ends && SPLIT_K == 1;
-struct alignas(16) Drawn {
-  static constexpr bool IS_SENT = MAY_DRAW && CLUSTER > 1;
+// How the index of a tile reaches the producers; see dynamic_schedule.cuh.
+constexpr bool MAY_BE_DYNAMIC = GROUPING == Grouping::ends && SPLIT_K == 1;
+struct alignas(16) TileBroadcast {
+  static constexpr bool IS_SENT = MAY_BE_DYNAMIC && CLUSTER > 1;
 
   uint32 numbers[4];
   Barrier sent, read;
 
   WS_INLINE void init() {
     if constexpr (IS_SENT) sent.init(1);
-    if constexpr (IS_SENT) read.init(CLUSTER * LOADER_WARPS);
+    if constexpr (IS_SENT) read.init(CLUSTER * PRODUCER_WARPS);
   }
 
   WS_INLINE void end() {
@@ -58,22 +58,22 @@ struct alignas(16) Drawn {
 constexpr int STAGING_BYTES =
     Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
-constexpr int STAGES =
-    lesser(MAX_STAGES,
-           (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
-            static_cast<int>(sizeof(Drawn) + sizeof(LoopState)) - (USES_SCALED_MMA ? 1024 : 0)) /
-               static_cast<int>(sizeof(Stage) + sizeof(StageNotes) + 2 * sizeof(Barrier)));
+constexpr int STAGES = ws::min(
+    MAX_STAGES,
+    (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
+     static_cast<int>(sizeof(TileBroadcast) + sizeof(LoopState)) - (USES_SCALED_MMA ? 1024 : 0)) /
+        static_cast<int>(sizeof(Stage) + sizeof(StageMetadata) + 2 * sizeof(Barrier)));
 
 static_assert(STAGES >= 2, "SHARED_BYTES is too small for two stages of this tile");
-static_assert(STEPS >= SPLIT_K, "K is too short to give each block of the split a stage");
+static_assert(K_BLOCKS >= SPLIT_K, "K is too short to give each block of the split a stage");
 
 struct Shared {
   Stage stages[STAGES];
   uint8 staging[STAGING_BYTES];
-  StageNotes notes[STAGES];
+  StageMetadata metadata[STAGES];
   float row_maxima[ROW_MAXIMA];
-  Drawn drawn;
-  // The loaders fill a stage; the math warps of every block that it is copied to empty it.
+  TileBroadcast broadcast;
+  // The producers fill a stage; the consumer warps of every block that it is copied to empty it.
   Barrier full[STAGES];
   Barrier empty[STAGES];
   LoopState loop;
@@ -86,7 +86,7 @@ struct Shared {
       full[stage].init(1 + (LOADS_SCALES ? WARP_SIZE : 0));
       empty[stage].init(STAGE_READERS * (PAIR == Pair::none ? 1 : 2));
     }
-    drawn.init();
+    broadcast.init();
     loop.init();
     publish_barriers();
   }
@@ -99,7 +99,7 @@ struct Shared {
         full[stage].end();
         empty[stage].end();
       }
-      drawn.end();
+      broadcast.end();
       loop.end();
     }
     sync_warp();
@@ -112,29 +112,29 @@ WS_INLINE void sync_after_setup() {
   if constexpr (PAIR != Pair::none) cluster_wait();
 }
 
-// A position in a ring. Each role keeps its own.
+// A position in a pipeline. Each role keeps its own.
 template <int LENGTH>
-struct RingOf {
+struct PipelineStateOf {
   uint32 stage = 0;
-  int parity = 0;
+  int phase = 0;
 
   WS_INLINE void advance() {
     if (++stage == LENGTH) {
       stage = 0;
-      parity ^= 1;
+      phase ^= 1;
     }
   }
 
-  WS_INLINE void advance_by(uint32 steps) {
-    parity ^= (stage + steps) / LENGTH % 2;
-    stage = (stage + steps) % LENGTH;
+  WS_INLINE void advance_by(uint32 k_blocks) {
+    phase ^= (stage + k_blocks) / LENGTH % 2;
+    stage = (stage + k_blocks) % LENGTH;
   }
 };
 
-using Ring = RingOf<STAGES>;
+using PipelineState = PipelineStateOf<STAGES>;
 
 // The stages of a tile that fall to this block.
-struct Steps {
-  int first = SPLIT_K == 1 ? 0 : rank_in_cluster() * STEPS / SPLIT_K;
-  int end = SPLIT_K == 1 ? STEPS : (rank_in_cluster() + 1) * STEPS / SPLIT_K;
+struct KBlocks {
+  int first = SPLIT_K == 1 ? 0 : rank_in_cluster() * K_BLOCKS / SPLIT_K;
+  int end = SPLIT_K == 1 ? K_BLOCKS : (rank_in_cluster() + 1) * K_BLOCKS / SPLIT_K;
 };

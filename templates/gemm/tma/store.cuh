@@ -11,33 +11,33 @@ struct Store {
   // Whether rows start and end on 16-byte boundaries. If not, `map` is not set.
   bool is_aligned;
 
-  // All math threads call this before a tile is multiplied.
-  template <class Link>
-  static WS_INLINE void prepare(const Tile& tile, Link& link) {
-    link.begin_tile(tile.group, tile.first_row, tile.rows, [] {
+  // All consumer threads call this before a tile is multiplied.
+  template <class Hooks>
+  static WS_INLINE void prepare(const Tile& tile, Hooks& hooks) {
+    hooks.begin_tile(tile.group, tile.first_row, tile.rows, [] {
       complete();
       sync_warp();
-      sync_threads<MATH_THREADS>(TILES_WRITTEN);
+      sync_threads<CONSUMER_THREADS>(TILES_WRITTEN);
     });
   }
 
-  template <class Link>
-  WS_INLINE void write(Finished& sums, const Tile& tile, uint8* all_staging,
-                       const Link& link) const {
-    const Area staging{all_staging + sums.team() * (STAGING_BYTES / Finished::TEAMS)};
-    const int rows = Finished::team_rows(tile, sums.warpgroup);
+  template <class Hooks>
+  WS_INLINE void write(Finished& acc, const Tile& tile, uint8* all_staging,
+                       const Hooks& hooks) const {
+    const Area staging{all_staging + acc.team() * (STAGING_BYTES / Finished::TEAMS)};
+    const int rows = Finished::team_rows(tile, acc.warpgroup);
     const bool by_tensor_copy = !SWAPPED && is_aligned && rows == ROWS;
 #pragma unroll
     for (int pass = 0; pass < STORE_PASSES; ++pass) {
       const Coordinates corner = {tile.first_column + pass * COLUMNS,
-                                  tile.first_row + sums.team() * ROWS, tile.batch()};
+                                  tile.first_row + acc.team() * ROWS, tile.batch()};
       drain();
-      sums.sync_team();
-      stage(sums, pass, staging);
-      if constexpr (!SWAPPED && !Link::SCATTERS) fence_copy_engine();
-      sums.sync_team();
-      if constexpr (Link::SCATTERS)
-        staging.scatter<Finished::TEAM_THREADS>(link, corner.row, corner.column, rows);
+      acc.sync_team();
+      stage(acc, pass, staging);
+      if constexpr (!SWAPPED && !Hooks::SCATTERS) fence_copy_engine();
+      acc.sync_team();
+      if constexpr (Hooks::SCATTERS)
+        staging.scatter<Finished::TEAM_THREADS>(hooks, corner.row, corner.column, rows);
       else if (by_tensor_copy)
         start_tensor_copies(staging, corner);
       else
@@ -67,38 +67,38 @@ struct Store {
   static WS_INLINE int team_thread() { return thread_index() % Finished::TEAM_THREADS; }
 
   // A template, so that the branch which is not taken is not compiled.
-  template <class Sums>
-  static WS_INLINE void stage(Sums& sums, int pass, const Area& staging) {
-    constexpr int PER_PASS = Sums::COLUMNS / STORE_PASSES;
+  template <class Accumulators>
+  static WS_INLINE void stage(Accumulators& acc, int pass, const Area& staging) {
+    constexpr int PER_PASS = Accumulators::COLUMNS / STORE_PASSES;
     const int first = pass * PER_PASS;
-    const int team_row = sums.team() * ROWS;
-    if constexpr (Sums::HOLDS_MATRICES && sizeof(Out) == 2) {
+    const int team_row = acc.team() * ROWS;
+    if constexpr (Accumulators::HOLDS_MATRICES && sizeof(Out) == 2) {
       // A warp stores 16 rows by 16 columns at once.
 #pragma unroll
-      for (int block = 0; block < Sums::ROWS / 2 * PER_PASS / 4; ++block) {
+      for (int block = 0; block < Accumulators::ROWS / 2 * PER_PASS / 4; ++block) {
         const int r = block / (PER_PASS / 4) * 2, c = block % (PER_PASS / 4) * 4;
-        const int row = sums.row(r) - team_row - lane_index() / 4 + lane_index() % 16;
+        const int row = acc.row(r) - team_row - lane_index() / 4 + lane_index() % 16;
         uint32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          pairs[i] = bit_cast<uint32>(pair_at(sums, r + i % 2, first + c + i / 2 * 2));
+          pairs[i] = bit_cast<uint32>(pair_at(acc, r + i % 2, first + c + i / 2 * 2));
         store_matrices(&staging.at(row, c * 4 + lane_index() / 16 * 8), pairs);
       }
     } else if constexpr (SWAPPED) {
 #pragma unroll
-      for (int i = 0; i < Sums::ROWS * PER_PASS; i += 2) {
-        const int r = i % Sums::ROWS, c = i / Sums::ROWS;
+      for (int i = 0; i < Accumulators::ROWS * PER_PASS; i += 2) {
+        const int r = i % Accumulators::ROWS, c = i / Accumulators::ROWS;
         const Vector<Out, 2> pair =
-            narrow<Out>(sums.at(0, r, first + c), sums.at(0, r + 1, first + c));
-        staging.at(sums.row(r), sums.column(c)) = pair.at[0];
-        staging.at(sums.row(r + 1), sums.column(c)) = pair.at[1];
+            narrow<Out>(acc.at(0, r, first + c), acc.at(0, r + 1, first + c));
+        staging.at(acc.row(r), acc.column(c)) = pair.at[0];
+        staging.at(acc.row(r + 1), acc.column(c)) = pair.at[1];
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < Sums::ROWS * PER_PASS; i += 2) {
+      for (int i = 0; i < Accumulators::ROWS * PER_PASS; i += 2) {
         const int r = i / PER_PASS, c = i % PER_PASS;
-        staging.at<Vector<Out, 2>>(sums.row(r) - team_row, sums.column(c)) =
-            pair_at(sums, r, first + c);
+        staging.at<Vector<Out, 2>>(acc.row(r) - team_row, acc.column(c)) =
+            pair_at(acc, r, first + c);
       }
     }
   }

@@ -1,6 +1,6 @@
 // What one block of gemm_warp.cu does.
 #pragma once
-#include "gemm/link.cuh"
+#include "gemm/hooks.cuh"
 #include "gemm/problem.cuh"
 
 // clang-format off
@@ -22,38 +22,38 @@ static_assert(TILE_M * TILE_N * sizeof(Out) <= SHARED_BYTES,
               "SHARED_BYTES cannot hold a tile's results");
 
 // clang-format off
-template <class Link>
-WS_INLINE void run_product(uint8* memory, Link& link, {{references}}) {
+template <class Hooks>
+WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   // clang-format on
   const Operands operands{a, b, up, a_scales, b_scales, up_scales};
   const Epilogue epilogue{a_scales, b_scales,  up_scales, out_scales, b_bias,
                           up_bias,  bias_type, alpha,     limit};
   const Staging<TILE_M, TILE_N> staging{memory};
 
-  Scheduler scheduler{groups, group_count, m};
-  FixedTurns<Link> turns;
-  for (Tile tile; scheduler.next(turns, tile);) {
-    if (link.may_lack_rows(tile.group)) link.await_rows(tile.group);
-    link.begin_tile(tile.group, tile.first_row, tile.rows, [] {});
+  TileScheduler scheduler{groups, group_count, m};
+  StaticSchedule<Hooks> schedule;
+  for (Tile tile; scheduler.next(schedule, tile);) {
+    if (hooks.may_lack_rows(tile.group)) hooks.await_rows(tile.group);
+    hooks.begin_tile(tile.group, tile.first_row, tile.rows, [] {});
     epilogue.prepare(tile);
-    Fragment sums = {};
-    multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, sums);
-    epilogue.apply(sums, tile, reinterpret_cast<float*>(memory));
-    // Addresses that were worked out before the loop would take registers from the product.
-    const int first_column = fresh(sums.column(0));
+    Fragment acc = {};
+    multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, acc);
+    epilogue.apply(acc, tile, reinterpret_cast<float*>(memory));
+    // Addresses that were worked out before the loop would take registers from the GEMM.
+    const int first_column = fresh(acc.column(0));
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; i += 2) {
       const int r = i / Fragment::COLUMNS, c = i % Fragment::COLUMNS;
-      staging.at<Vector<Out, 2>>(sums.row(r), first_column + sums.column_offset(c)) =
-          pair_at(sums, r, c);
+      staging.at<Vector<Out, 2>>(acc.row(r), first_column + acc.column_offset(c)) =
+          pair_at(acc, r, c);
     }
     sync_block();
-    if constexpr (Link::SCATTERS)
-      staging.scatter<THREADS>(link, tile.first_row, tile.first_column, tile.rows);
+    if constexpr (Hooks::SCATTERS)
+      staging.scatter<THREADS>(hooks, tile.first_row, tile.first_column, tile.rows);
     else
       staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row,
                                 tile.first_column, tile.rows);
     sync_block();
   }
-  link.end_tiles();
+  hooks.end_tiles();
 }

@@ -1,4 +1,5 @@
-// How a tile's sums are spread over the warps: WARPS_M by WARPS_N rectangles of 16x16 atoms.
+// How a tile's accumulators are spread over the warps: WARPS_M by WARPS_N rectangles of 16x16
+// atoms.
 #pragma once
 #include "gemm/tile.cuh"
 // clang-format off
@@ -17,7 +18,7 @@ struct Fragment {
   static constexpr int ROWS = ATOMS_M * atom::ROWS;
   static constexpr int COLUMNS = ATOMS_N * 4;
 
-  atom::Sums atoms[MATRICES][ATOMS_M][ATOMS_N];
+  atom::Accumulators atoms[MATRICES][ATOMS_M][ATOMS_N];
 
   static WS_INLINE int warp_along_n() { return thread_index() / WARP_SIZE % WARPS_N; }
   static WS_INLINE int first_row() { return thread_index() / WARP_SIZE / WARPS_N * ATOMS_M * 16; }
@@ -33,13 +34,13 @@ struct Fragment {
   static WS_INLINE constexpr int column_offset(int c) {
     return c / 4 * 16 + atom::column_offset(c % 4);
   }
-  static WS_INLINE bool speaks_for_rows() { return column(0) == 0; }
+  static WS_INLINE bool is_row_leader() { return column(0) == 0; }
 
   // `scratch` holds WARPS_N floats for each row. It is free again when this returns.
   static WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) {
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      const float of_warp = max_across_lanes<atom::FIRST_ROW_MATE, atom::END_ROW_MATE>(largest[r]);
+      const float of_warp = max_across_lanes<atom::FIRST_ROW_LANE, atom::END_ROW_LANE>(largest[r]);
       if (atom::column(0) == 0) scratch[row(r) * WARPS_N + warp_along_n()] = of_warp;
     }
     sync_block();

@@ -2,9 +2,9 @@
 #pragma once
 #include "gemm/warp/fragment.cuh"
 
-// A row's 16-byte pieces are exchanged by its number, so that eight rows cover all the banks.
-WS_INLINE uint8* piece_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 piece) {
-  return rows[0] + opaque(row * ROW_BYTES + (piece ^ row % 8) * 16);
+// A row's 16-byte vectors are exchanged by its number, so that eight rows cover all the banks.
+WS_INLINE uint8* vector_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 vector) {
+  return rows[0] + opaque(row * ROW_BYTES + (vector ^ row % 8) * 16);
 }
 
 // This thread's share in loading ROWS rows of one operand, stage after stage, each in
@@ -16,19 +16,20 @@ class RowLoader {
   // Rows from `count` on are filled with zeros.
   WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
       : source(reinterpret_cast<const uint8*>(matrix.row(batch, stored(first_row + own_row()))) +
-               16 * own_piece()),
-        pieces_per_row(opaque(SPREAD * matrix.stride[1] * sizeof(In) / 16)),
+               16 * own_vector()),
+        vectors_per_row(opaque(SPREAD * matrix.stride[1] * sizeof(In) / 16)),
         rows_left(count - own_row()) {}
 
-  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int k_block, int part) {
     constexpr int64 K_BYTES = static_cast<int64>(K) * sizeof(In);
-    constexpr int TAIL = K_BYTES - static_cast<int64>(STEPS - 1) * ROW_BYTES;
-    const int tail_bytes = TAIL - 16 * own_piece() == 8 ? 8 : 16 * own_piece() < TAIL ? 16 : 0;
-    const int bytes = TAIL == ROW_BYTES || step < STEPS - 1 ? 16 : tail_bytes;
+    constexpr int TAIL = K_BYTES - static_cast<int64>(K_BLOCKS - 1) * ROW_BYTES;
+    const int tail_bytes = TAIL - 16 * own_vector() == 8 ? 8 : 16 * own_vector() < TAIL ? 16 : 0;
+    const int bytes = TAIL == ROW_BYTES || k_block < K_BLOCKS - 1 ? 16 : tail_bytes;
 #pragma unroll
     for (int i = 0; i < ROUNDS; ++i)
       if (takes_part(i) && i % LOADING_SLICES == part)
-        transfers[i].start(place(rows, i), source + uint64{pieces_per_row} * (i * ROUND_ROWS * 16u),
+        transfers[i].start(place(rows, i),
+                           source + uint64{vectors_per_row} * (i * ROUND_ROWS * 16u),
                            !IS_RAGGED || i * ROUND_ROWS < rows_left ? bytes : 0);
     if (part == LOADING_SLICES - 1) source += ROW_BYTES;
   }
@@ -46,17 +47,17 @@ class RowLoader {
 
   static WS_INLINE int stored(int row) { return row + (SPREAD - 1) * (row - row % INTERLEAVE); }
   static WS_INLINE int own_row() { return thread_index() / 8; }
-  static WS_INLINE int own_piece() { return thread_index() % 8; }
+  static WS_INLINE int own_vector() { return thread_index() % 8; }
   static WS_INLINE bool takes_part(int round) {
     return (round + 1) * ROUND_ROWS <= ROWS || own_row() < ROWS % ROUND_ROWS;
   }
   static WS_INLINE uint8* place(uint8 (*rows)[ROW_BYTES], int round) {
-    return piece_at(rows, own_row(), own_piece()) + round * ROUND_ROWS * ROW_BYTES;
+    return vector_at(rows, own_row(), own_vector()) + round * ROUND_ROWS * ROW_BYTES;
   }
 
   const uint8* source;
   // In 32 bits, an address takes one instruction. Rows 64 GiB apart never fill a round.
-  const uint32 pieces_per_row;
+  const uint32 vectors_per_row;
   const int rows_left;
   Transfer transfers[ROUNDS];
 };
@@ -69,14 +70,14 @@ class PackedLoader {
   WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count)
       : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] +
                int64{first_row / packed::ATOM_ROWS} * ATOM_BYTES + own_offset(0)),
-        bytes(lesser(ceil_div(count, packed::ATOM_ROWS), TILE_ATOMS) * ATOM_BYTES) {}
+        bytes(ws::min(ceil_div(count, packed::ATOM_ROWS), TILE_ATOMS) * ATOM_BYTES) {}
 
-  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int step, int part) {
+  WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int k_block, int part) {
     constexpr int64 SLICE_BYTES = int64{ceil_div(N, packed::ATOM_ROWS)} * ATOM_BYTES;
 #pragma unroll
     for (int i = 0; i < STAGE_SLICES * ROUNDS; ++i) {
       const int slice = i / ROUNDS, round = i % ROUNDS;
-      const bool exists = slice == 0 || step * STAGE_SLICES + slice < PACKED_SLICES;
+      const bool exists = slice == 0 || k_block * STAGE_SLICES + slice < PACKED_SLICES;
       if (takes_part(round) && i % LOADING_SLICES == part)
         transfers[i].start(place(rows, i), source + slice * SLICE_BYTES + round * THREADS * 16,
                            exists && own_offset(round) < bytes ? 16 : 0);
@@ -127,18 +128,18 @@ struct StageLoader {
         b(from.b, tile.group, tile.first_column, N - tile.first_column),
         up(from.up, tile.group, tile.first_column, N - tile.first_column) {}
 
-  // Past the last step there is nothing to load, but the count of groups must go on.
-  WS_INLINE void start(Stage& stage, int step, int part) {
-    if (step < STEPS) {
-      a.start(stage.a, step, part);
-      b.start(stage.b[0], step, part);
-      if constexpr (GATED) up.start(stage.b[MATRICES - 1], step, part);
+  // Past the last k-block there is nothing to load, but the count of groups must go on.
+  WS_INLINE void start(Stage& stage, int k_block, int part) {
+    if (k_block < K_BLOCKS) {
+      a.start(stage.a, k_block, part);
+      b.start(stage.b[0], k_block, part);
+      if constexpr (GATED) up.start(stage.b[MATRICES - 1], k_block, part);
     }
     if (part == LOADING_SLICES - 1) Transfer::commit();
   }
 
-  WS_INLINE void land(Stage& stage, int step) const {
-    if (step >= STEPS) return;
+  WS_INLINE void land(Stage& stage, int k_block) const {
+    if (k_block >= K_BLOCKS) return;
     a.land(stage.a);
     b.land(stage.b[0]);
     if constexpr (GATED) up.land(stage.b[MATRICES - 1]);

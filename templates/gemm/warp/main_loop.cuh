@@ -1,5 +1,5 @@
 // The warp-level main loop: mma.sync on NVIDIA and MFMA on AMD. Every thread both loads and
-// multiplies, and the block meets once for each stage.
+// multiplies, and the block synchronises once for each k-block.
 #pragma once
 #include "gemm/warp/loader.cuh"
 #ifdef __gfx950__
@@ -9,18 +9,18 @@ struct ScaledSlice;
 static_assert(!USES_SCALED_MMA, "only gfx950 multiplies FP8 by MXFP4 in this loop");
 #endif
 
-constexpr int STAGES = lesser(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
+constexpr int STAGES = ws::min(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
 
-// A stage is multiplied in slices of one instruction's depth.
-constexpr int SLICES = ROW_BYTES / atom::DEPTH_BYTES<In>;
+// A stage is multiplied in slices of one instruction's K.
+constexpr int SLICES = ROW_BYTES / atom::MMA_K_BYTES<In>;
 
 // Atoms of 16 rows from `first_row` on.
 template <bool IS_B, int COUNT>
 WS_INLINE void load_atoms(atom::Operand<In> (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES],
                           int first_row, int slice) {
-  atom::load<IS_B, 16 * ROW_BYTES>(atoms, [=](int row, int piece) {
-    return piece_at(rows + first_row, row, slice * atom::DEPTH_BYTES<In> / 16 + piece);
+  atom::load<IS_B, 16 * ROW_BYTES>(atoms, [=](int row, int vector) {
+    return vector_at(rows + first_row, row, slice * atom::MMA_K_BYTES<In> / 16 + vector);
   });
 }
 
@@ -49,25 +49,26 @@ struct Slice {
     }
   }
 
-  WS_INLINE void multiply(Fragment& sums) const {
+  WS_INLINE void multiply(Fragment& acc) const {
 #pragma unroll
     for (int n = 0; n < MATRICES * ATOMS_N * ATOMS_M; ++n) {
       const int matrix = n / ATOMS_M / ATOMS_N, j = n / ATOMS_M % ATOMS_N, i = n % ATOMS_M;
-      atom::multiply(sums.atoms[matrix][i][j], a[i], b[matrix][j]);
+      atom::multiply(acc.atoms[matrix][i][j], a[i], b[matrix][j]);
     }
   }
 };
 
 // Multiplies the slice that is `held` while the next one is read. The stage's last slice stays
-// held, which gives the tensor cores work while the block meets and reads the next stage's first.
+// held, which gives the tensor cores work while the block synchronises and reads the next stage's
+// first.
 template <class Start>
-WS_INLINE void multiply_one_behind(Stage& stage, Slice& held, Fragment& sums, Start start_loads) {
+WS_INLINE void multiply_one_behind(Stage& stage, Slice& held, Fragment& acc, Start start_loads) {
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     start_loads(slice);
     Slice next;
     next.load(stage, slice);
-    held.multiply(sums);
+    held.multiply(acc);
     held = next;
   }
 }
@@ -75,24 +76,25 @@ WS_INLINE void multiply_one_behind(Stage& stage, Slice& held, Fragment& sums, St
 // FP8: the stage is multiplied alone, then scaled and added in FP32. The scales are asked for
 // first, so that they arrive meanwhile.
 template <class Start>
-WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Tile& tile, int step,
-                                    Fragment& sums, Start start_loads) {
+WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Tile& tile,
+                                    int k_block, Fragment& acc, Start start_loads) {
   // This many neighbouring atoms always share a scale block.
   constexpr int SHARING = power_of_two_factor(16 * ATOMS_N, SCALE_BLOCK) / 16;
   const auto b_scale = [&](int matrix, int row) {
     return scale_at(matrix == 0 ? from.b_scales : from.up_scales, tile.group, row,
-                    step / STAGES_PER_B_SCALE);
+                    k_block / STAGES_PER_B_SCALE);
   };
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
 #pragma unroll
   for (int r = 0; r < Fragment::ROWS; ++r) {
-    const int row = tile.first_row + lesser(Fragment::row(r), tile.rows - 1);
-    rows[r] = A_SCALES == Scales::block ? scale_at(from.a_scales, tile.batch(), row, step) : 1.0f;
+    const int row = tile.first_row + ws::min(Fragment::row(r), tile.rows - 1);
+    rows[r] =
+        A_SCALES == Scales::block ? scale_at(from.a_scales, tile.batch(), row, k_block) : 1.0f;
   }
 #pragma unroll
   for (int n = 0; n < MATRICES * ATOMS_N / SHARING; ++n) {
     const int column =
-        lesser(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
+        ws::min(tile.first_column + Fragment::first_column() + n / MATRICES * SHARING * 16, N - 1);
     columns[n % MATRICES][n / MATRICES] =
         B_BLOCK_ROWS > 1 ? b_scale(n % MATRICES, column / SCALE_BLOCK) : 1.0f;
   }
@@ -113,44 +115,43 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
     const int matrix = i / Fragment::ROWS / Fragment::COLUMNS;
     // There are too many 1x128 scales to ask for ahead.
     const float column =
-        B_BLOCK_ROWS == 1 ? b_scale(matrix, lesser(tile.first_column + Fragment::column(c), N - 1))
+        B_BLOCK_ROWS == 1 ? b_scale(matrix, ws::min(tile.first_column + Fragment::column(c), N - 1))
                           : columns[matrix][c / 4 / SHARING];
-    sums.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
+    acc.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
   }
 }
 
-// Adds the tile's product to `sums`. The stages are free again when this returns.
-WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile,
-                             Fragment& sums) {
-  constexpr int AHEAD = greater(STAGES - 1, 1);
+// Adds the tile's GEMM to `acc`. The stages are free again when this returns.
+WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, Fragment& acc) {
+  constexpr int AHEAD = ws::max(STAGES - 1, 1);
   StageLoader loader(from, tile);
 #pragma unroll 1
-  for (int step = 0; step < AHEAD; ++step) {
+  for (int k_block = 0; k_block < AHEAD; ++k_block) {
 #pragma unroll
-    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[step], step, part);
-    loader.land(stages[step], step);
+    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[k_block], k_block, part);
+    loader.land(stages[k_block], k_block);
   }
 
   Slice held = {};
   int reading = 0, filling = AHEAD % STAGES;
 #pragma unroll 1
-  for (int step = 0; step < STEPS; ++step) {
+  for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
     // Past this, the stage to read is whole, and the one that was read last may be filled.
     Transfer::await<AHEAD - 1>();
     sync_block();
     const auto start_loads = [&](int slice) {
       const int part = slice - FIRST_LOADING_SLICE;
-      if (part >= 0 && part < LOADING_SLICES) loader.start(stages[filling], step + AHEAD, part);
+      if (part >= 0 && part < LOADING_SLICES) loader.start(stages[filling], k_block + AHEAD, part);
     };
     if constexpr (is_fp8<In>)
-      multiply_and_promote(stages[reading], from, tile, step, sums, start_loads);
+      multiply_and_promote(stages[reading], from, tile, k_block, acc, start_loads);
     else
-      multiply_one_behind(stages[reading], held, sums, start_loads);
+      multiply_one_behind(stages[reading], held, acc, start_loads);
     if constexpr (STAGES == 1) sync_block();
-    loader.land(stages[filling], step + AHEAD);
+    loader.land(stages[filling], k_block + AHEAD);
     filling = reading;
     reading = reading + 1 == STAGES ? 0 : reading + 1;
   }
-  if constexpr (!is_fp8<In>) held.multiply(sums);
+  if constexpr (!is_fp8<In>) held.multiply(acc);
   sync_block();
 }

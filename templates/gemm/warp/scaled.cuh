@@ -1,4 +1,4 @@
-// A wave's operands for FP8 times MXFP4 on gfx950, where one instruction is as deep as a stage.
+// A wave's operands for FP8 times MXFP4 on gfx950, where one instruction covers a whole k-block.
 #pragma once
 #include "gemm/warp/loader.cuh"
 
@@ -8,8 +8,8 @@ struct ScaledSlice {
 
   template <class Format = WeightFormat>
   WS_INLINE void load(Stage& stage, int) {
-    atom::load<false, 16 * ROW_BYTES>(a, [&](int row, int piece) {
-      return piece_at(stage.a + Fragment::first_row(), row, piece);
+    atom::load<false, 16 * ROW_BYTES>(a, [&](int row, int vector) {
+      return vector_at(stage.a + Fragment::first_row(), row, vector);
     });
     const int row = lane_index() % 16, slice = lane_index() / 32, block = lane_index() / 16 % 2;
 #pragma unroll
@@ -23,11 +23,11 @@ struct ScaledSlice {
     }
   }
 
-  WS_INLINE void multiply(Fragment& sums) const {
+  WS_INLINE void multiply(Fragment& acc) const {
 #pragma unroll
     for (int n = 0; n < MATRICES * ATOMS_N * ATOMS_M; ++n) {
       const int matrix = n / ATOMS_M / ATOMS_N, j = n / ATOMS_M % ATOMS_N, i = n % ATOMS_M;
-      atom::multiply(sums.atoms[matrix][i][j], a[i], b[matrix][j]);
+      atom::multiply(acc.atoms[matrix][i][j], a[i], b[matrix][j]);
     }
   }
 };

@@ -72,7 +72,7 @@ pub(super) fn block(
     teams: usize,
     streams_weights: bool,
 ) -> Block {
-    let Problem { shape, a, b, up, out, drawn, .. } = problem;
+    let Problem { shape, a, b, up, out, tile_counter, .. } = problem;
     // Each block of a pair loads half of the tile that they share.
     let share = |rows: usize, shared_in| if tiling.pair == shared_in { rows / 2 } else { rows };
     let a_map = TensorMap::new(&a.values, share(tiling.rows, Pair::ShareA), STAGE_ROW_BYTES);
@@ -90,7 +90,7 @@ pub(super) fn block(
         up: Argument::TensorMap(up.as_ref().map(weights)),
         a_scales_map: Argument::TensorMap(scales_map),
         out_map: Argument::TensorMap(out_map),
-        drawn: *drawn,
+        tile_counter: *tile_counter,
         streams_weights,
         a_scales_are_mapped: scales_map.is_some(),
     ];

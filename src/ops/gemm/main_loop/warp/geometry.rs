@@ -15,7 +15,7 @@ impl Geometry {
     /// `None` if the tile does not fit the registers or the shared memory.
     pub fn of(shape: &Shape, tiling: &Tiling) -> Option<Self> {
         let target = shape.target;
-        // FP8 holds a stage's partial sums beside the accumulators.
+        // FP8 holds a stage's partial accumulators beside the accumulators.
         let held = tiling.accumulators(shape) * if shape.dtype.is_fp8() { 2 } else { 1 };
         let is_large = held > 16384;
         // FP8 also holds scales, which would make the smaller block spill.

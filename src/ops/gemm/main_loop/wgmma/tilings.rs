@@ -76,7 +76,7 @@ pub(super) fn mma_n(shape: &Shape, tiling: &Tiling) -> usize {
     if shape.dtype.is_fp8() && n_side > 192 { n_side / 2 } else { n_side }
 }
 
-/// A consumer thread's registers for accumulators, partial sums and scales.
+/// A consumer thread's registers for accumulators, partial accumulators and scales.
 fn registers(shape: &Shape, tiling: &Tiling) -> usize {
     let (accumulators, format) = (tiling.accumulators_per_thread(shape), &shape.format);
     let partial = if shape.dtype.is_fp8() { mma_n(shape, tiling) / 2 } else { 0 };

@@ -3,8 +3,8 @@
 #pragma once
 #include "gemm/tma/pipeline.cuh"
 
-// All lanes of a warp run a loader together.
-struct OperandLoader {
+// All lanes of a warp run a producer together.
+struct OperandProducer {
   const TensorMap& a;
   const TensorMap& b;
   const TensorMap& up;
@@ -22,8 +22,8 @@ struct OperandLoader {
   WS_INLINE void prefetch_weights(const Tile& tile) const {
     if (!IS_PACKED && elected()) {
 #pragma unroll 1
-      for (int step = 0; step < lesser(STEPS, 3); ++step) {
-        const Coordinates at = weights_at(tile, step);
+      for (int k_block = 0; k_block < ws::min(K_BLOCKS, 3); ++k_block) {
+        const Coordinates at = weights_at(tile, k_block);
         prefetch_box(b, at);
         if constexpr (GATED) prefetch_box(up, at);
       }
@@ -31,36 +31,36 @@ struct OperandLoader {
     sync_warp();
   }
 
-  WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
-    const Steps steps;
-    shared.empty[ring.stage].wait(ring.parity ^ 1);
+  WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
+    const KBlocks k_blocks;
+    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
     if (elected()) {
-      shared.notes[ring.stage].tile = tile;
-      Ring own = ring;
+      shared.metadata[pipeline.stage].tile = tile;
+      PipelineState own = pipeline;
 #pragma unroll 1
-      for (int step = steps.first; step < steps.end; ++step, own.advance()) {
+      for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, own.advance()) {
         Stage& stage = shared.stages[own.stage];
         Barrier& full = shared.full[own.stage];
-        shared.empty[own.stage].wait(own.parity ^ 1);
+        shared.empty[own.stage].wait(own.phase ^ 1);
         full.arrive_expecting(sizeof(stage.a) + MATRICES * WEIGHT_BYTES);
         // Even the hint to keep them as usual would slow the reading of weights.
         if (streams_weights)
-          load_matrices(stage, tile, step, full, CachePolicy::evict_first());
+          load_matrices(stage, tile, k_block, full, CachePolicy::evict_first());
         else
-          load_matrices(stage, tile, step, full);
+          load_matrices(stage, tile, k_block, full);
         load_rows<PAIR == Pair::share_a>(stage.a, a,
-                                         {step * STAGE_DEPTH, tile.first_row, tile.batch()}, full);
+                                         {k_block * BLOCK_K, tile.first_row, tile.batch()}, full);
       }
     }
     sync_warp();
-    ring.advance_by(steps.end - steps.first);
+    pipeline.advance_by(k_blocks.end - k_blocks.first);
   }
 
-  static WS_INLINE void announce_end(Shared& shared, const Ring& ring) {
-    shared.empty[ring.stage].wait(ring.parity ^ 1);
+  static WS_INLINE void announce_end(Shared& shared, const PipelineState& pipeline) {
+    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
     if (!elected()) return;
-    shared.notes[ring.stage].tile.rows = -1;
-    shared.full[ring.stage].arrive();
+    shared.metadata[pipeline.stage].tile.rows = -1;
+    shared.full[pipeline.stage].arrive();
   }
 
  private:
@@ -69,35 +69,35 @@ struct OperandLoader {
   static_assert(PAIR != Pair::share_b || !INTERLEAVED, "interleaved weights are not shared");
 
   // The map of interleaved weights has a batch for each run of rows, and a box is several batches.
-  static WS_INLINE Coordinates weights_at(const Tile& tile, int step) {
+  static WS_INLINE Coordinates weights_at(const Tile& tile, int k_block) {
     if constexpr (INTERLEAVED)
-      return {step * STAGE_DEPTH, 0,
-              tile.group * (N / INTERLEAVE) + tile.first_column / INTERLEAVE};
-    return {step * STAGE_DEPTH, tile.first_column, tile.group};
+      return {k_block * BLOCK_K, 0, tile.group * (N / INTERLEAVE) + tile.first_column / INTERLEAVE};
+    return {k_block * BLOCK_K, tile.first_column, tile.group};
   }
 
   template <class... Policy>
-  WS_INLINE void load_matrices(Stage& stage, const Tile& tile, int step, Barrier& full,
+  WS_INLINE void load_matrices(Stage& stage, const Tile& tile, int k_block, Barrier& full,
                                Policy... policy) const {
-    load_weights(stage.b[0], b, tile, step, full, policy...);
-    if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, step, full, policy...);
+    load_weights(stage.b[0], b, tile, k_block, full, policy...);
+    if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, k_block, full, policy...);
   }
 
   template <int ROWS, class... Policy>
   static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
-                                     const Tile& tile, int step, Barrier& full, Policy... policy) {
+                                     const Tile& tile, int k_block, Barrier& full,
+                                     Policy... policy) {
     if constexpr (IS_PACKED) {
 #pragma unroll
       for (int i = 0; i < STAGE_SLICES; ++i) {
         // A slice past the last is another matrix's. Atoms past the last come as zeros.
-        const int slice = step * STAGE_SLICES + i;
+        const int slice = k_block * STAGE_SLICES + i;
         const int atom =
             i == 0 || slice < PACKED_SLICES ? tile.first_column / packed::ATOM_ROWS : N;
         load_box(rows[i * ROWS / STAGE_SLICES], map, {0, atom, tile.group * PACKED_SLICES + slice},
                  full, policy...);
       }
     } else {
-      load_rows<PAIR == Pair::share_b>(rows, map, weights_at(tile, step), full, policy...);
+      load_rows<PAIR == Pair::share_b>(rows, map, weights_at(tile, k_block), full, policy...);
     }
   }
 
@@ -116,9 +116,9 @@ struct OperandLoader {
 };
 
 // The fp32 scales of `a` come by tensor copy when they are aligned and column-major. Other fp32
-// ones come by word copies, which take any strides; for `a` those cost a large product about a
+// ones come by word copies, which take any strides; for `a` those cost a large GEMM about a
 // tenth of its speed. Scales of other types pass through this warp's registers, to be widened.
-struct ScaleLoader {
+struct ScaleProducer {
   const TensorMap& a_map;
   const View<const AScale>& a_scales;
   const View<const BScale>& b_scales;
@@ -131,16 +131,16 @@ struct ScaleLoader {
 
   WS_INLINE void prefetch_weights(const Tile&) const {}
 
-  WS_INLINE void load(Shared& shared, Ring& ring, const Tile& tile) const {
+  WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
     if constexpr (is_same<AScale, fp32> && is_same<BScale, fp32> && MATRICES * RUNS <= WARP_SIZE)
-      copy(shared, ring, tile);
+      copy(shared, pipeline, tile);
     else
-      convert(shared, ring, tile);
+      convert(shared, pipeline, tile);
   }
 
-  static WS_INLINE void announce_end(Shared& shared, const Ring& ring) {
-    shared.empty[ring.stage].wait(ring.parity ^ 1);
-    shared.full[ring.stage].arrive();
+  static WS_INLINE void announce_end(Shared& shared, const PipelineState& pipeline) {
+    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
+    shared.full[pipeline.stage].arrive();
   }
 
  private:
@@ -148,70 +148,71 @@ struct ScaleLoader {
 
   // The row of the scales that covers a run of the tile's columns.
   static WS_INLINE int block_of(const Tile& tile, int run) {
-    return lesser(tile.first_column + run * RUN, N - 1) / greater(B_BLOCK_ROWS, 1);
+    return ws::min(tile.first_column + run * RUN, N - 1) / ws::max(B_BLOCK_ROWS, 1);
   }
 
-  WS_INLINE void load_mapped(StageNotes& notes, const Tile& tile, int step, Barrier& full) const {
+  WS_INLINE void load_mapped(StageMetadata& metadata, const Tile& tile, int k_block,
+                             Barrier& full) const {
     if (!elected()) return;
-    full.expect(sizeof(notes.a_scales));
-    load_box(notes.a_scales, a_map, {tile.first_row - scales_before(tile), step, tile.batch()},
-             full);
+    full.expect(sizeof(metadata.a_scales));
+    load_box(metadata.a_scales, a_map,
+             {tile.first_row - scales_before(tile), k_block, tile.batch()}, full);
   }
 
-  WS_INLINE void copy(Shared& shared, Ring& ring, const Tile& tile) const {
-    const Steps steps;
+  WS_INLINE void copy(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
+    const KBlocks k_blocks;
     // A lane fetches the scale of one run of b or up.
     const int lane = lane_index();
     const bool of_up = GATED && lane >= RUNS;
     const int block = block_of(tile, lane % RUNS);
-    const int first = steps.first / STAGES_PER_B_SCALE;
+    const int first = k_blocks.first / STAGES_PER_B_SCALE;
     const BScale* b_scale =
         of_up ? &up_scales(tile.group, block, first) : &b_scales(tile.group, block, first);
     const int64 b_scale_step = of_up ? up_scales.stride[2] : b_scales.stride[2];
 
 #pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      StageNotes& notes = shared.notes[ring.stage];
-      Barrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
+    for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
+      StageMetadata& metadata = shared.metadata[pipeline.stage];
+      Barrier& full = shared.full[pipeline.stage];
+      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
       if (maps_a()) {
-        load_mapped(notes, tile, step, full);
+        load_mapped(metadata, tile, k_block, full);
       } else if constexpr (A_SCALES == Scales::block) {
 #pragma unroll 1
         for (int row = lane; row < tile.rows; row += WARP_SIZE)
-          copy_word_async(&notes.a_scales[scales_before(tile) + row],
-                          &a_scales(tile.batch(), tile.first_row + row, step));
+          copy_word_async(&metadata.a_scales[scales_before(tile) + row],
+                          &a_scales(tile.batch(), tile.first_row + row, k_block));
       }
       sync_warp();
       if constexpr (B_BLOCK_ROWS > 0) {
-        if (lane < MATRICES * RUNS) copy_word_async(&notes.b_scales[lane], b_scale);
-        if ((step + 1) % STAGES_PER_B_SCALE == 0) b_scale += b_scale_step;
+        if (lane < MATRICES * RUNS) copy_word_async(&metadata.b_scales[lane], b_scale);
+        if ((k_block + 1) % STAGES_PER_B_SCALE == 0) b_scale += b_scale_step;
       }
       full.arrive_after_copies();
     }
   }
 
-  WS_INLINE void convert(Shared& shared, Ring& ring, const Tile& tile) const {
-    const Steps steps;
+  WS_INLINE void convert(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
+    const KBlocks k_blocks;
 #pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      StageNotes& notes = shared.notes[ring.stage];
-      Barrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
+    for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
+      StageMetadata& metadata = shared.metadata[pipeline.stage];
+      Barrier& full = shared.full[pipeline.stage];
+      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
       if (maps_a()) {
-        load_mapped(notes, tile, step, full);
+        load_mapped(metadata, tile, k_block, full);
       } else if constexpr (A_SCALES == Scales::block) {
-        fill<TILE_M>(notes.a_scales + scales_before(tile), tile.rows, [&](int row) {
-          return scale_at(a_scales, tile.batch(), tile.first_row + row, step);
+        fill<TILE_M>(metadata.a_scales + scales_before(tile), tile.rows, [&](int row) {
+          return scale_at(a_scales, tile.batch(), tile.first_row + row, k_block);
         });
       }
       sync_warp();
       if constexpr (B_BLOCK_ROWS > 0) {
 #pragma unroll 1
         for (int matrix = 0; matrix < MATRICES; ++matrix)
-          fill<RUNS>(notes.b_scales + matrix * RUNS, RUNS, [&](int run) {
+          fill<RUNS>(metadata.b_scales + matrix * RUNS, RUNS, [&](int run) {
             const View<const BScale> scales = matrix == 0 ? b_scales : up_scales;
-            return scale_at(scales, tile.group, block_of(tile, run), step / STAGES_PER_B_SCALE);
+            return scale_at(scales, tile.group, block_of(tile, run), k_block / STAGES_PER_B_SCALE);
           });
       }
       full.arrive();
@@ -221,12 +222,12 @@ struct ScaleLoader {
   // Writes `count` of at most MOST values. A lane has several reads in flight before it stores.
   template <int MOST, class Read>
   static WS_INLINE void fill(float* values, int count, Read read) {
-    constexpr int BATCH = lesser(ceil_div(MOST, WARP_SIZE), 4);
+    constexpr int BATCH = ws::min(ceil_div(MOST, WARP_SIZE), 4);
 #pragma unroll 1
     for (int first = lane_index(); first < count; first += BATCH * WARP_SIZE) {
       float held[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) held[i] = read(lesser(first + i * WARP_SIZE, count - 1));
+      for (int i = 0; i < BATCH; ++i) held[i] = read(ws::min(first + i * WARP_SIZE, count - 1));
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (first + i * WARP_SIZE < count) values[first + i * WARP_SIZE] = held[i];

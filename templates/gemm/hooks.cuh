@@ -1,16 +1,16 @@
-// A link ties a product to the rest of its kernel. This one is for a product that is the whole
-// kernel. Others derive from it and replace what they need.
+// Hooks tie a GEMM to the rest of a fused kernel. These do nothing, and are for a GEMM that is the
+// whole kernel. Others derive from it and replace what they need.
 #pragma once
 #include "include/numeric.cuh"
 
-struct Alone {
-  // A part leaves the block as it found it, with its results written and all threads met.
+struct NoHooks {
+  // A part leaves the block as it found it, with its results written and all threads synchronised.
   static constexpr bool IS_PART = false;
-  // Whether no other product comes before it in this kernel, and whether none follows.
+  // Whether no other GEMM comes before it in this kernel, and whether none follows.
   static constexpr bool IS_FIRST = true, IS_LAST = true;
   // Whether each row of results goes to `address_of(row)` in place of `out`. Null drops the row.
   static constexpr bool SCATTERS = false;
-  // Registers that the spare warps need beyond a loader's. The math warps give them up.
+  // Registers that the spare warps need beyond a producer's. The consumer warps give them up.
   static constexpr int SPARE_REGISTERS = 0;
 
   // For the warps that load: whether they must call await_rows before they read a group's rows.

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use super::{
     Work,
-    signal::{Seat, signature},
+    signal::{RankContext, signature},
 };
 use crate::{
     Group, Result,
-    device::{Argument, Grid, RawSymmetric, RawView, nccl::Crossing},
+    device::{Argument, Grid, RawSymmetric, RawView, nccl::AllToAll},
     group::{Lease, Topology, WATCHDOG_LAG},
     jit::Variant,
     runtime::{Step, arguments},
@@ -36,8 +36,8 @@ pub(super) enum Sent {
 /// NCCL's addresses and sizes are frozen into a graph. So there is only one of each box, which the
 /// kernels must be done with when they end, and a message has its full size whatever is in it.
 #[derive(Clone, Debug)]
-pub(super) struct Post {
-    pub seat: Seat,
+pub(super) struct NodeTransport {
+    pub context: RankContext,
     pub topology: Topology,
     pub node: usize,
     /// A word of device memory on which the ranks must agree too, for one call.
@@ -48,7 +48,7 @@ pub(super) struct Post {
     boxes: [RawSymmetric; 2],
 }
 
-impl Post {
+impl NodeTransport {
     /// The memory for boxes with so much `room`, which is a multiple of 32.
     pub fn bytes(nodes: usize, room: usize) -> usize {
         2 * nodes * (HEADER_BYTES + room)
@@ -60,22 +60,32 @@ impl Post {
     }
 
     /// All ranks call this. `memory` is zeros, and has the [`bytes`](Self::bytes) for `room`.
-    pub fn new(group: &Group, seat: Seat, memory: RawSymmetric, room: usize) -> Result<Self> {
+    pub fn new(
+        group: &Group,
+        context: RankContext,
+        memory: RawSymmetric,
+        room: usize,
+    ) -> Result<Self> {
         Ok(Self {
-            node: group.rank() / seat.ranks,
+            node: group.rank() / context.ranks,
             lease: group.together("making boxes", group.lease_rail())?,
-            ..Self::imaginary(group.topology(), seat, memory, room)
+            ..Self::imaginary(group.topology(), context, memory, room)
         })
     }
 
-    pub fn imaginary(topology: Topology, seat: Seat, memory: RawSymmetric, room: usize) -> Self {
+    pub fn imaginary(
+        topology: Topology,
+        context: RankContext,
+        memory: RawSymmetric,
+        room: usize,
+    ) -> Self {
         let (pitch, span) = (HEADER_BYTES + room, Self::bytes(topology.nodes, room) / 2);
         let boxes = [0, span].map(|at| RawSymmetric {
             pitch: pitch as u64,
             span: span as u64,
             ..memory.after(at)
         });
-        Self { seat, topology, node: 0, agreed: None.into(), lease: None, boxes }
+        Self { context, topology, node: 0, agreed: None.into(), lease: None, boxes }
     }
 
     /// The most that a message can hold.
@@ -94,31 +104,31 @@ impl Post {
 
     /// This rank's copy, with a row of bytes for each node.
     pub fn own(&self, all: RawSymmetric) -> Argument {
-        let address = all.copies[self.seat.rank];
+        let address = all.copies[self.context.rank];
         Argument::View(RawView { address, strides: [0, all.pitch, 1], span: all.span })
     }
 
-    /// For a kernel that follows a crossing. Its mates may still be in theirs, and the watchdog
+    /// For a kernel that follows an all-to-all. Its peers on the node may still be in theirs, and the watchdog
     /// knows better than it does who is at fault.
-    pub fn patient_seat(&self) -> Seat {
-        Seat { deadline: self.seat.deadline + WATCHDOG_LAG, ..self.seat }
+    pub fn patient_context(&self) -> RankContext {
+        RankContext { deadline: self.context.deadline + WATCHDOG_LAG, ..self.context }
     }
 
     /// Sends `bytes` to each node. The group fails unless all ranks give the same `terms`.
-    pub fn cross(&self, work: &mut Work, terms: &[u64], bytes: usize, sent: Sent) {
-        self.cross_with(work, terms, bytes, sent, 0);
+    pub fn all_to_all(&self, work: &mut Work, terms: &[u64], bytes: usize, sent: Sent) {
+        self.exchange(work, terms, bytes, sent, 0);
     }
 
     /// Tells every node that this rank has too many tokens, in the message that they expect.
     pub fn refuse(&self, work: &mut Work, bytes: usize) {
-        self.cross_with(work, &[], bytes, Sent::OneEach, TOO_MANY_TOKENS);
+        self.exchange(work, &[], bytes, Sent::OneEach, TOO_MANY_TOKENS);
     }
 
-    fn cross_with(&self, work: &mut Work, terms: &[u64], bytes: usize, sent: Sent, cause: usize) {
+    fn exchange(&self, work: &mut Work, terms: &[u64], bytes: usize, sent: Sent, cause: usize) {
         assert!(bytes <= self.room());
         let [mut outboxes, inboxes] = self.boxes;
         outboxes.pitch *= u64::from(sent == Sent::OneEach);
-        let Seat { scratch, status, rank, ranks, target, .. } = self.seat;
+        let RankContext { scratch, status, rank, ranks, target, .. } = self.context;
         let launch = |work: &mut Work, is_after: bool, boxes| {
             let arguments = arguments![
                 scratch,
@@ -138,15 +148,16 @@ impl Post {
             let grid = Grid { may_overlap: !is_after, ..Grid::new(1, target.warp_size()) };
             work.launch(Cow::Owned(variant()), grid, arguments);
         };
-        let crossing = Crossing {
+        let all_to_all = AllToAll {
             bytes: HEADER_BYTES + bytes,
             from: outboxes.copies[rank],
             to: inboxes.copies[rank],
             pitches: [outboxes.pitch as usize, inboxes.pitch as usize],
         };
         launch(work, false, outboxes);
-        work.steps
-            .extend(self.lease.iter().map(|it| Step::Cross(it.communicator.clone(), crossing)));
+        work.steps.extend(
+            self.lease.iter().map(|it| Step::AllToAll(it.communicator.clone(), all_to_all)),
+        );
         launch(work, true, inboxes);
     }
 }

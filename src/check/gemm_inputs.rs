@@ -1,4 +1,4 @@
-//! A product's random inputs, on the host and on the device.
+//! A GEMM's random inputs, on the host and on the device.
 
 use fastrand::Rng;
 
@@ -79,10 +79,10 @@ impl Layout {
     }
 }
 
-/// A product's inputs on the host, sized so that its results are about 1.
+/// A GEMM's inputs on the host, sized so that its results are about 1.
 pub(crate) struct Inputs {
     pub a: HostOperand,
-    /// `b`, then `up` if the product is gated.
+    /// `b`, then `up` if the GEMM is gated.
     pub weights: Vec<HostOperand>,
     /// One for each of those, or none.
     biases: Vec<Host>,
@@ -146,7 +146,7 @@ impl Inputs {
     }
 }
 
-/// A product's tensors on the device.
+/// A GEMM's tensors on the device.
 pub(crate) struct Operands {
     a: PlacedOperand,
     /// Copies of the same weights.
