@@ -21,9 +21,9 @@ python_tests() { "$TEST_PYTHON" -m pytest --quiet -r fE "$@"; }
 cases() { "$out/warpsmith" check --device "emulator:$target" "$@"; }
 
 if [ -z "$filter" ]; then
-  unit_tests --skip compile_tests --skip slow_
+  unit_tests --skip compile_tests --skip system_scope --skip without_spills
   python_tests -m "not slow"
-  cases --smoke
+  cases --sample
 else
   unit_tests "$filter"
   # pytest's status for no such test, and a list that is refused as empty, are no failures here.

@@ -53,6 +53,7 @@ pub(crate) type Identity = (DeviceId, u64, DType, usize, [[usize; MAX_RANK]; 2])
 
 impl<'a> TensorView<'a> {
     /// The caller vouches for the memory. Without `strides` the view is row-major and dense.
+    #[inline]
     pub(crate) fn new(
         device: DeviceId,
         address: u64,
@@ -62,12 +63,16 @@ impl<'a> TensorView<'a> {
     ) -> Result<Self> {
         let rank = shape.len();
         require!(rank <= MAX_RANK, "shape", "may have {MAX_RANK} dimensions, not {rank}");
-        let mut extents = [1; MAX_RANK];
-        extents[MAX_RANK - rank..].copy_from_slice(shape);
+        // A copy of a length that varies would be a call of memcpy, for each tensor of each op.
+        let right_aligned = |given: &[usize], rest: [usize; MAX_RANK]| -> [usize; MAX_RANK] {
+            let own = |axis: usize| given.get((axis + rank).wrapping_sub(MAX_RANK));
+            std::array::from_fn(|axis| own(axis).copied().unwrap_or(rest[axis]))
+        };
+        let extents = right_aligned(shape, [1; MAX_RANK]);
         let mut steps = [extents[1].saturating_mul(extents[2]), extents[2], 1];
         if let Some(strides) = strides {
             require!(strides.len() == rank, "strides", "must be {rank}, one for each dimension");
-            steps[MAX_RANK - rank..].copy_from_slice(strides);
+            steps = right_aligned(strides, steps);
         }
         let fits = |(&extent, &step): (&usize, &usize)| {
             extent <= 1 || extent.saturating_mul(step).saturating_mul(dtype.size()) < MAX_BYTES

@@ -37,18 +37,15 @@ impl Torch {
         Ok(FOUND.get())
     }
 
-    /// Adds PyTorch's tensors among `objects`, and in the tuples among them.
-    fn gather<'a, 'py: 'a>(
-        &self,
-        objects: impl IntoIterator<Item = &'a Object<'py>>,
-        into: &mut Vec<Object<'py>>,
-    ) -> PyResult<()> {
-        for object in objects {
-            if let Ok(tuple) = object.cast::<PyTuple>() {
-                self.gather(&Vec::from_iter(tuple), into)?;
-            } else if object.get_type().is_subclass(self.tensor_type.bind(object.py()))? {
-                into.push(object.clone());
-            }
+    /// Adds `object` if it is one of PyTorch's tensors, or those in it if it is a tuple.
+    fn gather<'py>(&self, object: &Object<'py>, into: &mut Vec<Object<'py>>) -> PyResult<()> {
+        let tensor_type = self.tensor_type.bind(object.py());
+        if object.is_exact_instance(tensor_type) {
+            into.push(object.clone());
+        } else if let Ok(tuple) = object.cast::<PyTuple>() {
+            tuple.iter().try_for_each(|item| self.gather(&item, into))?;
+        } else if object.get_type().is_subclass(tensor_type)? {
+            into.push(object.clone());
         }
         Ok(())
     }
@@ -62,13 +59,13 @@ pub fn record<'a, 'b, 'py: 'a + 'b, Read: IntoIterator<Item = &'b Object<'py>>>(
 ) -> PyResult<()> {
     let Some(torch) = Torch::get(py)? else { return Ok(()) };
     let mut tensors = Vec::with_capacity(4);
-    torch.gather(written, &mut tensors)?;
+    written.into_iter().try_for_each(|it| torch.gather(it, &mut tensors))?;
     let outputs = PyTuple::new(py, &tensors)?;
     torch.raise_versions.call1(py, (&outputs,))?;
     if !torch.is_grad_enabled.call0(py)?.is_truthy(py)? {
         return Ok(());
     }
-    torch.gather(read(), &mut tensors)?;
+    read().into_iter().try_for_each(|it| torch.gather(it, &mut tensors))?;
     for tensor in &tensors {
         if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
             return torch.forbid_backward.call1(py, (outputs, &tensors)).map(drop);

@@ -98,6 +98,7 @@ def test_a_leaf_that_is_written_refuses_a_gradient_until_it_is_written_again(tor
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.slow
 def test_a_compiled_backward_raises_too(torch, backend):
     x, b = torch.randn(8, 64).bfloat16().requires_grad_(), torch.randn(64, 64).bfloat16()
     torch.compiler.reset()

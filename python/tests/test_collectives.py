@@ -73,6 +73,7 @@ def test_bad_arguments_are_refused_by_name(torch):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+@pytest.mark.slow
 def test_a_launchers_processes_form_groups_with_expandable_segments(torch, launcher):
     ranks = 8 if torch.cuda.is_available() else 3
     if launcher == "mpirun":

@@ -4,6 +4,8 @@ import pytest
 import warpsmith
 from warpsmith import moe, mxfp4
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compile(torch):

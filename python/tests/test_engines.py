@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 import pytest
 from warpsmith import _engines
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("engines")
 TOOLCHAIN = Path(__file__).parents[2] / ".toolchain"
 RELEASES = ["vllm-0.26", "vllm-0.36", "sglang-0.5", "sglang-1.0"]

@@ -281,11 +281,13 @@ def test_a_file_that_changes_under_a_reload_changes_nothing(
     block_of(model).experts.down_proj.data.neg_()
     model.save_pretrained(folder)
 
-    def write_meanwhile(*_):
-        file.write_bytes(file.read_bytes()[: 1 << 10 if is_cut else None])
+    class WritesMeanwhile(dict):
+        # The loader asks for them once it has checked the headers, and before it reads a tensor.
+        def values(self):
+            file.write_bytes(file.read_bytes()[: 1 << 10 if is_cut else None])
+            return super().values()
 
-    # This runs once the headers have been checked, and before any tensor is read.
-    monkeypatch.setattr(layer._share, "_difference", write_meanwhile)
+    monkeypatch.setattr(layer._share, "tensors", WritesMeanwhile(layer._share.tensors))
     with pytest.raises(ValueError, match="was changed while it was being read"):
         layer.reload(folder, 0)
     assert torch.equal(layer(x), before)

@@ -31,6 +31,7 @@ def tutorial(torch):
     return module
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(torch, tutorial, target, capsys):
     if target != "gpu" and torch.cuda.is_available():
         pytest.skip("the tutorial takes the GPU")
@@ -131,6 +132,7 @@ print((out[::2] == 2 * x).all(), out[1::2].any(), (product == 64).all(), "torch"
     assert python(program) == "True False True False"
 
 
+@pytest.mark.slow
 def test_a_recorded_choice_ships_in_a_bundle(torch, python, tmp_path):
     program = f"""
 import torch, warpsmith

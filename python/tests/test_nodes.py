@@ -11,6 +11,7 @@ PROGRAM = Path(__file__).with_name("nodes.py")
 
 
 @pytest.mark.parametrize(("nodes", "node_size"), [(2, 2), (2, 4), (3, 1)])
+@pytest.mark.slow
 def test_nodes_give_the_results_of_one_and_outlive_a_killed_one(torch, tmp_path, nodes, node_size):
     """On a GPU with the real NCCL, on loopback."""
     has_gpu = torch.cuda.is_available()

@@ -21,6 +21,7 @@ print("torch" in sys.modules, "libcuda" in maps, "libnvrtc" in maps, warpsmith.s
     assert python(program) == "False False False 0"
 
 
+@pytest.mark.slow
 def test_the_wheel_has_the_command_and_extras_for_nvrtc():
     wheel = importlib.metadata.distribution("warpsmith")
     assert [it.name for it in wheel.entry_points.select(group="console_scripts")] == ["warpsmith"]

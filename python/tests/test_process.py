@@ -26,7 +26,7 @@ def children():
     return [it for path in paths if os.path.exists(path) for it in open(path).read().split()]
 """
 
-pytestmark = pytest.mark.usefixtures("cpu")
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.slow]
 
 
 @pytest.fixture

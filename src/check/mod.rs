@@ -25,7 +25,7 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
-use std::time::Instant;
+use std::{collections::HashMap, time::Instant};
 
 use fastrand::Rng;
 
@@ -140,6 +140,17 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
     .into_iter()
     .flatten()
     .collect()
+}
+
+/// Every ninth of each op's cases in the cover. A case's first word names its op.
+pub(crate) fn sample(mut cases: Vec<Case>) -> Vec<Case> {
+    let mut seen = HashMap::<String, usize>::new();
+    cases.retain(|case| case.in_cover);
+    cases.retain(|case| {
+        let op = case.name.split([' ', ':']).next().unwrap_or_default();
+        seen.entry(op.into()).and_modify(|index| *index += 1).or_insert(0).is_multiple_of(9)
+    });
+    cases
 }
 
 /// Runs the cases, most of them `jobs` at a time, and tells `report` of each as it ends.

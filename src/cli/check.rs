@@ -26,6 +26,9 @@ pub(super) struct Arguments {
     /// Run a shorter list, which has every pair of features but not every tiling.
     #[arg(long)]
     pairwise: bool,
+    /// For `make quick`: a few cases of each op from that list.
+    #[arg(long, hide = true)]
+    sample: bool,
     /// Name the cases without running them.
     #[arg(long)]
     list: bool,
@@ -48,6 +51,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let machine = Machine { target, main_loop };
     let mut cases = check::cases(machine);
     cases.extend(is_emulated.then(|| check::nodes::cases(machine)).into_iter().flatten());
+    if arguments.sample {
+        cases = check::sample(cases);
+    }
     cases.retain(|case| {
         case.name.contains(&arguments.filter) && (case.in_cover || !arguments.pairwise)
     });

@@ -1,6 +1,7 @@
 use std::{fs, sync::LazyLock};
 
 use proptest::prelude::*;
+use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Value, json};
 
 use super::{
@@ -8,7 +9,7 @@ use super::{
     layer::{Call, Experts, Sizes},
 };
 use crate::{
-    Activation, DType, Result, Target,
+    Activation, DType, Device, Result, Stream, Target,
     jit::Variant,
     moe::Scoring,
     mxfp4,
@@ -64,7 +65,8 @@ fn a_config_reads_the_same_however_it_was_saved() {
         format!(r#"{{"model_type": "outer", "text_config": {CONFIG}}}"#),
     ] {
         assert_eq!(read(&text).unwrap().description.layers, [DEEPSEEK_V3], "{text}");
-        let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let marked = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'));
+        let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(read(wide).unwrap().description.layers, [DEEPSEEK_V3], "{text}");
     }
 }
@@ -417,4 +419,35 @@ mod manifests {
             assert!(list_file(&file.unwrap().path(), &options).unwrap().len() > 40);
         }
     }
+}
+
+#[test]
+fn a_reload_refuses_a_checkpoint_whose_config_routes_otherwise() {
+    let folder = tempfile::tempdir().unwrap();
+    let configure = |top_k: usize| {
+        let config = json!({
+            "model_type": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 32,
+            "num_experts": 2, "num_experts_per_tok": top_k, "dtype": "bfloat16",
+        });
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    };
+    let zeros = [0; 2 * 64 * 32];
+    let matrix = |name: String, shape: [usize; 2]| {
+        let bytes = &zeros[..2 * shape[0] * shape[1]];
+        let values = TensorView::new(Dtype::BF16, shape.into(), bytes).unwrap();
+        (format!("model.layers.0.mlp.{name}.weight"), values)
+    };
+    let mut tensors = vec![matrix("gate".into(), [2, 64])];
+    for (part, shape) in [("gate", [32, 64]), ("up", [32, 64]), ("down", [64, 32])] {
+        tensors.extend([0, 1].map(|it| matrix(format!("experts.{it}.{part}_proj"), shape)));
+    }
+    let saved = safetensors::serialize(tensors, None).unwrap();
+    fs::write(folder.path().join("model.safetensors"), saved).unwrap();
+
+    configure(1);
+    let stream = Stream::new(&Device::imaginary("sm_90a").unwrap()).unwrap();
+    let weights = Model::open(folder.path()).unwrap().load(&stream, folder.path(), 0, 0).unwrap();
+    weights.reload(&stream, folder.path(), 0).unwrap();
+    configure(2);
+    assert_refused(weights.reload(&stream, folder.path(), 0), "", "top_k");
 }

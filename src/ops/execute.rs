@@ -18,10 +18,12 @@ impl Work {
         if stream.is_preloading() {
             return Self::preload(stream, plan);
         }
-        Self::run_once(stream, |work| {
-            *work = Self::settled(stream, || Self::on(stream), &plan)?;
-            Ok(())
-        })
+        Self::run_once(stream, |work| Self::planned(stream, &plan).map(|planned| *work = planned))
+    }
+
+    /// What `run` would launch.
+    pub(super) fn planned(stream: &Stream, plan: impl Fn(&mut Self) -> Result<()>) -> Result<Self> {
+        Self::settled(stream, || Self::on(stream), plan)
     }
 
     /// As `run`, for a plan that needs no trial, and so is made only once.

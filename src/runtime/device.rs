@@ -100,6 +100,7 @@ impl Device {
     /// # Safety
     /// Every element that `shape` and `strides` reach from `address` must be memory of this
     /// device, and stay allocated until all work that is given the view has finished.
+    #[inline]
     pub unsafe fn view<'a>(
         &self,
         address: u64,

@@ -37,6 +37,7 @@ pub(super) fn parse(marked: &str, piece_bytes: usize) -> Result<Template, String
     let mut parser =
         Parser { text: String::new(), lines: vec![1], line: 1, pieces: Vec::new(), piece_bytes };
     let (mut body, mut outer, mut rest) = (Body::default(), Vec::new(), marked);
+    let mut is_trimming = false;
     while !rest.is_empty() {
         let (token, after) = rest.split_at(token_length(rest));
         let tag = token.strip_prefix("{{").map(|it| it.trim_start_matches(['~', ' ', '\t', '\n']));
@@ -55,6 +56,10 @@ pub(super) fn parse(marked: &str, piece_bytes: usize) -> Result<Template, String
             }
             None => token.starts_with(MARK) && parser.text.ends_with('\n'),
         };
+        // After `~}}`, Handlebars trims each text up to the next tag that is no comment.
+        let ends_trimming = tag.is_some_and(|it| !it.starts_with('!'));
+        let may_cut = may_cut && (ends_trimming || !is_trimming);
+        is_trimming = if ends_trimming { token.ends_with("~}}") } else { is_trimming };
         if is_else || closes {
             parser.finish(std::mem::take(&mut body));
         } else if may_cut {

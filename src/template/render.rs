@@ -233,7 +233,8 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 3000, ..crate::testing::seeded() })]
         #[test]
         fn a_text_parsed_in_pieces_renders_and_fails_as_if_whole(text in text(), piece_bytes in 0..40usize) {
-            let marked = mark_lines(&text).unwrap();
+            // The limit on nesting counts the openers in comments too.
+            let Ok(marked) = mark_lines(&text) else { return Err(TestCaseError::reject("too deep")) };
             let render = |piece_bytes| Parsed::Tagged(pieces::parse(&marked, piece_bytes)?.into()).render(&serde_json::json!({ "N": 3 }).into());
             prop_assert_eq!(render(piece_bytes), render(usize::MAX));
         }

@@ -1,8 +1,10 @@
 // SwiGLU with a clamp, as in DeepGEMM.
 #pragma once
-#include "gemm/limit.cuh"
+#include "include/numeric.cuh"
 
 WS_INLINE float activate(float gate, float up, float, float limit) {
-  apply_limit(gate, up, limit);
+  // Comparisons keep a NaN, and min would not.
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
   return gate * sigmoid(gate) * up;
 }

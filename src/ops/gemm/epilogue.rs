@@ -73,15 +73,15 @@ impl Activation {
             return Err(Error::argument("activation", format!("must be {known}, not {name:?}")));
         };
         let mut activation = function.usual;
-        let fields = Vec::from_iter(activation.fields().into_iter().flatten());
+        let count = activation.fields().iter().flatten().count();
         require!(
-            fields.len() == constants.len(),
+            count == constants.len(),
             "activation",
-            "{name} takes {} constants, not {}",
-            fields.len(),
+            "{name} takes {count} constants, not {}",
             constants.len()
         );
-        fields.into_iter().zip(constants).for_each(|(field, value)| *field = *value);
+        let fields = activation.fields().into_iter().flatten();
+        fields.zip(constants).for_each(|(field, value)| *field = *value);
         Ok(activation)
     }
 

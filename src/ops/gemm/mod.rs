@@ -130,7 +130,7 @@ impl<'a> Gemm<'a> {
 
     /// Puts the GEMM on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
-        Work::run(stream, |work| recent::plan(self, work))
+        recent::run(self, stream)
     }
 
     pub(crate) fn named(self, names: [&'static str; 4]) -> Self {

@@ -1,15 +1,15 @@
 //! Remembers the launches of a thread's recent GEMMs. An eager model repeats the same few calls
 //! on the same memory, and checking and planning one takes a fifth of its host time.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, rc::Rc};
 
 use foldhash::HashMap;
 
 use super::{Gemm, Groups, epilogue::Epilogue};
 use crate::{
-    Operand, Result, Target, TensorView,
+    Operand, Result, Stream, Target, TensorView,
     ops::{Work, packed::Packed},
-    runtime::{Launch, Step, Verdict},
+    runtime::{Step, Verdict},
     view::{DeviceId, Identity},
 };
 
@@ -32,7 +32,7 @@ struct Key {
 
 impl Key {
     /// `None` for a GEMM that is not worth remembering.
-    fn of(gemm: &Gemm<'_>, work: &Work) -> Option<Self> {
+    fn of(gemm: &Gemm<'_>, stream: &Stream) -> Option<Self> {
         // Only messages use the names, and only layers set a role and a counter.
         let Gemm {
             a,
@@ -51,7 +51,8 @@ impl Key {
         else {
             return None;
         };
-        if b.is_interleaved {
+        let (device, facts) = (stream.device(), stream.device().facts());
+        if b.is_interleaved || facts.id == DeviceId::Imaginary || stream.is_preloading() {
             return None;
         }
         let (mut present, mut tensors) = (0, Vec::with_capacity(8));
@@ -74,8 +75,8 @@ impl Key {
         groups.into_iter().for_each(add);
         let epilogue = activation.map(|it| Epilogue::new(it, up.is_some())).transpose().ok()?;
         Some(Self {
-            machine: (work.device(), work.target, work.sms, work.is_batch_invariant),
-            implementation: (work.forced, work.verdicts.clone()),
+            machine: (facts.id, facts.platform.target, stream.sms(), stream.is_batch_invariant()),
+            implementation: (stream.forced(), device.verdicts()),
             epilogue,
             formats: [Some(b), up.as_ref()].map(|it| Some(it?.packed?.0)),
             expected_rows: expected_rows.map(f32::to_bits),
@@ -86,27 +87,29 @@ impl Key {
 }
 
 thread_local! {
-    static RECENT: RefCell<HashMap<Key, Launch>> = RefCell::default();
+    static RECENT: RefCell<HashMap<Key, Rc<[Step]>>> = RefCell::default();
 }
 
-/// As `Gemm::plan`, into an empty `work`.
-pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
-    let key = Key::of(gemm, work).filter(|_| !work.is_listing());
-    let Some(key) = key else { return gemm.plan(work) };
+pub(super) fn run(gemm: &Gemm<'_>, stream: &Stream) -> Result<()> {
+    let Some(key) = Key::of(gemm, stream) else { return Work::run(stream, |work| gemm.plan(work)) };
     // A thread that is ending has no memory.
-    if let Ok(Some(launch)) = RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
-        work.steps.push(Step::Launch(launch));
-        return Ok(());
-    }
-    gemm.plan(work)?;
-    if let ([Step::Launch(launch)], []) = (&work.steps[..], &work.assumed[..]) {
-        let _ = RECENT.try_with(|recent| {
-            let mut recent = recent.borrow_mut();
-            if recent.len() == CAPACITY {
-                recent.clear();
-            }
-            recent.insert(key, launch.clone());
-        });
-    }
-    Ok(())
+    let steps = match RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
+        Ok(Some(steps)) => steps,
+        _ => remember(key, Work::planned(stream, |work| gemm.plan(work))?.steps.into()),
+    };
+    // SAFETY: as in `Work::run_once`. An equal key means that the views which were borrowed for this
+    // call are the very ones that the plan was checked with.
+    unsafe { stream.submit(&steps) }
+}
+
+#[cold]
+fn remember(key: Key, steps: Rc<[Step]>) -> Rc<[Step]> {
+    let _ = RECENT.try_with(|recent| {
+        let mut recent = recent.borrow_mut();
+        if recent.len() == CAPACITY {
+            recent.clear();
+        }
+        recent.insert(key, steps.clone());
+    });
+    steps
 }

@@ -44,8 +44,8 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
 #pragma unroll
     for (int i = 0; i < Fragment::ROWS * Fragment::COLUMNS; i += 2) {
       const int r = i / Fragment::COLUMNS, c = i % Fragment::COLUMNS;
-      staging.at<Vector<Out, 2>>(acc.row(r), first_column + acc.column_offset(c)) =
-          pair_at(acc, r, c);
+      const int row = Hooks::SCATTERS ? fresh(acc.row(r)) : acc.row(r);
+      staging.at<Vector<Out, 2>>(row, first_column + acc.column_offset(c)) = pair_at(acc, r, c);
     }
     sync_block();
     if constexpr (Hooks::SCATTERS)
