@@ -48,9 +48,6 @@ pub struct TensorView<'a> {
     memory: PhantomData<&'a ()>,
 }
 
-/// Equal for views of the same elements in the same arrangement.
-pub(crate) type Identity = (DeviceId, u64, DType, usize, [[usize; MAX_RANK]; 2]);
-
 impl<'a> TensorView<'a> {
     /// The caller vouches for the memory. Without `strides` the view is row-major and dense.
     #[inline]
@@ -85,9 +82,11 @@ impl<'a> TensorView<'a> {
         Ok(Self { device, address, dtype, rank, extents, steps, memory: PhantomData })
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        let Self { device, address, dtype, rank, extents, steps, memory: _ } = *self;
-        (device, address, dtype, rank, [extents, steps])
+    /// Equal for one device's views of the same elements in the same arrangement.
+    pub(crate) fn identity(&self) -> [u64; 8] {
+        let Self { device: _, address, dtype, rank, extents, steps, memory: _ } = *self;
+        let [[a, b, c], [d, e, f]] = [extents, steps].map(|sizes| sizes.map(|it| it as u64));
+        [address, (dtype as u64) << 8 | rank as u64, a, b, c, d, e, f]
     }
 
     /// Where its first element lies on the device.

@@ -11,7 +11,10 @@ use crate::{
 
 /// A name, or a tuple of constants that has one.
 pub fn activation(given: &Object<'_>) -> PyResult<Activation> {
-    let named = if let Ok(name) = given.cast::<PyString>() {
+    // Most calls bring this very object, as a default.
+    let named = if given.is(intern!(given.py(), "silu")) {
+        Ok(Activation::Silu)
+    } else if let Ok(name) = given.cast::<PyString>() {
         Activation::named(&name.to_cow()?, &[])
     } else if let Some(name) = given.getattr_opt(intern!(given.py(), "name"))? {
         Activation::named(&name.extract::<PyBackedStr>()?, &given.extract::<Vec<f32>>()?)

@@ -98,7 +98,7 @@ fn a_miss_names_the_parameter_that_differs_from_the_nearest_variant() {
 #[test]
 fn what_processes_record_can_be_prewarmed_elsewhere() {
     let job = Machine::new().with("WARPSMITH_RECORD", "used.toml");
-    job.write("own \"kernel\".cu", &pack_template());
+    job.write("own \"kernel\".cu", pack_template());
     let lines = [PACK, PACK, "compile sort --set EXPERTS=8 TOP_K=2 --target gfx942"];
     let mut commands = Vec::from(lines.map(|line| job.command(line)));
     commands.push(job.command("compile --set DTYPE=fp16 OUT=fp16"));

@@ -43,7 +43,8 @@ pub(crate) const FORMAT: Format = Format {
         atom_bytes: 544,
         decoded: DType::Bf16,
         suits_scaled_mma: true,
-        kernels: || [&builtin::MXFP4_PACK, &builtin::MXFP4_UNPACK],
+        pack: &builtin::MXFP4_PACK,
+        unpack: Some(&builtin::MXFP4_UNPACK),
         cost: DecodeCost { k_block: [130.0, 90.0], mma_tile: 63.0, token: 0.83, registers: 32 },
     }),
 };

@@ -3,6 +3,8 @@
 //! A packed matrix is its slices along K, one after another. A slice is a column of atoms, and an
 //! atom holds the codes and the scales of 16 rows by 64 columns, which is what a warp decodes at once.
 
+use std::sync::LazyLock;
+
 use super::{ALL, Element, Format};
 use crate::{
     DType, Error, Operand, Result, Stream, TensorView,
@@ -14,7 +16,7 @@ use crate::{
     template::Template,
 };
 
-/// As in include/packed.cuh.
+/// As in include/format.cuh.
 const ATOM_ROWS: usize = 16;
 const ATOM_K: usize = 64;
 
@@ -29,8 +31,9 @@ pub(crate) struct Packing {
     pub decoded: DType,
     /// Whether block-scaled matrix instructions can also multiply it by FP8.
     pub suits_scaled_mma: bool,
-    /// The kernels that pack and unpack it.
-    pub kernels: fn() -> [&'static Template; 2],
+    pub pack: &'static LazyLock<Template>,
+    /// GEMMs and the loader do without it.
+    pub unpack: Option<&'static LazyLock<Template>>,
     pub cost: DecodeCost,
 }
 
@@ -132,7 +135,7 @@ impl Packed {
 
     pub(crate) fn plan_pack(self, work: &mut Work, tensors: [TensorView<'_>; 3]) -> Result<()> {
         let ([codes, scales, packed], extents) = self.check_both_forms(work, tensors)?;
-        let variant = Variant::new((self.packing().kernels)()[0], Vec::new());
+        let variant = Variant::new(self.packing().pack, Vec::new());
         let tensors = arguments![codes: codes.view, scales: scales.view, packed: packed.view];
         launch_over_rows(work, variant, extents, &tensors);
         Ok(())
@@ -141,7 +144,9 @@ impl Packed {
     pub(crate) fn plan_unpack(self, work: &mut Work, tensors: [TensorView<'_>; 3]) -> Result<()> {
         let ([codes, scales, packed], extents) = self.check_both_forms(work, tensors)?;
         scales.writable()?.apart_from([codes.writable()?])?;
-        let variant = Variant::new((self.packing().kernels)()[1], Vec::new());
+        let Packing { title, unpack, .. } = self.packing();
+        let refusal = || Error::argument("packed", format!("{title} cannot be unpacked"));
+        let variant = Variant::new(unpack.ok_or_else(refusal)?, Vec::new());
         let tensors = arguments![codes: codes.view, scales: scales.view, packed: packed.view];
         launch_over_rows(work, variant, extents, &tensors);
         Ok(())

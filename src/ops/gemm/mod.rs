@@ -130,7 +130,12 @@ impl<'a> Gemm<'a> {
 
     /// Puts the GEMM on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
-        recent::run(self, stream)
+        if stream.is_preloading() {
+            return Work::preload(stream, |work| self.plan(work));
+        }
+        // SAFETY: as in `Work::run_once`. Remembered steps were planned with the very views that are
+        // borrowed for this call.
+        unsafe { stream.submit(&recent::steps(self, stream)?) }
     }
 
     pub(crate) fn named(self, names: [&'static str; 4]) -> Self {

@@ -10,7 +10,7 @@ use crate::{
     Operand, Result, Stream, Target, TensorView,
     ops::{Work, packed::Packed},
     runtime::{Step, Verdict},
-    view::{DeviceId, Identity},
+    view::DeviceId,
 };
 
 /// About 5 MB. All are forgotten when one more comes.
@@ -25,9 +25,10 @@ struct Key {
     /// Of `b` and `up`.
     formats: [Option<Packed>; 2],
     expected_rows: Option<u32>,
-    /// A bit for each tensor that a GEMM can have, and then those that this one has.
+    /// A bit for each tensor that a GEMM can have.
     present: u32,
-    tensors: Vec<Identity>,
+    /// The identities of those that this one has, end to end, which hash in one pass.
+    tensors: Vec<u64>,
 }
 
 impl Key {
@@ -52,13 +53,16 @@ impl Key {
             return None;
         };
         let (device, facts) = (stream.device(), stream.device().facts());
-        if b.is_interleaved || facts.id == DeviceId::Imaginary || stream.is_preloading() {
+        if b.is_interleaved {
             return None;
         }
-        let (mut present, mut tensors) = (0, Vec::with_capacity(8));
+        let (mut present, mut tensors, mut is_on_device) = (0, Vec::with_capacity(64), true);
         let mut add = |tensor: Option<&TensorView<'_>>| {
             present = present << 1 | u32::from(tensor.is_some());
-            tensors.extend(tensor.map(TensorView::identity));
+            if let Some(tensor) = tensor {
+                is_on_device &= tensor.device == facts.id;
+                tensors.extend(tensor.identity());
+            }
         };
         for operand in [Some(a), Some(b), up.as_ref(), Some(out)] {
             add(operand.map(|Operand { values, scales: _, packed: _, is_interleaved: _ }| values));
@@ -74,7 +78,7 @@ impl Key {
         };
         groups.into_iter().for_each(add);
         let epilogue = activation.map(|it| Epilogue::new(it, up.is_some())).transpose().ok()?;
-        Some(Self {
+        is_on_device.then(|| Self {
             machine: (facts.id, facts.platform.target, stream.sms(), stream.is_batch_invariant()),
             implementation: (stream.forced(), device.verdicts()),
             epilogue,
@@ -90,16 +94,15 @@ thread_local! {
     static RECENT: RefCell<HashMap<Key, Rc<[Step]>>> = RefCell::default();
 }
 
-pub(super) fn run(gemm: &Gemm<'_>, stream: &Stream) -> Result<()> {
-    let Some(key) = Key::of(gemm, stream) else { return Work::run(stream, |work| gemm.plan(work)) };
+/// What `Gemm::plan` gives on this stream.
+pub(super) fn steps(gemm: &Gemm<'_>, stream: &Stream) -> Result<Rc<[Step]>> {
+    let plan = || Ok(Work::planned(stream, |work| gemm.plan(work))?.steps.into());
+    let Some(key) = Key::of(gemm, stream) else { return plan() };
     // A thread that is ending has no memory.
-    let steps = match RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
-        Ok(Some(steps)) => steps,
-        _ => remember(key, Work::planned(stream, |work| gemm.plan(work))?.steps.into()),
-    };
-    // SAFETY: as in `Work::run_once`. An equal key means that the views which were borrowed for this
-    // call are the very ones that the plan was checked with.
-    unsafe { stream.submit(&steps) }
+    match RECENT.try_with(|recent| recent.borrow().get(&key).cloned()) {
+        Ok(Some(steps)) => Ok(steps),
+        _ => Ok(remember(key, plan()?)),
+    }
 }
 
 #[cold]

@@ -195,20 +195,21 @@ fn a_remembered_gemm_is_planned_as_a_new_one() {
         Gemm::new(a, fp8(&[1, 256, 2048], &[1]), out).grouped(Groups::RowIds(groups)),
     ];
     let rng = &mut fastrand::Rng::with_seed(0);
+    let device = crate::Device::imaginary("sm_90a").unwrap();
     // More than are remembered.
     for _ in 0..6000 {
         let gemm = gemms[rng.usize(..gemms.len())].expected_rows(1 << rng.u32(..8));
-        let (sms, is_batch_invariant) = (8 << rng.u32(..5), rng.bool());
-        let main_loop = [WGMMA, WARP][rng.usize(..2)];
-        let [new, remembered] = [Gemm::plan, super::recent::plan].map(|plan| {
-            let mut work = Work::new(DeviceId::Imaginary, Target::Sm90a, sms);
-            (work.is_batch_invariant, work.forced) = (is_batch_invariant, Some(main_loop.name()));
-            let planned = plan(&gemm, &mut work).map_err(|error| error.to_string());
-            let launch = |step| match step {
-                Step::Launch(it) => (it.variant, it.grid, it.arguments),
+        let mut stream = crate::Stream::new(&device).unwrap();
+        stream.limit_sms(8 << rng.u32(..5)).unwrap();
+        stream.set_batch_invariant(rng.bool());
+        stream.force([WGMMA, WARP][rng.usize(..2)].name());
+        let new = Work::planned(&stream, |work| gemm.plan(work)).map(|work| work.steps.into());
+        let [new, remembered] = [new, super::recent::steps(&gemm, &stream)].map(|steps| {
+            let launch = |step: &Step| match step {
+                Step::Launch(it) => (it.variant.clone(), it.grid, it.arguments.clone()),
                 other => panic!("{other:?}"),
             };
-            planned.map(|()| Vec::from_iter(work.steps.into_iter().map(launch)))
+            steps.map(|it| Vec::from_iter(it.iter().map(launch))).map_err(|it| it.to_string())
         });
         assert_eq!(new, remembered);
     }
