@@ -161,7 +161,7 @@ impl Sizes {
                 memory.tensor(DType::Uint8, &packed.shape(n, k))?,
             ];
             packed.plan_pack(work, tensors)?;
-            return packed.plan_unpack(work, tensors);
+            return packed.packing().unpack.map_or(Ok(()), |_| packed.plan_unpack(work, tensors));
         }
         let sample = |dtype| memory.weights(dtype, &[8, 8], Format::TENSOR);
         let stored = if is_fp8 { DType::E4m3fn } else { self.dtype };

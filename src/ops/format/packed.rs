@@ -32,7 +32,7 @@ pub(crate) struct Packing {
     /// Whether block-scaled matrix instructions can also multiply it by FP8.
     pub suits_scaled_mma: bool,
     pub pack: &'static LazyLock<Template>,
-    /// GEMMs and the loader do without it.
+    /// Only those who change weights in place need it.
     pub unpack: Option<&'static LazyLock<Template>>,
     pub cost: DecodeCost,
 }
