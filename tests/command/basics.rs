@@ -29,7 +29,7 @@ fn wrong_calls_exit_with_2_and_failed_work_with_1() {
         ("compile gemm --target sm_75", 2, "must be sm_90a"),
         ("compile gemm --target gfx942 --set N=8 K=8", 2, "is written for sm_90a or sm_100a"),
         ("check --device emulator:gfx90a", 2, "gfx942"),
-        ("compile gemm --set N=8 K=8 TILE_M=72", 1, "the tall side of a tile"),
+        ("compile gemm --set N=8 K=8 TILE_M=72", 1, "the M side of a tile"),
         ("prewarm", 2, "MANIFEST"),
         ("prewarm --model missing.json", 2, "missing.json"),
         ("prewarm --model @/Cargo.toml", 2, "not valid JSON"),
