@@ -9,6 +9,7 @@ use crate::{
     device::imaginary::{Imaginary, Record},
     jit::Builder,
     platform::{Output, Platform},
+    runtime::Step,
     view::DeviceId,
 };
 
@@ -50,4 +51,15 @@ pub fn strided(
 pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str, part: &str) {
     let message = result.unwrap_err().to_string();
     assert!(message.starts_with(start) && message.contains(part), "{message}");
+}
+
+/// What tells one plan from another.
+pub(crate) fn launches_of(
+    steps: crate::Result<std::rc::Rc<[Step]>>,
+) -> std::result::Result<Vec<impl PartialEq + std::fmt::Debug>, String> {
+    let launch = |step: &Step| match step {
+        Step::Launch(it) => (it.variant.clone(), it.grid, it.arguments.clone()),
+        other => panic!("{other:?}"),
+    };
+    steps.map(|it| it.iter().map(launch).collect()).map_err(|error| error.to_string())
 }

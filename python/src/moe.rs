@@ -140,14 +140,26 @@ pub struct LayerFields<'py>(
 /// An exchange, and an expert map, the masked ranks and the counts of received slots.
 type Spread<'py> = (Option<Bound<'py, Exchange>>, [Option<Object<'py>>; 3]);
 
+type Parts<'py> = (Mlp<'py>, Option<Mlp<'py>>, Option<(usize, usize)>);
+
+fn checked((experts, shared, part_of): Parts<'_>) -> warpsmith::Result<Layer<'_>> {
+    let layer = Layer::new(experts, shared)?;
+    part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all))
+}
+
 impl<'py> LayerFields<'py> {
-    fn layer(&self) -> PyResult<Layer<'py>> {
+    fn parts(&self) -> PyResult<Parts<'py>> {
         let Self(experts, shared, part_of, _) = self;
         let experts = experts.mlp(["experts.gate", "experts.up", "experts.down"])?;
         let shared = shared.as_ref().map(|it| it.mlp(["shared.gate", "shared.up", "shared.down"]));
-        let layer = Layer::new(experts, shared.transpose()?).map_err(to_python)?;
-        let Some((first, all)) = part_of else { return Ok(layer) };
-        layer.part_of(first.named("part_of")?, all.named("part_of")?).map_err(to_python)
+        let named = |&(first, all): &(Count, Count)| {
+            PyResult::Ok((first.named("part_of")?, all.named("part_of")?))
+        };
+        Ok((experts, shared.transpose()?, part_of.as_ref().map(named).transpose()?))
+    }
+
+    fn layer(&self) -> PyResult<Layer<'py>> {
+        checked(self.parts()?).map_err(to_python)
     }
 
     fn exchange(&self) -> Option<&ep::Exchange> {
@@ -241,14 +253,14 @@ pub fn layer<'py>(
     options: Options,
 ) -> PyResult<()> {
     let (py, stream, routing) = (x.py(), stream_with("x", x, options)?, fields.routing(&choice)?);
-    let (exchange, layer) = (fields.exchange(), fields.layer()?);
+    let (exchange, parts) = (fields.exchange(), fields.parts()?);
     let (is_weighted, scale) = weighting;
     let routing = if is_weighted { routing } else { routing.unweighted() }.scale(scale);
     let (rows, result, room) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
     launch(py, || match exchange {
-        Some(exchange) => layer.run_over(&stream, exchange, rows, &routing, result, room),
-        None => layer.run(&stream, rows, &routing, result, room),
+        Some(exchange) => checked(parts)?.run_over(&stream, exchange, rows, &routing, result, room),
+        None => Layer::run_of_parts(parts, &stream, [rows, result], &routing, room),
     })?;
     let LayerFields(experts, shared, _, (_, [_, masked, received])) = &fields;
     let (weights, bias, invalid_ids) = match &choice {

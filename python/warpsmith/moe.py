@@ -76,6 +76,7 @@ class Layer:
         )
         self._weighting, self._batch_invariant = (weighted, float(scale)), batch_invariant
         self._share: Share | None = None
+        self._last_workspace: tuple[tuple[int, int | None] | None, int] = None, 0
         self._exchange = exchange
         # Refuses bad weights now, not at the first call.
         if not is_compiling():
@@ -135,6 +136,17 @@ class Layer:
             top_k = self._own_routing[3].top_k
         return _native.workspace_bytes(self._parts, tokens, top_k)
 
+    def _new_workspace(self, x: Operand, top_k: int | None) -> Tensor:
+        def bytes_for(tokens: int) -> int:
+            # Sizing it checks the weights, which takes longer than the rest of a call.
+            sizes, count = self._last_workspace
+            if sizes != (tokens, top_k):
+                count = self.workspace_bytes(tokens, top_k)
+                self._last_workspace = (tokens, top_k), count
+            return count
+
+        return new_workspace(x, bytes_for)
+
     def __call__(
         self,
         x: Operand,
@@ -176,8 +188,7 @@ class Layer:
             )
             return out
         if workspace is None:
-            top_k = None if ids is None else _slots("ids", ids)[1]
-            workspace = new_workspace(x, lambda tokens: self.workspace_bytes(tokens, top_k))
+            workspace = self._new_workspace(x, None if ids is None else _slots("ids", ids)[1])
         _native.layer(self._parts, x, routing, self._weighting, out, workspace, options)
         return out
 

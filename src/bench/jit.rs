@@ -32,7 +32,7 @@ pub(crate) fn run(platform: Platform, filler: usize) -> Outcome<Timing> {
     let builder = Builder::new(Disk::new(Some(folder.path().into())));
     let compiler = builder.compiler(platform)?.name()?;
     let planned = |size: Size| {
-        &plan::choose(&size.shape, size.m as f32, platform.target.nominal_sms()).variant
+        plan::choose(&size.shape, size.m as f32, platform.target.nominal_sms()).variant
     };
     let variants: indexmap::IndexSet<_> = Size::usual(Machine::new(platform.target), DType::E4m3fn)
         .into_iter()

@@ -12,6 +12,7 @@ pub(crate) mod moe;
 pub(crate) mod plot;
 pub(crate) mod roofline;
 mod spread;
+pub(crate) mod tilings;
 
 use std::time::Duration;
 
@@ -20,9 +21,17 @@ use crate::{Graph, Group, Result, Stream};
 /// The median time of one call of each graph, in microseconds. The graphs hold `calls` calls each
 /// and are replayed in turn, since a card slows down as it heats up.
 fn time_graphs(stream: &Stream, graphs: &[Graph<'_>], calls: usize) -> Result<Vec<f64>> {
-    const ROUNDS: usize = 7;
+    time_graphs_in(7, stream, graphs, calls)
+}
+
+fn time_graphs_in(
+    rounds: usize,
+    stream: &Stream,
+    graphs: &[Graph<'_>],
+    calls: usize,
+) -> Result<Vec<f64>> {
     let mut times = vec![Vec::new(); graphs.len()];
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         for (graph, times) in graphs.iter().zip(&mut times) {
             // The first replay keeps the device busy while the second is being submitted.
             graph.replay(stream)?;

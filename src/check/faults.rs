@@ -59,6 +59,8 @@ fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str)
     let out = Tensor::zeros(&stream, DType::Fp32, &[m, n])?;
     let mut work = Work::new(DeviceId::Emulator(target), target, 1);
     work.forced = Some(main_loop.name());
+    // Without a split of K, its 19 k-blocks go round every pipeline.
+    work.is_batch_invariant = true;
     Gemm::new(&a, &b, &out).plan(&mut work)?;
     let [Step::Launch(planned)] = &work.steps[..] else { panic!("a product is one launch") };
 
@@ -107,8 +109,8 @@ fn a_removed_barrier_is_caught() {
 
 #[test]
 fn a_removed_mbarrier_wait_is_caught() {
-    let full = "shared.full[pipeline.stage].wait(pipeline.phase);\n    wgmma::fence();";
-    assert_caught(Target::Sm90a, WGMMA, "gemm/sm_90a/main_loop.cuh", full, "wgmma::fence();");
+    let full = "shared.full[pipeline.stage].wait(pipeline.phase);\n    Choice::";
+    assert_caught(Target::Sm90a, WGMMA, "gemm/sm_90a/main_loop.cuh", full, "Choice::");
     assert_caught(
         Target::Sm90a,
         WGMMA,
@@ -123,9 +125,9 @@ fn a_removed_mbarrier_wait_is_caught() {
 /// The emulator marks registers that a GEMM will write, and an old mark may lie in new ones.
 #[test]
 fn what_a_product_overwrites_does_not_matter() {
-    let first = "    wgmma::fence();\n#pragma unroll\n    for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);";
+    let first = "wgmma::commit();\n    });";
     let and_another = format!(
-        "{first} wgmma::Accumulators unused; unused[0] = parts[0][0];
+        "{first} wgmma::Accumulators unused; unused[0] = acc.values[0]; wgmma::fence();
          operands.multiply(unused, 0, false); wgmma::commit(); wgmma::await(unused);"
     );
     let header = "gemm/sm_90a/main_loop.cuh";
@@ -138,7 +140,7 @@ fn a_removed_wait_for_the_tensor_cores_is_caught() {
         Target::Sm90a,
         WGMMA,
         "gemm/sm_90a/main_loop.cuh",
-        "wgmma::await(parts[part]);",
+        "wgmma::await(acc.part<Choice::COLUMNS>(part));",
         ";",
     );
     assert_caught(

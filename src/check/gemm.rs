@@ -18,6 +18,7 @@ use crate::{
     ops::{
         Format, Scaling, format,
         gemm::{
+            Links,
             epilogue::Epilogue,
             main_loop,
             shape::{Grouping, Role, Shape},
@@ -113,7 +114,12 @@ fn shapes(machine: Machine) -> Vec<Shape> {
     ];
     let all = plain.map(shape).into_iter().chain(others.into_iter().chain(scaled).map(biased));
     let all = all.chain(stored).chain(squared.map(biased));
-    all.map(Shape::settled).filter(Shape::has_instruction).collect()
+    let mut all = Vec::from_iter(all.map(Shape::settled).filter(Shape::has_instruction));
+    let could_gather =
+        |it: &&Shape| machine.gathers() && it.grouping == Ends && it.epilogue.function.is_some();
+    let gathered = all.iter().filter(could_gather).map(|&it| Shape { is_gathered: true, ..it });
+    all.extend(Vec::from_iter(gathered));
+    all
 }
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
@@ -130,13 +136,18 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     // Every tiling meets a shape of each type of operands that it suits, the shapes taking turns.
     // Few SMs make every block take several tiles.
     let shapes = shapes(machine);
-    let mut trials: IndexMap<(Tiling, [bool; 3]), Vec<Shape>> = IndexMap::new();
+    let mut trials: IndexMap<(Tiling, [bool; 4]), Vec<Shape>> = IndexMap::new();
     for shape in &shapes {
         for tiling in Tiling::all(shape) {
             trials
                 .entry((
                     tiling,
-                    [shape.dtype.is_fp8(), shape.format.is_packed(), shape.writes_scales()],
+                    [
+                        shape.dtype.is_fp8(),
+                        shape.format.is_packed(),
+                        shape.writes_scales(),
+                        shape.is_gathered,
+                    ],
                 ))
                 .or_default()
                 .push(*shape);
@@ -145,6 +156,8 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let mut pairs = HashSet::new();
     for (turn, (&(tiling, ..), suited)) in trials.iter().enumerate() {
         let shape = suited[turn % suited.len()];
+        let launches = Vec::from_iter(tiling.launches(&shape, 1e6));
+        let tiling = launches[turn % launches.len()];
         let m = tiling.cluster_tile().0 * 9 / 4 + 3;
         let case =
             GemmCase { tiling: Some(tiling), sms: Some(1), ..case_of(shape, m) }.case("tiling");
@@ -207,7 +220,8 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
     let form = 2 * tiling.pair as usize
         + usize::from(tiling.swapped)
         + 8 * tiling.split.min(3)
-        + 32 * tiling.store_passes;
+        + 32 * tiling.store_passes.min(2)
+        + 128 * usize::from(tiling.is_compact);
     let types = if shape.format.is_packed() {
         shape.dtype.size()
     } else {
@@ -216,7 +230,7 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
     let features = [
         form,
         types,
-        shape.grouping as usize,
+        shape.grouping as usize + 4 * usize::from(shape.is_gathered),
         shape.epilogue.is_gated.into(),
         tiling.rows.ilog2() as usize,
     ];
@@ -292,7 +306,11 @@ impl GemmCase {
         }
 
         let placements = [self.inputs, self.output];
-        let operands = Operands::new(stream, shape, &inputs, &layout, placements, || rng.bool())?;
+        let mut operands =
+            Operands::new(stream, shape, &inputs, &layout, placements, || rng.bool())?;
+        if shape.is_gathered {
+            operands.shuffle_rows(stream, rng, &inputs.a)?;
+        }
         let (gemm, out) = (operands.gemm(0).tiled(self.tiling), &operands.out);
         gemm.run(stream)?;
 
@@ -324,7 +342,10 @@ impl GemmCase {
             let counter = Placed::new(stream, &zero, Placement::Padded)?;
             out.values.poison_again(stream)?;
             stream.limit_sms(4)?;
-            gemm.in_layer(Role::Stage, self.m as f32, counter.view()).run(stream)?;
+            let groups_are_ready = shape.main_loop == main_loop::WGMMA;
+            let links =
+                Links { tile_counter: Some(counter.view()), groups_are_ready, ..operands.links() };
+            gemm.in_layer(Role::Stage, self.m as f32, links).run(stream)?;
             ensure!(out.values.read_bytes(stream)? == first, "a dynamic schedule gave other bits");
         }
         Ok(())

@@ -10,10 +10,11 @@ use super::{
 use crate::{
     Activation,
     DType::{self, Fp32},
-    Gemm, Groups, Result, Stream,
+    Gemm, Groups, Operand, Result, Stream,
     ops::{
         Scaling,
         gemm::{
+            Links,
             epilogue::FUNCTIONS,
             shape::{Grouping, Shape},
         },
@@ -148,12 +149,14 @@ impl Inputs {
 
 /// A GEMM's tensors on the device.
 pub(crate) struct Operands {
-    a: PlacedOperand,
+    pub a: PlacedOperand,
     /// Copies of the same weights.
     weights: Vec<Vec<PlacedOperand>>,
     biases: Vec<Placed>,
     is_interleaved: bool,
     groups: Placed,
+    /// Where each row lies in `a`, if they are shuffled.
+    sources: Option<Placed>,
     pub out: PlacedOperand,
     grouping: Grouping,
     activation: Option<Activation>,
@@ -199,6 +202,7 @@ impl Operands {
             is_interleaved: shape.format.is_interleaved(),
             biases: biases.collect::<Result<_>>()?,
             groups: Placed::new(stream, &layout.described, Placement::Unaligned)?,
+            sources: None,
             out: if shape.out_scaling == Scaling::Tensor {
                 out.with_scale(stream, OUT_SCALE)?
             } else {
@@ -221,25 +225,54 @@ impl Operands {
         Ok(())
     }
 
+    /// Places the rows of `a` in a random order, from which the GEMM then gathers them.
+    pub fn shuffle_rows(&mut self, stream: &Stream, rng: &mut Rng, a: &HostOperand) -> Result<()> {
+        let mut order = Vec::from_iter(0..a.values.shape[0]);
+        rng.shuffle(&mut order);
+        let mut sources = vec![0.0; order.len()];
+        order.iter().enumerate().for_each(|(place, &row)| sources[row] = place as f64);
+        let sources = Host::new(DType::Int32, &[order.len()], sources);
+        self.sources = Some(Placed::new(stream, &sources, Placement::Padded)?);
+        self.a = PlacedOperand::of_tokens(stream, &a.with_rows(&order))?;
+        Ok(())
+    }
+
+    pub fn links(&self) -> Links<'_> {
+        Links { sources: self.sources.as_ref().map(Placed::view), ..Links::default() }
+    }
+
     /// The copies of the weights take turns.
     pub fn gemm(&self, turn: usize) -> Gemm<'_> {
-        let (weights, groups) = (&self.weights[turn % self.weights.len()], self.groups.view());
-        let (mut b, mut up) = (weights[0].operand(), weights.get(1).map(PlacedOperand::operand));
-        if self.is_interleaved {
-            let halves = b.interleaved().expect("it was made so");
-            (b, up) = (halves[0], Some(halves[1]));
-        }
-        let gemm = Gemm::new(self.a.operand(), b, self.out.operand());
-        let activated =
-            |activation| up.map_or(gemm.ungated(activation), |up| gemm.gated(up, activation));
-        let gemm = self.activation.map_or(gemm, activated);
-        let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.first_column()));
-        let gemm = self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.first_column()));
+        let operands = [&self.a, &self.out].map(PlacedOperand::operand);
+        let (gemm, groups) = (self.ungrouped(turn, operands, |b| b), self.groups.view());
+        let gemm = gemm.linked(self.links());
         match self.grouping {
             Grouping::Dense => gemm,
             Grouping::Ends => gemm.grouped(Groups::Ends(groups)),
             Grouping::RowIds => gemm.grouped(Groups::RowIds(groups)),
             Grouping::Masked => gemm.grouped(Groups::Counts(groups)),
         }
+    }
+
+    /// Without its groups, from any rows, and with the `part` of each matrix of weights.
+    pub fn ungrouped<'a>(
+        &'a self,
+        turn: usize,
+        [a, out]: [Operand<'a>; 2],
+        part: impl Fn(Operand<'a>) -> Operand<'a>,
+    ) -> Gemm<'a> {
+        let weights = &self.weights[turn % self.weights.len()];
+        let mut matrices = weights.iter().map(|it| part(it.operand()));
+        let (mut b, mut up) = (matrices.next().expect("there are weights"), matrices.next());
+        if self.is_interleaved {
+            let halves = b.interleaved().expect("it was made so");
+            (b, up) = (halves[0], Some(halves[1]));
+        }
+        let gemm = Gemm::new(a, b, out);
+        let activated =
+            |activation| up.map_or(gemm.ungated(activation), |up| gemm.gated(up, activation));
+        let gemm = self.activation.map_or(gemm, activated);
+        let gemm = self.biases.first().map_or(gemm, |bias| gemm.bias(bias.first_column()));
+        self.biases.get(1).map_or(gemm, |bias| gemm.up_bias(bias.first_column()))
     }
 }

@@ -261,6 +261,15 @@ impl HostOperand {
         values
     }
 
+    /// These rows of activations, in this order.
+    pub fn with_rows(&self, rows: &[usize]) -> Self {
+        let of = |host: &Host| {
+            let shape = [rows.len(), host.extents()[2]];
+            Host::new(host.dtype, &shape, rows.iter().flat_map(|&row| host.row(0, row)))
+        };
+        Self { values: of(&self.values), scales: self.scales.as_ref().map(of), ..*self }
+    }
+
     /// Fills a row, and the scales that are its alone, with NaN.
     pub fn spoil_row(&mut self, batch: usize, row: usize) {
         self.values.fill_row(batch, row, f64::NAN);

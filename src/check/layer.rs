@@ -88,6 +88,16 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         },
         Spec { experts: blocks.ungated(), shared: Some(BF16.ungated()), tokens: 20, ..ragged },
         Spec { experts: gpt_oss.ungated(), tokens: 21, ..ragged },
+        // So many slots are counted in a launch of their own.
+        Spec { tokens: 2100, hidden: 136, intermediate: 16, ..ragged },
+        // Experts so wide, with so many rows, get a sorted copy of the tokens on every target.
+        Spec {
+            rule: Rule::plain(Scoring::Softmax, 2, 2),
+            tokens: 200,
+            hidden: 40,
+            intermediate: 1544,
+            ..ragged
+        },
     ];
     let scaled = [false, true].map(|is_static| Spec {
         experts: Recipe { dtype: fp8, is_static, ..gpt_oss },

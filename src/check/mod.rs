@@ -48,6 +48,11 @@ impl Machine {
         self.main_loop.has_scaled_mma(self.target)
     }
 
+    /// Whether a layer's first GEMM can read its tokens where they lie.
+    pub fn gathers(self) -> bool {
+        self.main_loop.most_gathered_rows(DType::Bf16, false, 0).is_some()
+    }
+
     pub fn new(target: Target) -> Self {
         Self { target, main_loop: main_loop::fastest(target) }
     }

@@ -170,6 +170,13 @@ impl Placed {
         Ok(bytes.chunks_exact(size).map(|element| self.dtype.decode(element)).collect())
     }
 
+    /// One element of a matrix.
+    pub fn read_at(&self, stream: &Stream, row: usize, column: usize) -> Result<f64> {
+        let size = self.dtype.size();
+        let address = self.view().address + ((row * self.pitches[1] + column) * size) as u64;
+        Ok(self.dtype.decode(&self.tensor.read_rows(stream, Rows::one(address, size))?))
+    }
+
     /// Of a far tensor only the elements are poisoned, so that the gaps never take real memory.
     pub fn poison_again(&self, stream: &Stream) -> Result<()> {
         let whole = self.tensor.view();
@@ -231,6 +238,13 @@ impl PlacedOperand {
         })
     }
 
+    /// As a GEMM that gathers needs them: with aligned rows of scales too.
+    pub fn of_tokens(stream: &Stream, host: &HostOperand) -> Result<Self> {
+        let place = |host| Placed::new(stream, host, Placement::Padded);
+        let scales = host.scales.as_ref().map(place).transpose()?;
+        Ok(Self { values: place(&host.values)?, scales, column_major: false, packed: None })
+    }
+
     /// An output, with block scales if it is FP8.
     pub fn poisoned(
         stream: &Stream,
@@ -272,6 +286,11 @@ impl PlacedOperand {
     pub fn read_scales(&self, stream: &Stream) -> Outcome<Option<Host>> {
         let scales = self.scales.as_ref().map(|scales| scales.read(stream)).transpose()?;
         Ok(scales.map(|scales| if self.column_major { scales.transposed() } else { scales }))
+    }
+
+    /// That of one block of a result's row, or 1 if it has no scales.
+    pub fn read_scale(&self, stream: &Stream, row: usize, block: usize) -> Result<f64> {
+        self.scales.as_ref().map_or(Ok(1.0), |scales| scales.read_at(stream, block, row))
     }
 
     pub fn read(&self, stream: &Stream) -> Outcome<HostOperand> {

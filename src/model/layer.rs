@@ -80,8 +80,8 @@ pub(super) struct Sizes {
 /// Where a call's routing comes from.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Call {
-    #[cfg_attr(not(test), allow(dead_code, reason = "listing plans the routing on its own"))]
-    Gated,
+    /// The layer's own gate, over so many experts, of which it has the first.
+    Gated(usize),
     Given {
         ids: DType,
         weights: DType,
@@ -261,12 +261,13 @@ impl Sizes {
 
     /// One call of the layer.
     pub fn plan(&self, work: &mut Work, tokens: usize, call: Call) -> Result<()> {
-        let Self { hidden, experts, top_k, dtype, .. } = *self;
+        let Self { hidden, top_k, dtype, .. } = *self;
         let (memory, fp8) = (Imaginary::default(), work.target.fp8());
-        let layer = self.layer(&memory, fp8, matches!(call, Call::WithStaticScales))?;
+        let mut layer = self.layer(&memory, fp8, matches!(call, Call::WithStaticScales))?;
         let slots = |dtype| memory.tensor(dtype, &[tokens, top_k]);
         let (routing, is_quantized) = match call {
-            Call::Gated => {
+            Call::Gated(experts) => {
+                layer = layer.part_of(0, experts)?;
                 let gate = memory.tensor(dtype, &[experts, hidden])?;
                 let bias = Some(memory.tensor(DType::Fp32, &[experts])?);
                 (Routing::gate(gate, bias.filter(|_| self.has_biases), self.router(bias)), false)

@@ -24,8 +24,8 @@ mod weights;
 
 use std::path::Path;
 
-use self::description::Description;
 pub use self::weights::Weights;
+use self::{description::Description, layer::Call};
 use crate::{
     Device, Error, Result, Target,
     collective::{self, Accumulation},
@@ -140,6 +140,7 @@ impl Model {
                 }
                 for shard in layer.shards(self.ep, self.tp).unwrap_or_default() {
                     shard.plan_every_form(work, received)?;
+                    shard.plan(work, max_tokens, Call::Gated(layer.experts))?;
                     shard.plan_with_shared_as_routed(work, received)?;
                     if self.ep > 1 {
                         shard.plan_masked(work, received)?;

@@ -254,9 +254,9 @@ fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
 const RANKS: [(usize, usize); 3] = [(1, 1), (8, 1), (4, 32)];
 
 #[test]
-fn deepseek_v3_on_eight_ranks_has_at_most_80_variants() {
+fn deepseek_v3_on_eight_ranks_has_at_most_96_variants() {
     let model = read(CONFIG).unwrap().sharded(8, 1).unwrap();
-    assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 80);
+    assert!(model.variants(Target::Sm90a, 8192).unwrap().len() <= 96);
 }
 
 #[test]
@@ -295,8 +295,8 @@ proptest! {
 
         let mut work = Work::new(DeviceId::Imaginary, target, sms);
         work.verdicts.push(("tcgen05", !falls_back));
-        let call = if is_gated && ep == 1 { Call::Gated } else { Call::Given { ids, weights, is_quantized } };
-        let tokens = 1 + ((tokens % (max_tokens * ep)) >> halvings);
+        let call = if is_gated { Call::Gated(DEEPSEEK_V3.experts) } else { Call::Given { ids, weights, is_quantized } };
+        let tokens = 1 + ((tokens % (max_tokens * if is_gated { 1 } else { ep })) >> halvings);
         for shard in DEEPSEEK_V3.shards(ep, tp).unwrap() {
             let shared = shard.shared.filter(|_| has_shared);
             Sizes { shared, ..shard }.plan(&mut work, tokens, call).unwrap();

@@ -11,6 +11,7 @@ pub(crate) mod gemm;
 pub mod moe;
 mod operand;
 pub(crate) mod pack;
+mod recent;
 mod rules;
 mod signal;
 mod work;

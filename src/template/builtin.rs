@@ -30,6 +30,8 @@ templates! {
     SORT = "moe/sort.cu";
     SCATTER = "moe/scatter.cu";
     PERMUTE = "moe/permute.cu";
+    SORT_QUANTIZE = "moe/sort_quantize.cu";
+    ROUTE_SORT = "moe/route_sort.cu", route: ROUTE, sort: SORT_QUANTIZE;
     COMBINE = "moe/combine.cu";
     MXFP4_QUANTIZE = "mxfp4/quantize.cu";
     MXFP4_DEQUANTIZE = "mxfp4/dequantize.cu";

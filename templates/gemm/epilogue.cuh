@@ -26,6 +26,9 @@ struct Epilogue {
   const View<const uint8>& up_bias;
   int bias_type;
   float alpha, limit;
+  // Null, or which of a's `token_count` rows each row of the GEMM has read.
+  const int32* sources;
+  int token_count;
 
   // Called before a tile is multiplied, so that its biases are at hand afterwards.
   WS_INLINE void prepare(const Tile& tile) const {
@@ -57,7 +60,8 @@ struct Epilogue {
   WS_INLINE void scale_rows(Fragment& acc, const Tile& tile) const {
 #pragma unroll
     for (int r = 0; r < Fragment::ROWS; ++r) {
-      const int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
+      int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
+      if (sources) row = clamp(sources[row], 0, token_count - 1);
       const float scale = scale_at(a_scales, tile.batch(), row, 0);
 #pragma unroll
       for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i)

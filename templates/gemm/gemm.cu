@@ -2,6 +2,7 @@
 //
 //   producer warps      find the block's tiles           scheduler.cuh, tma/dynamic_schedule.cuh
 //                       and fill the stages by TMA       tma/producer.cuh, tma/pipeline.cuh
+//                       or gather a layer's tokens       tma/gather.cuh
 //   consumer warpgroups multiply each k-block            TARGET/consumer.cuh
 //                       apply scales and the activation  epilogue.cuh, activations/
 //                       and store the tile               tma/store.cuh
@@ -23,9 +24,12 @@ TILE_M = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, abo
 TILE_N = { type = "int", min = 16, max = 256, multiple_of = 16, default = 128, about = "output channels of a tile" }
 MMA_N = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, about = "width of one matrix instruction" }
 SWAPPED = { type = "bool", default = false, about = "for few tokens: they lie along the instruction's width" }
+ROW_STEPS = { type = "int", min = 1, max = 16, default = 1, about = "heights in which a swapped tile comes; each takes the least that covers its rows" }
+GATHERED = { type = "bool", default = false, about = "`sources` names the row of a that each row of the GEMM reads" }
 PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together" }
 SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's K" }
-STORE_PASSES = { type = "int", min = 1, max = 4, default = 1, about = "passes in which a tile leaves; more leave room for more stages" }
+STORE_PASSES = { type = "int", min = 1, max = 5, default = 1, about = "passes in which a tile leaves; more leave room for more stages" }
+BLOCKS_PER_SM = { type = "int", min = 1, max = 2, default = 1, about = "blocks that must fit an SM's registers" }
 SHARED_BYTES = { type = "int", min = 16384, max = 232448, default = 232448, about = "shared memory of a block, filled with stages" }
 
 [arguments]
@@ -36,13 +40,21 @@ a_scales_map = "TensorMap"
 out_map = "TensorMap"
 #include "gemm/arguments.toml"
 tile_counter = "View<int32>"
+tokens = "View<const DTYPE>"
+token_count = "int32"
+sources = "View<const int32>"
+group_ids = "View<const int32>"
+listed_groups = "int32"
+groups_are_ready = "int32"
+tile_rows = "int32"
+box_rows = "int32"
 streams_weights = "int32"
 a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */
 #include "gemm/tma/block.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
   NoHooks alone;
   run_gemm(memory, alone, {{names}});

@@ -2,16 +2,17 @@
 /* warpsmith
 format = 1
 kernel = "gemm_fp32"
-about = "16-bit rows times an fp32 matrix such as a router's gate, without tensor cores"
+about = "16-bit rows times a small matrix such as a router's gate, in fp32 and without tensor cores"
 
 [parameters]
 K = { type = "int", min = 8, max = 1073741824, multiple_of = 8, about = "columns of a and b" }
 DTYPE = { type = "dtype", one_of = ["bf16", "fp16"], default = "bf16", about = "type of a" }
+WEIGHT = { type = "dtype", one_of = ["fp32", "bf16", "fp16"], default = "fp32", about = "type of b" }
 SPLIT_K = { type = "bool", default = false, about = "for few rows: a block's warps share one tile's K" }
 
 [arguments]
 a = "View<const DTYPE>"
-b = "View<const fp32>"
+b = "View<const WEIGHT>"
 bias = "View<const uint8>"
 bias_type = "int32"
 out = "View<fp32>"
@@ -21,6 +22,7 @@ n = "int32"
 #include "include/stored.cuh"
 
 using In = {{DTYPE}};
+using Weight = {{WEIGHT}};
 constexpr int K = {{K}};
 constexpr bool SPLIT_K = {{SPLIT_K}};
 // clang-format on
@@ -47,6 +49,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
   const int column_tiles = ceil_div(n, WARPS_N * COLUMNS);
   const int64 tiles = int64{ceil_div(m, WARPS_M * ROWS)} * column_tiles;
   ws::pdl_launch_dependents();
+  if constexpr (SPLIT_K) {
+    // With few rows the time goes to waiting for the weights, and the L2 cache is always coherent.
+    constexpr int LINE = 128 / sizeof(Weight), LINES = ceil_div(K, LINE);
+    for (int i = thread_index(); block_index() < column_tiles && i < COLUMNS * LINES; i += THREADS)
+      prefetch_far(b.row(ws::min(block_index() * COLUMNS + i / LINES, n - 1)) + i % LINES * LINE);
+  }
   ws::pdl_wait();
 
   for (int64 tile = block_index(); tile < tiles; tile += block_count()) {
@@ -57,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
     for (int k = (warp % WARPS_K * WARP_SIZE + lane) * WIDTH; k < K;
          k += WARPS_K * WARP_SIZE * WIDTH) {
       // Rows and columns past the edge repeat the last one, and are not stored.
-      Vector<float, WIDTH> weights[COLUMNS];
+      Vector<Weight, WIDTH> weights[COLUMNS];
 #pragma unroll
       for (int c = 0; c < COLUMNS; ++c)
         weights[c] = load<WIDTH>(b.row(ws::min(first_column + c, n - 1)) + k);
@@ -67,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp32({{arguments}}) {
 #pragma unroll
         for (int i = 0; i < WIDTH * COLUMNS; ++i) {
           float& sum = accumulators[r][i % COLUMNS];
-          sum = ws::fma(widen(values.at[i / COLUMNS]), weights[i % COLUMNS].at[i / COLUMNS], sum);
+          sum = ws::fma(widen(values.at[i / COLUMNS]), widen(weights[i % COLUMNS].at[i / COLUMNS]),
+                        sum);
         }
       }
     }

@@ -17,10 +17,10 @@ struct NoHooks {
   WS_INLINE bool may_lack_rows(int) const { return false; }
   WS_INLINE void await_rows(int) {}
 
-  // For the warps that multiply, with a tile's group and rows. Once all of them have called
-  // `settle`, the block's earlier tiles are written.
-  template <class Settle>
-  WS_INLINE void begin_tile(int, int, int, Settle) {}
+  // For the warps that multiply. Once all of them have called `settle`, the block's earlier tiles
+  // are written.
+  template <class Tile, class Settle>
+  WS_INLINE void begin_tile(const Tile&, Settle) {}
   // For the same warps of a part, when all the block's tiles are written.
   WS_INLINE void end_tiles() {}
 

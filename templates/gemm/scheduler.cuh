@@ -16,18 +16,33 @@ struct StaticSchedule {
   }
 };
 
+struct GroupTable {
+  // The ends, counts or row ids.
+  View<const int32> entries;
+  int length;
+  // Null, or the group of each end. Leaving out the empty groups shortens the search for a tile.
+  const int32* ids;
+  int group_count;
+};
+
 // All lanes of one warp run it together, and all get the same tile.
 class TileScheduler {
  public:
   // What one cluster computes. An index counts these.
-  static constexpr int CLUSTER_M = TILE_M * (PAIR == Pair::share_b ? 2 : 1);
+  static constexpr int CLUSTER_HEIGHT = PAIR == Pair::share_b ? 2 : 1;
+  static constexpr int CLUSTER_M = TILE_M * CLUSTER_HEIGHT;
   static constexpr int CLUSTER_N = TILE_N * (PAIR == Pair::share_a ? 2 : 1);
   static constexpr int COLUMN_TILES = ceil_div(N, CLUSTER_N);
 
   static WS_INLINE int tiles_of(int rows) { return ceil_div(rows, CLUSTER_M) * COLUMN_TILES; }
 
-  WS_INLINE TileScheduler(View<const int32> groups, int group_count, int m)
-      : groups(groups), group_count(group_count), m(m) {}
+  // The flexible tiles of a dense GEMM are `tile_rows` high, which the host fits to the waves.
+  WS_INLINE TileScheduler(const GroupTable& table, int m, int tile_rows)
+      : groups(table.entries),
+        table(table),
+        m(m),
+        cluster_rows(IS_FLEXIBLE && GROUPING == Grouping::dense ? tile_rows * CLUSTER_HEIGHT
+                                                                : CLUSTER_M) {}
 
   // The numbers that `schedule` gives must rise. `tile` holds the last result, if there was one.
   template <class Schedule>
@@ -42,9 +57,8 @@ class TileScheduler {
       }
       if constexpr (GROUPING == Grouping::row_ids) {
         if (!find_run(tile)) continue;
+        if (tile.first_column >= N) tile.rows = 0;
       }
-      // The second block of a pair can lie past the last column. It still loads its share.
-      if (PAIR == Pair::share_a && tile.first_column >= N) tile.rows = 0;
       return true;
     }
   }
@@ -53,6 +67,12 @@ class TileScheduler {
   // Tiles run down a band of rows before moving right, so that the tiles in flight at one time
   // form a rough square and find their operands in the L2 cache.
   static constexpr int BAND = ceil_div(2048, CLUSTER_M);
+
+  // Scale blocks and 16-byte stores must stay aligned, and each run of row ids finds its own rows.
+  static constexpr bool MOVES_COLUMNS =
+      USES_TMA && N > TILE_N&& N % TILE_N != 0 && !IS_PACKED && !WRITES_SCALES &&
+      GROUPING != Grouping::row_ids &&
+      N % power_of_two_factor(TILE_N, B_BLOCK_ROWS > 1 ? SCALE_BLOCK : 16) == 0;
 
   static_assert(GROUPING != Grouping::row_ids || PAIR != Pair::share_b,
                 "a pair must skip the same tiles, so its blocks must read the same row ids");
@@ -65,15 +85,15 @@ class TileScheduler {
   WS_INLINE bool find_span(int row_tile, Span& span) {
     if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::row_ids) {
       span = {0, 0, m, 0};
-      return row_tile < ceil_div(m, CLUSTER_M);
+      return row_tile < ceil_div(m, cluster_rows);
     } else {
       int lane;
       while ((lane = ws::popcount(ws::ballot(tiles_through <= row_tile))) == WARP_SIZE) {
-        if (window + WARP_SIZE >= group_count) return false;
+        if (window + WARP_SIZE >= table.length) return false;
         advance_window();
       }
       const int rows = ws::shuffle(group_rows, lane);
-      span = {window + lane, ws::shuffle(group_start, lane), rows,
+      span = {ws::shuffle(group_id, lane), ws::shuffle(group_start, lane), rows,
               ws::shuffle(tiles_through, lane) - ceil_div(rows, CLUSTER_M)};
       return true;
     }
@@ -83,27 +103,46 @@ class TileScheduler {
   WS_INLINE void advance_window() {
     window += WARP_SIZE;
     const int ahead = lane_index() * WARP_SIZE;
-    if (window == 0 && ahead < group_count) prefetch(&groups(ahead));
+    if (window == 0 && ahead < table.length) {
+      prefetch(&groups(ahead));
+      if (table.ids) prefetch(table.ids + ahead);
+    }
 
-    const int group = window + lane_index();
+    const int entry = window + lane_index();
     group_start = group_rows = 0;
-    if (group < group_count) {
-      if (GROUPING == Grouping::ends && group > 0) group_start = clamp(groups(group - 1), 0, m);
-      group_rows = clamp(groups(group), group_start, m) - group_start;
+    if (entry < table.length) {
+      group_id = table.ids ? clamp(table.ids[entry], 0, table.group_count - 1) : entry;
+      if (GROUPING == Grouping::ends && entry > 0) group_start = clamp(groups(entry - 1), 0, m);
+      group_rows = clamp(groups(entry), group_start, m) - group_start;
     }
     tiles_through = ws::shuffle(tiles_through, WARP_SIZE - 1) +
                     ws::inclusive_scan(ceil_div(group_rows, CLUSTER_M));
   }
 
-  static WS_INLINE Tile place(const Span& span, uint32 tile_index) {
+  WS_INLINE Tile place(const Span& span, uint32 tile_index) const {
+    const uint32 row_tiles = ceil_div(span.rows, cluster_rows);
     const int band = tile_index / (BAND * COLUMN_TILES);
     const uint32 in_band = tile_index % (BAND * COLUMN_TILES);
-    const uint32 height = ws::min(BAND, ceil_div(span.rows, CLUSTER_M) - band * BAND);
-    int row = (band * BAND + in_band % height) * CLUSTER_M;
-    int column = in_band / height * CLUSTER_N;
-    if constexpr (PAIR == Pair::share_b) row += rank_in_cluster() * TILE_M;
+    const uint32 band_tiles = ws::min(BAND, row_tiles - band * BAND);
+    // Flexible tiles share out a group's rows evenly: a small last one would load as many weights.
+    int height = cluster_rows / CLUSTER_HEIGHT;
+    if constexpr (IS_FLEXIBLE && (GROUPING == Grouping::ends || GROUPING == Grouping::masked))
+      height = ((span.rows - 1u) / (row_tiles * CLUSTER_HEIGHT * ROW_STEP) + 1) * ROW_STEP;
+
+    int row = (band * BAND + in_band % band_tiles) * CLUSTER_HEIGHT * height;
+    int column = in_band / band_tiles * CLUSTER_N;
+    if constexpr (PAIR == Pair::share_b) row += rank_in_cluster() * height;
     if constexpr (PAIR == Pair::share_a) column += rank_in_cluster() * TILE_N;
-    return {span.group, span.first_row + row, column, clamp(span.rows - row, 0, TILE_M)};
+
+    // TMA takes several times as long over a row outside the tensor as over one inside. So a tile
+    // at the edge moves back, and writes the same bits as its neighbour where they overlap.
+    const bool has_rows = row < span.rows && column < N;
+    if constexpr (USES_TMA && GROUPING == Grouping::dense)
+      row = clamp(ceil_div(m, 4) * 4 - height, 0, row);
+    if constexpr (MOVES_COLUMNS) column = ws::min(column, N - TILE_N);
+    // The second block of a pair can lie past the edge. It still loads its share.
+    const int rows = has_rows ? ws::min(span.rows - row, height) : 0;
+    return {span.group, span.first_row + row, column, rows};
   }
 
   // The first row from `from` on whose id `matches`, or `end`. They are at most a tile apart.
@@ -121,7 +160,8 @@ class TileScheduler {
   // Rows of several groups can share a tile's place. Each run of one id is then a tile of its own.
   WS_INLINE bool find_run(Tile& tile) {
     const int end = ws::min(next_row - next_row % TILE_M + TILE_M, m);
-    const int first = first_row_with(next_row, end, [&](uint32 id) { return id < group_count; });
+    const int first =
+        first_row_with(next_row, end, [&](uint32 id) { return id < table.group_count; });
     next_row = 0;
     if (first == end) return false;
     const int group = groups(first);
@@ -131,13 +171,15 @@ class TileScheduler {
   }
 
   const View<const int32> groups;
-  const int group_count;
+  const GroupTable table;
   const int m;
+  const int cluster_rows;
   // With row ids: where the last run has ended.
   int next_row = 0;
 
-  // The first group of the window, and this lane's group in it.
+  // The first entry of the window, and this lane's group in it.
   int window = -WARP_SIZE;
+  int group_id = 0;
   int group_start = 0;
   int group_rows = 0;
   int tiles_through = 0;

@@ -119,6 +119,14 @@ WS_INLINE uint32 shared_address(const void* shared) {
   return static_cast<uint32>(__cvta_generic_to_shared(shared));
 }
 
+// Starts a copy of 16 bytes to a shared_address. It reads `bytes`, which is 0, 8 or 16, and fills
+// the rest with zeros.
+WS_INLINE void copy_vector_async(uint32 shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
 // Hides how a value was made. The compiler then keeps it in a register, and constants that are
 // added to it become the offsets of instructions.
 WS_INLINE uint32 opaque(uint32 value) {

@@ -83,12 +83,8 @@ constexpr int LOADING_SLICES = 3;
 
 // One 16-byte vector on its way to shared memory.
 struct Transfer {
-  // Reads `bytes`, which is 0, 8 or 16, and fills the rest with zeros.
   WS_INLINE void start(void* shared, const void* global, int bytes) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-        "l"(global), "r"(bytes)
-        : "memory");
+    copy_vector_async(shared_address(shared), global, bytes);
   }
 
   WS_INLINE void land(void*) const {}

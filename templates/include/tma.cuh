@@ -86,7 +86,7 @@ struct Barrier {
         : "memory");
   }
 
-  // One of the counted arrivals, made when this thread's copy_word_async calls have landed.
+  // One of the counted arrivals, made when this thread's cp.async copies have landed.
   WS_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
@@ -239,6 +239,14 @@ WS_INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "
 // l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.
 WS_INLINE void store_matrices(void* shared, const uint32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// The same with each matrix transposed: a lane holds those two rows of column l / 4.
+WS_INLINE void store_transposed_matrices(void* shared, const uint32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(shared)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");

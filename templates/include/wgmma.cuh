@@ -1,4 +1,5 @@
-// Hopper's warpgroup matrix instruction, 64 rows by the template's MMA_N columns.
+// Hopper's warpgroup matrix instruction, 64 rows by the template's MMA_N columns. With several
+// ROW_STEPS it also comes in each multiple of MMA_N / ROW_STEPS below that.
 #pragma once
 #include "include/nvidia.cuh"
 
@@ -10,7 +11,9 @@ constexpr int MMA_K_BYTES = 32;
 
 // Thread t holds, in d[4j + 2h + e], row 16 (t / 32) + 8h + (t % 32) / 4 and column
 // 8j + 2 (t % 4) + e.
-using Accumulators = float[COLUMNS / 2];
+template <int WIDTH>
+using AccumulatorsOf = float[WIDTH / 2];
+using Accumulators = AccumulatorsOf<COLUMNS>;
 
 // An operand in shared memory: rows of 128 bytes along K, in the 128-byte swizzle.
 struct Operand {
@@ -34,43 +37,47 @@ WS_INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "m
 WS_INLINE void await_older() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 
 // clang-format off
+{{#each (range ROW_STEPS)}}
+{{#with (mul (add this 1) (div ../MMA_N ../ROW_STEPS)) as |width|}}
 
 // Waits for all committed batches but the newest LATER. Naming `d` keeps its readers below this.
 template <int LATER = 0>
-WS_INLINE void await(Accumulators& d) {
-  asm volatile("wgmma.wait_group.sync.aligned %{{div MMA_N 2}};"
-               : {{operands "+f" "d" (div MMA_N 2)}} : "n"(LATER) : "memory");
+WS_INLINE void await(AccumulatorsOf<{{width}}>& d) {
+  asm volatile("wgmma.wait_group.sync.aligned %{{div width 2}};"
+               : {{operands "+f" "d" (div width 2)}} : "n"(LATER) : "memory");
 }
 
 // Starts d = a times b transposed, plus d if `accumulate`.
-WS_INLINE void multiply(Accumulators& d, Operand a, Operand b, bool accumulate) {
+WS_INLINE void multiply(AccumulatorsOf<{{width}}>& d, Operand a, Operand b, bool accumulate) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %{{add (div MMA_N 2) 2}}, 0;"
-      " wgmma.mma_async.sync.aligned.m64n{{MMA_N}}"
-      {{#if (eq DTYPE "e4m3fn")}} "k32.f32.e4m3.e4m3" {{/if}}
-      {{#if (eq DTYPE "bf16")}} "k16.f32.bf16.bf16" {{/if}}
-      {{#if (eq DTYPE "fp16")}} "k16.f32.f16.f16" {{/if}}
-      " { {{placeholders 0 (div MMA_N 2)}} }, {{placeholders (div MMA_N 2) 2}}, p, 1, 1"
+      "{ .reg .pred p; setp.ne.b32 p, %{{add (div width 2) 2}}, 0;"
+      " wgmma.mma_async.sync.aligned.m64n{{width}}"
+      {{#if (eq @root.DTYPE "e4m3fn")}} "k32.f32.e4m3.e4m3" {{/if}}
+      {{#if (eq @root.DTYPE "bf16")}} "k16.f32.bf16.bf16" {{/if}}
+      {{#if (eq @root.DTYPE "fp16")}} "k16.f32.f16.f16" {{/if}}
+      " { {{placeholders 0 (div width 2)}} }, {{placeholders (div width 2) 2}}, p, 1, 1"
       // Only the 16-bit forms can transpose, and must be told not to.
-      {{#if (ne DTYPE "e4m3fn")}} ", 0, 0" {{/if}}
+      {{#if (ne @root.DTYPE "e4m3fn")}} ", 0, 0" {{/if}}
       "; }"
-      : {{operands "+f" "d" (div MMA_N 2)}}
+      : {{operands "+f" "d" (div width 2)}}
       : "l"(a.descriptor()), "l"(b.descriptor()), "r"(static_cast<int>(accumulate))
       : "memory");
 }
 
 // The same for a bf16 `a` in registers, always adding. Thread t holds, in a[2j + h], the row that
 // it has in d with that h, and the terms 8j + 2 (t % 4) and the next.
-WS_INLINE void multiply(Accumulators& d, const uint32 (&a)[4], Operand b) {
+WS_INLINE void multiply(AccumulatorsOf<{{width}}>& d, const uint32 (&a)[4], Operand b) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n{{MMA_N}}k16.f32.bf16.bf16"
-      " { {{placeholders 0 (div MMA_N 2)}} }, { {{placeholders (div MMA_N 2) 4}} },"
-      " %{{add (div MMA_N 2) 4}}, 1, 1, 1, 0;"
-      : {{operands "+f" "d" (div MMA_N 2)}}
+      "wgmma.mma_async.sync.aligned.m64n{{width}}k16.f32.bf16.bf16"
+      " { {{placeholders 0 (div width 2)}} }, { {{placeholders (div width 2) 4}} },"
+      " %{{add (div width 2) 4}}, 1, 1, 1, 0;"
+      : {{operands "+f" "d" (div width 2)}}
       : {{operands "r" "a" 4}}, "l"(b.descriptor())
       : "memory");
 }
 
+{{/with}}
+{{/each}}
 // clang-format on
 
 }  // namespace wgmma

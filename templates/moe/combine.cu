@@ -21,6 +21,7 @@ out_scale = "View<const fp32>"
 tokens = "int32"
 sorted_rows = "int32"
 factor = "fp32"
+rows_are_ready = "int32"
 */
 #include "include/numeric.cuh"
 
@@ -48,7 +49,11 @@ WS_INLINE void add(float (&sums)[WIDTH], const Vec& vector, float weight) {
 extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
   // clang-format on
   ws::pdl_launch_dependents();
-  ws::pdl_wait();
+  // A layer whose first GEMM gathers admits this kernel only once the sort has ended.
+  if (rows_are_ready)
+    ws::load_acquire_gpu(rows.data);
+  else
+    ws::pdl_wait();
 
   for (int64 item = block_index(); item < static_cast<int64>(tokens) * CHUNKS;
        item += block_count()) {
@@ -61,18 +66,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine({{arguments}}) {
     for (int first = 0; first < TOP_K; first += BATCH) {
       uint32 sources[BATCH];
       Vec vectors[BATCH] = {};
-      float factors[BATCH] = {};
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) sources[i] = first + i < TOP_K ? rows(token, first + i) : -1;
+      float factors[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        // An unused slot's weight is not even read: it may be NaN.
-        if (sources[i] >= sorted_rows) continue;
-        vectors[i] = load<WIDTH>(sorted.row(sources[i]) + column);
-        factors[i] = weights.data ? factor * widen(weights(token, first + i)) : factor;
+        const bool exists = first + i < TOP_K;
+        sources[i] = exists ? rows(token, first + i) : -1;
+        factors[i] = exists && weights.data ? factor * widen(weights(token, first + i)) : factor;
       }
+      ws::pdl_wait();
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) add(sums, vectors[i], factors[i]);
+      for (int i = 0; i < BATCH; ++i)
+        if (sources[i] < sorted_rows) vectors[i] = load<WIDTH>(sorted.row(sources[i]) + column);
+      // An unused slot's weight may be NaN.
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        add(sums, vectors[i], sources[i] < sorted_rows ? factors[i] : 0.0f);
     }
     if (shared.data) add(sums, load<WIDTH>(shared.row(token) + column), 1.0f);
     if constexpr (is_fp8<Out>) {

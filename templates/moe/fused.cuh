@@ -103,10 +103,10 @@ struct FirstHooks : NoHooks {
 
   // Tiles are dealt in the order of their experts, so this block is done with the earlier waves.
   template <class Settle>
-  WS_INLINE void begin_tile(int expert, int, int, Settle settle) {
-    if (wave_of(expert) <= waves_passed) return;
+  WS_INLINE void begin_tile(const first::Tile& tile, Settle settle) {
+    if (wave_of(tile.group) <= waves_passed) return;
     settle();
-    pass_waves_before(wave_of(expert));
+    pass_waves_before(wave_of(tile.group));
   }
 
   WS_INLINE void end_tiles() { pass_waves_before(WAVES); }
@@ -136,8 +136,8 @@ struct SecondHooks : NoHooks {
   }
 
   template <class Settle>
-  WS_INLINE void begin_tile(int, int first_row, int rows, Settle) const {
-    prefetch(origins + first_row + clamp(rows - 1, 0, 8 * lane_index()));
+  WS_INLINE void begin_tile(const second::Tile& tile, Settle) const {
+    prefetch(origins + tile.first_row + clamp(tile.rows - 1, 0, 8 * lane_index()));
   }
 
   // In a group that has failed, `origins` may hold anything.

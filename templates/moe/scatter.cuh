@@ -1,4 +1,4 @@
-// Moves one token to its rows, for scatter.cu and permute.cu.
+// Moves one token to its rows, and quantises it on the way.
 #pragma once
 #include "include/stored.cuh"
 
@@ -50,7 +50,7 @@ struct TokenVector {
   WS_INLINE TokenVector(int64 item, const View<const In>& x, const View<const Scale>& x_scales,
                         const float* given_scale)
       : token(item / CHUNKS),
-        column((item % CHUNKS * THREADS + thread_index()) * WIDTH),
+        column((item % CHUNKS * THREADS + thread_index() % THREADS) * WIDTH),
         scale(is_fp8<Out> && given_scale ? *given_scale : 0.0f) {
     Vector<In, WIDTH> vector = {};
     if (column < HIDDEN) {

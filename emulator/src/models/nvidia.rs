@@ -96,6 +96,7 @@ pub fn find(opcode: &str) -> Option<Model> {
 
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(load_matrices),
         "stmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(store_matrices),
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => Warp(store_transposed_matrices),
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" => {
             Warp(|_, lanes| mma(lanes, Format::Bf16))
         }
@@ -183,6 +184,18 @@ fn store_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     for (index, lane) in lanes.iter().enumerate() {
         for (word, owner) in matrix_row(machine, lane, 0)?.iter_mut().zip(&lanes[index % 8 * 4..]) {
             *word = owner.u32(1 + index / 8).to_le_bytes();
+        }
+    }
+    Ok(Flow::Continue)
+}
+
+/// With ".trans", the lanes 4c to 4c + 3 hold column c instead.
+fn store_transposed_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
+    for (index, lane) in lanes.iter().enumerate() {
+        let (elements, row) = (matrix_row(machine, lane, 0)?.as_flattened_mut(), index % 8);
+        for (column, element) in elements.as_chunks_mut().0.iter_mut().enumerate() {
+            let pair = lanes[4 * column + row / 2].u32(1 + index / 8);
+            *element = ((pair >> (row % 2 * 16)) as u16).to_le_bytes();
         }
     }
     Ok(Flow::Continue)

@@ -7,6 +7,7 @@ mod gemm;
 mod jit;
 mod mlp;
 mod moe;
+mod tilings;
 
 use serde_json::json;
 
@@ -21,6 +22,8 @@ pub(super) enum Benchmark {
     Jit(jit::Arguments),
     /// Dense and grouped GEMMs; DeepSeek-V3's shapes unless --m, --n and --k are given.
     Gemm(gemm::Arguments),
+    /// How well the planner chooses tilings for random GEMMs.
+    Tilings(tilings::Arguments),
     /// The MoE layer, on tokens that are already routed and quantised.
     Moe(moe::Arguments),
     /// A whole MLP layer over a sweep of batches, with a roofline.
@@ -53,6 +56,7 @@ pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
     match benchmark {
         Benchmark::Jit(arguments) => jit::run(arguments),
         Benchmark::Gemm(arguments) => gemm::run(arguments),
+        Benchmark::Tilings(arguments) => tilings::run(arguments),
         Benchmark::Moe(arguments) => moe::run(arguments),
         Benchmark::Mlp(arguments) => mlp::run(arguments),
         Benchmark::Ep(arguments) => ep::run(arguments),

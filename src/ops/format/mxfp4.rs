@@ -45,7 +45,7 @@ pub(crate) const FORMAT: Format = Format {
         suits_scaled_mma: true,
         pack: &builtin::MXFP4_PACK,
         unpack: Some(&builtin::MXFP4_UNPACK),
-        cost: DecodeCost { k_block: [130.0, 90.0], mma_tile: 63.0, token: 0.83, registers: 32 },
+        cost: DecodeCost { time: 1.0, registers: 32 },
     }),
 };
 pub(crate) const PACKED: Packed = Packed(&FORMAT);

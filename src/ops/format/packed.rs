@@ -37,15 +37,11 @@ pub(crate) struct Packing {
     pub cost: DecodeCost,
 }
 
-/// What decoding in registers costs the WGMMA loop. Times are in nanoseconds.
+/// What decoding in registers costs the WGMMA loop.
 #[derive(Debug)]
 pub(crate) struct DecodeCost {
-    /// A k-block, with one consumer warpgroup and with two.
-    pub k_block: [f32; 2],
-    /// For each 64 rows of weights, whose decoding the tensor cores wait for.
-    pub mma_tile: f32,
-    /// For each token that those rows are multiplied by.
-    pub token: f32,
+    /// As a multiple of MXFP4's, which the cost model is fitted to.
+    pub time: f32,
     /// For two batches of decoded operands, when each thread has one row of weights.
     pub registers: usize,
 }

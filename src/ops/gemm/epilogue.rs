@@ -1,6 +1,6 @@
 //! What a GEMM applies to its accumulators. Each function has a header, `templates/activations/NAME.cuh`.
 
-use std::mem::discriminant;
+use std::{hash::Hash, mem::discriminant};
 
 use crate::{
     Error, Result,
@@ -93,6 +93,11 @@ impl Activation {
     /// What [`named`](Self::named) takes.
     pub(crate) fn constants(mut self) -> Vec<f32> {
         self.fields().into_iter().flatten().map(|field| *field).collect()
+    }
+
+    /// Equal for the same function and constants.
+    pub(crate) fn identity(mut self) -> impl Hash {
+        (discriminant(&self), self.fields().map(|field| field.map_or(0, |value| value.to_bits())))
     }
 
     /// Those that the kernels get as `alpha` and as `limit`.

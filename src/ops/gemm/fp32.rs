@@ -1,11 +1,14 @@
-//! 16-bit rows times an fp32 matrix, for models whose router keeps its gate in fp32.
+//! A router's gate without tensor cores: one that is kept in fp32, or any for a few tokens.
 
-use super::Gemm;
+use super::{Gemm, problem::Problem, shape::Grouping};
 use crate::{
-    DType, Result,
+    DType, Result, TensorView,
     error::require,
     jit::Variant,
-    ops::{Work, bias, rules::HALVES},
+    ops::{
+        Format, Work, bias,
+        rules::{HALVES, MAX_EXPERTS},
+    },
     runtime::arguments,
     template::builtin,
 };
@@ -14,6 +17,8 @@ use crate::{
 const THREADS: usize = 256;
 /// Up to this many rows, tiles are too few to fill the device unless their K is split.
 const FEW_ROWS: usize = 64;
+/// Up to this many, the kernel is done before the tensor cores' pipeline would have filled.
+const FEWER_ROWS: usize = 8;
 
 pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
     let [a_name, b_name, _, out_name] = gemm.names;
@@ -34,20 +39,60 @@ pub(super) fn plan(gemm: &Gemm<'_>, work: &mut Work) -> Result<()> {
     out.apart_from([a, b].into_iter().chain(bias))?;
     gemm.out.output_scales(work, out_name)?;
 
-    let variant = |splits: bool| {
-        let settings =
-            vec![("K", k.into()), ("DTYPE", a.dtype().into()), ("SPLIT_K", splits.into())];
-        Variant::new(&builtin::GEMM_FP32, settings)
-    };
     let may_split = !work.is_batch_invariant;
     if work.is_listing() && may_split {
-        work.could_choose([variant(true)].iter());
+        work.could_choose([variant(a.view, b.view, true)].iter());
     }
-    let splits = may_split && m <= FEW_ROWS;
-    let (rows, columns) = if splits { (4, 2) } else { (32, THREADS / work.target.warp_size()) };
-    let bias = bias.map(|bias| bias.view);
-    let (bias, bias_type) = (bias::view(bias), bias::kind(bias));
-    let arguments = arguments![a: a.view, b: b.view, bias, bias_type, out: out.view, m, n];
-    work.launch_over(variant(splits), m.div_ceil(rows) * n.div_ceil(columns), THREADS, arguments);
+    launch(
+        work,
+        [a.view, b.view, out.view],
+        bias.map(|bias| bias.view),
+        may_split && m <= FEW_ROWS,
+    );
     Ok(())
+}
+
+/// Whether it has taken a GEMM of 16-bit weights, as that is a gate's for a few tokens.
+pub(super) fn plan_for_few_rows(work: &mut Work, problem: &Problem<'_>) -> bool {
+    let Problem { shape, m, a, b, out, biases, .. } = problem;
+    let is_gate = shape.grouping == Grouping::Dense
+        && shape.out == DType::Fp32
+        && shape.format == Format::UNSCALED
+        && shape.epilogue.function.is_none()
+        && shape.k > 0
+        && (1..=MAX_EXPERTS).contains(&shape.n);
+    if !is_gate || work.is_batch_invariant {
+        return false;
+    }
+    let [a, b, out] = [a, b, out].map(|matrix| matrix.values.view);
+    if *m <= FEWER_ROWS {
+        launch(work, [a, b, out], biases[0], true);
+    } else if work.is_listing() {
+        work.could_choose([variant(a, b, true)].iter());
+    }
+    *m <= FEWER_ROWS
+}
+
+fn variant(a: TensorView<'_>, b: TensorView<'_>, splits: bool) -> Variant {
+    let settings = vec![
+        ("K", a.extents()[2].into()),
+        ("DTYPE", a.dtype().into()),
+        ("WEIGHT", b.dtype().into()),
+        ("SPLIT_K", splits.into()),
+    ];
+    Variant::new(&builtin::GEMM_FP32, settings)
+}
+
+fn launch(
+    work: &mut Work,
+    [a, b, out]: [TensorView<'_>; 3],
+    bias: Option<TensorView<'_>>,
+    splits: bool,
+) {
+    let [_, m, n] = out.extents();
+    let (rows, columns) = if splits { (4, 2) } else { (32, THREADS / work.target.warp_size()) };
+    let (bias, bias_type) = (bias::view(bias), bias::kind(bias));
+    let arguments = arguments![a, b, bias, bias_type, out, m, n];
+    let tiles = m.div_ceil(rows) * n.div_ceil(columns);
+    work.launch_over(variant(a, b, splits), tiles, THREADS, arguments);
 }

@@ -1,12 +1,12 @@
 //! GEMMs, dense and grouped.
 
-mod cost;
+pub(crate) mod cost;
 pub(crate) mod epilogue;
 mod fp32;
 pub(crate) mod main_loop;
+mod menu;
 pub(crate) mod plan;
 mod problem;
-mod recent;
 mod run;
 pub(crate) mod shape;
 #[cfg(test)]
@@ -15,8 +15,11 @@ pub(crate) mod tiling;
 pub(crate) mod trial;
 
 pub use self::epilogue::Activation;
-use self::{shape::Role, tiling::Tiling};
-use super::{Operand, Work};
+use self::{
+    shape::{Grouping, Role},
+    tiling::Tiling,
+};
+use super::{Operand, Work, recent::Key};
 use crate::{DType, Result, Stream, TensorView};
 
 /// Which matrix of `b` each row of `a` is multiplied by. The tensors are int32 and are read on the
@@ -69,8 +72,21 @@ pub struct Gemm<'a> {
     /// Overrides the planner, to check and time each tiling.
     tiling: Option<Tiling>,
     role: Role,
-    /// One int32 that is zero, for a layer's GEMM.
-    tile_counter: Option<TensorView<'a>>,
+    links: Links<'a>,
+}
+
+/// What ties a GEMM to the other kernels of its layer. The tensors are contiguous int32.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Links<'a> {
+    /// One element, which is zero.
+    pub tile_counter: Option<TensorView<'a>>,
+    /// The row of `a` that each row of the GEMM reads, for a main loop that `gathers`. Block scales
+    /// of `a` are then row-major fp32, and every row is padded to 16 bytes.
+    pub sources: Option<TensorView<'a>>,
+    /// The group of each end, if only some groups have one. Also for such a main loop alone.
+    pub group_ids: Option<TensorView<'a>>,
+    /// Whether it follows a GEMM that gathers, which admits it only once the groups are written.
+    pub groups_are_ready: bool,
 }
 
 impl<'a> Gemm<'a> {
@@ -92,7 +108,7 @@ impl<'a> Gemm<'a> {
             names: ["a", "b", "up", "out"],
             tiling: None,
             role: Role::Whole,
-            tile_counter: None,
+            links: Links::default(),
         }
     }
 
@@ -130,12 +146,45 @@ impl<'a> Gemm<'a> {
 
     /// Puts the GEMM on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
-        if stream.is_preloading() {
-            return Work::preload(stream, |work| self.plan(work));
-        }
-        // SAFETY: as in `Work::run_once`. Remembered steps were planned with the very views that are
-        // borrowed for this call.
-        unsafe { stream.submit(&recent::steps(self, stream)?) }
+        Work::run_remembered(stream, |key| self.describe(key), |work| self.plan(work))
+    }
+
+    fn describe(&self, key: &mut Key) {
+        // Only messages use the names.
+        let Self {
+            a,
+            b,
+            up,
+            activation,
+            biases,
+            out,
+            groups,
+            expected_rows,
+            names: _,
+            tiling,
+            role,
+            links,
+        } = self;
+        let Links { tile_counter, sources, group_ids, groups_are_ready } = links;
+        let (grouping, groups) = match groups {
+            None => (Grouping::Dense, None),
+            Some(Groups::Ends(ends)) => (Grouping::Ends, Some(ends)),
+            Some(Groups::RowIds(ids)) => (Grouping::RowIds, Some(ids)),
+            Some(Groups::Counts(counts)) => (Grouping::Masked, Some(counts)),
+        };
+        key.value((
+            "gemm",
+            grouping,
+            expected_rows.map(f32::to_bits),
+            tiling,
+            role,
+            groups_are_ready,
+        ));
+        key.value(activation.map(Activation::identity));
+        [Some(a), Some(b), up.as_ref(), Some(out)].into_iter().for_each(|it| key.operand(it));
+        let tensors =
+            [&biases[0], &biases[1], tile_counter, sources, group_ids].map(Option::as_ref);
+        tensors.into_iter().chain([groups]).for_each(|it| key.tensor(it));
     }
 
     pub(crate) fn named(self, names: [&'static str; 4]) -> Self {
@@ -146,9 +195,14 @@ impl<'a> Gemm<'a> {
         Self { tiling, ..self }
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn linked(self, links: Links<'a>) -> Self {
+        Self { links, ..self }
+    }
+
     /// Makes it one of a layer's GEMMs, whose groups get `rows` on average.
-    pub(crate) fn in_layer(self, role: Role, rows: f32, tile_counter: TensorView<'a>) -> Self {
-        Self { role, expected_rows: Some(rows), tile_counter: Some(tile_counter), ..self }
+    pub(crate) fn in_layer(self, role: Role, rows: f32, links: Links<'a>) -> Self {
+        Self { role, expected_rows: Some(rows), links, ..self }
     }
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {
@@ -156,6 +210,10 @@ impl<'a> Gemm<'a> {
             return fp32::plan(self, work);
         }
         let main_loop = main_loop::choose(work);
-        run::plan(work, &self.check(work, main_loop)?, self.tiling)
+        let problem = self.check(work, main_loop)?;
+        if self.tiling.is_none() && fp32::plan_for_few_rows(work, &problem) {
+            return Ok(());
+        }
+        run::plan(work, &problem, self.tiling)
     }
 }

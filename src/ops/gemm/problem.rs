@@ -1,7 +1,7 @@
 //! Checks a GEMM's arguments and reduces them to what planning needs.
 
 use super::{
-    Gemm, Groups,
+    Gemm, Groups, Links,
     epilogue::Epilogue,
     main_loop::Loop,
     shape::{Grouping, Shape},
@@ -26,7 +26,7 @@ pub(super) struct Problem<'a> {
     pub groups: Option<Checked<'a>>,
     pub biases: [Option<TensorView<'a>>; 2],
     pub epilogue: Epilogue,
-    pub tile_counter: Option<TensorView<'a>>,
+    pub links: Links<'a>,
 }
 
 impl Problem<'_> {
@@ -75,7 +75,9 @@ impl<'a> Gemm<'a> {
             );
         }
         let epilogue = self.activation.map(|it| Epilogue::new(it, self.up.is_some()));
-        let (epilogue, m) = (epilogue.transpose()?.unwrap_or_default(), self.a.values.extents()[1]);
+        let (epilogue, links) = (epilogue.transpose()?.unwrap_or_default(), self.links);
+        let a_rows = self.a.values.extents()[1];
+        let m = links.sources.map_or(a_rows, |sources| sources.extents()[2]);
         let input = |name, operand: &Operand<'a>, names, shape: &[usize]| {
             work.check(name, operand.values)?
                 .of_type(&[dtype])?
@@ -84,7 +86,8 @@ impl<'a> Gemm<'a> {
         };
         let weights =
             |name, it: &Operand<'a>| it.weights(work, input(name, it, b_names, b.shape())?);
-        let a = self.a.rows(work, input(a_name, &self.a, a_names, &[groups, m, k][a_from..])?)?;
+        let a =
+            self.a.rows(work, input(a_name, &self.a, a_names, &[groups, a_rows, k][a_from..])?)?;
         let (b, format) = weights(b_name, &self.b)?;
         let up = self.up.as_ref().map(|up| weights(up_name, up)).transpose()?;
         require!(
@@ -97,6 +100,7 @@ impl<'a> Gemm<'a> {
         let group_info = group_info.map(|(name, view)| {
             let (dimension, length) =
                 if grouping == Grouping::RowIds { ("M", m) } else { ("groups", groups) };
+            let length = links.group_ids.map_or(length, |ids| ids.extents()[2]);
             work.check(name, view)?.of_type(&[DType::Int32])?.of_shape(&[dimension], &[length])
         });
         let group_info = group_info.transpose()?;
@@ -147,6 +151,7 @@ impl<'a> Gemm<'a> {
             out_scaling: out.scales.scaling,
             epilogue: epilogue.compiled(),
             biased: biases[0].is_some(),
+            is_gathered: links.sources.is_some(),
             is_batch_invariant: work.is_batch_invariant,
             role: self.role,
         };
@@ -160,20 +165,7 @@ impl<'a> Gemm<'a> {
             return Err(Error::argument(b_name, rule));
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
-        let (shape, biases, groups, tile_counter) =
-            (shape.settled(), self.biases, group_info, self.tile_counter);
-        Ok(Problem {
-            shape,
-            m,
-            rows_per_group,
-            a,
-            b,
-            up,
-            out,
-            groups,
-            biases,
-            epilogue,
-            tile_counter,
-        })
+        let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
+        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, links })
     }
 }

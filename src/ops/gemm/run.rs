@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use super::{plan, problem::Problem, shape::Grouping, tiling::Tiling, trial};
 use crate::{
     Result,
-    device::{Grid, Rows},
+    device::{Argument, Grid, Rows},
     error::require,
     ops::{
-        MAX_EXTENT, Work, bias,
+        MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work, bias,
         operand::{Matrix, Scales},
     },
     runtime::{Step, arguments},
@@ -27,7 +27,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         Some(tiling) => (tiling, Cow::Owned(tiling.variant(shape))),
         None => {
             let choice = plan::choose(shape, *rows_per_group, work.sms);
-            (choice.tiling, Cow::Borrowed(&choice.variant))
+            (choice.tiling, Cow::Borrowed(choice.variant))
         }
     };
     require!(
@@ -51,9 +51,16 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     let tiles = row_tiles.saturating_mul(shape.n.div_ceil(cluster_columns));
     require!(tiles <= MAX_EXTENT, out.values.name, "is too large: it makes over 2^30 tiles");
     let [alpha, limit] = epilogue.constants();
+    let mut a_scales = Argument::from(a.scales);
+    if let Argument::View(view) = &mut a_scales
+        && shape.is_gathered
+        && shape.a_scaling == Scaling::Block
+    {
+        view.span = view.span.next_multiple_of(ROW_ALIGNMENT as u64);
+    }
     let common = arguments![
         out: out.values.view,
-        a_scales: a.scales,
+        a_scales,
         b_scales: b.scales,
         up_scales: up.map_or(Scales::NONE, |up| up.scales),
         out_scales: out.scales,
@@ -69,7 +76,7 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     ];
     let block = shape.main_loop.block(problem, &tiling)?;
     let cluster = tiling.cluster();
-    let clusters = tiles.min(work.sms * block.per_sm / cluster).max(1);
+    let clusters = tiles.clamp(1, tiling.resident_clusters(work.sms, block.per_sm));
     let grid = Grid { cluster, ..Grid::new(clusters * cluster, block.threads) };
     work.launch(variant, grid, block.arguments.into_iter().chain(common));
     Ok(())

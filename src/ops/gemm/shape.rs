@@ -60,6 +60,8 @@ pub(crate) struct Shape {
     /// Without its constants.
     pub epilogue: Epilogue,
     pub biased: bool,
+    /// Whether it reads each row of `a` from where an index says.
+    pub is_gathered: bool,
     /// Whether every tiling must add in the same order.
     pub is_batch_invariant: bool,
     pub role: Role,
@@ -84,6 +86,7 @@ impl Shape {
             out_scaling: Scaling::None,
             epilogue: Epilogue::default(),
             biased: false,
+            is_gathered: false,
             is_batch_invariant: false,
             role: Role::Whole,
         }
@@ -150,6 +153,7 @@ impl fmt::Display for Shape {
         if self.grouping != Grouping::Dense {
             write!(f, "({})", self.groups)?;
         }
+        f.write_str(if self.is_gathered { " gathered" } else { "" })?;
         write!(f, " N={n} K={k}")
     }
 }

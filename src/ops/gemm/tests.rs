@@ -1,9 +1,9 @@
 use proptest::prelude::*;
 
 use super::{
-    Activation, Gemm, Groups,
+    Activation, Gemm, Groups, cost,
     epilogue::Epilogue,
-    plan,
+    menu, plan,
     shape::{Grouping, Shape},
     tiling::Tiling,
 };
@@ -14,7 +14,7 @@ use crate::{
     ops::gemm::main_loop::{self, WARP, WGMMA},
     ops::{Scaling, Work},
     runtime::Step,
-    testing::{assert_refused, imaginary, strided},
+    testing::{assert_refused, imaginary, launches_of, strided},
     view::DeviceId,
 };
 
@@ -204,14 +204,9 @@ fn a_remembered_gemm_is_planned_as_a_new_one() {
         stream.set_batch_invariant(rng.bool());
         stream.force([WGMMA, WARP][rng.usize(..2)].name());
         let new = Work::planned(&stream, |work| gemm.plan(work)).map(|work| work.steps.into());
-        let [new, remembered] = [new, super::recent::steps(&gemm, &stream)].map(|steps| {
-            let launch = |step: &Step| match step {
-                Step::Launch(it) => (it.variant.clone(), it.grid, it.arguments.clone()),
-                other => panic!("{other:?}"),
-            };
-            steps.map(|it| Vec::from_iter(it.iter().map(launch))).map_err(|it| it.to_string())
-        });
-        assert_eq!(new, remembered);
+        let remembered =
+            Work::remembered(&stream, |key| gemm.describe(key), |work| gemm.plan(work));
+        assert_eq!(launches_of(new), launches_of(remembered));
     }
 }
 
@@ -261,11 +256,12 @@ proptest! {
     #[test]
     fn any_call_chooses_among_the_candidates_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
         let chosen = plan::choose(&shape, rows, sms);
-        prop_assert!(Tiling::all(&shape).contains(&chosen.tiling));
+        let highest = Tiling { height: chosen.tiling.rows, ..chosen.tiling };
+        prop_assert!(Tiling::all(&shape).contains(&highest));
         prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());
         let candidates = plan::candidates(&shape, rows + more);
-        prop_assert!(candidates.len() <= 16 && candidates.iter().any(|choice| choice.variant == chosen.variant));
+        prop_assert!(candidates.len() <= 32 && candidates.iter().any(|entry| entry.variant == *chosen.variant));
     }
 
     #[test]
@@ -276,5 +272,26 @@ proptest! {
         let [Step::Launch(launch)] = &steps[..] else { panic!("a GEMM is one launch") };
         let grid = launch.grid;
         prop_assert!(grid.blocks > 0 && grid.blocks % grid.cluster == 0 && grid.blocks <= sms.max(grid.cluster));
+    }
+}
+
+/// The planner's cost over the best tiling's.
+fn loss(shape: &Shape, rows: f32, sms: usize) -> f32 {
+    let [chosen, best] = [plan::choose(shape, rows, sms).tiling, plan::ranked(shape, rows, sms)[0]];
+    cost::nanoseconds(shape, &chosen, rows, sms) / cost::nanoseconds(shape, &best, rows, sms)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, ..crate::testing::seeded() })]
+    #[test]
+    fn no_menu_loses_a_twentieth_at_any_rows_or_sms(shape in any_shape(), seed in any::<u64>()) {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        for _ in 0..200 {
+            let groups = if shape.grouping == Grouping::Ends { shape.groups as f32 } else { 1.0 };
+            let rows = (groups * 65536.0).powf(rng.f32()).round() / groups;
+            let sms = rng.usize(menu::sm_counts(&shape));
+            let loss = loss(&shape, rows, sms);
+            prop_assert!(loss <= 1.05, "{shape} loses {loss} at {rows} rows on {sms} SMs");
+        }
     }
 }

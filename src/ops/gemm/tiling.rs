@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::shape::Shape;
+use super::shape::{Grouping, Shape};
 use crate::{
     jit::Variant,
     ops::{Scaling, format::STAGE_ROW_BYTES},
@@ -38,11 +38,27 @@ pub(crate) struct Tiling {
     pub pair: Pair,
     pub split: usize,
     pub store_passes: usize,
+    /// Below `rows` for a flexible tiling, whose tiles are only as high as they need to be.
+    pub row_step: usize,
+    /// Whether a block takes half an SM. Two decode packed weights faster than one.
+    pub is_compact: bool,
+    /// The rows of a dense GEMM's flexible tiles. This makes no variant.
+    pub height: usize,
 }
 
 impl Tiling {
     pub const fn plain(rows: usize, columns: usize) -> Self {
-        Self { rows, columns, swapped: false, pair: Pair::None, split: 1, store_passes: 1 }
+        Self {
+            rows,
+            columns,
+            swapped: false,
+            pair: Pair::None,
+            split: 1,
+            store_passes: 1,
+            row_step: rows,
+            is_compact: false,
+            height: rows,
+        }
     }
 
     /// Every tiling that is offered for `shape`. There is always one.
@@ -52,22 +68,64 @@ impl Tiling {
         all
     }
 
+    pub fn is_flexible(&self) -> bool {
+        self.row_step < self.rows
+    }
+
+    /// The heights at which its variant is worth launching for so many rows: for each number of
+    /// tiles, the lowest that makes it. Only a dense GEMM's flexible tiles have several.
+    pub fn launches(self, shape: &Shape, rows: f32) -> impl Iterator<Item = Self> + use<> {
+        let lowest = if shape.grouping == Grouping::Dense { self.row_step } else { self.rows };
+        let blocks = self.cluster_tile().0 / self.height;
+        let rows = (rows as usize).max(1).div_ceil(blocks);
+        let lowered = move |most: usize| {
+            (most >= lowest).then(|| rows.div_ceil(rows.div_ceil(most)).next_multiple_of(lowest))
+        };
+        std::iter::successors(lowered(self.rows), move |height| lowered(height - lowest))
+            .map(move |height| Self { height, ..self })
+    }
+
     /// Rows and columns that one cluster computes.
     pub fn cluster_tile(&self) -> (usize, usize) {
         match self.pair {
-            Pair::None => (self.rows, self.columns),
-            Pair::ShareA => (self.rows, 2 * self.columns),
-            Pair::ShareB => (2 * self.rows, self.columns),
+            Pair::None => (self.height, self.columns),
+            Pair::ShareA => (self.height, 2 * self.columns),
+            Pair::ShareB => (2 * self.height, self.columns),
         }
+    }
+
+    pub fn per_sm(&self) -> usize {
+        1 + usize::from(self.is_compact)
     }
 
     pub fn cluster(&self) -> usize {
         if self.pair == Pair::None { self.split } else { 2 }
     }
 
+    /// Clusters that run at once. A cluster lies within one of the chip's uneven groups of SMs, so
+    /// large ones strand some.
+    pub fn resident_clusters(&self, sms: usize, per_sm: usize) -> usize {
+        let usable = match self.cluster() {
+            1 | 2 => sms,
+            3 => sms * 39 / 44,
+            4 => sms * 10 / 11,
+            _ => sms * 4 / 5,
+        };
+        (usable * per_sm / self.cluster()).max(1)
+    }
+
+    /// Blocks of a split that each finish some of the rows.
+    pub(super) fn finishers(&self) -> usize {
+        (1..=self.split).rev().find(|count| (self.rows / 8).is_multiple_of(*count)).unwrap_or(1)
+    }
+
+    /// Of one stage.
+    pub(super) fn weight_bytes(&self, shape: &Shape) -> usize {
+        self.columns * shape.matrices() * shape.format.stage_row_bytes(shape.dtype)
+    }
+
     pub(super) fn stage_bytes(&self, shape: &Shape) -> usize {
-        let weights = self.columns * shape.matrices() * shape.format.stage_row_bytes(shape.dtype);
-        (self.rows * STAGE_ROW_BYTES + weights).next_multiple_of(1024)
+        (self.rows * STAGE_ROW_BYTES + self.weight_bytes(shape)).next_multiple_of(1024)
     }
 
     /// Those of the whole tile, the gate's and up's together.
@@ -127,9 +185,12 @@ impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = format!("{}x{}", self.rows, self.columns);
         text.extend(self.swapped.then_some(" swapped"));
+        text.extend(self.is_flexible().then_some(" flexible"));
         text.extend((self.pair != Pair::None).then(|| format!(" {}", self.pair.name())));
         text.extend((self.split > 1).then(|| format!(" split={}", self.split)));
         text.extend((self.store_passes > 1).then(|| format!(" passes={}", self.store_passes)));
+        text.extend(self.is_compact.then_some(" compact"));
+        text.extend((self.height < self.rows).then(|| format!(" height={}", self.height)));
         f.pad(&text)
     }
 }

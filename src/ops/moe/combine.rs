@@ -28,10 +28,11 @@ pub fn combine<'a>(
     out: impl Into<Operand<'a>>,
 ) -> Result<()> {
     let (sorted, rows, out) = (sorted.into(), rows.into(), out.into());
-    Work::run(stream, |work| plan(work, sorted, rows, (weights, 1.0), shared, out))
+    Work::run(stream, |work| plan(work, sorted, rows, (weights, 1.0), shared, out, false))
 }
 
-/// `factor` multiplies the weighted sum, before `shared` is added.
+/// `factor` multiplies the weighted sum, before `shared` is added. `rows_are_ready` is as for the
+/// [`Links`](crate::ops::gemm::Links) of a GEMM.
 pub(super) fn plan(
     work: &mut Work,
     sorted: TensorView<'_>,
@@ -39,6 +40,7 @@ pub(super) fn plan(
     (weights, factor): (Option<TensorView<'_>>, f32),
     shared: Option<TensorView<'_>>,
     out: Operand<'_>,
+    rows_are_ready: bool,
 ) -> Result<()> {
     const THREADS: usize = 128;
     const WIDTH: usize = 8;
@@ -91,6 +93,7 @@ pub(super) fn plan(
         tokens,
         sorted_rows,
         factor,
+        rows_are_ready,
     ];
     let items = tokens * hidden.div_ceil(THREADS * WIDTH);
     work.launch_over(Variant::new(&builtin::COMBINE, settings), items, THREADS, arguments);

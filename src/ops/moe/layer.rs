@@ -2,11 +2,12 @@
 
 use super::{
     Routing, combine,
-    mlp::{Mlp, Names, Path, Sorted, check_tokens},
+    mlp::{Gathered, Mlp, Names, Path, Sorted, check_tokens},
     permute,
     routing::Chosen,
     scatter,
     sort::{InLayer, Sort},
+    sort_quantize,
     workspace::Arena,
 };
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
     ops::{
         Work,
         gemm::shape::Role,
+        recent::Key,
         rules::{Checked, MAX_EXPERTS, check_experts, check_slots},
     },
     view::DeviceId,
@@ -39,6 +41,10 @@ struct Intermediates<'a> {
     rows: TensorView<'a>,
     ends: TensorView<'a>,
     tile_counters: TensorView<'a>,
+    histograms: TensorView<'a>,
+    gathered: Gathered<'a>,
+    /// Quantised where they lie, for a first GEMM that gathers.
+    tokens: Operand<'a>,
     /// The way through the experts, and their results.
     routed: (Path<'a>, TensorView<'a>),
     shared: Option<(Path<'a>, TensorView<'a>)>,
@@ -94,7 +100,47 @@ impl<'a> Layer<'a> {
         workspace: impl Into<TensorView<'b>>,
     ) -> Result<()> {
         let (x, out, workspace) = (x.into(), out.into(), workspace.into());
-        Work::run(stream, |work| self.plan(work, x, routing, out, workspace))
+        let describe = |key: &mut Key| self.describe(key, [&x, &out], routing, &workspace);
+        Work::run_remembered(stream, describe, |work| self.plan(work, x, routing, out, workspace))
+    }
+
+    /// For the Python package, which keeps only the parts: `new`, `part_of` and `run`. A call that
+    /// is remembered need not check the weights again.
+    #[doc(hidden)]
+    pub fn run_of_parts(
+        (experts, shared, part_of): (Mlp<'a>, Option<Mlp<'a>>, Option<(usize, usize)>),
+        stream: &Stream,
+        [x, out]: [Operand<'_>; 2],
+        routing: &Routing<'_>,
+        workspace: TensorView<'_>,
+    ) -> Result<()> {
+        let share = part_of.unwrap_or((0, experts.first().values.extents()[0]));
+        let unchecked = Self { experts, shared, share };
+        Work::run_remembered(
+            stream,
+            |key| unchecked.describe(key, [&x, &out], routing, &workspace),
+            |work| {
+                Self::new(experts, shared)?
+                    .part_of(share.0, share.1)?
+                    .plan(work, x, routing, out, workspace)
+            },
+        )
+    }
+
+    pub(super) fn describe(
+        &self,
+        key: &mut Key,
+        [x, out]: [&Operand<'_>; 2],
+        routing: &Routing<'_>,
+        workspace: &TensorView<'_>,
+    ) {
+        let Self { experts, shared, share } = self;
+        key.value(("layer", share, shared.is_some()));
+        [experts].into_iter().chain(shared).for_each(|mlp| mlp.describe(key));
+        routing.describe(key);
+        key.operand(Some(x));
+        key.operand(Some(out));
+        key.tensor(Some(workspace));
     }
 
     pub(crate) fn plan(
@@ -122,23 +168,55 @@ impl<'a> Layer<'a> {
         if slots == 0 {
             return Ok(());
         }
-        let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
-        let Intermediates { ends, tile_counters, .. } = between;
-        let layer = InLayer { share: self.share, expert_map: routing.expert_map, tile_counters };
-        let sort = Sort::new(work, ids, between.rows, ends, invalid_ids, Some(layer))?;
-
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
             mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
         }
-        let (mut path, output): (Path<'_>, _) = between.routed;
-        path.input = self.experts.sorted_like(x, path.input);
-        let scatter = scatter::check(work, x, Some(between.rows), path.input)?;
-        permute::launch(work, sort, scatter);
-        let sorted =
-            Sorted { ends, rows: slots as f32 / known_ids.max(self.share.1) as f32, tile_counters };
-        self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)?;
+        let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
+        let Intermediates { rows, ends, tile_counters, histograms, .. } = between;
+        let (share, expert_map) = (self.share, routing.expert_map);
+        let layer = InLayer { share, expert_map, tile_counters, histograms };
+        let sort = Sort::new(work, ids, rows, ends, invalid_ids, Some(layer))?;
+
+        let (path, output): (Path<'_>, _) = between.routed;
+        let expected_rows = slots as f32 / known_ids.max(self.share.1) as f32;
+        let plan_gemms = |work: &mut Work, input, ends, rows, gathered| {
+            let (path, sorted) =
+                (Path { input, ..path }, Sorted { ends, rows, tile_counters, gathered });
+            self.experts.plan_routed(work, EXPERT_NAMES, path, output, sorted, Role::Stage)
+        };
+        let most_gathered = self.experts.most_gathered_rows(work, x.values);
+        let gathers = most_gathered.is_some_and(|most| expected_rows <= most);
+        // A list also has what fewer tokens need, and the stages that can be called alone.
+        if let Some(most) = most_gathered.filter(|_| gathers || work.is_listing()) {
+            let quantized = self.experts.sorted_like(x, between.tokens);
+            let quantized = self.experts.dtype().is_fp8().then_some(quantized);
+            sort_quantize::plan(work, sort, (x, quantized), between.gathered, routing.has_gate())?;
+            let listed = ends.slice(0, 0..slots.min(sort.experts))?;
+            plan_gemms(
+                work,
+                quantized.unwrap_or(x),
+                listed,
+                expected_rows.min(most),
+                Some(between.gathered),
+            )?;
+        }
+        if !gathers || work.is_listing() {
+            let input = self.experts.sorted_like(x, path.input);
+            let scatter = scatter::check(work, x, Some(rows), input)?;
+            match most_gathered {
+                Some(_) if gathers => work.could_choose([sort.variant(), scatter.variant()].iter()),
+                Some(_) => {
+                    sort.launch(work);
+                    scatter.launch(work);
+                }
+                None => permute::launch(work, sort, scatter),
+            }
+            if !gathers {
+                plan_gemms(work, input, ends, expected_rows, None)?;
+            }
+        }
         let shared = between.shared.map(|(_, output)| output);
-        combine::plan(work, output, between.rows, (weights, routing.scale), shared, out)
+        combine::plan(work, output, rows, (weights, routing.scale), shared, out, gathers)
     }
 
     /// The routed experts, and the shared ones or else the routed again.
@@ -179,20 +257,30 @@ impl<'a> Layer<'a> {
         let rows = arena.dense(DType::Int32, &[tokens, top_k])?;
         let ends = arena.dense(DType::Int32, &[if tokens == 0 { 0 } else { experts }])?;
         let tile_counters = arena.dense(DType::Int32, &[if tokens == 0 { 0 } else { 2 }])?;
+        let histograms = arena.dense(DType::Int32, &[Sort::histograms(slots) * experts])?;
+        let sources = arena.dense(DType::Int32, &[slots])?;
+        let group_ids = arena.dense(DType::Int32, &[slots.min(experts)])?;
         let shared_out = arena.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let logits = arena.scoped(|arena| arena.matrix(DType::Fp32, tokens, logits))?;
         let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let activations = self.experts.allocate(arena, 1, slots)?;
         let input = arena.scoped(|arena| self.experts.allocate(arena, 0, slots))?;
+        // One kernel can read the logits and write these tokens.
+        let (quantized, logits) = arena.scoped(|arena| {
+            let quantized = self.experts.allocate_tokens(arena, tokens)?;
+            Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?))
+        })?;
         let routed = (Path { input, hidden: activations }, arena.matrix(results, slots, hidden)?);
         Ok(Intermediates {
             chosen: Chosen { logits, ids, weights },
             rows,
             ends,
             tile_counters,
+            histograms,
+            gathered: Gathered { sources, group_ids },
+            tokens: quantized,
             routed,
             shared,
         })

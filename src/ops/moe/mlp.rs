@@ -5,9 +5,10 @@ use crate::{
     Activation, DType, Gemm, Groups, Operand, Result, Stream, Target, TensorView,
     error::require,
     ops::{
-        MAX_EXTENT, Work,
-        gemm::{epilogue::Epilogue, shape::Role},
+        MAX_EXTENT, SCALE_BLOCK, Work,
+        gemm::{Links, epilogue::Epilogue, main_loop, shape::Role},
         operand::Scaling,
+        recent::Key,
         rules::{Checked, HALVES},
     },
     view::DeviceId,
@@ -51,6 +52,15 @@ pub(super) struct Sorted<'a> {
     pub rows: f32,
     /// int32 `[2]`: the counters of tile_counters.cuh.
     pub tile_counters: TensorView<'a>,
+    /// If the first GEMM gathers its rows.
+    pub gathered: Option<Gathered<'a>>,
+}
+
+/// See [`Links`].
+#[derive(Clone, Copy)]
+pub(super) struct Gathered<'a> {
+    pub sources: TensorView<'a>,
+    pub group_ids: TensorView<'a>,
 }
 
 impl<'a> Mlp<'a> {
@@ -142,6 +152,14 @@ impl<'a> Mlp<'a> {
         })
     }
 
+    pub(super) fn describe(&self, key: &mut Key) {
+        let Self { gate, up, down, biases, activation, static_scales } = self;
+        key.value(activation.identity());
+        [gate.as_ref(), Some(up), Some(down)].into_iter().for_each(|it| key.operand(it));
+        biases.iter().for_each(|bias| key.tensor(bias.as_ref()));
+        (0..2).for_each(|index| key.tensor(static_scales.as_ref().map(|it| &it[index])));
+    }
+
     /// The gate, or without one, up. It gives the sizes that the others must have.
     pub(super) fn first(&self) -> Operand<'a> {
         self.gate.unwrap_or(self.up)
@@ -230,6 +248,26 @@ impl<'a> Mlp<'a> {
         }
     }
 
+    /// Up to how many rows of an expert the first GEMM reads the tokens where they lie, if it can.
+    pub(super) fn most_gathered_rows(&self, work: &mut Work, x: TensorView<'_>) -> Option<f32> {
+        u32::try_from(x.steps()[1].saturating_mul(x.dtype().size())).ok()?;
+        let channels = self.up.values.extents()[1] * (1 + usize::from(self.gate.is_some()));
+        main_loop::choose(work).most_gathered_rows(self.dtype(), self.up.packed.is_some(), channels)
+    }
+
+    /// For a first GEMM that gathers: `tokens` rows, whose block scales are row-major.
+    pub(super) fn allocate_tokens(&self, arena: &mut Arena, tokens: usize) -> Result<Operand<'a>> {
+        if !self.dtype().is_fp8() || self.static_scales.is_some() {
+            return self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 });
+        }
+        let hidden = self.first().values.extents()[2];
+        let values = arena.matrix(self.dtype(), tokens, hidden)?;
+        // The GEMM reads four scales at once, so the last row has its padding too.
+        let blocks = hidden.div_ceil(SCALE_BLOCK);
+        let scales = arena.matrix(DType::Fp32, tokens, blocks.next_multiple_of(4))?;
+        Ok(Operand::scaled(values, scales.slice(1, 0..blocks)?))
+    }
+
     /// The tokens need room only to be quantised.
     pub(super) fn allocate_dense(&self, arena: &mut Arena, tokens: usize) -> Result<Path<'a>> {
         let input = self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
@@ -264,12 +302,18 @@ impl<'a> Mlp<'a> {
         names: Names,
         path: Path<'_>,
         out: TensorView<'_>,
-        Sorted { ends, rows, tile_counters }: Sorted<'_>,
+        Sorted { ends, rows, tile_counters, gathered }: Sorted<'_>,
         role: Role,
     ) -> Result<()> {
         let tile_counters = [tile_counters.slice(0, 0..1)?, tile_counters.slice(0, 1..2)?];
         self.plan(work, names, path, out.into(), |it, index| {
-            it.grouped(Groups::Ends(ends)).in_layer(role, rows, tile_counters[index])
+            let links = Links {
+                tile_counter: Some(tile_counters[index]),
+                sources: gathered.filter(|_| index == 0).map(|it| it.sources),
+                group_ids: gathered.map(|it| it.group_ids),
+                groups_are_ready: gathered.is_some() && index == 1,
+            };
+            it.grouped(Groups::Ends(ends)).in_layer(role, rows, links)
         })
     }
 

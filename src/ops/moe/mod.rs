@@ -21,6 +21,7 @@ mod route;
 mod routing;
 pub(super) mod scatter;
 mod sort;
+mod sort_quantize;
 #[cfg(test)]
 mod tests;
 mod workspace;

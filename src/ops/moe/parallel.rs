@@ -140,7 +140,12 @@ impl<'a> Layer<'a> {
         (dispatch.weights, dispatch.tile_counters) = (weights, Some(between.tile_counters));
         let rows = (tokens.max(1) * planner.ranks() * top_k) as f32 / options.experts as f32;
         let plan_gemms = |work: &mut Work, results, rows, role| {
-            let sorted = Sorted { ends: between.ends, rows, tile_counters: between.tile_counters };
+            let sorted = Sorted {
+                ends: between.ends,
+                rows,
+                tile_counters: between.tile_counters,
+                gathered: None,
+            };
             self.experts.plan_routed(work, EXPERT_NAMES, path, results, sorted, role)
         };
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);

@@ -6,6 +6,7 @@ use crate::{
     jit::Variant,
     ops::{
         Work, bias,
+        recent::Key,
         rules::{FLOATS, check_experts, check_slots},
     },
     runtime::arguments,
@@ -85,6 +86,12 @@ impl<'a> Router<'a> {
     /// Multiplies the weights, last of all.
     pub fn scale(self, scale: f32) -> Self {
         Self { scale, ..self }
+    }
+
+    pub(super) fn describe(&self, key: &mut Key) {
+        let Self { scoring, top_k, bias, groups, top_groups, renormalize, scale } = self;
+        key.value((*scoring as u8, top_k, groups, top_groups, renormalize, scale.to_bits()));
+        key.tensor(bias.as_ref());
     }
 
     pub(crate) fn plan(

@@ -6,6 +6,7 @@ use crate::{
     error::require,
     ops::{
         Work,
+        recent::Key,
         rules::{Checked, check_slots},
     },
 };
@@ -88,6 +89,26 @@ impl<'a> Routing<'a> {
         }
     }
 
+    pub(super) fn describe(&self, key: &mut Key) {
+        let Self { source, is_weighted, scale, expert_map, masked, received } = self;
+        key.value((self.has_gate(), is_weighted, scale.to_bits()));
+        let own = match source {
+            Source::Gate { weight, bias, router } => {
+                router.describe(key);
+                [Some(weight), bias.as_ref(), None]
+            }
+            Source::Given { ids, weights, invalid_ids } => {
+                [Some(ids), Some(weights), invalid_ids.as_ref()]
+            }
+        };
+        let more = [expert_map, masked, received].map(Option::as_ref);
+        own.into_iter().chain(more).for_each(|tensor| key.tensor(tensor));
+    }
+
+    pub(super) fn has_gate(&self) -> bool {
+        matches!(self.source, Source::Gate { .. })
+    }
+
     /// How many ids there are for a layer of so many `experts`.
     pub(super) fn ids(&self, experts: usize) -> usize {
         self.expert_map.map_or(experts, |map| map.extents()[2])
@@ -95,7 +116,7 @@ impl<'a> Routing<'a> {
 
     /// The ids that get logits in the workspace, for a layer with `own` of so many `experts`.
     pub(super) fn logits(&self, own: usize, experts: usize) -> usize {
-        if matches!(self.source, Source::Gate { .. }) { self.ids(experts) } else { own }
+        if self.has_gate() { self.ids(experts) } else { own }
     }
 
     /// Gives the top-k, and adds the caller's tensors to `used`. A gate must cover `experts`.

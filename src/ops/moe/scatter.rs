@@ -66,9 +66,23 @@ pub(super) struct Scatter {
 }
 
 impl Scatter {
+    /// For a kernel that can copy tokens like `x`, and is to copy none.
+    pub fn nothing(x: TensorView<'_>) -> Self {
+        let settings = vec![
+            ("HIDDEN", x.extents()[2].into()),
+            ("DTYPE", x.dtype().into()),
+            ("OUT", x.dtype().into()),
+        ];
+        let arguments = arguments![x: None, x_scales: None, rows: None, out: None, out_scales: None, tokens: 0, out_rows: 0, scale_is_given: false];
+        Self { settings, arguments, items: 0 }
+    }
+
+    pub fn variant(&self) -> Variant {
+        Variant::new(&builtin::SCATTER, self.settings.clone())
+    }
+
     pub fn launch(self, work: &mut Work) {
-        let variant = Variant::new(&builtin::SCATTER, self.settings);
-        work.launch_over(variant, self.items, THREADS, self.arguments);
+        work.launch_over(self.variant(), self.items, THREADS, self.arguments);
     }
 }
 

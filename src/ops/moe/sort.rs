@@ -15,6 +15,13 @@ use crate::{
     template::builtin,
 };
 
+/// As in sort.cuh.
+const WARPS: usize = 8;
+/// With more slots, having every block count them all costs more than a launch that counts first.
+const MAX_RECOUNTED_SLOTS: usize = 4096;
+/// The blocks of such a sort, each of which reads the counts of all.
+const MAX_HISTOGRAMS: usize = 64;
+
 /// Gives each slot of `ids` (int32, int64 or uint32 `[tokens, top_k]`) a row, in a stable order by expert
 /// and without gaps. Writes int32 `rows` `[tokens, top_k]` and `ends` `[experts]`, where each
 /// expert's rows end.
@@ -44,12 +51,16 @@ pub(super) struct InLayer<'a> {
     pub expert_map: Option<TensorView<'a>>,
     /// Counters to clear.
     pub tile_counters: TensorView<'a>,
+    /// int32 room for [`Sort::histograms`] counts of each expert.
+    pub histograms: TensorView<'a>,
 }
 
 /// A sort whose tensors have been checked.
+#[derive(Clone, Copy)]
 pub(super) struct Sort<'a> {
     pub ids: TensorView<'a>,
-    rows: TensorView<'a>,
+    pub rows: TensorView<'a>,
+    histograms: Option<TensorView<'a>>,
     pub experts: usize,
     pub slots: usize,
     /// Those of sort_arguments.toml, which permute.cu takes too.
@@ -88,17 +99,32 @@ impl<'a> Sort<'a> {
             first_expert: first,
             all_experts: all,
         ];
-        Ok(Self { ids: ids.view, rows: rows.view, experts, slots: tokens * top_k, arguments })
+        let histograms = layer.map(|it| it.histograms).filter(|it| !it.is_empty());
+        let slots = tokens * top_k;
+        Ok(Self { ids: ids.view, rows: rows.view, histograms, experts, slots, arguments })
     }
 
-    pub fn launch(self, work: &mut Work) {
-        const WARPS: usize = 8;
-        let Self { ids, rows, experts, slots, arguments } = self;
-        let warp_slots =
-            slots.div_ceil(work.sms * WARPS).next_power_of_two().max(work.target.warp_size());
+    pub fn histograms(slots: usize) -> usize {
+        if slots > MAX_RECOUNTED_SLOTS { MAX_HISTOGRAMS } else { 0 }
+    }
+
+    /// The grid of each launch, and its share of sort_block_arguments.toml. The last places the
+    /// slots, in at most `most_blocks`.
+    pub fn launches(&self, work: &Work, most_blocks: usize) -> Vec<(Grid, [Named; 4])> {
+        let Self { histograms, slots, .. } = *self;
+        let blocks = histograms.map_or(most_blocks, |_| most_blocks.min(MAX_HISTOGRAMS));
+        let lanes = work.target.warp_size();
+        let warp_slots = slots.div_ceil(blocks * WARPS).next_power_of_two().max(lanes);
         // Even without slots one block runs, to write the ends.
-        let grid =
-            Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * work.target.warp_size());
+        let grid = Grid::new(slots.div_ceil(warp_slots * WARPS).max(1), WARPS * lanes);
+        let log2_warp_slots = warp_slots.ilog2() as usize;
+        let launch =
+            |only_counts: bool| (grid, arguments![slots, log2_warp_slots, histograms, only_counts]);
+        histograms.map(|_| launch(true)).into_iter().chain([launch(false)]).collect()
+    }
+
+    pub fn variant(&self) -> Variant {
+        let Self { ids, experts, .. } = *self;
         // Read as int32, a uint32 id keeps its meaning.
         let dtype = if ids.dtype() == DType::Int64 { DType::Int64 } else { DType::Int32 };
         let settings = vec![
@@ -106,8 +132,14 @@ impl<'a> Sort<'a> {
             ("TOP_K", ids.extents()[2].into()),
             ("DTYPE", dtype.into()),
         ];
-        let sizes = arguments![slots, log2_warp_slots: warp_slots.ilog2() as usize];
-        let arguments = arguments![ids, rows].into_iter().chain(arguments).chain(sizes);
-        work.launch(Cow::Owned(Variant::new(&builtin::SORT, settings)), grid, arguments);
+        Variant::new(&builtin::SORT, settings)
+    }
+
+    pub fn launch(self, work: &mut Work) {
+        let (Self { ids, rows, arguments, .. }, variant) = (self, self.variant());
+        for (grid, shares) in self.launches(work, work.sms) {
+            let arguments = arguments![ids, rows].into_iter().chain(arguments).chain(shares);
+            work.launch(Cow::Owned(variant.clone()), grid, arguments);
+        }
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     ops::Work,
     padded_pitch,
     runtime::Step,
-    testing::{assert_refused, imaginary, strided},
+    testing::{assert_refused, imaginary, launches_of, strided},
     view::DeviceId,
 };
 
@@ -132,9 +132,82 @@ fn a_call_is_its_stages_in_order_and_zero_tokens_launch_nothing() {
         let workspace = imaginary(Uint8, &[layer.workspace_bytes(tokens, 2).unwrap()]);
         plan(&layer, imaginary(Bf16, &[tokens, 256]), &routing, workspace).unwrap()
     };
-    assert_eq!(kernels(3), ["gemm", "route", "gemm", "gemm", "permute", "gemm", "gemm", "combine"]);
-    assert_eq!(kernels(257)[4..6], ["sort", "scatter"]);
+    assert_eq!(kernels(3), ["gemm", "gemm", "gemm_fp32", "route_sort", "gemm", "gemm", "combine"]);
+    assert_eq!(kernels(17)[2..6], ["gemm", "route", "sort_quantize", "gemm"]);
+    assert_eq!(kernels(2049)[3..7], ["route", "sort_quantize", "sort_quantize", "gemm"]);
     assert!(kernels(0).is_empty());
+}
+
+#[test]
+fn only_wide_experts_with_many_rows_get_a_sorted_copy_of_the_tokens() {
+    let first_kernels = |inner, tokens| {
+        let layer = Layer::new(mlp(E4m3fn, &[8], 256, inner), None).unwrap();
+        let workspace = imaginary(Uint8, &[layer.workspace_bytes(tokens, 2).unwrap()]);
+        let [x, out] = [(); 2].map(|()| imaginary(Bf16, &[tokens, 256]).into());
+        // An imaginary device would list both ways.
+        let mut work = Work::new(DeviceId::Cuda(0), Target::Sm90a, 132);
+        work.takes_any_device = true;
+        layer.plan(&mut work, x, &given(tokens, 2), out, workspace).unwrap();
+        [0, 1].map(|it| work.steps[it].variant().unwrap().template.name().to_owned())
+    };
+    assert_eq!(first_kernels(2048, 1000), ["sort", "scatter"]);
+    assert_eq!(first_kernels(2048, 100), ["sort_quantize", "gemm"]);
+    assert_eq!(first_kernels(512, 1000), ["sort_quantize", "gemm"]);
+}
+
+#[test]
+fn a_remembered_layer_is_planned_as_a_new_one() {
+    let (experts, one) = (mlp(E4m3fn, &[8], 256, 128), imaginary(Fp32, &[1]));
+    let [wide, tall] = [128, 256].map(|channels| imaginary(Fp32, &[8, channels]));
+    let new = |experts, shared| Layer::new(experts, shared).unwrap();
+    // Each differs from another in one thing.
+    let layers = [
+        new(experts, None),
+        new(mlp(E4m3fn, &[8], 256, 128), None),
+        new(experts.activation(crate::Activation::Gelu), None),
+        new(experts.biases(wide, wide, tall), None),
+        new(experts.static_scales(one, one), None),
+        new(experts, Some(mlp(Bf16, &[], 256, 64))),
+        new(experts, None).part_of(0, 16).unwrap(),
+        new(experts, None).part_of(8, 16).unwrap(),
+    ];
+    let (weight, bias) = (imaginary(Bf16, &[8, 256]), imaginary(Fp32, &[8]));
+    let (router, ids) = (Router::new(Scoring::Softmax, 2), given(5, 2));
+    let routers = [
+        router,
+        Router::new(Scoring::Sigmoid, 2),
+        Router::new(Scoring::Softmax, 3),
+        router.bias(bias),
+        router.groups(2, 1),
+        router.groups(2, 2),
+        router.renormalize(true),
+        router.scale(2.0),
+    ];
+    let mut routings = Vec::from_iter(routers.map(|it| Routing::gate(weight, None, it)));
+    routings.extend([
+        Routing::gate(weight, Some(bias), router),
+        ids,
+        given(5, 2),
+        ids.unweighted(),
+    ]);
+    routings.extend([ids.scale(2.0), ids.expert_map(imaginary(Int32, &[8])), ids.masked(one)]);
+    let tokens = [(); 3].map(|()| Operand::from(imaginary(Bf16, &[5, 256])));
+    let rooms = [1 << 20, 1 << 20, 100].map(|bytes| imaginary(Uint8, &[bytes]));
+
+    let rng = &mut fastrand::Rng::with_seed(0);
+    let stream = crate::Stream::new(&crate::Device::imaginary("sm_90a").unwrap()).unwrap();
+    let mut chosen = [0; 5];
+    for _ in 0..4000 {
+        chosen[rng.usize(..5)] = rng.usize(..);
+        let (layer, routing) =
+            (layers[chosen[0] % layers.len()], routings[chosen[1] % routings.len()]);
+        let (x, out, room) = (tokens[chosen[2] % 3], tokens[chosen[3] % 3], rooms[chosen[4] % 3]);
+        let plan = |work: &mut Work| layer.plan(work, x, &routing, out, room);
+        let remembered =
+            Work::remembered(&stream, |key| layer.describe(key, [&x, &out], &routing, &room), plan);
+        let new = Work::planned(&stream, plan).map(|work| work.steps.into());
+        assert_eq!(launches_of(new), launches_of(remembered));
+    }
 }
 
 proptest! {

@@ -119,7 +119,7 @@ WS_INLINE void drain_round(Shared& shared, const PipelineState& pipeline, const 
 
 template <class Hooks>
 WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Store& store,
-                             Hooks& hooks) {
+                             Hooks& hooks, bool) {
   const int warpgroup = ws::shuffle(thread_index() / WARPGROUP_SIZE, 0);
   PipelineState pipeline;
   Buffers buffers;

@@ -16,7 +16,8 @@ static_assert(IS_PACKED == USES_SCALED_MMA,
               "this target multiplies 16-bit rows by packed weights in gemm_warp");
 static_assert(!USES_SCALED_MMA || tcgen05::COLUMNS % 128 == 0,
               "scales come in panels of 128 columns");
-static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1, "this target has only the plain form");
+static_assert(!SWAPPED && CLUSTER == 1 && STORE_PASSES == 1 && !GATHERED && BLOCKS_PER_SM == 1,
+              "this target has only the plain form");
 
 // See epilogue.cuh and tma/store.cuh for the interface.
 struct Finished {

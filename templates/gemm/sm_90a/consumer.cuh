@@ -10,16 +10,20 @@ constexpr bool HAS_ISSUING_WARP = false;
 WS_INLINE void issue_mmas(Shared&) {}
 WS_INLINE void prepare_consumers(Shared&, bool) {}
 
+// With `may_skip`, a warpgroup whose rows are all padding does not multiply. Groups with a static
+// schedule need tiles of equal times, or the blocks that read the same weights drift apart.
 template <class Hooks>
 WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Store& store,
-                             Hooks& hooks) {
+                             Hooks& hooks, bool may_skip) {
   const int warpgroup = ws::shuffle(thread_index() / WARPGROUP_SIZE, 0);
   PipelineState pipeline;
   int exchange_phase = 0;
   for (Tile tile; receive_tile(shared, pipeline, tile);) {
-    // A warpgroup whose rows are all padding multiplies too. Tiles then take equal times, so the
-    // blocks that read the same weights stay in step and find them in the L2 cache.
     store.prepare(tile, hooks);
+    if (!SWAPPED && CONSUMER_GROUPS > 1 && may_skip && Finished::team_rows(tile, warpgroup) <= 0) {
+      skip_tile(shared, pipeline);
+      continue;
+    }
     epilogue.prepare(tile);
     Accumulator acc{warpgroup};
     multiply_tile(shared, pipeline, tile, acc);

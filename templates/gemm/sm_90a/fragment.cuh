@@ -20,6 +20,27 @@ constexpr bool SHARES_MMA_TILE = IS_PACKED && GATED && M_SIDE == wgmma::ROWS / 2
 static_assert(GROUP_M % wgmma::ROWS == 0 || SHARES_MMA_TILE,
               "the M side of a tile is 64, 128 or 256");
 
+static_assert(!IS_FLEXIBLE || (SWAPPED && wgmma::COLUMNS == TILE_M && !is_fp8<In>),
+              "a flexible tile is swapped, is one instruction wide and has 16-bit rows");
+
+// The instruction's widths, from LOW to HIGH steps.
+template <int LOW = 1, int HIGH = ROW_STEPS>
+struct Widths {
+  static constexpr int COLUMNS = HIGH * wgmma::COLUMNS / ROW_STEPS;
+
+  // Calls `run` with the narrowest one alone that covers so many rows.
+  template <class Run>
+  static WS_INLINE void choose(int rows, Run run) {
+    constexpr int MIDDLE = (LOW + HIGH) / 2;
+    if constexpr (LOW == HIGH)
+      run(Widths());
+    else if (rows <= MIDDLE * ROW_STEP)
+      Widths<LOW, MIDDLE>::choose(rows, run);
+    else
+      Widths<MIDDLE + 1, HIGH>::choose(rows, run);
+  }
+};
+
 // A thread's part of a tile of TOKENS rows. See epilogue.cuh for the interface.
 template <int TOKENS>
 struct Fragment {
@@ -57,6 +78,12 @@ struct Fragment {
     const int n_side = index % (N_SIDE / 2) / 4 * 2 + index % 2;
     const int channel = SWAPPED ? m_side : n_side;
     return {channel / COLUMNS, SWAPPED ? n_side : m_side, channel % COLUMNS};
+  }
+
+  // Those of the index-th instruction, if it is WIDTH wide.
+  template <int WIDTH>
+  WS_INLINE wgmma::AccumulatorsOf<WIDTH>& part(int index) {
+    return reinterpret_cast<wgmma::AccumulatorsOf<WIDTH>&>(values[index * wgmma::COLUMNS / 2]);
   }
 
   WS_INLINE float& at(int matrix, int r, int c) { return values[index_of(matrix, r, c)]; }

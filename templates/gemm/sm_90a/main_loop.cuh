@@ -21,6 +21,15 @@ WS_INLINE void release_stage(Shared& shared, uint32 stage) {
   }
 }
 
+// For a warpgroup whose rows are all padding.
+WS_INLINE void skip_tile(Shared& shared, PipelineState& pipeline) {
+#pragma unroll 1
+  for (int k_block = 0; k_block < K_BLOCKS; ++k_block, pipeline.advance()) {
+    shared.full[pipeline.stage].wait(pipeline.phase);
+    release_stage(shared, pipeline.stage);
+  }
+}
+
 // A warpgroup's accumulators come in parts of one instruction's size: each MMA tile, in steps along
 // N.
 constexpr int N_STEPS = Accumulator::N_SIDE / wgmma::COLUMNS;
@@ -45,7 +54,8 @@ struct StageOperands {
   }
 
   // Starts one part's instructions for the whole k-block.
-  WS_INLINE void multiply(wgmma::Accumulators& d, int part, bool accumulate) const {
+  template <int SIZE>
+  WS_INLINE void multiply(float (&d)[SIZE], int part, bool accumulate) const {
     constexpr int MMA_TILES_PER_MATRIX = ceil_div(GROUP_M, wgmma::ROWS);
     const int mma_tile = part / N_STEPS;
     const int m_row =
@@ -59,25 +69,28 @@ struct StageOperands {
 };
 
 // 16-bit operands: the tensor cores accumulate, and one stage is always in flight.
+template <class Choice>
 WS_INLINE void multiply_in_place(Shared& shared, PipelineState& pipeline, StageOperands first,
-                                 Accumulator& acc) {
-  auto& parts = reinterpret_cast<wgmma::Accumulators(&)[PARTS]>(acc.values);
+                                 int rows, Accumulator& acc) {
   const KBlocks k_blocks;
   uint32 previous = 0;
 #pragma unroll 1
   for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
     const StageOperands operands = first.in_stage(pipeline.stage);
     shared.full[pipeline.stage].wait(pipeline.phase);
-    wgmma::fence();
+    Choice::choose(rows, [&](auto width) {
+      wgmma::fence();
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) operands.multiply(parts[part], part, true);
-    wgmma::commit();
+      for (int part = 0; part < PARTS; ++part)
+        operands.multiply(acc.part<width.COLUMNS>(part), part, true);
+      wgmma::commit();
+    });
     wgmma::await_older();
     if (k_block > k_blocks.first) release_stage(shared, previous);
     previous = pipeline.stage;
   }
 #pragma unroll
-  for (int part = 0; part < PARTS; ++part) wgmma::await(parts[part]);
+  for (int part = 0; part < PARTS; ++part) wgmma::await(acc.part<Choice::COLUMNS>(part));
   release_stage(shared, previous);
 }
 
@@ -195,11 +208,20 @@ template <class Format = WeightFormat>
 WS_INLINE void multiply_tile(Shared& shared, PipelineState& pipeline, const Tile& tile,
                              Accumulator& acc) {
   const StageOperands first = StageOperands::of_first_stage(shared, acc.warpgroup);
-  if constexpr (Format::IS_PACKED)
-    decode_and_multiply<Format>(shared, pipeline, first.n_side, acc,
-                                [&](uint32 stage) { release_stage(shared, stage); });
-  else if constexpr (is_fp8<In>)
-    multiply_and_promote(shared, pipeline, first, tile, acc);
+  const auto multiply = [&](auto widths) {
+    using Choice = decltype(widths);
+    if constexpr (Format::IS_PACKED)
+      decode_and_multiply<Format, Choice>(shared, pipeline, first.n_side, tile.rows, acc,
+                                          [&](uint32 stage) { release_stage(shared, stage); });
+    else if constexpr (is_fp8<In>)
+      multiply_and_promote(shared, pipeline, first, tile, acc);
+    else
+      multiply_in_place<Choice>(shared, pipeline, first, tile.rows, acc);
+  };
+  // A loop for each width makes the assembler copy accumulators, for which a high tile has no
+  // registers. Its k-blocks are long enough to hide a choice in each.
+  if constexpr (TILE_M <= 64)
+    Widths<>::choose(tile.rows, multiply);
   else
-    multiply_in_place(shared, pipeline, first, acc);
+    multiply(Widths<>());
 }

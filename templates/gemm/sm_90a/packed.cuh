@@ -52,13 +52,12 @@ struct StageCodes {
 };
 
 // `release(stage)` hands a stage back. `tokens` is where they lie in the first one.
-template <class Format, class Accumulators, class Release>
+template <class Format, class Choice, class Accumulators, class Release>
 WS_INLINE void decode_and_multiply(Shared& shared, PipelineState& pipeline, wgmma::Operand tokens,
-                                   Accumulators& acc, Release release) {
+                                   int rows, Accumulators& acc, Release release) {
   constexpr int MMA_TILES = Accumulators::MMA_TILES;
   // A batch is half a stage. The next is decoded while it is multiplied.
   constexpr int BATCH = packed::LANE_WORDS / 2;
-  auto& mma_tiles = reinterpret_cast<wgmma::Accumulators(&)[MMA_TILES]>(acc.values);
   const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
   const bool takes_second_half = SHARES_MMA_TILE && ws::ballot(warp % 2 == 1) != 0;
 
@@ -81,18 +80,21 @@ WS_INLINE void decode_and_multiply(Shared& shared, PipelineState& pipeline, wgmm
       else
         is_fast ? codes.template decode<true, 0>(operands, first)
                 : codes.template decode<false, 0>(operands, first);
-      wgmma::fence();
+      Choice::choose(rows, [&](auto width) {
+        wgmma::fence();
 #pragma unroll
-      for (int i = 0; i < BATCH * MMA_TILES; ++i)
-        wgmma::multiply(mma_tiles[i % MMA_TILES], operands[i].pairs,
-                        n_side + (first + i / MMA_TILES) * wgmma::MMA_K_BYTES);
-      wgmma::commit();
+        for (int i = 0; i < BATCH * MMA_TILES; ++i)
+          wgmma::multiply(acc.template part<width.COLUMNS>(i % MMA_TILES), operands[i].pairs,
+                          n_side + (first + i / MMA_TILES) * wgmma::MMA_K_BYTES);
+        wgmma::commit();
+      });
       wgmma::await_older();
       if (first == 0 && k_block > k_blocks.first) release(previous);
     }
     previous = pipeline.stage;
   }
 #pragma unroll
-  for (int mma_tile = 0; mma_tile < MMA_TILES; ++mma_tile) wgmma::await(mma_tiles[mma_tile]);
+  for (int mma_tile = 0; mma_tile < MMA_TILES; ++mma_tile)
+    wgmma::await(acc.template part<Choice::COLUMNS>(mma_tile));
   release(previous);
 }

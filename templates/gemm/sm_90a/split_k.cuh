@@ -1,13 +1,13 @@
 // Adds up a tile whose K was split over a cluster. Each finishing block receives a share of the
-// rows from every block, into its drained stages, and adds them in rank order. The result has the
-// same bits on every run and needs no workspace.
+// rows from each other block, into its drained stages, and adds all in rank order. The result has
+// the same bits on every run and needs no workspace.
 #pragma once
 #include "gemm/tma/pipeline.cuh"
 
-constexpr int RECEIVED_BYTES = SPLIT_K * Finished::SIZE * CONSUMER_THREADS * sizeof(float);
+constexpr int SHARE_BYTES = Finished::SIZE * CONSUMER_THREADS * sizeof(float);
 
 static_assert(SPLIT_K == 1 || (SWAPPED && PAIR == Pair::none), "only a swapped tile can be split");
-static_assert(SPLIT_K == 1 || RECEIVED_BYTES <= sizeof(Shared::stages),
+static_assert(SPLIT_K == 1 || SPLIT_K * SHARE_BYTES <= sizeof(Shared::stages),
               "the stages are too small to carry the tile's accumulators");
 
 // The producers' part: they must not refill the stages until the accumulators in them have been
@@ -45,7 +45,12 @@ WS_INLINE Finished gather_split(Shared& shared, Accumulators& acc, Tile& tile, i
       for (int i = 0; i < QUADS; ++i) {
         const int quad =
             (i / PER_MMA_TILE * FINISHERS + finisher) * PER_MMA_TILE + i % PER_MMA_TILE;
-        send_to_block(slot + i * CONSUMER_THREADS * sizeof(Quad), &acc.values[4 * quad], barrier);
+        const float* const four = &acc.values[4 * quad];
+        // A thread reads back only its own place, so its own share need not cross the cluster.
+        if (finisher == rank_in_cluster())
+          inbox[(finisher * QUADS + i) * CONSUMER_THREADS] = {four[0], four[1], four[2], four[3]};
+        else
+          send_to_block(slot + i * CONSUMER_THREADS * sizeof(Quad), four, barrier);
       }
     }
 
@@ -54,7 +59,7 @@ WS_INLINE Finished gather_split(Shared& shared, Accumulators& acc, Tile& tile, i
     tile.rows = ws::min(tile.rows - skipped, Finished::TEAM_ROWS);
     Finished share{acc.warpgroup};
     if (tile.rows > 0) {
-      if (thread_index() == 0) shared.loop.received.arrive_expecting(RECEIVED_BYTES);
+      if (thread_index() == 0) shared.loop.received.arrive_expecting((SPLIT_K - 1) * SHARE_BYTES);
       shared.loop.received.wait(phase);
       phase ^= 1;
 #pragma unroll

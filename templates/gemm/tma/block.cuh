@@ -5,14 +5,20 @@
 
 // clang-format off
 constexpr bool SWAPPED = {{SWAPPED}};
+constexpr int ROW_STEPS = {{ROW_STEPS}};
+constexpr bool GATHERED = {{GATHERED}};
 constexpr Pair PAIR = Pair::{{PAIR}};
 constexpr int SPLIT_K = {{SPLIT_K}};
 constexpr int STORE_PASSES = {{STORE_PASSES}};
+constexpr int BLOCKS_PER_SM = {{BLOCKS_PER_SM}};
+constexpr bool USES_TMA = true;
 
 #include "gemm/{{target}}/consumer.cuh"
 // clang-format on
 #include "gemm/tma/dynamic_schedule.cuh"
+#include "gemm/tma/gather.cuh"
 #include "gemm/tma/producer.cuh"
+#include "gemm/tma/scale_producer.cuh"
 
 // The last warps of a block have no role in the GEMM.
 constexpr int FIRST_SPARE_WARP = CONSUMER_WARPS + PRODUCER_WARPS + HAS_ISSUING_WARP;
@@ -22,15 +28,15 @@ constexpr int FIRST_SPARE_WARP = CONSUMER_WARPS + PRODUCER_WARPS + HAS_ISSUING_W
 template <class Producer, class Hooks>
 WS_INLINE void produce_tiles(Shared& shared, TileScheduler scheduler,
                              DynamicSchedule<Hooks> schedule, const Producer& producer,
-                             Hooks& hooks) {
+                             Hooks& hooks, bool is_early) {
   PipelineState pipeline;
-  for (Tile tile; scheduler.next(schedule, tile);) {
+  for (Tile tile; scheduler.next(schedule, tile); is_early = false) {
     if (hooks.may_lack_rows(tile.group)) {
       producer.prefetch_weights(tile);
       hooks.await_rows(tile.group);
       fence_global_copies();
     }
-    producer.load(shared, pipeline, tile);
+    producer.load(shared, pipeline, tile, is_early);
     if constexpr (SPLIT_K > 1) stay_out_of_exchange();
   }
   producer.announce_end(shared, pipeline);
@@ -51,8 +57,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
                 "a part of a kernel has two math warpgroups and no cluster");
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = ws::shuffle(thread_index() / WARP_SIZE, 0);
-  const OperandProducer operands{a, b, up, streams_weights != 0};
-  const ScaleProducer scales{a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0};
+  const Sources row_sources{tokens, token_count, sources.data};
+  const OperandProducer operands{a, b, up, streams_weights != 0, box_rows, row_sources};
+  const ScaleProducer scales{a_scales_map, a_scales, b_scales, up_scales, a_scales_are_mapped != 0,
+                             row_sources};
 
   if (warp == CONSUMER_WARPS) operands.prefetch_maps();
   if (warp == CONSUMER_WARPS + 1) scales.prefetch_maps();
@@ -63,7 +71,7 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   }
   if constexpr (Hooks::IS_PART) fence_copy_engine();
   sync_after_setup();
-  if constexpr (!Hooks::IS_PART) ws::pdl_launch_dependents();
+  if constexpr (!Hooks::IS_PART && !GATHERED) ws::pdl_launch_dependents();
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS)
@@ -73,13 +81,29 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
       if constexpr (!Hooks::IS_PART) return;
       if (warp >= FIRST_SPARE_WARP) hooks.use_spare_warp(warp - FIRST_SPARE_WARP);
     } else {
-      ws::pdl_wait();
-      const TileScheduler scheduler{groups, group_count, m};
-      const DynamicSchedule<Hooks> schedule{shared, tile_counter.data};
-      if (LOADS_SCALES && warp > CONSUMER_WARPS)
-        produce_tiles(shared, scheduler, schedule, scales, hooks);
+      // A layer's first GEMM admits the second only once the sort has ended. That one then finds
+      // its first tile and loads the weights before it waits for the rows.
+      constexpr bool MAY_BE_EARLY = GROUPING == Grouping::ends && !GATHERED && !Hooks::IS_PART;
+      const bool is_early = MAY_BE_EARLY && groups_are_ready;
+      if (is_early)
+        ws::load_acquire_gpu(groups.data);
       else
-        produce_tiles(shared, scheduler, schedule, operands, hooks);
+        ws::pdl_wait();
+      if constexpr (GATHERED) ws::pdl_launch_dependents();
+
+      const int32* const ids = GROUPING == Grouping::ends ? group_ids.data : nullptr;
+      const TileScheduler scheduler{
+          {groups, ids ? listed_groups : group_count, ids, group_count}, m, tile_rows};
+      const DynamicSchedule<Hooks> schedule{shared, tile_counter.data};
+      const auto produce = [&](const auto& producer) {
+        produce_tiles(shared, scheduler, schedule, producer, hooks, is_early);
+      };
+      if (GATHERED && warp > CONSUMER_WARPS + LOADS_SCALES)
+        produce(GatherProducer{row_sources});
+      else if (LOADS_SCALES && warp > CONSUMER_WARPS)
+        produce(scales);
+      else
+        produce(operands);
     }
     if constexpr (Hooks::IS_PART) {
       sync_roles();
@@ -89,10 +113,12 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
     if constexpr (TRADES_REGISTERS)
       raise_registers_to<CONSUMER_REGISTERS - Hooks::SPARE_REGISTERS / 2>();
     ws::pdl_wait();
-    consume_tiles(shared,
-                  Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, bias_type,
-                           alpha, limit},
-                  Store{out_map, out, out_is_aligned != 0}, hooks);
+    consume_tiles(
+        shared,
+        Epilogue{a_scales, b_scales, up_scales, out_scales, b_bias, up_bias, bias_type, alpha,
+                 limit, GATHERED && a_scales.stride[1] != 0 ? sources.data : nullptr, token_count},
+        Store{out_map, out, out_is_aligned != 0}, hooks,
+        GROUPING == Grouping::dense || tile_counter.data);
     if constexpr (Hooks::IS_PART) {
       Store::complete();
       sync_roles();

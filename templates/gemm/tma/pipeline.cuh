@@ -6,23 +6,34 @@
 
 // The producers are warps of a further warpgroup, as registers are traded by whole warpgroups.
 constexpr int THREADS = CONSUMER_THREADS + WARPGROUP_SIZE;
-constexpr bool TRADES_REGISTERS = CONSUMER_GROUPS == 2;
-constexpr int PRODUCER_REGISTERS = 40;
-constexpr int CONSUMER_REGISTERS = 232;
+constexpr bool TRADES_REGISTERS = CONSUMER_GROUPS == 2 && BLOCKS_PER_SM == 1;
+// Those that gather keep the tokens of their rows.
+constexpr int PRODUCER_REGISTERS = GATHERED ? 56 : 40;
+constexpr int CONSUMER_REGISTERS = GATHERED ? 224 : 232;
 // What every warp has before the trade.
 [[maybe_unused]] constexpr int EVEN_REGISTERS = (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) / 3;
 
 // Barriers of some of the block's threads. Teams use 1 and 2.
 enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, TILE_FETCHED };
 
-constexpr int PRODUCER_WARPS = LOADS_SCALES ? 2 : 1;
+// After the warp that issues the tensor copies comes one for scales. Two more gather the rows of a
+// low tile. Those of a high one take all four.
+constexpr bool ALL_WARPS_GATHER = GATHERED && TILE_M > 64 && TILE_M % 16 == 0;
+constexpr int GATHER_WARPS = ALL_WARPS_GATHER ? 4 : GATHERED ? 2 : 0;
+constexpr int PRODUCER_WARPS = ws::min(1 + LOADS_SCALES + GATHER_WARPS, 4);
+constexpr bool GATHERS_SCALES = GATHERED && A_SCALES == Scales::block;
+// One lane arrives for the tensor copies, each lane for its own copies, and one for gathered
+// scales.
+constexpr int STAGE_WRITERS = 1 + (LOADS_SCALES + GATHER_WARPS) * WARP_SIZE + GATHERS_SCALES;
+
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
 constexpr int RUN = power_of_two_factor(TILE_N, B_BLOCK_ROWS == 1 ? 1 : SCALE_BLOCK);
 constexpr int RUNS = TILE_N / RUN;
 
 // A tensor copy starts on a 16-byte boundary, so it may bring the scales of up to three rows that
 // come before a tile.
-constexpr bool STARTS_AT_ANY_ROW = GROUPING == Grouping::ends || GROUPING == Grouping::row_ids;
+constexpr bool STARTS_AT_ANY_ROW =
+    !GATHERED && (GROUPING == Grouping::ends || GROUPING == Grouping::row_ids);
 constexpr int SCALE_ROWS = A_SCALES != Scales::block ? 1 : TILE_M + (STARTS_AT_ANY_ROW ? 4 : 0);
 WS_INLINE int scales_before(const Tile& tile) { return STARTS_AT_ANY_ROW ? tile.first_row & 3 : 0; }
 
@@ -83,7 +94,7 @@ struct Shared {
     if (!elected()) return;
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) {
-      full[stage].init(1 + (LOADS_SCALES ? WARP_SIZE : 0));
+      full[stage].init(STAGE_WRITERS);
       empty[stage].init(STAGE_READERS * (PAIR == Pair::none ? 1 : 2));
     }
     broadcast.init();

@@ -1,19 +1,22 @@
-// Fills the stages. One warp copies the operands and another the block scales: issuing a stage's
-// copies takes a warp longer than a small tile takes to multiply.
+// The producer warp that fills the stages by TMA.
 #pragma once
-#include "gemm/tma/pipeline.cuh"
+#include "gemm/tma/gather.cuh"
 
-// All lanes of a warp run a producer together.
+// All lanes of a warp run a producer together. A load that `is_early` comes before pdl_wait, which
+// it must call before it reads any rows.
 struct OperandProducer {
   const TensorMap& a;
   const TensorMap& b;
   const TensorMap& up;
   // Whether the L2 cache should drop the weights first.
   bool streams_weights;
+  // Of the box of `a`, or of both of a pair's.
+  int box_rows;
+  Sources sources;
 
   WS_INLINE void prefetch_maps() const {
     if (!elected()) return;
-    prefetch_map(a);
+    if constexpr (!GATHERED) prefetch_map(a);
     prefetch_map(b);
     if constexpr (GATED) prefetch_map(up);
   }
@@ -31,33 +34,17 @@ struct OperandProducer {
     sync_warp();
   }
 
-  WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
-    const KBlocks k_blocks;
-    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
-    if (elected()) {
-      shared.metadata[pipeline.stage].tile = tile;
-      PipelineState own = pipeline;
-#pragma unroll 1
-      for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, own.advance()) {
-        Stage& stage = shared.stages[own.stage];
-        Barrier& full = shared.full[own.stage];
-        shared.empty[own.stage].wait(own.phase ^ 1);
-        full.arrive_expecting(sizeof(stage.a) + MATRICES * WEIGHT_BYTES);
-        // Even the hint to keep them as usual would slow the reading of weights.
-        if (streams_weights)
-          load_matrices(stage, tile, k_block, full, CachePolicy::evict_first());
-        else
-          load_matrices(stage, tile, k_block, full);
-        load_rows<PAIR == Pair::share_a>(stage.a, a,
-                                         {k_block * BLOCK_K, tile.first_row, tile.batch()}, full);
-      }
-    }
-    sync_warp();
-    pipeline.advance_by(k_blocks.end - k_blocks.first);
+  WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile,
+                      bool is_early) const {
+    if constexpr (ALL_WARPS_GATHER)
+      load_and_gather(shared, pipeline, tile);
+    else
+      load_by_one_lane(shared, pipeline, tile, is_early);
   }
 
   static WS_INLINE void announce_end(Shared& shared, const PipelineState& pipeline) {
     shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
+    SharedGather::announce_end(shared.full[pipeline.stage]);
     if (!elected()) return;
     shared.metadata[pipeline.stage].tile.rows = -1;
     shared.full[pipeline.stage].arrive();
@@ -65,7 +52,8 @@ struct OperandProducer {
 
  private:
   static_assert(PAIR != Pair::share_b || !IS_PACKED, "packed weights are not shared");
-  static_assert(PAIR != Pair::share_a || TILE_M % 16 == 0, "half a shared tile is 8 rows or more");
+  static_assert(PAIR != Pair::share_a || ROW_STEP % 16 == 0,
+                "half a shared tile is 8 rows or more");
   static_assert(PAIR != Pair::share_b || !INTERLEAVED, "interleaved weights are not shared");
 
   // The map of interleaved weights has a batch for each run of rows, and a box is several batches.
@@ -73,6 +61,65 @@ struct OperandProducer {
     if constexpr (INTERLEAVED)
       return {k_block * BLOCK_K, 0, tile.group * (N / INTERLEAVE) + tile.first_column / INTERLEAVE};
     return {k_block * BLOCK_K, tile.first_column, tile.group};
+  }
+
+  WS_INLINE void load_by_one_lane(Shared& shared, PipelineState& pipeline, const Tile& tile,
+                                  bool is_early) const {
+    const KBlocks k_blocks;
+    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
+    if (elected()) {
+      shared.metadata[pipeline.stage].tile = tile;
+      // An early tile is the first, so all the stages are free for its weights.
+      int first_late = k_blocks.first;
+      if (is_early) {
+#pragma unroll 1
+        for (int i = 0; i < STAGES && first_late < k_blocks.end; ++i)
+          start_stage(shared.stages[i], tile, first_late++, shared.full[i]);
+        ws::pdl_wait();
+      }
+      PipelineState own = pipeline;
+#pragma unroll 1
+      for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, own.advance()) {
+        Stage& stage = shared.stages[own.stage];
+        Barrier& full = shared.full[own.stage];
+        if (!is_early || k_block >= first_late) {
+          shared.empty[own.stage].wait(own.phase ^ 1);
+          start_stage(stage, tile, k_block, full);
+        }
+        if constexpr (!GATHERED)
+          load_rows<PAIR == Pair::share_a>(stage.a, rows_of_a(), a,
+                                           {k_block * BLOCK_K, tile.first_row, tile.batch()}, full);
+      }
+    }
+    sync_warp();
+    pipeline.advance_by(k_blocks.end - k_blocks.first);
+  }
+
+  WS_INLINE void load_and_gather(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
+    const KBlocks k_blocks;
+    SharedGather rows(sources, tile);
+#pragma unroll 1
+    for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
+      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
+      if (elected()) {
+        if (k_block == k_blocks.first) shared.metadata[pipeline.stage].tile = tile;
+        start_stage(shared.stages[pipeline.stage], tile, k_block, shared.full[pipeline.stage]);
+      }
+      sync_warp();
+      rows.copy(sources, shared, pipeline.stage, k_block);
+    }
+  }
+
+  WS_INLINE int rows_of_a() const { return GATHERED ? 0 : box_rows; }
+
+  // Announces all the stage's tensor copies, and starts those of the weights.
+  WS_INLINE void start_stage(Stage& stage, const Tile& tile, int k_block, Barrier& full) const {
+    full.arrive_expecting(rows_of_a() * ROW_BYTES + MATRICES * WEIGHT_BYTES);
+    // Even the hint to keep them as usual would slow the reading of weights.
+    if (streams_weights)
+      load_matrices(stage, tile, k_block, full, CachePolicy::evict_first());
+    else
+      load_matrices(stage, tile, k_block, full);
   }
 
   template <class... Policy>
@@ -97,140 +144,20 @@ struct OperandProducer {
                  full, policy...);
       }
     } else {
-      load_rows<PAIR == Pair::share_b>(rows, map, weights_at(tile, k_block), full, policy...);
+      load_rows<PAIR == Pair::share_b>(rows, ROWS, map, weights_at(tile, k_block), full, policy...);
     }
   }
 
   // Of a shared operand, each block of the pair loads half for both.
-  template <bool SHARED, int ROWS, class... Policy>
-  static WS_INLINE void load_rows(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
+  template <bool SHARED, class... Policy>
+  static WS_INLINE void load_rows(uint8 (*rows)[ROW_BYTES], int count, const TensorMap& map,
                                   Coordinates at, Barrier& full, Policy... policy) {
     if constexpr (SHARED) {
-      const int first = rank_in_cluster() * (ROWS / 2);
+      const int first = rank_in_cluster() * (count / 2);
       at.row += first;
       multicast_box(rows[first], map, at, full, 0b11, policy...);
     } else {
       load_box(rows, map, at, full, policy...);
-    }
-  }
-};
-
-// The fp32 scales of `a` come by tensor copy when they are aligned and column-major. Other fp32
-// ones come by word copies, which take any strides; for `a` those cost a large GEMM about a
-// tenth of its speed. Scales of other types pass through this warp's registers, to be widened.
-struct ScaleProducer {
-  const TensorMap& a_map;
-  const View<const AScale>& a_scales;
-  const View<const BScale>& b_scales;
-  const View<const BScale>& up_scales;
-  bool a_is_mapped;
-
-  WS_INLINE void prefetch_maps() const {
-    if (maps_a() && elected()) prefetch_map(a_map);
-  }
-
-  WS_INLINE void prefetch_weights(const Tile&) const {}
-
-  WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
-    if constexpr (is_same<AScale, fp32> && is_same<BScale, fp32> && MATRICES * RUNS <= WARP_SIZE)
-      copy(shared, pipeline, tile);
-    else
-      convert(shared, pipeline, tile);
-  }
-
-  static WS_INLINE void announce_end(Shared& shared, const PipelineState& pipeline) {
-    shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
-    shared.full[pipeline.stage].arrive();
-  }
-
- private:
-  WS_INLINE bool maps_a() const { return A_SCALES == Scales::block && a_is_mapped; }
-
-  // The row of the scales that covers a run of the tile's columns.
-  static WS_INLINE int block_of(const Tile& tile, int run) {
-    return ws::min(tile.first_column + run * RUN, N - 1) / ws::max(B_BLOCK_ROWS, 1);
-  }
-
-  WS_INLINE void load_mapped(StageMetadata& metadata, const Tile& tile, int k_block,
-                             Barrier& full) const {
-    if (!elected()) return;
-    full.expect(sizeof(metadata.a_scales));
-    load_box(metadata.a_scales, a_map,
-             {tile.first_row - scales_before(tile), k_block, tile.batch()}, full);
-  }
-
-  WS_INLINE void copy(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
-    const KBlocks k_blocks;
-    // A lane fetches the scale of one run of b or up.
-    const int lane = lane_index();
-    const bool of_up = GATED && lane >= RUNS;
-    const int block = block_of(tile, lane % RUNS);
-    const int first = k_blocks.first / STAGES_PER_B_SCALE;
-    const BScale* b_scale =
-        of_up ? &up_scales(tile.group, block, first) : &b_scales(tile.group, block, first);
-    const int64 b_scale_step = of_up ? up_scales.stride[2] : b_scales.stride[2];
-
-#pragma unroll 1
-    for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
-      StageMetadata& metadata = shared.metadata[pipeline.stage];
-      Barrier& full = shared.full[pipeline.stage];
-      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
-      if (maps_a()) {
-        load_mapped(metadata, tile, k_block, full);
-      } else if constexpr (A_SCALES == Scales::block) {
-#pragma unroll 1
-        for (int row = lane; row < tile.rows; row += WARP_SIZE)
-          copy_word_async(&metadata.a_scales[scales_before(tile) + row],
-                          &a_scales(tile.batch(), tile.first_row + row, k_block));
-      }
-      sync_warp();
-      if constexpr (B_BLOCK_ROWS > 0) {
-        if (lane < MATRICES * RUNS) copy_word_async(&metadata.b_scales[lane], b_scale);
-        if ((k_block + 1) % STAGES_PER_B_SCALE == 0) b_scale += b_scale_step;
-      }
-      full.arrive_after_copies();
-    }
-  }
-
-  WS_INLINE void convert(Shared& shared, PipelineState& pipeline, const Tile& tile) const {
-    const KBlocks k_blocks;
-#pragma unroll 1
-    for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, pipeline.advance()) {
-      StageMetadata& metadata = shared.metadata[pipeline.stage];
-      Barrier& full = shared.full[pipeline.stage];
-      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
-      if (maps_a()) {
-        load_mapped(metadata, tile, k_block, full);
-      } else if constexpr (A_SCALES == Scales::block) {
-        fill<TILE_M>(metadata.a_scales + scales_before(tile), tile.rows, [&](int row) {
-          return scale_at(a_scales, tile.batch(), tile.first_row + row, k_block);
-        });
-      }
-      sync_warp();
-      if constexpr (B_BLOCK_ROWS > 0) {
-#pragma unroll 1
-        for (int matrix = 0; matrix < MATRICES; ++matrix)
-          fill<RUNS>(metadata.b_scales + matrix * RUNS, RUNS, [&](int run) {
-            const View<const BScale> scales = matrix == 0 ? b_scales : up_scales;
-            return scale_at(scales, tile.group, block_of(tile, run), k_block / STAGES_PER_B_SCALE);
-          });
-      }
-      full.arrive();
-    }
-  }
-
-  // Writes `count` of at most MOST values. A lane has several reads in flight before it stores.
-  template <int MOST, class Read>
-  static WS_INLINE void fill(float* values, int count, Read read) {
-    constexpr int BATCH = ws::min(ceil_div(MOST, WARP_SIZE), 4);
-#pragma unroll 1
-    for (int first = lane_index(); first < count; first += BATCH * WARP_SIZE) {
-      float held[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) held[i] = read(ws::min(first + i * WARP_SIZE, count - 1));
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        if (first + i * WARP_SIZE < count) values[first + i * WARP_SIZE] = held[i];
     }
   }
 };

@@ -10,6 +10,8 @@ constexpr int BLOCKS_PER_SM = {{BLOCKS_PER_SM}};
 // clang-format on
 constexpr Pair PAIR = Pair::none;
 constexpr int SPLIT_K = 1;
+constexpr int ROW_STEPS = 1;
+constexpr bool USES_TMA = false;
 [[maybe_unused]] constexpr int SPARE_WARPS = 0;
 
 #include "gemm/epilogue.cuh"
@@ -26,15 +28,16 @@ template <class Hooks>
 WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   // clang-format on
   const Operands operands{a, b, up, a_scales, b_scales, up_scales};
-  const Epilogue epilogue{a_scales, b_scales,  up_scales, out_scales, b_bias,
-                          up_bias,  bias_type, alpha,     limit};
+  const Epilogue epilogue{a_scales,  b_scales, up_scales, out_scales, b_bias, up_bias,
+                          bias_type, alpha,    limit,     nullptr,    0};
   const Staging<TILE_M, TILE_N> staging{memory};
 
-  TileScheduler scheduler{groups, group_count, m};
+  const GroupTable table{groups, group_count, nullptr, group_count};
+  TileScheduler scheduler{table, m, TILE_M};
   StaticSchedule<Hooks> schedule;
   for (Tile tile; scheduler.next(schedule, tile);) {
     if (hooks.may_lack_rows(tile.group)) hooks.await_rows(tile.group);
-    hooks.begin_tile(tile.group, tile.first_row, tile.rows, [] {});
+    hooks.begin_tile(tile, [] {});
     epilogue.prepare(tile);
     Fragment acc = {};
     multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, acc);
@@ -52,7 +55,7 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
       staging.scatter<THREADS>(hooks, tile.first_row, tile.first_column, tile.rows);
     else
       staging.copy_out<THREADS>(out, out_is_aligned, tile.batch(), tile.first_row,
-                                tile.first_column, tile.rows);
+                                tile.first_column, 0, tile.rows);
     sync_block();
   }
   hooks.end_tiles();

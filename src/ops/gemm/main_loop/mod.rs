@@ -11,9 +11,14 @@ use std::{
     sync::LazyLock,
 };
 
-use super::{problem::Problem, shape::Shape, tiling::Tiling};
+use super::{
+    cost::{Constants, KBlock, Spread},
+    problem::Problem,
+    shape::Shape,
+    tiling::Tiling,
+};
 use crate::{
-    Result, Target,
+    DType, Result, Target,
     jit::Variant,
     ops::{Work, work::Trial},
     runtime::{Launch, Named},
@@ -56,6 +61,12 @@ pub(crate) trait MainLoop: Debug + Sync {
         true
     }
 
+    /// Up to how many rows of a group a layer's first GEMM should read its tokens where they lie,
+    /// if it can. `channels` are the gate's and up's together. See [`Links`](super::Links).
+    fn most_gathered_rows(&self, _dtype: DType, _is_packed: bool, _channels: usize) -> Option<f32> {
+        None
+    }
+
     /// For a loop that has not met hardware. A device that fails it gets the warp-level loop.
     fn trial(&self) -> Option<&'static Trial> {
         None
@@ -67,8 +78,13 @@ pub(crate) trait MainLoop: Debug + Sync {
 
     fn variant(&self, shape: &Shape, tiling: &Tiling) -> Variant;
 
-    /// An estimate for one block, when the share `fill` of the SMs is at work.
-    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, rows: f32, fill: f32) -> f32;
+    fn k_block(
+        &self,
+        constants: &Constants,
+        shape: &Shape,
+        tiling: &Tiling,
+        spread: &Spread,
+    ) -> KBlock;
 
     fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block>;
 

@@ -8,7 +8,12 @@ use crate::{
     jit::Variant,
     ops::{
         SCALE_BLOCK,
-        gemm::{cost, problem::Problem, shape::Shape, tiling::Tiling},
+        gemm::{
+            cost::{Constants, KBlock, Spread},
+            problem::Problem,
+            shape::Shape,
+            tiling::Tiling,
+        },
         work::Trial,
     },
     runtime::Launch,
@@ -61,8 +66,8 @@ impl MainLoop for Tcgen05 {
         tma::variant(shape, tiling, tma::n_side(shape, tiling))
     }
 
-    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, _: f32, _: f32) -> f32 {
-        cost::rough_k_block(shape, tiling, 0.01)
+    fn k_block(&self, _: &Constants, shape: &Shape, tiling: &Tiling, _: &Spread) -> KBlock {
+        KBlock::rough(shape, tiling, 0.01)
     }
 
     fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block> {

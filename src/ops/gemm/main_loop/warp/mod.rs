@@ -11,7 +11,12 @@ use crate::{
     ops::{
         SCALE_BLOCK,
         format::INTERLEAVE,
-        gemm::{cost, problem::Problem, shape::Shape, tiling::Tiling},
+        gemm::{
+            cost::{Constants, KBlock, Spread},
+            problem::Problem,
+            shape::Shape,
+            tiling::Tiling,
+        },
         operand::Matrix,
     },
     runtime::{Launch, arguments},
@@ -64,8 +69,8 @@ impl MainLoop for Warp {
         tiling.variant_of(&builtin::GEMM_WARP, shape, own.into_iter().flatten())
     }
 
-    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, _: f32, _: f32) -> f32 {
-        cost::rough_k_block(shape, tiling, 0.028)
+    fn k_block(&self, _: &Constants, shape: &Shape, tiling: &Tiling, _: &Spread) -> KBlock {
+        KBlock::rough(shape, tiling, 0.028)
     }
 
     fn block(

@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use super::{Block, Fused, MainLoop, tma};
 use crate::{
-    Result, Target,
+    DType, Result, Target,
     jit::Variant,
     ops::gemm::{
+        cost::{Constants, KBlock, Spread},
         problem::Problem,
         shape::{Grouping, Shape},
         tiling::Tiling,
@@ -30,6 +31,17 @@ impl MainLoop for Wgmma {
         target == Target::Sm90a
     }
 
+    /// Gathering takes up to a tenth more time where the tensor cores are the limit. For wide
+    /// experts that is more than a sorted copy of the tokens takes.
+    fn most_gathered_rows(&self, dtype: DType, is_packed: bool, channels: usize) -> Option<f32> {
+        let (widest, memory_bound_rows) = match (is_packed, dtype.is_fp8()) {
+            (true, _) => (2560, 96.0),
+            (false, true) => (3072, 192.0),
+            (false, false) => (5120, 192.0),
+        };
+        Some(if channels <= widest { f32::INFINITY } else { memory_bound_rows })
+    }
+
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {
         tilings::all(shape)
     }
@@ -38,8 +50,14 @@ impl MainLoop for Wgmma {
         tma::variant(shape, tiling, tilings::mma_n(shape, tiling))
     }
 
-    fn k_block_nanoseconds(&self, shape: &Shape, tiling: &Tiling, rows: f32, fill: f32) -> f32 {
-        cost::k_block(shape, tiling, rows, fill)
+    fn k_block(
+        &self,
+        constants: &Constants,
+        shape: &Shape,
+        tiling: &Tiling,
+        spread: &Spread,
+    ) -> KBlock {
+        cost::k_block(constants, shape, tiling, spread)
     }
 
     fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block> {

@@ -2,6 +2,7 @@
 
 use crate::ops::{
     SCALE_BLOCK, Scaling,
+    format::Layout,
     gemm::{
         main_loop::tma,
         shape::{Grouping, Shape},
@@ -10,23 +11,7 @@ use crate::ops::{
 };
 
 pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
-    let swapped = |rows, columns| Tiling { swapped: true, ..Tiling::plain(rows, columns) };
-    let mut all = Vec::new();
-    for rows in [8, 16, 32, 48, 64, 96, 128] {
-        for columns in [64, 128, 256] {
-            all.extend([1, 2, 3, 4, 6, 8].map(|split| Tiling { split, ..swapped(rows, columns) }));
-        }
-    }
-    // Packed weights have only this form. For routed rows, its finer steps can save a tile in each group.
-    if shape.format.is_packed() || shape.grouping == Grouping::Ends {
-        for rows in [80, 112, 144, 160, 176] {
-            all.extend([128, 256].map(|columns| swapped(rows, columns)));
-        }
-    }
-    // Twice as many tiles without a split, which batch-invariant calls cannot have.
-    if shape.format.is_packed() && shape.epilogue.is_gated && shape.is_batch_invariant {
-        all.extend([16, 32, 64, 128].map(|rows| swapped(rows, 32)));
-    }
+    let mut all = swapped(shape);
     let widths: [(usize, &[usize]); 2] = [
         (64, &[16, 32, 48, 64, 96, 112, 128, 192, 256]),
         (128, &[32, 64, 96, 112, 128, 160, 176, 192, 224, 256]),
@@ -43,16 +28,71 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
     all
 }
 
+/// Tokens lie along the instruction's N, which comes in fine steps.
+fn swapped(shape: &Shape) -> Vec<Tiling> {
+    let (is_packed, is_routed) = (shape.format.is_packed(), shape.grouping == Grouping::Ends);
+    // FP8's loop is too long to compile in many widths, and decoding is slowed by a choice of them
+    // unless the tile is high. So these have more heights, each of which can save a routed group a tile.
+    let (rigid, flexible): (&[usize], &[usize]) = match (shape.dtype.is_fp8(), is_packed) {
+        (true, _) if is_routed => (&[8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176], &[]),
+        (true, _) => (&[8, 16, 32, 48, 64, 96, 128], &[]),
+        (_, true) => (&[8, 80, 96, 112, 128, 144, 160], &[16, 32, 64, 160, 256]),
+        _ => (&[8, 16], &[32, 64, 96, 128, 160, 192, 256]),
+    };
+    let step = |rows: usize| if is_packed && rows <= 32 { 8 } else { 16 };
+    let heights = rigid.iter().map(|&it| (it, it)).chain(flexible.iter().map(|&it| (it, step(it))));
+    let mut all = Vec::new();
+    for (rows, row_step) in heights {
+        // Twice as many tiles without a split, which batch-invariant calls cannot have.
+        let is_narrow = is_packed && shape.epilogue.is_gated && shape.is_batch_invariant;
+        for columns in [32, 64, 128, 256].into_iter().skip(usize::from(!is_narrow || rows > 128)) {
+            let tiling = Tiling { swapped: true, row_step, ..Tiling::plain(rows, columns) };
+            let may_split = rows <= 64 || rows <= 128 && rows.is_multiple_of(32);
+            for split in [1, 2, 3, 4, 6, 8]
+                .into_iter()
+                .filter(|&it| it == 1 || may_split || it == 2 && tiling.is_flexible())
+            {
+                all.push(Tiling { split, ..tiling });
+                // Half an SM's registers leave no room for a choice of widths.
+                let compact = Tiling { split, row_step: rows, is_compact: true, ..tiling };
+                all.extend((is_packed && rows <= 16 && split <= 2).then_some(compact));
+            }
+            if rows >= 96 && tiling.is_flexible() {
+                for pair in [Pair::None, Pair::ShareA, Pair::ShareB]
+                    .into_iter()
+                    .take(if is_packed { 1 } else { 3 })
+                {
+                    let passes = usize::from(pair == Pair::None) + 1..=5;
+                    all.extend(passes.map(|store_passes| Tiling { pair, store_passes, ..tiling }));
+                }
+            }
+        }
+    }
+    all
+}
+
 fn suits(shape: &Shape, tiling: &Tiling) -> bool {
-    let Tiling { rows, columns, swapped, pair, split, store_passes } = *tiling;
-    let pass_bytes = columns / store_passes * shape.out.size();
-    let exchange_bytes = split * rows / tma::finishers(tiling) * columns * shape.matrices() * 4;
-    let row_maxima_bytes = if swapped { 32 * rows + 8 } else { 24 };
-    let stages = tma::stages(shape, tiling, row_maxima_bytes);
-    let one_pass = tma::stages(shape, &Tiling { store_passes: 1, ..*tiling }, row_maxima_bytes);
+    let Tiling { rows, columns, swapped, pair, split, store_passes, is_compact, .. } = *tiling;
+    let exchange_bytes = split * rows / tiling.finishers() * columns * shape.matrices() * 4;
+    let stages_with = |store_passes| stages(shape, &Tiling { store_passes, ..*tiling });
+    let stages = stages_with(store_passes);
+    let may_pass = |passes: usize| {
+        (passes == 1 || (if swapped { rows } else { columns }).is_multiple_of(16 * passes))
+            && (columns / if swapped { 1 } else { passes } * shape.out.size()).is_multiple_of(32)
+    };
+    // The rest go to addresses and counters.
+    let most_registers = match (is_compact, tiling.consumer_groups()) {
+        (false, _) => 200,
+        (true, 1) => 88,
+        (true, _) => 48,
+    };
     tma::n_side(shape, tiling) <= 256
-        && registers(shape, tiling) <= 200
+        && registers(shape, tiling) <= most_registers
         && stages >= 3
+        // Four tiles of decoded weights are slower than twice two.
+        && (!shape.format.is_packed() || columns * shape.matrices() <= 256)
+        && (!swapped || rows <= 160 || columns * shape.matrices() > 64)
+        && !(is_compact && shape.is_part())
         // Pairs gain nothing there, and might not all run at once on a GPU that ranks share.
         && (!shape.is_part() || (tiling.consumer_groups() == 2 && tiling.cluster() == 1))
         && (swapped || !shape.format.is_packed() && shape.format.rows_of_k_scale() != Some(1))
@@ -62,12 +102,19 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
         && (shape.grouping != Grouping::RowIds || 128usize.is_multiple_of(rows))
         // A group's last rows would leave half of such a pair idle.
         && (pair != Pair::ShareB || shape.grouping == Grouping::Dense)
+        && (pair != Pair::ShareB || matches!(shape.format.layout, Layout::Rows))
         && (pair != Pair::ShareA || shape.n > columns)
+        // The warps that gather hold a token for each eight rows.
+        && (!shape.is_gathered || pair == Pair::None && rows <= if shape.dtype.is_fp8() { 128 } else { 192 })
         && (split == 1 || (shape.k_blocks() >= 2 * split && exchange_bytes <= stages * tiling.stage_bytes(shape)))
-        && columns.is_multiple_of(16 * store_passes)
-        && pass_bytes.is_multiple_of(32)
-        // A second pass is worth it only where it buys a stage that is missed.
-        && (store_passes == 1 || (one_pass < 5 && stages > one_pass))
+        && may_pass(store_passes)
+        // A further pass is worth it only where it buys a stage that is missed.
+        && (1..store_passes).filter(|&it| may_pass(it)).all(|it| stages_with(it) < stages.min(5))
+}
+
+pub(super) fn stages(shape: &Shape, tiling: &Tiling) -> usize {
+    let row_maxima_bytes = if tiling.swapped { 32 * tiling.rows + 8 } else { 24 };
+    tma::stages(shape, tiling, row_maxima_bytes)
 }
 
 /// FP8 needs room for one instruction's result beside the accumulators, so a wide tile takes two.
