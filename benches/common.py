@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import math
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,6 +21,23 @@ ROTATED_BYTES = 256 << 20
 
 def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+
+def seeded(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, random.Random]:
+    """The arguments, with a `--seed` that is printed, and what draws the sizes from it."""
+    parser.add_argument(
+        "--seed", type=int, help="draws the sizes and the data; by default a new one"
+    )
+    arguments = parser.parse_args()
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    print(f"{describe_machine()}, seed {seed}", flush=True)
+    torch.manual_seed(seed)
+    return arguments, random.Random(seed)
+
+
+def draw_tokens(rng: random.Random, count: int, most: int = 8192) -> list[int]:
+    """Log-uniform from 1 to `most`, and rising: one from each of `count` equal parts."""
+    return [round(most ** ((part + rng.random()) / count)) for part in range(count)]
 
 
 def _spread(scales: Tensor, shape: Sequence[int], block_rows: int) -> Tensor:
@@ -40,7 +59,10 @@ def dequantize(pair: Pair, block_rows: int) -> Tensor:
 
 
 def column_major(pair: Pair) -> Pair:
-    return pair[0], pair[1].mT.contiguous().mT
+    """With columns of scales that start at multiples of 16 bytes, as every side prefers."""
+    rows = pair[1].shape[-2]
+    columns = torch.nn.functional.pad(pair[1].mT, (0, -rows % 4)).contiguous()
+    return pair[0], columns[..., :rows].mT
 
 
 def require_close(name: str, got: Tensor, expected: Tensor, limit: float) -> None:

@@ -1,8 +1,14 @@
-"""Times Warpsmith's GEMMs beside DeepGEMM (block-scaled FP8) and cuBLAS or CUTLASS (bf16)."""
+"""Times Warpsmith's GEMMs beside DeepGEMM (block-scaled FP8) and cuBLAS or CUTLASS (bf16).
+
+The dense ones are drawn from a seed: any number of rows, by the projections of published models.
+"""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
+import os
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,10 +19,11 @@ from common import (
     Call,
     column_major,
     dequantize,
-    describe_machine,
+    draw_tokens,
     random_fp8,
     read_ceiling,
     require_close,
+    seeded,
     summarize,
     time_alternately,
 )
@@ -60,16 +67,41 @@ class Shape(NamedTuple):
         return ids if self.layout == "contiguous" else None
 
 
-DENSE = [
-    Shape("dense", 1, m, n, k)
-    for n, k in [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)]
-    for m in (64, 128, 4096)
+# N and K of attention's projections, and of dense and shared MLPs.
+PROJECTIONS = {
+    "DeepSeek-V3": [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)],
+    "GLM-4.5": [(14336, 5120), (5120, 12288), (3072, 5120), (5120, 1536)],
+    "gpt-oss": [(5120, 2880), (2880, 4096)],
+    "Llama-3.1-8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+    "Qwen3-4B": [(6144, 2560), (2560, 4096), (2560, 9728)],
+    "Qwen3-30B": [(5120, 2048), (2048, 4096)],
+    "Qwen3-235B": [(9216, 4096), (4096, 8192)],
+    "Qwen3.5-35B": [(12288, 2048), (1024, 2048), (2048, 512)],
+}
+DEEPSEEK = [
+    Shape("dense", 1, m, n, k) for n, k in PROJECTIONS["DeepSeek-V3"] for m in (64, 128, 4096)
 ]
 GROUPED = [
     Shape(layout, groups, m, n, k)
     for layout, groups, m in [("masked", 32, 16), ("masked", 32, 128), ("contiguous", 8, 4096)]
     for n, k in [(4096, 7168), (7168, 2048)]
 ]
+
+
+Sides = tuple[dict[str, Call], Tensor, Tensor, int]
+"""Each side's call, where it writes, what it should, and the copies of the weights."""
+
+
+def draw_dense(rng: random.Random, count: int, k_unit: int) -> list[Shape]:
+    sides = [it for model in PROJECTIONS.values() for it in model if it[1] % k_unit == 0]
+    return [Shape("dense", 1, m, *rng.choice(sides)) for m in draw_tokens(rng, count)]
+
+
+def compile_sides(case: tuple[Callable[[Shape], Sides], Shape]) -> None:
+    make, shape = case
+    for call in make(shape)[0].values():
+        call(0)
+    torch.cuda.empty_cache()
 
 
 def check_and_time(
@@ -83,7 +115,7 @@ def check_and_time(
     return list(time_alternately(sides, max(calls, 2)).values())
 
 
-def time_fp8(shape: Shape) -> list[float]:
+def fp8_sides(shape: Shape) -> Sides:
     import deep_gemm
 
     a = column_major(random_fp8((*shape.rows(), shape.k), 1))
@@ -109,12 +141,10 @@ def time_fp8(shape: Shape) -> list[float]:
         "DeepGEMM": lambda i: peer(i, False),
         "DeepGEMM with PDL": lambda i: peer(i, True),
     }
-    return check_and_time(
-        shape, sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b)
-    )
+    return sides, out, shape.product(dequantize(a, 1), dequantize(first, 128)), len(b)
 
 
-def time_bf16(shape: Shape) -> list[float]:
+def bf16_sides(shape: Shape) -> Sides:
     a = torch.randn(*shape.rows(), shape.k, dtype=torch.bfloat16, device="cuda")
     first = torch.randn(shape.weights(), dtype=torch.bfloat16, device="cuda")
     b = [first.clone() for _ in range(shape.copies(2))]
@@ -134,18 +164,18 @@ def time_bf16(shape: Shape) -> list[float]:
         ),
         "torch": peer,
     }
-    return check_and_time(shape, sides, out, shape.product(a.float(), first.float()), len(b))
+    return sides, out, shape.product(a.float(), first.float()), len(b)
 
 
 def compare(
-    title: str, peers: list[str], shapes: list[Shape], time: Callable[[Shape], list[float]]
+    title: str, peers: list[str], shapes: list[Shape], make: Callable[[Shape], Sides]
 ) -> None:
     """Each ratio is against the faster of the peer's settings."""
     names = "".join(f"{name:>12}" for name in ["Warpsmith", *peers])
     print(f"{title}, us\n{'layout':<10} {'M':>9} {'N':>6} {'K':>6}{names}   ratio")
     ratios = []
     for shape in shapes:
-        times = time(shape)
+        times = check_and_time(shape, *make(shape))
         ratios.append(min(times[1:]) / times[0])
         print(f"{shape}{''.join(f'{us:12.1f}' for us in times)}  {ratios[-1]:5.2f}x", flush=True)
     summarize(title, ratios)
@@ -154,15 +184,29 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["fp8", "bf16"])
-    only = parser.parse_args().only
-    print(f"{describe_machine()}, reading at {read_ceiling() / 1e6:.2f} TB/s")
-    torch.manual_seed(0)
-    if only != "bf16":
-        compare("FP8 dense", ["DeepGEMM", "with PDL"], DENSE, time_fp8)
-        compare("FP8 grouped", ["DeepGEMM", "with PDL"], GROUPED, time_fp8)
-    if only != "fp8":
-        compare("bf16 dense", ["cuBLAS"], DENSE, time_bf16)
-        compare("bf16 grouped", ["grouped_mm"], GROUPED, time_bf16)
+    parser.add_argument("--set", choices=["drawn", "deepseek", "grouped"], action="append")
+    arguments, rng = seeded(parser)
+    deep_gemm = ["DeepGEMM", "with PDL"]
+    tables = [
+        ("fp8", "drawn", deep_gemm, draw_dense(rng, 40, 128), fp8_sides),
+        ("fp8", "deepseek", deep_gemm, DEEPSEEK, fp8_sides),
+        ("fp8", "grouped", deep_gemm, GROUPED, fp8_sides),
+        ("bf16", "drawn", ["cuBLAS"], draw_dense(rng, 100, 8), bf16_sides),
+        ("bf16", "deepseek", ["cuBLAS"], DEEPSEEK, bf16_sides),
+        ("bf16", "grouped", ["grouped_mm"], GROUPED, bf16_sides),
+    ]
+    tables = [
+        it
+        for it in tables
+        if arguments.only in (None, it[0]) and it[1] in (arguments.set or it[1:2])
+    ]
+    # Both sides keep their kernels on disk, and DeepGEMM takes seconds for each.
+    cases = [(make, shape) for *_, shapes, make in tables for shape in shapes]
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 12)) as pool:
+        pool.map(compile_sides, cases, chunksize=1)
+    print(f"a kernel that only reads reaches {read_ceiling() / 1e6:.2f} TB/s")
+    for dtype, name, peers, shapes, make in tables:
+        compare(f"{dtype}, {name}", peers, shapes, make)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from collections.abc import Callable
 import torch
 import warpsmith
 from common import Pair, column_major, describe_machine, random_fp8
-from gemm import DENSE
+from gemm import DEEPSEEK
 from warpsmith import moe
 
 Figures = dict[str, float]
@@ -45,7 +45,7 @@ def products(m: int, n: int, k: int) -> dict[str, Callable[[], object]]:
 def cold_gemms() -> Figures:
     """The median first call, over every other dense shape for which that side had to compile."""
     firsts: dict[str, list[float]] = {"Warpsmith": [], "DeepGEMM": []}
-    for shape in DENSE[::2]:
+    for shape in DEEPSEEK[::2]:
         for name, call in products(shape.m, shape.n, shape.k).items():
             first = seconds(call)
             if first > 0.05:
@@ -67,10 +67,22 @@ def cold_fused_layers() -> Figures:
         }
 
 
+def small_layers() -> dict[str, Callable[[], object]]:
+    """FP8 experts for one token that is routed already."""
+    layer = moe.Layer(moe.Mlp.fused(random_fp8((8, 256, 256), 128), random_fp8((8, 256, 128), 128)))
+    x, out = torch.randn(2, 1, 256, device="cuda").bfloat16()
+    weights, ids = torch.rand(1, 8, device="cuda").topk(2)
+    room = x.new_empty(layer.workspace_bytes(1, 2), dtype=torch.uint8)
+    return {
+        "layer": lambda: layer(x, ids, weights, out=out, workspace=room),
+        "layer that allocates": lambda: layer(x, ids, weights),
+    }
+
+
 def host_times() -> Figures:
-    """The product is so small that the GPU keeps up, and the queue never fills."""
+    """The work is so small that the GPU keeps up, and the queue never fills."""
     x = torch.ones(64, device="cuda")
-    sides = products(16, 256, 256)
+    sides = products(16, 256, 256) | small_layers()
     sides["torch.add"] = lambda: torch.add(x, x, out=x)
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(21):

@@ -18,9 +18,10 @@ from common import (
     Call,
     Pair,
     dequantize,
-    describe_machine,
+    draw_tokens,
     random_fp8,
     require_close,
+    seeded,
     summarize,
     time_alternately,
 )
@@ -41,7 +42,6 @@ MODELS = {
     "qwen3-235b": Model(128, 8, 4096, 1536),
     "mixtral-8x7b": Model(8, 2, 4096, 14336),
 }
-TOKENS = [1, 16, 128, 512, 4096]
 PEER_MAX_INTERMEDIATE = 4096
 
 
@@ -129,11 +129,11 @@ class Case:
         return time_alternately(sides, calls=4)
 
 
-def compare(name: str, model: Model) -> None:
+def compare(name: str, model: Model, counts: list[int]) -> None:
     weights = random_weights(model)
     print(f"{name}: {model}, us")
     cases = []
-    for tokens in TOKENS:
+    for tokens in counts:
         cases.append(Case(model, tokens, weights).time())
         print(f"{tokens:>6}", *(f"{side} {us:.1f}" for side, us in cases[-1].items()), flush=True)
     for side in ("fused", "staged", "local") if "DeepGEMM" in cases[0] else ():
@@ -143,12 +143,12 @@ def compare(name: str, model: Model) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS)
-    only = parser.parse_args().model
-    print(describe_machine())
-    torch.manual_seed(0)
+    parser.add_argument("--tokens", type=int, nargs="+", help="in place of drawn counts")
+    arguments, rng = seeded(parser)
+    only = arguments.model
     with one_rank():
         for name in [only] if only else MODELS:
-            compare(name, MODELS[name])
+            compare(name, MODELS[name], arguments.tokens or draw_tokens(rng, 8, 4096))
 
 
 if __name__ == "__main__":
