@@ -6,7 +6,11 @@ COVER := --pairwise
 # Name a Python whose PyTorch sees a GPU to run the GPU tests too.
 TEST_PYTHON ?= .toolchain/torch/bin/python
 
+# Makes two goals side by side. With `make -j`, cargo would be held to make's count of jobs.
+both = echo $(1) | xargs -n 1 -P 2 $(MAKE) --no-print-directory
+
 .PHONY: build setup wheel demo quick test test-full lint format
+.PHONY: test-tools test-build test-python test-emulated
 
 build: setup
 	cargo build --release --locked --all-features --bins --examples
@@ -47,14 +51,25 @@ quick:
 
 # Tests keep their kernels apart from the user's.
 test: export WARPSMITH_CACHE_DIR := $(CURDIR)/target/kernels
-test: lint build wheel
-	@scripts/setup.sh tests
+# Downloads and pytest would each leave a core idle.
+test: setup
+	$(call both,test-tools test-build)
 	cargo test --release --locked --all-features
+	$(call both,test-python test-emulated)
+
+test-tools:
+	@scripts/setup.sh tests
+
+test-build: lint build wheel
+
+test-python:
 	rm -rf target/site
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target target/site dist/warpsmith-*.whl
 	PYTHONPATH=$(CURDIR)/target/site $(BIN)/python -m mypy.stubtest warpsmith._native \
 		--mypy-config-file pyproject.toml --allowlist scripts/stubtest-allowlist.txt
 	PYTHONPATH=$(CURDIR)/target/site WARPSMITH_TEST_COMMAND=$(CURDIR)/target/release/warpsmith $(TEST_PYTHON) -m pytest
+
+test-emulated:
 	for target in $(TARGETS); do target/release/warpsmith check --device emulator:$$target $(COVER) || exit; done
 
 test-full:
