@@ -25,7 +25,7 @@ use crate::{DType, Error, Result, Tensor, TensorView, device::Argument, error::r
 /// `[1]`, which is read: the values are divided by it, and saturate.
 ///
 /// Scales may have any strides. Block scales of activations are fastest in column-major order
-/// with columns that start at multiples of 16 bytes, by about a tenth in a large GEMM.
+/// with columns that start at multiples of 16 bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand<'a> {
     pub(crate) values: TensorView<'a>,
