@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -43,7 +44,7 @@ for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "grou
 
 import checkpoint
 from checkpoint import EXPERTS, HIDDEN, Checkpoint
-from vllm import config, distributed, plugins
+from vllm import config, distributed, envs, plugins
 from vllm.distributed.device_communicators.all2all import DeepEPLLAll2AllManager
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as moe_layer
@@ -51,8 +52,10 @@ from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
 from vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_ll import (
     DeepEPLLPrepareAndFinalize,
 )
+from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import reload
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 make_layer = getattr(moe_layer, "FusedMoEFactory", None) or moe_layer.FusedMoE
@@ -253,6 +256,45 @@ def case_layers_that_stay_with_vllm():
     assert "LoRA" in reason(lora=config.LoRAConfig())[0]
     with patch.object(sys.modules[__name__], "HIDDEN", 132):
         assert "132" in reason()[0]
+
+
+def dense_layer(mode=config.CompilationMode.NONE, rows=256):
+    """A block-FP8 layer with this rank's share of the rows, and what those stand for."""
+    torch.manual_seed(0)
+    stored = checkpoint.matrix("block", rows, 2 * HIDDEN, has_bias=True)
+    with engine() as settings:
+        settings.kernel_config.linear_backend = "triton"
+        settings.compilation_config.mode = mode
+        settings.model_config = SimpleNamespace(dtype=torch.bfloat16)
+        quantization = get_quantization_config("fp8").from_config(checkpoint.BLOCK_FP8)
+        with set_default_torch_dtype(torch.bfloat16):
+            layer = ColumnParallelLinear(2 * HIDDEN, rows, quant_config=quantization)
+        for name, it in [("weight", "weight"), ("weight_scale_inv", "scale"), ("bias", "bias")]:
+            getattr(layer, name).weight_loader(getattr(layer, name), getattr(stored, it)[0])
+        layer.quant_method.process_weights_after_loading(layer)
+    return layer, stored.real[0].chunk(RANKS)[RANK], stored.bias[0].chunk(RANKS)[RANK]
+
+
+def case_dense_layers_in_block_fp8():
+    for mode in (config.CompilationMode.NONE, config.CompilationMode.VLLM_COMPILE):
+        layer, weight, bias = dense_layer(mode)
+        kernel, x = layer.quant_method.fp8_linear, torch.randn(2, 3, 2 * HIDDEN).bfloat16()
+        assert kernel.apply_input_quant == (mode == config.CompilationMode.VLLM_COMPILE)
+        # vLLM's own quantiser needs a GPU.
+        kernel.quant_fp8 = lambda x, *_, **__: warpsmith.quantize(x)
+        before, expected = warpsmith.stats(), x.float() @ weight.T
+        errors = (layer(x)[0] - expected - bias).abs() / expected.std()
+        assert errors.max() < 0.15 and warpsmith.stats() == before and log.take() == []
+
+
+def case_dense_layers_that_stay_with_vllm():
+    def is_ours():
+        return "apply_block_scaled_mm" in vars(dense_layer()[0].quant_method.fp8_linear)
+
+    with patch.object(envs, "VLLM_DISABLED_KERNELS", ["warpsmith"]):
+        assert not is_ours() and log.take() == []
+    with patch.object(warpsmith._native, "gemm", side_effect=warpsmith.Error("no such kernel")):
+        assert not is_ours() and "no such kernel" in log.take()[0]
 
 
 def case_compiled_graphs_are_cached_apart():

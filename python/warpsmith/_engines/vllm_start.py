@@ -46,6 +46,7 @@ def _hook_layers() -> None:
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
     from .vllm_layers import take_over
+    from .vllm_linear import hook_kernels
 
     get_method = RoutedExperts._get_quant_method
 
@@ -56,6 +57,7 @@ def _hook_layers() -> None:
         return method
 
     RoutedExperts._get_quant_method = get_our_method
+    hook_kernels()
     _cache_graphs_apart()
 
 
