@@ -112,13 +112,26 @@ impl Row {
     const NONE: BySms = [f32::INFINITY; _];
 
     /// `order` starts with the tilings that are likeliest to be good, which spares work on the rest.
-    fn new(shape: &Shape, all: &[Candidate], order: &[usize], rows: f32) -> Self {
+    /// `floors` has each tiling's lower bound for fewer rows, which holds for more too.
+    fn new(
+        shape: &Shape,
+        all: &[Candidate],
+        order: &[usize],
+        floors: &mut [f32],
+        rows: f32,
+    ) -> Self {
         let (mut best, mut near, mut bar) = (Self::NONE, Vec::new(), f32::INFINITY);
         for &index in order {
+            if floors[index] > bar {
+                continue;
+            }
             let ((tiling, clusters), mut costs) = (&all[index], Self::NONE);
+            floors[index] = f32::INFINITY;
             for launch in tiling.launches(shape, rows) {
                 let estimate = Estimate::new(&FITTED, shape, &launch, rows);
-                if estimate.lower_bound(clusters[clusters.len() - 1]) <= bar {
+                let bound = estimate.lower_bound(clusters[clusters.len() - 1]);
+                floors[index] = smaller(bound, floors[index]);
+                if bound <= bar {
                     for lane in 0..costs.len() {
                         costs[lane] = smaller(estimate.nanoseconds(clusters[lane]), costs[lane]);
                     }
@@ -179,9 +192,9 @@ fn extend(shape: &Shape, before: &[Entry], start: f32, end: f32) -> Vec<Entry> {
     let place = |entry: &Entry| all.iter().position(|it: &Candidate| it.0 == entry.tiling);
     let mut offered = Vec::from_iter(before.iter().filter_map(place));
 
-    let mut order = Vec::from_iter(0..all.len());
+    let (mut order, mut floors) = (Vec::from_iter(0..all.len()), vec![0.0; all.len()]);
     let mut table = Vec::from_iter(row_counts(shape, start, end).into_iter().map(|rows| {
-        let row = Row::new(shape, &all, &order, rows);
+        let row = Row::new(shape, &all, &order, &mut floors, rows);
         let mut is_far = vec![true; all.len()];
         row.near.iter().for_each(|(index, _)| is_far[*index] = false);
         order.sort_by_key(|&index| is_far[index]);
