@@ -201,7 +201,10 @@ def main() -> None:
         if arguments.only in (None, it[0]) and it[1] in (arguments.set or it[1:2])
     ]
     # Both sides keep their kernels on disk, and DeepGEMM takes seconds for each.
-    cases = [(make, shape) for *_, shapes, make in tables for shape in shapes]
+    # The grouped cases are too large for so many processes to hold at once.
+    cases = [
+        (make, shape) for _, name, _, shapes, make in tables for shape in shapes if name != "grouped"
+    ]
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 12)) as pool:
         pool.map(compile_sides, cases, chunksize=1)
     print(f"a kernel that only reads reaches {read_ceiling() / 1e6:.2f} TB/s")

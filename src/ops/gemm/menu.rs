@@ -15,6 +15,8 @@ use crate::jit::Variant;
 const TOLERANCE: f32 = 1.042;
 /// A tiling is also worth a compile if it gains so much on a whole device, over a doubling of the rows.
 const WORTH_A_COMPILE: f32 = 1.02;
+/// The fused layer's fewest rows stand for fewer still, where a high tile loses several times as much.
+const WORTH_A_FIRST_BUCKET: f32 = 1.005;
 
 /// Each pair of the fused layer's tilings is a kernel, so they are chosen only at these rows.
 pub(super) const BUCKETS: [f32; 12] =
@@ -201,7 +203,10 @@ fn extend(shape: &Shape, before: &[Entry], start: f32, end: f32) -> Vec<Entry> {
         row
     }));
     let mut menu = cover(&mut table, &offered, all.len());
-    menu.extend(improve(&mut table, all.len()));
+    menu.extend(improve(&mut table, all.len(), WORTH_A_COMPILE));
+    if shape.is_part() && before.is_empty() {
+        menu.extend(improve(&mut table[..1], all.len(), WORTH_A_FIRST_BUCKET));
+    }
 
     let (mut entries, mut above_rows) = (before.to_vec(), start);
     for row in &mut table {
@@ -258,12 +263,12 @@ fn cover(table: &mut [Row], offered: &[usize], tilings: usize) -> Vec<usize> {
     menu
 }
 
-/// The further tilings that are worth a compile.
-fn improve(table: &mut [Row], tilings: usize) -> Vec<usize> {
+/// The further tilings that gain more than `least`.
+fn improve(table: &mut [Row], tilings: usize, least: f32) -> Vec<usize> {
     let mut added = Vec::new();
     let doubling = |row: &Row| row.rows.to_bits() >> (f32::MANTISSA_DIGITS - 1);
     loop {
-        let mut best = (WORTH_A_COMPILE, None);
+        let mut best = (least, None);
         for rows in table.chunk_by(|a, b| doubling(a) == doubling(b)) {
             let mut gains = vec![1.0; tilings];
             for row in rows {
