@@ -203,7 +203,10 @@ def main() -> None:
     # Both sides keep their kernels on disk, and DeepGEMM takes seconds for each.
     # The grouped cases are too large for so many processes to hold at once.
     cases = [
-        (make, shape) for _, name, _, shapes, make in tables for shape in shapes if name != "grouped"
+        (make, shape)
+        for _, name, _, shapes, make in tables
+        for shape in shapes
+        if name != "grouped"
     ]
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 12)) as pool:
         pool.map(compile_sides, cases, chunksize=1)

@@ -67,6 +67,9 @@ packages_for_engines vllm-0.26 --no-deps vllm==0.26.0 compressed-tensors==0.17.0
 packages_for_engines vllm-0.36 --no-deps vllm==0.36.0 compressed-tensors==0.20.1
 packages_for_engines sglang-0.5 --no-deps sglang==0.5.17 compressed-tensors==0.17.0 transformers==5.12.1 tokenizers==0.22.2
 packages_for_engines sglang-1.0 --no-deps sglang==1.0.1 compressed-tensors==0.18.0
+# The libraries that write quantised checkpoints. AutoGPTQ's packer is plain Python in an older wheel.
+packages_for_engines writers --no-deps --python-version 3.11 --only-binary :all: compressed-tensors==0.20.1 \
+  nvidia-modelopt==0.49.0 autoawq==0.2.7.post3 auto-gptq==0.7.1
 
 # conda-forge's HIP has no headers. Triton's wheel carries ROCm's own.
 if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ]; then

@@ -112,7 +112,7 @@ mod _native {
             workspace_bytes, workspace_bytes_for,
         },
         mxfp4::{mxfp4_dequantize, mxfp4_quantize},
-        packed::{pack_codes, packed_shape, unpack_codes},
+        packed::{mxfp4_unpack, pack_codes, packed_shape},
         stats,
         tensor::{takes_fnuz, target_of},
     };

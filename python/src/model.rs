@@ -1,6 +1,6 @@
 //! What follows from a model's config: its kernels and its weights.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use warpsmith::{DType, Model};
@@ -10,17 +10,29 @@ use crate::{
     tensor::{lasting_view, stream},
 };
 
+/// The family to read a model as, its redundant experts, and whether activations are FP8.
+type Reading = (Option<String>, Vec<usize>, Option<bool>);
+
+fn open(config: &Path, (family, redundant, fp8): &Reading) -> warpsmith::Result<Model> {
+    let model = match family {
+        Some(family) => Model::open_as(config, family)?,
+        None => Model::open(config)?,
+    };
+    fp8.iter().try_fold(model.redundant(redundant)?, |model, &is_on| model.fp8_activations(is_on))
+}
+
 /// On the device of the tensor `like`. `ranks` is ep and tp.
 #[pyfunction]
 pub fn preload(
     config: PathBuf,
+    reading: Reading,
     ranks: (usize, usize),
     max_tokens: usize,
     batch_invariant: bool,
     like: Object<'_>,
 ) -> PyResult<usize> {
     let device = stream("device", &like, None)?.device().clone();
-    let model = || Model::open(config)?.sharded(ranks.0, ranks.1);
+    let model = || open(&config, &reading)?.sharded(ranks.0, ranks.1);
     let load = || model()?.batch_invariant(batch_invariant).preload(&device, max_tokens);
     launch(like.py(), load)
 }
@@ -30,6 +42,7 @@ pub fn preload(
 #[pyfunction]
 pub fn load<'py>(
     folder: PathBuf,
+    reading: Reading,
     ranks: (usize, usize, bool),
     layer_and_rank: [usize; 2],
     loaded: Option<&str>,
@@ -46,7 +59,7 @@ pub fn load<'py>(
             parts.iter().zip(tensors).map(|((name, ..), it)| lasting_view(name, &it?)).collect()
         })
     };
-    let model = || Model::open(&folder)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
+    let model = || open(&folder, &reading)?.sharded(ep, tp).map(|it| it.own_tokens(own_tokens));
     let done = interruptibly(like.py(), || {
         model()?.load_into(&stream, &folder, layer_and_rank, loaded, place)
     })?;

@@ -2,8 +2,8 @@
 
 use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
 use warpsmith::{
-    ep,
-    moe::{self, Layer, Mlp, Router, Routing, Scoring},
+    TensorView, ep,
+    moe::{self, Latent, Layer, LayerParts, Mlp, Router, Routing, Scoring},
 };
 
 use crate::{
@@ -15,6 +15,16 @@ use crate::{
     to_python,
 };
 
+/// `builder` after `method` has been given the tensor, if there is one.
+fn with<'py, T>(
+    name: &str,
+    tensor: &Option<Object<'py>>,
+    builder: T,
+    method: impl FnMut(T, TensorView<'py>) -> T,
+) -> PyResult<T> {
+    Ok(optional_view(name, tensor.as_ref())?.into_iter().fold(builder, method))
+}
+
 /// The fields of `warpsmith.moe.Router`.
 #[derive(FromPyObject)]
 pub struct RouterFields<'py> {
@@ -25,6 +35,8 @@ pub struct RouterFields<'py> {
     top_groups: usize,
     renormalize: bool,
     scale: f32,
+    expert_scales: Option<Object<'py>>,
+    table: Option<Object<'py>>,
 }
 
 impl<'py> RouterFields<'py> {
@@ -33,9 +45,10 @@ impl<'py> RouterFields<'py> {
             "softmax" => Scoring::Softmax,
             "top_k_softmax" => Scoring::TopKSoftmax,
             "sigmoid" => Scoring::Sigmoid,
+            "sqrt_softplus" => Scoring::SqrtSoftplus,
             other => {
                 return Err(PyValueError::new_err(format!(
-                    "scoring: must be softmax, top_k_softmax or sigmoid, not {other:?}"
+                    "scoring: must be softmax, top_k_softmax, sigmoid or sqrt_softplus, not {other:?}"
                 )));
             }
         };
@@ -43,7 +56,9 @@ impl<'py> RouterFields<'py> {
             .groups(self.groups, self.top_groups)
             .renormalize(self.renormalize)
             .scale(self.scale);
-        Ok(optional_view("bias", self.bias.as_ref())?.map_or(router, |bias| router.bias(bias)))
+        let router = with("bias", &self.bias, router, Router::bias)?;
+        let router = with("expert_scales", &self.expert_scales, router, Router::expert_scales)?;
+        with("table", &self.table, router, Router::table)
     }
 }
 
@@ -128,49 +143,65 @@ pub fn masked_mlp<'py>(
     record(py, [out, workspace], || fields.tensors().chain([x]))
 }
 
-/// The routed experts, the shared ones, what the first are part of, and how they reach the rest.
+/// The routed experts, the shared ones, what the first are part of, the steps around them, and how
+/// they reach the rest.
 #[derive(FromPyObject)]
 pub struct LayerFields<'py>(
     MlpFields<'py>,
     Option<MlpFields<'py>>,
     Option<(Count, Count)>,
+    Option<Steps<'py>>,
     Spread<'py>,
 );
+
+/// The shared experts' gate, the fields of `warpsmith.moe.Latent`, and `weight_on_input`.
+type Steps<'py> =
+    (Option<Object<'py>>, Option<(Object<'py>, Object<'py>, Option<Object<'py>>, f32)>, bool);
 
 /// An exchange, and an expert map, the masked ranks and the counts of received slots.
 type Spread<'py> = (Option<Bound<'py, Exchange>>, [Option<Object<'py>>; 3]);
 
-type Parts<'py> = (Mlp<'py>, Option<Mlp<'py>>, Option<(usize, usize)>);
-
-fn checked((experts, shared, part_of): Parts<'_>) -> warpsmith::Result<Layer<'_>> {
-    let layer = Layer::new(experts, shared)?;
-    part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all))
-}
-
 impl<'py> LayerFields<'py> {
-    fn parts(&self) -> PyResult<Parts<'py>> {
-        let Self(experts, shared, part_of, _) = self;
+    fn parts(&self) -> PyResult<LayerParts<'py>> {
+        let Self(experts, shared, part_of, steps, _) = self;
+        let (shared_gate, latent, weights_input) = steps.as_ref().unwrap_or(&(None, None, false));
         let experts = experts.mlp(["experts.gate", "experts.up", "experts.down"])?;
         let shared = shared.as_ref().map(|it| it.mlp(["shared.gate", "shared.up", "shared.down"]));
         let named = |&(first, all): &(Count, Count)| {
             PyResult::Ok((first.named("part_of")?, all.named("part_of")?))
         };
-        Ok((experts, shared.transpose()?, part_of.as_ref().map(named).transpose()?))
+        let latent = latent.as_ref().map(|(down, up, norm, epsilon)| {
+            let plain = Latent::new(operand("latent.down", down)?, operand("latent.up", up)?);
+            with("latent.norm", norm, plain, |it, weight| it.norm(weight, *epsilon))
+        });
+        Ok(LayerParts {
+            experts,
+            shared: shared.transpose()?,
+            part_of: part_of.as_ref().map(named).transpose()?,
+            latent: latent.transpose()?,
+            shared_gate: optional_view("shared_gate", shared_gate.as_ref())?,
+            weights_input: *weights_input,
+        })
     }
 
     fn layer(&self) -> PyResult<Layer<'py>> {
-        checked(self.parts()?).map_err(to_python)
+        self.parts()?.checked().map_err(to_python)
     }
 
     fn exchange(&self) -> Option<&ep::Exchange> {
-        self.3.0.as_ref().map(|exchange| &*exchange.get().0)
+        self.4.0.as_ref().map(|exchange| &*exchange.get().0)
     }
 
     fn routing(&self, fields: &RoutingFields<'py>) -> PyResult<Routing<'py>> {
         let routing = match fields {
-            RoutingFields::Gate((weight, bias), router) => {
+            RoutingFields::Gate((weight, bias, norm), (input, token_ids), router) => {
                 let bias = optional_view("gate_bias", bias.as_ref())?;
-                Routing::gate(view("gate weight", weight)?, bias, router.router()?)
+                let mut gate = Routing::gate(view("gate weight", weight)?, bias, router.router()?);
+                if let Some((weight, epsilon)) = norm {
+                    gate = gate.gate_norm(view("gate_norm", weight)?, *epsilon);
+                }
+                gate = with("gate_input", input, gate, Routing::gate_input)?;
+                with("token_ids", token_ids, gate, Routing::token_ids)?
             }
             RoutingFields::Given(ids, weights, invalid_ids) => Routing::given(
                 view("ids", ids)?,
@@ -178,15 +209,10 @@ impl<'py> LayerFields<'py> {
                 optional_view("invalid_ids", invalid_ids.as_ref())?,
             ),
         };
-        let [map, masked, received] = &self.3.1;
-        let routing = optional_view("expert_map", map.as_ref())?
-            .into_iter()
-            .fold(routing, Routing::expert_map);
-        let routing =
-            optional_view("masked", masked.as_ref())?.into_iter().fold(routing, Routing::masked);
-        Ok(optional_view("received", received.as_ref())?
-            .into_iter()
-            .fold(routing, Routing::received))
+        let [map, masked, received] = &self.4.1;
+        let routing = with("expert_map", map, routing, Routing::expert_map)?;
+        let routing = with("masked", masked, routing, Routing::masked)?;
+        with("received", received, routing, Routing::received)
     }
 }
 
@@ -223,9 +249,12 @@ pub fn prepare<'py>(
     launch(like.py(), || exchange.map_or(Ok(()), |it| layer.prepare(&stream, it, gate.as_ref())))
 }
 
-/// `("gate", weight, bias, router)` or `("given", ids, weights, invalid_ids)`.
+/// A gate's weight, its bias, and its norm's weight and epsilon.
+type Gate<'py> = (Object<'py>, Option<Object<'py>>, Option<(Object<'py>, f32)>);
+
+/// `("gate", gate, (gate_input, token_ids), router)` or `("given", ids, weights, invalid_ids)`.
 pub enum RoutingFields<'py> {
-    Gate((Object<'py>, Option<Object<'py>>), RouterFields<'py>),
+    Gate(Gate<'py>, (Option<Object<'py>>, Option<Object<'py>>), RouterFields<'py>),
     Given(Object<'py>, Object<'py>, Option<Object<'py>>),
 }
 
@@ -233,10 +262,10 @@ impl<'py> FromPyObject<'_, 'py> for RoutingFields<'py> {
     type Error = PyErr;
 
     fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (source, first, second, third): (PyBackedStr, _, Object<'py>, Object<'py>) =
+        let (source, first, second, third): (PyBackedStr, Object<'py>, Object<'py>, Object<'py>) =
             given.extract()?;
         Ok(match &*source {
-            "gate" => Self::Gate((first, second.extract()?), third.extract()?),
+            "gate" => Self::Gate(first.extract()?, second.extract()?, third.extract()?),
             _ => Self::Given(first, second, third.extract()?),
         })
     }
@@ -259,13 +288,15 @@ pub fn layer<'py>(
     let (rows, result, room) =
         (operand("x", x)?, operand("out", out)?, view("workspace", workspace)?);
     launch(py, || match exchange {
-        Some(exchange) => checked(parts)?.run_over(&stream, exchange, rows, &routing, result, room),
-        None => Layer::run_of_parts(parts, &stream, [rows, result], &routing, room),
+        Some(exchange) => {
+            parts.checked()?.run_over(&stream, exchange, rows, &routing, result, room)
+        }
+        None => parts.run(&stream, [rows, result], &routing, room),
     })?;
-    let LayerFields(experts, shared, _, (_, [_, masked, received])) = &fields;
-    let (weights, bias, invalid_ids) = match &choice {
-        RoutingFields::Gate((weight, bias), _) => (weight, bias, &None),
-        RoutingFields::Given(_, weights, invalid_ids) => (weights, &None, invalid_ids),
+    let LayerFields(experts, shared, _, steps, (_, [_, masked, received])) = &fields;
+    let (weights, others, invalid_ids) = match &choice {
+        RoutingFields::Gate((weight, bias, _), (input, _), _) => (weight, [bias, input], &None),
+        RoutingFields::Given(_, weights, invalid_ids) => (weights, [&None; 2], invalid_ids),
     };
     let counters = [masked, received, invalid_ids].into_iter().flatten();
     record(py, [out, workspace].into_iter().chain(counters), || {
@@ -274,7 +305,10 @@ pub fn layer<'py>(
             .chain(shared)
             .flat_map(MlpFields::tensors)
             .chain([x, weights])
-            .chain(bias)
+            .chain(others.into_iter().flatten())
+            .chain(steps.iter().flat_map(|(gate, latent, _)| {
+                gate.iter().chain(latent.iter().flat_map(|(down, up, ..)| [down, up]))
+            }))
     })
 }
 
@@ -282,12 +316,14 @@ pub fn layer<'py>(
 pub fn route<'py>(
     router: RouterFields<'py>,
     logits: &Object<'py>,
+    token_ids: Option<Object<'py>>,
     ids: &Object<'py>,
     weights: &Object<'py>,
     sms: Option<Count>,
 ) -> PyResult<()> {
     let (py, stream) = (logits.py(), stream("logits", logits, sms)?);
-    let (router, scores) = (router.router()?, view("logits", logits)?);
+    let router = with("token_ids", &token_ids, router.router()?, Router::token_ids)?;
+    let scores = view("logits", logits)?;
     let chosen = (view("ids", ids)?, view("weights", weights)?);
     launch(py, || moe::route(&stream, &router, scores, chosen.0, chosen.1))?;
     record(py, [ids, weights], || [logits])

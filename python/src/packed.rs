@@ -1,41 +1,62 @@
 //! Packed weights of any format, by its name.
 
-use pyo3::prelude::*;
-use warpsmith::packed::Packed;
+use pyo3::{prelude::*, pybacked::PyBackedStr};
+use warpsmith::{
+    mxfp4,
+    packed::{Packed, Source},
+};
 
 use crate::{
     Object, launch, record,
-    tensor::{stream, view},
+    tensor::{optional_view, stream, view},
     to_python,
 };
 
-#[pyfunction]
-pub fn packed_shape(format: &str, n: usize, k: usize) -> PyResult<[usize; 2]> {
-    Ok(Packed::named(format).map_err(to_python)?.shape(n, k))
+/// A format's name, and that of the activations' type.
+pub fn named((format, activations): &(PyBackedStr, PyBackedStr)) -> PyResult<Packed> {
+    activations.parse().and_then(|it| Packed::named(format, it)).map_err(to_python)
 }
 
+#[pyfunction]
+pub fn packed_shape(
+    format: (PyBackedStr, PyBackedStr),
+    n: usize,
+    k: usize,
+) -> PyResult<[usize; 2]> {
+    Ok(named(&format)?.shape(n, k))
+}
+
+/// `written` is the row scales and the count of rounded rows.
 #[pyfunction]
 pub fn pack_codes<'py>(
-    format: &str,
+    format: (PyBackedStr, PyBackedStr),
     codes: &Object<'py>,
     scales: &Object<'py>,
+    zero_points: Option<&Object<'py>>,
+    written: Option<[Object<'py>; 2]>,
     out: &Object<'py>,
 ) -> PyResult<()> {
-    let (py, stream) = (codes.py(), stream("codes", codes, None)?);
-    let views = [view("codes", codes)?, view("scales", scales)?, view("out", out)?];
-    launch(py, || Packed::named(format)?.pack(&stream, views))?;
-    record(py, [out], || [])
+    let (py, stream, format) = (codes.py(), stream("codes", codes, None)?, named(&format)?);
+    let mut source = Source::new(view("codes", codes)?, view("scales", scales)?);
+    source =
+        optional_view("zero_points", zero_points)?.into_iter().fold(source, Source::zero_points);
+    if let Some([row_scales, rounded_rows]) = &written {
+        source =
+            source.writing(view("row scales", row_scales)?, view("rounded rows", rounded_rows)?);
+    }
+    let packed = view("out", out)?;
+    launch(py, || format.pack(&stream, &source, packed))?;
+    record(py, [out].into_iter().chain(written.iter().flatten()), || [])
 }
 
 #[pyfunction]
-pub fn unpack_codes<'py>(
-    format: &str,
+pub fn mxfp4_unpack<'py>(
     packed: &Object<'py>,
     codes: &Object<'py>,
     scales: &Object<'py>,
 ) -> PyResult<()> {
     let (py, stream) = (packed.py(), stream("packed", packed, None)?);
-    let views = [view("codes", codes)?, view("scales", scales)?, view("packed", packed)?];
-    launch(py, || Packed::named(format)?.unpack(&stream, views))?;
+    let views = (view("packed", packed)?, view("codes", codes)?, view("scales", scales)?);
+    launch(py, || mxfp4::unpack(&stream, views.0, views.1, views.2))?;
     record(py, [codes, scales], || [])
 }

@@ -115,16 +115,33 @@ pub fn operand<'py>(name: &str, operand: &Bound<'py, PyAny>) -> PyResult<Operand
     with_scales(name, view(name, &values)?, scales)
 }
 
-/// A `Packed` or an `Interleaved` of `_torch.py`.
+/// One of the named tuples of `_weights.py`.
 fn formatted<'py>(name: &str, weights: &Bound<'py, PyAny>, format: &str) -> PyResult<Operand<'py>> {
     if format == "interleaved" {
         let (both, is_up, _): (Object<'py>, bool, Object<'py>) = weights.extract()?;
         return Ok(operand(name, &both)?.interleaved().map_err(to_python)?[usize::from(is_up)]);
     }
-    let (data, n, k, takes_fp8, _): (Object<'py>, Count, Count, bool, Object<'py>) =
-        weights.extract()?;
+    let (data, n, k, takes_fp8, dtype, scales): (
+        Object<'py>,
+        Count,
+        Count,
+        bool,
+        _,
+        Option<Object<'py>>,
+    ) = if format == "mxfp4" {
+        let (data, n, k, takes_fp8) = weights.extract()?;
+        (data, n, k, takes_fp8, Ok(DType::Bf16), None)
+    } else {
+        let (data, n, k, _, dtype, scales): (_, _, _, Object<'py>, PyBackedStr, _) =
+            weights.extract()?;
+        (data, n, k, false, dtype.parse(), scales)
+    };
     let (data, sides) = (view(name, &data)?, [n.named(name)?, k.named(name)?]);
-    Packed::named(format).and_then(|it| it.weights(data, sides, takes_fp8)).map_err(to_python)
+    let scales = optional_view(name, scales.as_ref())?;
+    let activations = if takes_fp8 { Ok(DType::E4m3fn) } else { dtype };
+    activations
+        .and_then(|it| Packed::named(format, it)?.weights(data, sides, scales))
+        .map_err(to_python)
 }
 
 #[inline(always)]

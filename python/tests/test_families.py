@@ -31,10 +31,10 @@ FAMILIES = {
     "kimi_linear": SPARSE | {"num_experts": 16, "layer_types": ["full_attention"]},
     "minimax_m2": {"num_local_experts": 16},
     "mixtral": {"num_local_experts": 16},
-    "qwen2_moe": {"num_experts": 16, "shared_expert_intermediate_size": 0},
-    "qwen3_5_moe_text": {"num_experts": 16, "shared_expert_intermediate_size": 0},
+    "qwen2_moe": {"num_experts": 16, "shared_expert_intermediate_size": 24},
+    "qwen3_5_moe_text": {"num_experts": 16, "shared_expert_intermediate_size": 24},
     "qwen3_moe": {"num_experts": 16},
-    "qwen3_next": {"num_experts": 16, "shared_expert_intermediate_size": 0},
+    "qwen3_next": {"num_experts": 16, "shared_expert_intermediate_size": 24},
 }
 # Every family is given every key, so most meet some that their own block ignores.
 CHANGES = {
@@ -51,13 +51,6 @@ CHANGES = {
     "hidden_act": ["gelu", "relu", "gelu_pytorch_tanh"],
     "n_shared_experts": [1, 2],
     "swiglu_limit": [0.5],
-}
-# These are refused under their own names, so their settings are tried under DeepSeek's.
-MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-OTHER_NAMES = {
-    "kimi_linear": MIXTRAL,
-    "minimax_m2": MIXTRAL | {"e_score_correction_bias": "gate.e_score_correction_bias"},
-    "mixtral": MIXTRAL,
 }
 WAYS = [{}, {}, {"max_shard_size": "20KB"}, {"save_original_format": False}]
 
@@ -118,8 +111,6 @@ def test_a_layer_is_transformers_own_or_is_refused(torch, transformers, device, 
     for round in range(14):
         folder = tmp_path / str(round)
         model.save_pretrained(folder, **WAYS[round % len(WAYS)])
-        if family in OTHER_NAMES:
-            rename(folder, OTHER_NAMES[family])
         removed = list(CHANGES) if round == 0 else rng.sample(list(CHANGES), rng.randrange(8))
         changed = {
             key: rng.choice(CHANGES[key]) for key in rng.sample(list(CHANGES), min(round, 2))
@@ -135,9 +126,6 @@ def test_a_layer_is_transformers_own_or_is_refused(torch, transformers, device, 
         except ValueError:
             assert round > 0, "a config with every setting left to its default was refused"
             continue
-        if family in OTHER_NAMES:
-            model.save_pretrained(folder, **WAYS[round % len(WAYS)])
-            (folder / "config.json").write_text(json.dumps(config))
         try:
             expected = expected_of(torch, transformers, folder, x)
         except Exception:
@@ -153,15 +141,6 @@ def rewrite(folder, change):
 
     for file in folder.glob("*.safetensors"):
         save_file(change(load_file(file)), file, {"format": "pt"})
-
-
-def rename(folder, words):
-    def renamed(named):
-        return {".".join(words.get(it, it) for it in key.split(".")): named[key] for key in named}
-
-    rewrite(folder, renamed)
-    for index in folder.glob("*.index.json"):
-        edit(index, lambda it: it.update(weight_map=renamed(it["weight_map"])))
 
 
 @pytest.fixture
@@ -234,20 +213,17 @@ def test_a_tensor_that_would_be_dropped_is_refused(torch, saved, device, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "way", "layer", "cause"),
+    ("family", "keys", "layer", "cause"),
     [
-        ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 2}, {}, 0, "layer 0 is dense"),
-        ("qwen3_moe", {}, {}, 1, "has no layer 1: its last layer is 0"),
-        ("qwen3_moe", {}, {"save_original_format": False}, 0, "stacks all experts"),
-        ("qwen3_moe", {"routed_scaling_factor": 2.0}, {}, 0, "routed_scaling_factor is 2.0, but"),
-        ("qwen2_moe", {"shared_expert_intermediate_size": 32}, {}, 0, "a gate of its own"),
-        ("mixtral", {}, {}, 0, "block_sparse_moe.*which are not supported"),
+        ("qwen3_moe", {"mlp_only_layers": [0], "num_hidden_layers": 2}, 0, "layer 0 is dense"),
+        ("qwen3_moe", {}, 1, "has no layer 1: its last layer is 0"),
+        ("qwen3_moe", {"routed_scaling_factor": 2.0}, 0, "routed_scaling_factor is 2.0, but"),
     ],
 )
 def test_a_refusal_gives_the_true_cause(
-    torch, transformers, device, tmp_path, family, keys, way, layer, cause
+    torch, transformers, device, tmp_path, family, keys, layer, cause
 ):
-    make(torch, transformers, family, **keys).save_pretrained(tmp_path, **way)
+    make(torch, transformers, family, **keys).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):
         moe.Layer.load(tmp_path, layer, device=device)
 

@@ -7,7 +7,7 @@ pass that reaches a result raises NotImplementedError.
 
 import os
 
-from . import _activations, _native, engram, ep, moe, mxfp4
+from . import _activations, _native, engram, ep, formats, moe, mxfp4
 from ._activations import *  # noqa: F403
 from ._collectives import Collectives
 from ._gemm import gemm, pack, quantize, to_fnuz
@@ -28,6 +28,7 @@ __all__ = [
     "emulate",
     "engram",
     "ep",
+    "formats",
     "gemm",
     "moe",
     "mxfp4",

@@ -1,8 +1,9 @@
 """The activations that take constants. The others go by their names alone."""
 
+import math
 from typing import Literal, NamedTuple, TypeAlias
 
-__all__ = ["ClampedSilu", "LimitedSilu"]
+__all__ = ["CappedSilu", "ClampedSilu", "LimitedSilu", "Situ"]
 
 
 class ClampedSilu(NamedTuple):
@@ -26,9 +27,35 @@ class LimitedSilu(NamedTuple):
         return "limited_silu"
 
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu2"] | ClampedSilu | LimitedSilu
+class CappedSilu(NamedTuple):
+    """As in Step: `silu(g) * u`, with the first under `limit` and the second within."""
 
-_WITH_CONSTANTS = {kind(1.0).name: kind for kind in (ClampedSilu, LimitedSilu)}
+    limit: float
+
+    @property
+    def name(self) -> str:
+        return "capped_silu"
+
+
+class Situ(NamedTuple):
+    """As in Kimi K3: `soft(g, beta) * sigmoid(g) * soft(u, linear_beta)`.
+
+    `soft(x, b)` is `b * tanh(x / b)`, and just x if b is infinite.
+    """
+
+    beta: float
+    linear_beta: float = math.inf
+
+    @property
+    def name(self) -> str:
+        return "situ"
+
+
+Activation: TypeAlias = (
+    Literal["silu", "gelu", "gelu_tanh", "relu2"] | ClampedSilu | LimitedSilu | CappedSilu | Situ
+)
+
+_WITH_CONSTANTS = {kind(1.0).name: kind for kind in (ClampedSilu, LimitedSilu, CappedSilu, Situ)}
 
 
 def name_and_constants(activation: Activation) -> tuple[str, tuple[float, ...]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ._activations import activation_of
 from ._links import Link, linked
 from ._router import Router
-from ._torch import Packed
+from ._weights import Packed, Quantized
 
 _ROUTER_FIELDS = tuple(field.name for field in dataclasses.fields(Router))
 
@@ -61,6 +61,8 @@ class Flat:
             raise TypeError(f"a {type(value).__name__} cannot be passed under torch.compile")
         elif isinstance(value, Packed):
             kind = "packed"
+        elif isinstance(value, Quantized):
+            kind = "quantized"
         elif hasattr(value, "name"):
             kind, value = "activation", [value.name, *value]
         else:
@@ -81,6 +83,8 @@ def nested(structure: str, **leaves: Sequence[Any]) -> Any:
                 return tuple(items)
             case "packed":
                 return Packed(*items)
+            case "quantized":
+                return Quantized(*items)
             case "activation":
                 return activation_of(items[0], tuple(items[1:]))
             case "router":

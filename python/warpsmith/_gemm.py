@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from ._activations import Activation, ClampedSilu, LimitedSilu  # noqa: F401
 from ._allocate import new_operand, padded, result_type
 from ._calls import calls
-from ._torch import Operand, Packed, Weights, torch, values_of
+from ._torch import Operand, torch, values_of
+from ._weights import Packed, Quantized, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -36,7 +37,7 @@ def gemm(
     Both are bfloat16, float16, or (FP8, scales) pairs; the scales' shape says whether
     they are per tensor, per row or per block. They are floats of 16 or 32 bits, e8m0, or int32
     with four e8m0 each. K is a multiple of 8, and rows are contiguous and
-    start at multiples of 16 bytes (see `pack`). With bfloat16 `a`, `b` may come from `mxfp4.pack`.
+    start at multiples of 16 bytes (see `pack`). `b` may also come from `mxfp4` or `formats`.
     A dense `b` may be float32, with 16-bit `a` and a float32 result.
 
     Args:
@@ -59,7 +60,7 @@ def gemm(
     """
     if out is None:
         values = values_of("a", a)
-        columns = (b.n,) if isinstance(b, Packed) else values_of("b", b).shape[-2:-1]
+        columns = (b.n,) if isinstance(b, (Packed, Quantized)) else values_of("b", b).shape[-2:-1]
         shape = values.shape[:-1] + columns
         out = new_operand(values, shape, out_dtype or result_type(values))
     elif out_dtype is not None and values_of("out", out).dtype != out_dtype:

@@ -8,7 +8,8 @@ from . import _native
 from ._activations import Activation
 from ._allocate import new_workspace, result_type
 from ._calls import calls, is_compiling
-from ._torch import SCALE_BLOCK, Operand, Out, Packed, Weights, torch, values_of
+from ._torch import SCALE_BLOCK, Operand, Out, torch, values_of
+from ._weights import Packed, Quantized, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ class Mlp(NamedTuple):
 
     `gate` and `up` are [experts, intermediate, hidden] and `down` is [experts, hidden,
     intermediate]; shared experts and a dense MLP have no first dimension. FP8 weights are (values,
-    scales) pairs, and MXFP4 ones come from `mxfp4.pack`.
+    scales) pairs, and other formats are packed by `mxfp4` or `formats`.
 
     Attributes:
         gate: None for an ungated MLP, `down(activation(up(x)))`. Its activation is "relu2", and the
@@ -53,7 +54,7 @@ class Mlp(NamedTuple):
         `biases` are those of `gate_up` and of `down`. Per-tensor scales may be [experts, 2], one
         for each half. Nothing is copied.
         """
-        if isinstance(gate_up, Packed):
+        if isinstance(gate_up, (Packed, Quantized)):
             raise ValueError("gate_up: cannot be cut once it is packed; pack gate and up apart")
         values = values_of("gate_up", gate_up)
         if values.dim() < 2 or values.shape[-2] % 2:

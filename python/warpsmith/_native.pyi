@@ -6,15 +6,24 @@ from torch import Tensor
 from typing_extensions import Self
 
 from ._activations import Activation
+from ._latent import Latent
 from ._mlp import Mlp
 from ._router import Router
-from ._torch import Operand, Weights
+from ._torch import Operand
+from ._weights import Weights
 
 _Options: TypeAlias = tuple[int | None, bool]
 _Spread: TypeAlias = tuple[Exchange | None, tuple[Tensor | None, Tensor | None, Tensor | None]]
-_Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, _Spread]
+_Steps: TypeAlias = tuple[Tensor | None, Latent | None, bool]
+_Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, _Steps | None, _Spread]
+_Reading: TypeAlias = tuple[str | None, list[int], bool | None]
 _Pair: TypeAlias = tuple[Tensor, Tensor | None]
-_Gate: TypeAlias = tuple[Literal["gate"], Tensor, Tensor | None, Router]
+_Gate: TypeAlias = tuple[
+    Literal["gate"],
+    tuple[Tensor, Tensor | None, tuple[Tensor, float] | None],
+    tuple[Tensor | None, Tensor | None],
+    Router,
+]
 _Routing: TypeAlias = _Gate | tuple[Literal["given"], Tensor, Tensor, Tensor | None]
 
 __version__: str
@@ -105,12 +114,18 @@ def exchange_bytes(sizes: Mapping[str, object], ranks: int, nodes: int) -> int: 
 def prepare(layer: _Parts, gate: _Routing | None, like: Tensor, options: _Options) -> None: ...
 def stats() -> tuple[int, int, int, int, int, int, float]: ...
 def preload(
-    config: str, ranks: tuple[int, int], max_tokens: int, batch_invariant: bool, like: Tensor
+    config: str,
+    reading: _Reading,
+    ranks: tuple[int, int],
+    max_tokens: int,
+    batch_invariant: bool,
+    like: Tensor,
 ) -> int: ...
 def before_fork() -> None: ...
 def after_fork() -> None: ...
 def load(
     folder: str,
+    reading: _Reading,
     ranks: tuple[int, int, bool],
     layer_and_rank: tuple[int, int],
     loaded: str | None,
@@ -119,9 +134,16 @@ def load(
 ) -> None: ...
 def mxfp4_quantize(x: Tensor, rule: str, codes: Tensor, scales: Tensor) -> None: ...
 def mxfp4_dequantize(codes: Tensor, scales: Tensor, out: Tensor) -> None: ...
-def packed_shape(format: str, n: int, k: int) -> list[int]: ...
-def pack_codes(format: str, codes: Tensor, scales: Tensor, out: Tensor) -> None: ...
-def unpack_codes(format: str, packed: Tensor, codes: Tensor, scales: Tensor) -> None: ...
+def mxfp4_unpack(packed: Tensor, codes: Tensor, scales: Tensor) -> None: ...
+def packed_shape(format: tuple[str, str], n: int, k: int) -> list[int]: ...
+def pack_codes(
+    format: tuple[str, str],
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    written: tuple[Tensor | None, Tensor] | None,
+    out: Tensor,
+) -> None: ...
 def gemm(
     a: Operand,
     b: Weights,
@@ -141,7 +163,12 @@ def target_of(name: str, tensor: Tensor) -> str: ...
 def takes_fnuz(name: str, tensor: Tensor) -> bool: ...
 def pack(source: Tensor, packed: Tensor) -> None: ...
 def route(
-    router: Router, logits: Tensor, ids: Tensor, weights: Tensor, sms: int | None
+    router: Router,
+    logits: Tensor,
+    token_ids: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    sms: int | None,
 ) -> None: ...
 def sort(
     ids: Tensor, rows: Tensor, ends: Tensor, invalid_ids: Tensor | None, sms: int | None

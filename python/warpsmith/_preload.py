@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._checkpoint import reading
 from ._torch import require_counts
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ def preload(
     tp: int = 1,
     batch_invariant: bool = False,
     device: torch.device | str | int = "cuda",
+    family: str | None = None,
+    redundant_experts: Sequence[int] = (),
+    fp8_activations: bool | None = None,
 ) -> int:
     """Loads every kernel that a model's MoE layers can need, and returns their number.
 
@@ -59,12 +63,15 @@ def preload(
         config: A Hugging Face config.json, or the folder that holds it.
         ep: Ranks that share out the experts.
         tp: Ranks that share out each expert's channels.
+
+    The last three arguments are those of `moe.Layer.load`.
     """
     import torch
 
     require_counts(1, max_tokens=max_tokens, ep=ep, tp=tp)
     like = torch.empty(0, device=device)
-    return _native.preload(os.fspath(config), (ep, tp), max_tokens, batch_invariant, like)
+    how = reading(family, redundant_experts, fp8_activations)
+    return _native.preload(os.fspath(config), how, (ep, tp), max_tokens, batch_invariant, like)
 
 
 @contextmanager

@@ -1,49 +1,32 @@
-"""Operands and weights. PyTorch is imported only once a tensor has been passed."""
+"""Operands. PyTorch is imported only once a tensor has been passed."""
 
 from __future__ import annotations
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ._weights import Weights
+
 Operand: TypeAlias = "Tensor | tuple[Tensor, Tensor]"
 """A tensor, or FP8 values with their float32 scales."""
 
-
-class Packed(NamedTuple):
-    """Matrices of `n` by `k`, in an order that suits their device and is not for storing."""
-
-    data: Tensor
-    n: int
-    k: int
-    takes_fp8: bool = False
-    format: str = "mxfp4"
-
-    def expert(self, index: int) -> Packed:
-        """One of the matrices, in the same memory."""
-        return self._replace(data=self.data[index])
-
-    def for_fp8(self) -> Packed:
-        """The same memory, for FP8 activations. Only sm_100a and gfx950 multiply those."""
-        return self._replace(takes_fp8=True)
-
-
-class Interleaved(NamedTuple):
-    """One half of a block-FP8 matrix whose rows change between gate and up every eight."""
-
-    both: tuple[Tensor, Tensor]
-    is_up: bool
-    format: str = "interleaved"
-
-
-Weights: TypeAlias = "Operand | Packed"
 # A call returns its `out`, which is a pair only if the caller made it one.
 Out = TypeVar("Out", bound="Operand")
 
 SCALE_BLOCK = 128
+
+
+def __getattr__(name: str) -> object:
+    """Pickles name `Packed` by this module."""
+    if name != "Packed":
+        raise AttributeError(name)
+    from ._weights import Packed
+
+    return Packed
 
 
 def torch() -> ModuleType:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _native
 from ._allocate import new_operand, new_workspace, result_type
 from ._calls import calls, is_compiling
-from ._checkpoint import Share
+from ._checkpoint import Share, reading
+from ._latent import Latent
 from ._mlp import Mlp
 from ._router import Router
 from ._torch import Operand, Out, require_counts, torch, values_of
@@ -18,7 +20,17 @@ if TYPE_CHECKING:
 
     from .ep import Exchange
 
-__all__ = ["Layer", "Mlp", "Router", "combine", "route", "scatter", "sort", "workspace_bytes"]
+__all__ = [
+    "Latent",
+    "Layer",
+    "Mlp",
+    "Router",
+    "combine",
+    "route",
+    "scatter",
+    "sort",
+    "workspace_bytes",
+]
 
 
 class Layer:
@@ -30,6 +42,11 @@ class Layer:
 
     Args:
         gate_bias: [experts], added to the gate's logits.
+        gate_norm: The weight, [hidden], and the epsilon of an RMSNorm of the gate's input.
+        shared_gate: [hidden]. The shared experts' result is multiplied by the sigmoid of each
+            token's product with it, as in Qwen.
+        weight_on_input: The routing weight multiplies an expert's input and not its result, as in
+            Llama 4. It needs a top_k of 1.
         part_of: The id of its first expert, and how many the model has. Routing then covers all,
             and the others add nothing.
         weighted: Whether the experts' results are multiplied by their routing weights.
@@ -60,6 +77,10 @@ class Layer:
         expert_map: Tensor | None = None,
         masked: Tensor | None = None,
         received: Tensor | None = None,
+        gate_norm: tuple[Tensor, float] | None = None,
+        shared_gate: Tensor | None = None,
+        latent: Latent | None = None,
+        weight_on_input: bool = False,
     ) -> None:
         if exchange is None and (masked is not None or received is not None):
             raise ValueError("masked and received: apply only with an exchange")
@@ -70,10 +91,21 @@ class Layer:
             raise ValueError(
                 "gate and router: must be given together, and gate_bias only with them"
             )
-        self._parts = Mlp(*experts), None if shared is None else Mlp(*shared), part_of, spread
-        self._own_routing: _native._Gate | None = (
-            None if gate is None or router is None else ("gate", gate, gate_bias, router)
+        if gate is None and gate_norm is not None:
+            raise ValueError("gate_norm: applies only with a gate")
+        steps = None
+        if shared_gate is not None or latent is not None or weight_on_input:
+            steps = shared_gate, None if latent is None else Latent(*latent), weight_on_input
+        self._parts = (
+            Mlp(*experts),
+            None if shared is None else Mlp(*shared),
+            part_of,
+            steps,
+            spread,
         )
+        self._own_routing: _native._Gate | None = None
+        if gate is not None and router is not None:
+            self._own_routing = "gate", (gate, gate_bias, gate_norm), (None, None), router
         self._weighting, self._batch_invariant = (weighted, float(scale)), batch_invariant
         self._share: Share | None = None
         self._last_workspace: tuple[tuple[int, int | None] | None, int] = None, 0
@@ -97,17 +129,33 @@ class Layer:
         batch_invariant: bool = False,
         device: device | str | int = "cuda",
         exchange: Exchange | None = None,
+        family: str | None = None,
+        redundant_experts: Sequence[int] = (),
+        fp8_activations: bool | None = None,
     ) -> Layer:
         """The MoE layer with the index `layer`, from a folder with a config.json and safetensors.
 
         `rank` is `ep_index * tp + tp_index`; the results of all ranks add up to the whole layer's.
         An `exchange` gives the rank, the sharding and the device, and the layer then runs over it.
         A tensor that is missing, misshapen or cut off raises a ValueError that names it.
+
+        Args:
+            family: A known `model_type` to read the model as, if its own is not known.
+            redundant_experts: Experts of which the ranks hold one more copy for each mention.
+            fp8_activations: Whether quantised weights are multiplied by FP8 activations, or by
+                16-bit ones. By default only FP8 weights take FP8.
         """
         if exchange is not None:
             group, tp = exchange.group, exchange.tp
             ep, rank, device = group.size // tp, group.rank, group.device
-        share = Share(ep, tp, rank, exchange is not None, device)
+        share = Share(
+            reading(family, redundant_experts, fp8_activations),
+            ep,
+            tp,
+            rank,
+            exchange is not None,
+            device,
+        )
         share.read(folder, layer)
         loaded = cls(**share.layer_arguments(), batch_invariant=batch_invariant, exchange=exchange)
         loaded._share = share
@@ -157,6 +205,8 @@ class Layer:
         workspace: Tensor | None = None,
         invalid_ids: Tensor | None = None,
         sms: int | None = None,
+        token_ids: Tensor | None = None,
+        gate_input: Tensor | None = None,
     ) -> Out | Tensor:
         """The layer's result for `x` of [tokens, hidden].
 
@@ -169,12 +219,18 @@ class Layer:
             workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
             invalid_ids: One int32, which gains the number of other `ids` that name no expert.
             sms: The most multiprocessors to use. An exchange has its own limit.
+            token_ids: int32 or int64 [tokens], which a router with a table needs.
+            gate_input: Rows like those of `x`, which the gate reads instead, as in Gemma 4.
         """
         routing: _native._Routing
         if ids is not None and weights is not None:
+            if gate_input is not None or token_ids is not None:
+                raise ValueError("gate_input and token_ids: apply only to routing by a gate")
             routing = "given", ids, weights, invalid_ids
         elif ids is None and weights is None and self._own_routing is not None:
             routing = self._own_routing
+            if gate_input is not None or token_ids is not None:
+                routing = "gate", routing[1], (gate_input, token_ids), routing[3]
         else:
             raise ValueError("ids and weights: must both be given, or neither if there is a router")
         if out is None:
@@ -225,6 +281,7 @@ def route(
     *,
     out: tuple[Tensor, Tensor] | None = None,
     sms: int | None = None,
+    token_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """int32 ids and float32 weights, both [tokens, top_k], from `logits` of [tokens, experts]."""
     if out is None:
@@ -233,7 +290,7 @@ def route(
             logits.new_empty(shape, dtype=torch().int32),
             logits.new_empty(shape, dtype=torch().float32),
         )
-    calls().route(router, logits, *out, sms)
+    calls().route(router, logits, token_ids, *out, sms)
     return out
 
 

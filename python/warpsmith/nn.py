@@ -33,13 +33,27 @@ class Moe(torch.nn.Module):  # type: ignore[misc]
         self.layer = layer
 
     def forward(
-        self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        gate_input: Tensor | None = None,
     ) -> Tensor:
         """The result for `x` of [..., hidden]. `ids` and `weights` are [..., top_k]."""
-        rows, *routing = [
-            None if it is None else it.reshape(-1, it.shape[-1]) for it in (x, ids, weights)
+        rows, *routing, gate_rows = [
+            None if it is None else it.reshape(-1, it.shape[-1])
+            for it in (x, ids, weights, gate_input)
         ]
-        return without_backward(lambda: self.layer(rows, *routing).view(x.shape), x, weights)
+        tokens = None if token_ids is None else token_ids.flatten()
+        return without_backward(
+            lambda: self.layer(rows, *routing, token_ids=tokens, gate_input=gate_rows).view(
+                x.shape
+            ),
+            x,
+            weights,
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Moe:
         moved: dict[int, Any] = {}
@@ -73,7 +87,8 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, moe.Router):
-        return dataclasses.replace(value, bias=_mapped(function, value.bias))
+        fields = {name: _mapped(function, it) for name, it in vars(value).items()}
+        return dataclasses.replace(value, **fields)
     if isinstance(value, tuple):
         items = [_mapped(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)

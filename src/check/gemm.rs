@@ -114,6 +114,19 @@ fn shapes(machine: Machine) -> Vec<Shape> {
     ];
     let all = plain.map(shape).into_iter().chain(others.into_iter().chain(scaled).map(biased));
     let all = all.chain(stored).chain(squared.map(biased));
+    let named = |name| *format::all().find(|it| it.name == name).expect("it is a format");
+    let packed = [
+        ((Bf16, None, named("int4_g32"), Bf16, Ends, true), Some("situ"), false),
+        ((Fp16, None, named("int4_g128_zp"), Fp16, Dense, false), Option::None, false),
+        ((Bf16, None, named("nvfp4"), Bf16, Masked, true), Some("capped_silu"), false),
+        ((Bf16, None, named("mxfp8"), Fp32, RowIds, false), Option::None, false),
+        ((Fp16, None, named("w8a16_block"), Fp16, Ends, false), Option::None, false),
+        ((E4m3fn, Block, named("mxfp4_fp8"), E4m3fn, Ends, true), Some("clamped_silu"), false),
+        ((E4m3fn, Block, named("mxfp4_fp8"), Bf16, Ends, false), Option::None, false),
+        ((E4m3fn, Row, named("int4_g32_fp8"), Bf16, Dense, false), Option::None, false),
+        ((E4m3fn, Block, named("int4_g128_fp8"), E4m3fn, Masked, true), Some("silu"), false),
+    ];
+    let all = all.chain(packed.map(biased));
     let mut all = Vec::from_iter(all.map(Shape::settled).filter(Shape::has_instruction));
     let could_gather =
         |it: &&Shape| machine.gathers() && it.grouping == Ends && it.epilogue.function.is_some();
@@ -169,13 +182,15 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         let unaligned = GemmCase { output: Placement::Unaligned, ..case_of(narrow, 300) };
         let planned = [1, 100, 300].map(|m| case_of(shape, m).case("planned"));
         let all = planned.into_iter().chain([unaligned.case("unaligned")]).enumerate();
-        let covered = (turn + machine.target as usize) % 4;
+        // A format's own cases leave less to show of it.
+        let is_thinned = shape.format.is_packed() && shape.format != crate::mxfp4::FORMAT;
+        let covered = (turn + machine.target as usize) % if is_thinned { 8 } else { 4 };
         cases.extend(all.map(|(i, case)| Case { in_cover: i == covered, ..case }));
     }
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
     cases.extend([720, 360].map(|k| case_of(Shape { k, ..mxfp4 }, 40).case("partial block")));
-    let scaled = shapes.iter().copied().find(Shape::needs_scaled_mma);
+    let scaled = shapes.iter().copied().find(|it| it.format.is_packed() && it.dtype.is_fp8());
     for shape in [fp8, bf16, mxfp4].into_iter().chain(scaled) {
         cases.extend(
             [(1, 8), (8, 128), (129, 136)]

@@ -116,6 +116,8 @@ impl Inputs {
         let activation = function.map(|function| match function.usual {
             Activation::ClampedSilu { alpha, .. } => Activation::ClampedSilu { alpha, limit: 1.5 },
             Activation::LimitedSilu { .. } => Activation::LimitedSilu { limit: 1.5 },
+            Activation::CappedSilu { .. } => Activation::CappedSilu { limit: 1.0 },
+            Activation::Situ { .. } => Activation::Situ { beta: 1.5, linear_beta: 4.0 },
             usual => usual,
         });
         Self { a, weights, biases, bias_stride: 1, activation }

@@ -4,8 +4,9 @@ use std::{f64::consts::TAU, sync::Arc};
 
 use fastrand::Rng;
 
+use super::coded::Coding;
 use crate::{
-    DType, mxfp4,
+    DType,
     ops::{Format, SCALE_BLOCK, format::Element},
 };
 
@@ -20,10 +21,6 @@ pub(crate) struct Host {
 
 /// A prime, so that no two rows of a repeating tensor are alike.
 const MAX_DISTINCT: usize = 1_048_573;
-
-/// By code.
-pub(crate) const FP4_VALUES: [f64; 16] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 pub(crate) fn normal(rng: &mut Rng) -> f64 {
     (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
@@ -136,6 +133,8 @@ pub(crate) struct HostOperand {
     block: (usize, usize),
     /// Whether its e8m0 scales are stored four to an int32.
     has_packed_scales: bool,
+    /// What the values stand for, if they are the codes of a packed format.
+    pub coding: Option<Arc<Coding>>,
 }
 
 impl HostOperand {
@@ -152,8 +151,8 @@ impl HostOperand {
         match format.element {
             Element::Half => return Host::normal(rng, dtype, shape, deviation).into(),
             Element::Code { .. } => {
-                assert_eq!(format, mxfp4::FORMAT, "there is no reference for this format");
-                return Self::random_mxfp4(rng, dtype, shape, deviation);
+                let (codes, coding) = Coding::random(rng, dtype, shape, format, deviation);
+                return Self { coding: Some(coding.into()), ..codes.into() };
             }
             Element::Fp8 => {}
         }
@@ -198,35 +197,8 @@ impl HostOperand {
         Self {
             values: gate.values.interleaved(&up.values, 8),
             scales: scales.map(|(gate, up)| gate.interleaved(up, gate.extents()[1])),
-            ..*gate
+            ..gate.clone()
         }
-    }
-
-    /// The values are held as `dtype`, that of the activations, in which they are exact.
-    fn random_mxfp4(rng: &mut Rng, dtype: DType, shape: &[usize], deviation: f64) -> Self {
-        let (columns, lead) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
-        let values = Host::generate(dtype, shape, || FP4_VALUES[rng.usize(..16)]);
-        let usual = (deviation / 4.0).log2().round();
-        let blocks = [lead, &[columns.div_ceil(mxfp4::FORMAT.block[1])]].concat();
-        let scales =
-            Host::generate(DType::Fp32, &blocks, || (usual + f64::from(rng.i8(-1..=1))).exp2());
-        Self { scales: Some(scales), block: (1, mxfp4::FORMAT.block[1]), ..values.into() }
-    }
-
-    /// The codes and the scale bytes, if it is MXFP4.
-    pub fn mxfp4_bytes(&self) -> Option<[Host; 2]> {
-        let scales = self.scales.as_ref().filter(|_| self.block.1 == mxfp4::FORMAT.block[1])?;
-        let code = |value: f64| FP4_VALUES.iter().position(|it| it.to_bits() == value.to_bits());
-        let mut codes = self.values.iter().map(|value| code(value).unwrap_or(0) as f64);
-        let mut shape = self.values.shape.clone();
-        *shape.last_mut()? /= 2;
-        // The period is odd, so the bytes repeat when the values have twice.
-        let byte = || codes.next().unwrap_or(0.0) + 16.0 * codes.next().unwrap_or(0.0);
-        let exponents = scales.values.iter().map(|scale| scale.log2() + 127.0);
-        Some([
-            Host::generate(DType::Uint8, &shape, byte),
-            Host::new(DType::Uint8, &scales.shape, exponents),
-        ])
     }
 
     /// A result and what was written or given with it.
@@ -246,12 +218,15 @@ impl HostOperand {
 
     /// Activations with a scale for each 1x128 block, if there are scales.
     pub fn blockwise(values: Host, scales: Option<Host>) -> Self {
-        Self { values, scales, block: (1, SCALE_BLOCK), has_packed_scales: false }
+        Self { values, scales, block: (1, SCALE_BLOCK), has_packed_scales: false, coding: None }
     }
 
     /// One row, dequantised.
     pub fn row(&self, batch: usize, row: usize) -> Vec<f64> {
         let mut values = self.values.row(batch, row);
+        if let Some(coding) = &self.coding {
+            coding.decode(batch, row, &mut values);
+        }
         if let Some(scales) = &self.scales {
             for (block, values) in values.chunks_mut(self.block.1).enumerate() {
                 let scale = scales.at(batch, row / self.block.0, block);
@@ -267,7 +242,7 @@ impl HostOperand {
             let shape = [rows.len(), host.extents()[2]];
             Host::new(host.dtype, &shape, rows.iter().flat_map(|&row| host.row(0, row)))
         };
-        Self { values: of(&self.values), scales: self.scales.as_ref().map(of), ..*self }
+        Self { values: of(&self.values), scales: self.scales.as_ref().map(of), ..self.clone() }
     }
 
     /// Fills a row, and the scales that are its alone, with NaN.

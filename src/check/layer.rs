@@ -99,12 +99,15 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             ..ragged
         },
     ];
-    let scaled = [false, true].map(|is_static| Spec {
-        experts: Recipe { dtype: fp8, is_static, ..gpt_oss },
-        tokens: 40 + usize::from(is_static),
-        ..ragged
+    let format = mxfp4::FORMAT.for_fp8(machine.target);
+    let scaled = format.filter(|_| machine.has_scaled_mma() || machine.gathers()).map(|format| {
+        [false, true].map(|is_static| Spec {
+            experts: Recipe { dtype: fp8, format, is_static, ..gpt_oss },
+            tokens: 40 + usize::from(is_static),
+            ..ragged
+        })
     });
-    let specs = specs.into_iter().chain(scaled.into_iter().filter(|_| machine.has_scaled_mma()));
+    let specs = specs.into_iter().chain(scaled.into_iter().flatten());
     let case = |(index, spec): (usize, Spec)| {
         let Spec {
             experts: Recipe { dtype, format, .. }, tokens, hidden, intermediate, rule, ..

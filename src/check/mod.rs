@@ -1,5 +1,6 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
+mod coded;
 pub(crate) mod collective;
 #[cfg(test)]
 mod compile_tests;
@@ -7,6 +8,7 @@ mod engram;
 mod ep;
 #[cfg(test)]
 mod faults;
+mod formats;
 mod gemm;
 pub(crate) mod gemm_inputs;
 pub(crate) mod host;
@@ -135,6 +137,7 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
         gemm::cases(machine),
         invariance::cases(machine),
         mxfp4::cases(),
+        formats::cases(machine),
         route::cases(),
         stages::cases(machine),
         layer::cases(machine),

@@ -3,8 +3,10 @@
 use fastrand::Rng;
 
 use super::{
-    Case, Outcome, ensure,
-    host::{FP4_VALUES, Host, normal},
+    Case, Outcome,
+    coded::FP4_VALUES,
+    ensure,
+    host::{Host, normal},
     placed::{Placed, Placement},
 };
 use crate::{

@@ -1,12 +1,14 @@
 //! Tensors on the device, with poison in and around them.
 
 use super::{
-    Outcome, ensure,
+    Outcome,
+    coded::PlacedCodes,
+    ensure,
     host::{Host, HostOperand},
 };
 use crate::{
-    DType, Operand, Result, Stream, Tensor, TensorView, device::Rows, mxfp4, ops::SCALE_BLOCK,
-    padded_pitch,
+    DType, Operand, Result, Stream, Tensor, TensorView, device::Rows, ops::SCALE_BLOCK,
+    packed::Packed, padded_pitch,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,8 +199,8 @@ pub(crate) struct PlacedOperand {
     /// Stored transposed where `column_major`.
     scales: Option<Placed>,
     column_major: bool,
-    /// The activations' type, N and K, if `values` is packed MXFP4.
-    packed: Option<(DType, usize, usize)>,
+    /// With N and K, if `values` is packed.
+    packed: Option<(Packed, [usize; 2])>,
 }
 
 impl PlacedOperand {
@@ -208,21 +210,11 @@ impl PlacedOperand {
         placement: Placement,
         column_major: bool,
     ) -> Result<Self> {
-        if let Some(bytes) = host.mxfp4_bytes() {
-            let [_, n, k] = host.values.extents();
-            let lead = &host.values.shape[..host.values.shape.len() - 2];
-            let shape = [lead, &mxfp4::packed_shape(n, k)].concat();
-            let values = Placed::poisoned(stream, DType::Uint8, &shape, Placement::Dense)?;
-            let [codes, scales] = bytes.map(|host| Placed::new(stream, &host, placement));
-            let (codes, scales) = (codes?, scales?);
-            mxfp4::pack(stream, codes.view(), scales.view(), values.view())?;
-            stream.synchronize()?;
-            return Ok(Self {
-                values,
-                scales: None,
-                column_major: false,
-                packed: Some((host.values.dtype, n, k)),
-            });
+        if let Some(coding) = &host.coding {
+            let PlacedCodes { data, row_scales, packed, sides, .. } =
+                coding.pack(stream, &host.values, placement)?;
+            let packed = Some((packed, sides));
+            return Ok(Self { values: data, scales: row_scales, column_major: false, packed });
         }
         let scale_placement =
             if placement == Placement::Dense { placement } else { Placement::Unaligned };
@@ -273,12 +265,11 @@ impl PlacedOperand {
     }
 
     pub fn operand(&self) -> Operand<'_> {
-        if let Some((dtype, n, k)) = self.packed {
-            return mxfp4::PACKED
-                .weights(self.values.view(), [n, k], dtype.is_fp8())
-                .expect("it was packed for this shape");
-        }
         let scales = self.scales.as_ref().map(Placed::view);
+        if let Some((packed, sides)) = self.packed {
+            let weights = packed.weights(self.values.view(), sides, scales);
+            return weights.expect("it was packed for this shape");
+        }
         let scales = scales.map(|view| if self.column_major { view.transposed() } else { view });
         Operand { scales, ..self.values.view().into() }
     }

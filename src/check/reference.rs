@@ -60,6 +60,15 @@ impl Expected {
                 up.value = up.value.clamp(-limit, limit);
                 (g * sigmoid(g), 1.1, 0.0)
             }
+            Activation::CappedSilu { limit } => {
+                up.value = up.value.clamp(-f64::from(limit), limit.into());
+                ((g * sigmoid(g)).min(limit.into()), 1.1, 0.0)
+            }
+            Activation::Situ { beta, linear_beta } => {
+                let limited = |x: f64, limit: f32| f64::from(limit) * (x / f64::from(limit)).tanh();
+                up.value = limited(up.value, linear_beta);
+                (limited(g, beta) * sigmoid(g), 1.1, 0.0)
+            }
             Activation::Gelu => (g * (1.0 + libm::erf(g / 2f64.sqrt())) / 2.0, 1.13, 2e-7),
             Activation::GeluTanh => {
                 let inner = (2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3));

@@ -62,6 +62,7 @@ impl Rule {
         let total: f64 = logits.iter().map(|logit| (logit - largest).exp()).sum();
         let score = |logit: &f64| match self.scoring {
             Scoring::Sigmoid => 1.0 / (1.0 + (-logit).exp()),
+            Scoring::SqrtSoftplus => (logit.max(0.0) + (-logit.abs()).exp().ln_1p()).sqrt(),
             _ => (logit - largest).exp() / total,
         };
         logits.iter().map(score).collect()
@@ -125,6 +126,7 @@ pub(super) fn cases() -> Vec<Case> {
         (Rule::plain(TopKSoftmax, 33, 4), Bf16),
         (Rule::plain(Sigmoid, 16, 1), Fp16),
         (Rule::plain(Sigmoid, 1, 1), Fp32),
+        (Rule { scoring: Scoring::SqrtSoftplus, top_k: 6, groups: (1, 1), ..deepseek }, Fp32),
     ];
     let case = |(rule, dtype): (Rule, DType), placement| {
         let Rule { scoring, experts, top_k, groups: (groups, kept), .. } = rule;

@@ -38,6 +38,9 @@ pub(super) struct Arguments {
     /// A Hugging Face config.json, or the folder that holds it. May be repeated.
     #[arg(long, value_name = "CONFIG")]
     model: Vec<PathBuf>,
+    /// Read each --model as this family, such as deepseek_v3, whatever its model_type.
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
     /// The architectures to compile for [default: sm_90a].
     #[arg(long, value_delimiter = ',')]
     target: Vec<Target>,
@@ -53,6 +56,12 @@ pub(super) struct Arguments {
     /// The most tokens that one rank brings to a call [default: 8192].
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_TOKENS as u64))]
     max_tokens: Option<usize>,
+    /// Copies of experts that the ranks hold beside the model's own [default: 0].
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(..=1024))]
+    redundant_experts: Option<u16>,
+    /// Whether quantised weights take FP8 activations [default: only FP8 weights do].
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    fp8_activations: Option<bool>,
     /// Build for batch-invariant calls.
     #[arg(long)]
     batch_invariant: bool,
@@ -152,10 +161,12 @@ fn list(arguments: &Arguments) -> Result<List> {
         tp: arguments.tp.clone(),
         node_size: arguments.node_size,
         is_batch_invariant: arguments.batch_invariant,
+        redundant_experts: arguments.redundant_experts.map(usize::from),
+        fp8_activations: arguments.fp8_activations,
     };
     let mut list = List::default();
     for path in &arguments.model {
-        list.add_model(&Model::open(path)?, &options)?;
+        list.add_model(&Model::open_with(path, arguments.family.as_deref())?, &options)?;
     }
     for path in &arguments.manifests {
         if path.is_dir() || path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {

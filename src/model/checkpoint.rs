@@ -8,23 +8,19 @@ use std::{
 use safetensors::{Dtype, tensor::TensorInfo};
 
 use super::{
-    family::Tensors,
     files::{Files, refuse_adapter},
+    names::{ROOTS, Tensors},
     shard::Shard,
 };
 use crate::{DType, Error, Result, error::one_of};
 
-/// What comes before `layers.` in the name of a language model's tensor.
-const ROOTS: [&str; 5] =
-    ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
-
 pub(super) struct Checkpoint {
     path: PathBuf,
-    /// What the block's names start with.
+    /// What the names of the block's experts start with.
     prefix: String,
     shards: Vec<Shard>,
-    /// By the rest of its name, the shard of each of the block's tensors.
-    tensors: BTreeMap<String, usize>,
+    /// By its name within the block, each tensor's whole name and its shard.
+    tensors: BTreeMap<String, (String, usize)>,
 }
 
 /// A tensor whose type and shape have been checked.
@@ -36,6 +32,11 @@ pub(super) struct Stored<'a> {
 }
 
 impl Stored<'_> {
+    /// The same memory, as elements of another type.
+    pub fn as_type(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
     /// From the element `first` on.
     pub fn read(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
         self.shard.read(self.offset + first * self.dtype.size(), bytes)
@@ -44,9 +45,15 @@ impl Stored<'_> {
 
 /// A tensor's layer, and the rest of its name.
 fn place_of(name: &str) -> Option<(usize, &str)> {
-    let rest = ROOTS.iter().find_map(|root| name.strip_prefix(root)?.strip_prefix("layers."))?;
+    let rest = ROOTS.iter().find_map(|root| name.strip_prefix(root))?;
     let (number, rest) = rest.split_once('.')?;
     Some((number.parse().ok()?, rest))
+}
+
+/// The name within the block, of what follows a layer's number.
+fn within_block<'n>(rest: &'n str, names: &Tensors) -> Option<&'n str> {
+    let is_beside = names.beside.iter().any(|prefix| rest.starts_with(prefix));
+    names.blocks.iter().find_map(|block| rest.strip_prefix(block)).or(is_beside.then_some(rest))
 }
 
 /// Of the `holders` of a tensor, the one to read it from. transformers takes the last, whatever the
@@ -84,11 +91,27 @@ fn choose(
 
 impl Checkpoint {
     /// Of the files that an index names, only those that hold this layer's block need be there.
-    pub fn open(path: &Path, named: Option<&str>, layer: usize, names: &Tensors) -> Result<Self> {
-        refuse_adapter(path, layer, names.block)?;
+    pub fn open(
+        path: &Path,
+        named: Option<&str>,
+        layer: usize,
+        names: &'static Tensors,
+    ) -> Result<Self> {
+        names
+            .blocks
+            .iter()
+            .chain(names.beside)
+            .try_for_each(|it| refuse_adapter(path, layer, it))?;
         let Files { paths, index } = Files::of(path, named)?;
-        let mut survey =
-            Survey { layer, block: names.block, experts: names.experts, ..Survey::default() };
+        let mut survey = Survey {
+            layer,
+            names,
+            last_layer: None,
+            prefix: None,
+            has_experts: false,
+            is_dense: false,
+            elsewhere: None,
+        };
         let mut needed = BTreeMap::new();
         for (name, file) in index.iter().filter(|(name, _)| survey.note(name)) {
             needed.entry(file).or_insert(name);
@@ -117,23 +140,48 @@ impl Checkpoint {
         }
 
         let prefix = survey.prefix().map_err(|problem| Error::file(path, problem))?;
-        let own = |(name, holders): (String, Vec<usize>)| match name.strip_prefix(&prefix) {
-            Some(rest) => {
-                Ok((rest.to_owned(), choose(&name, &shards, &holders, index.get(&name))?))
+        let mut tensors = BTreeMap::new();
+        for (name, holders) in holders {
+            let shard = choose(&name, &shards, &holders, index.get(&name))?;
+            let own =
+                place_of(&name).and_then(|(_, rest)| within_block(rest, names)).unwrap_or_default();
+            if let Some((other, _)) = tensors.insert(own.to_owned(), (name.clone(), shard)) {
+                return Err(Error::file(
+                    path,
+                    format!("has layer {layer} twice, as {other:?} and {name:?}"),
+                ));
             }
-            None => Err(Error::file(
-                path,
-                format!("has layer {layer} twice, as {prefix}* and {name:?}"),
-            )),
-        };
-        let tensors = holders.into_iter().map(own).collect::<Result<_>>()?;
+        }
         Ok(Self { path: path.into(), prefix, shards, tensors })
     }
 
-    /// Like every name here, `name` follows the block's prefix.
+    /// Like every name here, `name` is that within the block.
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
-        let shard = &self.shards[*self.tensors.get(name)?];
-        Some((shard, shard.header.info(&format!("{}{name}", self.prefix))?))
+        let (whole, shard) = self.tensors.get(name)?;
+        Some((&self.shards[*shard], self.shards[*shard].header.info(whole)?))
+    }
+
+    /// A tensor's type, if it is one that any tensor may have, and its shape. Signed bytes and
+    /// pairs of four-bit floats count as bytes.
+    pub fn describe(&self, name: &str) -> Option<(Option<DType>, Vec<usize>)> {
+        let (_, info) = self.find(name)?;
+        let mut shape = info.shape.clone();
+        let dtype = match info.dtype {
+            Dtype::BF16 => Some(DType::Bf16),
+            Dtype::F16 => Some(DType::Fp16),
+            Dtype::F32 => Some(DType::Fp32),
+            Dtype::F8_E4M3 => Some(DType::E4m3fn),
+            Dtype::F8_E8M0 => Some(DType::E8m0),
+            Dtype::I32 => Some(DType::Int32),
+            Dtype::I64 => Some(DType::Int64),
+            Dtype::U8 | Dtype::I8 => Some(DType::Uint8),
+            Dtype::F4 => shape.last_mut().filter(|codes| **codes % 2 == 0).map(|codes| {
+                *codes /= 2;
+                DType::Uint8
+            }),
+            _ => None,
+        };
+        Some((dtype, shape))
     }
 
     /// Of the tensors that have any elements.
@@ -144,26 +192,26 @@ impl Checkpoint {
 
     pub fn refuse(&self, name: &str, problem: &str) -> Error {
         let path = self.find(name).map_or(&self.path, |(shard, _)| &shard.path);
-        Error::file(path, format!("the tensor {}{} {problem}", self.prefix, name.escape_debug()))
+        let whole = self
+            .tensors
+            .get(name)
+            .map_or_else(|| format!("{}{name}", self.prefix), |it| it.0.clone());
+        Error::file(path, format!("the tensor {} {problem}", whole.escape_debug()))
     }
 
-    pub fn get(&self, name: &str, types: &[DType], shape: &[usize]) -> Result<Stored<'_>> {
+    /// It must have one of the `shapes`, dimensions of 1 aside.
+    pub fn get(&self, name: &str, types: &[DType], shapes: &[&[usize]]) -> Result<Stored<'_>> {
         let lack = || Error::file(&self.path, format!("lacks the tensor {}{name}", self.prefix));
-        let (shard, info) = self.find(name).ok_or_else(lack)?;
-        let dtype = match info.dtype {
-            Dtype::BF16 => Some(DType::Bf16),
-            Dtype::F16 => Some(DType::Fp16),
-            Dtype::F32 => Some(DType::Fp32),
-            Dtype::F8_E4M3 => Some(DType::E4m3fn),
-            Dtype::U8 => Some(DType::Uint8),
-            _ => None,
-        };
+        let ((shard, info), (dtype, shape)) =
+            self.find(name).zip(self.describe(name)).ok_or_else(lack)?;
         let dtype = dtype.filter(|dtype| types.contains(dtype)).ok_or_else(|| {
             self.refuse(name, &format!("must be {}, not {}", one_of(types), info.dtype))
         })?;
-        if info.shape != shape {
+        let squeezed =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&it| it != 1));
+        if !shapes.iter().any(|wanted| squeezed(wanted) == squeezed(&shape)) {
             return Err(
-                self.refuse(name, &format!("must have the shape {shape:?}, not {:?}", info.shape))
+                self.refuse(name, &format!("must have the shape {:?}, not {shape:?}", shapes[0]))
             );
         }
         // Parsing the header has checked the offsets against the shape.
@@ -176,13 +224,11 @@ impl Checkpoint {
 }
 
 /// What the names of a whole checkpoint say about one layer.
-#[derive(Default)]
 struct Survey {
     layer: usize,
-    block: &'static str,
-    experts: &'static str,
+    names: &'static Tensors,
     last_layer: Option<usize>,
-    /// Of the block's first tensor.
+    /// Of the block's experts, or else of its first tensor.
     prefix: Option<String>,
     has_experts: bool,
     is_dense: bool,
@@ -196,7 +242,7 @@ impl Survey {
         let place = place_of(name);
         self.last_layer = self.last_layer.max(place.map(|(layer, _)| layer));
         let rest = place.filter(|(layer, _)| *layer == self.layer).map(|(_, rest)| rest);
-        let Some(rest) = rest.and_then(|rest| rest.strip_prefix(self.block)) else {
+        let Some(rest) = rest.and_then(|rest| within_block(rest, self.names)) else {
             let is_of_experts = name.contains("expert") || name.contains("moe");
             if is_of_experts
                 && self.elsewhere.is_none()
@@ -207,15 +253,20 @@ impl Survey {
             }
             return false;
         };
-        self.prefix.get_or_insert_with(|| name[..name.len() - rest.len()].into());
-        self.has_experts |= rest.starts_with(self.experts);
-        self.is_dense |= rest.starts_with("down_proj.");
+        let is_of_experts =
+            ["experts.", "moe.", "input_linear."].iter().any(|it| rest.starts_with(it));
+        if self.prefix.is_none() || is_of_experts {
+            self.prefix = Some(name[..name.len() - rest.len()].into());
+        }
+        self.has_experts |= is_of_experts;
+        self.is_dense |=
+            ["down_proj.", "w2.", "out_proj.", "o_proj."].iter().any(|it| rest.starts_with(it));
         true
     }
 
     /// That of the block, or why the layer has none.
     fn prefix(self) -> Result<String, String> {
-        let Self { layer, block, .. } = self;
+        let (layer, block) = (self.layer, [self.names.blocks, self.names.beside].concat()[0]);
         match self {
             Self { has_experts: true, prefix: Some(prefix), .. } => Ok(prefix),
             Self { is_dense: true, .. } => {

@@ -1,13 +1,11 @@
-//! Copies pieces of stored matrices to a device. Nothing is requantised.
+//! Reads pieces of stored matrices, in rows. Nothing is requantised.
 
 use std::ops::Range;
 
 use super::{checkpoint::Stored, layer::Share};
 use crate::{
-    DType::{self, E4m3fn, E4m3fnuz, Fp32, Uint8},
-    Result, Stream, Tensor, TensorView,
-    device::Rows,
-    ops::packed::Packed,
+    DType::{self, E4m3fn, E4m3fnuz},
+    Result,
 };
 
 /// The rows or the columns that are taken from a stored matrix.
@@ -32,43 +30,151 @@ impl Axis {
     pub fn blocks(share: &Share, block: usize) -> Self {
         Self::whole(share.held.start / block..share.held.end.div_ceil(block))
     }
+}
 
-    /// Of a tensor that holds several matrices of `rows`.
-    pub fn within(self, matrix: usize, rows: usize) -> Self {
-        Self { phase: self.phase + matrix * rows, ..self }
+/// How a matrix's elements lie in its tensor.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    Rows,
+    /// Column by column, so many neighbouring columns at a time.
+    Columns(usize),
+    /// Each element is a byte of `count` nibbles, which lie in words with those of seven more rows.
+    Nibbles {
+        count: usize,
+        is_awq: bool,
+        is_by_columns: bool,
+        offset: u8,
+    },
+}
+
+/// One stored matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Grid<'c> {
+    pub from: Stored<'c>,
+    /// Its place among those of its tensor.
+    pub index: usize,
+    /// Its rows and columns, whatever their order.
+    pub sides: [usize; 2],
+    pub order: Order,
+}
+
+impl Grid<'_> {
+    /// The elements of these rows, which rise, and these columns, row by row.
+    fn read(&self, rows: &[usize], columns: Range<usize>) -> Result<Vec<u8>> {
+        let (Self { from, index, sides: [all_rows, pitch], order }, size) =
+            (*self, self.from.dtype.size());
+        let (Some(top), Some(bottom)) = (rows.first(), rows.last()) else { return Ok(Vec::new()) };
+        let (count, first, length) = match order {
+            Order::Rows => (
+                all_rows * pitch,
+                top * pitch + columns.start,
+                (bottom - top) * pitch + columns.len(),
+            ),
+            Order::Columns(_) => (all_rows * pitch, 0, all_rows * pitch),
+            Order::Nibbles { count, .. } => {
+                let bytes = all_rows.div_ceil(8) * pitch * count * 4;
+                (bytes, 0, bytes)
+            }
+        };
+        let mut stored = vec![0; length * size];
+        from.read(index * count + first, &mut stored)?;
+
+        let mut bytes = vec![0; rows.len() * columns.len() * size];
+        // Other orders go in strips, within which both sides stay in the cache.
+        let strip = if matches!(order, Order::Rows) { columns.len().max(1) } else { 64 };
+        for left in columns.clone().step_by(strip) {
+            let strip = left..columns.end.min(left + strip);
+            for (&row, to) in rows.iter().zip(bytes.chunks_mut(columns.len() * size)) {
+                let to = &mut to[(left - columns.start) * size..][..strip.len() * size];
+                match order {
+                    Order::Rows => {
+                        to.copy_from_slice(&stored[(row - top) * pitch * size..][..to.len()])
+                    }
+                    Order::Columns(run) => {
+                        for (column, to) in strip.clone().zip(to.chunks_mut(size)) {
+                            let at = (column / run * all_rows + row) * run + column % run;
+                            to.iter_mut()
+                                .zip(&stored[at * size..])
+                                .for_each(|(to, byte)| *to = *byte);
+                        }
+                    }
+                    Order::Nibbles { count, is_awq, is_by_columns, offset } => {
+                        let place = if is_awq { row % 2 * 4 + row % 8 / 2 } else { row % 8 };
+                        let nibble = |column: usize| {
+                            let word = match is_by_columns {
+                                true => column * all_rows.div_ceil(8) + row / 8,
+                                false => row / 8 * pitch * count + column,
+                            };
+                            (stored[4 * word + place / 2] >> (place % 2 * 4)).wrapping_add(offset)
+                                & 15
+                        };
+                        for (column, to) in strip.clone().zip(to) {
+                            *to = (0..count)
+                                .fold(0, |byte, i| byte | nibble(column * count + i) << (4 * i));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(bytes)
     }
 }
 
-/// A matrix that is yet to be copied. What it holds and does not own is zero.
-pub(super) struct Cut<'c> {
-    from: Stored<'c>,
-    /// Elements of a stored row.
-    pitch: usize,
-    rows: Axis,
-    columns: Share,
+/// A matrix that is yet to be copied.
+pub(super) enum Cut<'c> {
+    /// Some rows and columns. What it holds and does not own is zero.
+    Of(Grid<'c>, Axis, Share),
+    /// One row of values that the loader has worked out.
+    Given(Vec<f64>),
 }
 
 impl<'c> Cut<'c> {
-    pub fn new(from: Stored<'c>, pitch: usize, rows: Axis, columns: Axis) -> Self {
-        Self { from, pitch, rows, columns: columns.share }
+    pub fn whole(from: Stored<'c>, sides: [usize; 2]) -> Self {
+        let grid = Grid { from, index: 0, sides, order: Order::Rows };
+        Self::Of(grid, Axis::whole(0..sides[0]), Axis::whole(0..sides[1]).share)
     }
 
     pub fn sides(&self) -> [usize; 2] {
-        [self.rows.share.held.len(), self.columns.held.len()]
+        match self {
+            Self::Of(_, rows, columns) => [rows.share.held.len(), columns.held.len()],
+            Self::Given(values) => [1, values.len()],
+        }
     }
 
-    fn bytes(&self, dtype: DType) -> Result<Vec<u8>> {
-        let (Axis { share: rows, step, phase }, Share { own, held }) = (&self.rows, &self.columns);
-        let (from, size) = (self.from.dtype, self.from.dtype.size());
-        let mut bytes = vec![0; rows.held.len() * held.len() * size];
-        let pitch = step * self.pitch;
-        let span = rows.own.len().checked_sub(1).map_or(0, |last| last * pitch + own.len());
-        let mut stored = vec![0; span * size];
-        self.from.read(rows.own.start * pitch + phase * self.pitch + own.start, &mut stored)?;
-        for row in rows.own.clone() {
-            let source = &stored[(row - rows.own.start) * pitch * size..];
-            let first = (row - rows.held.start) * held.len() + own.start - held.start;
-            bytes[first * size..][..own.len() * size].copy_from_slice(&source[..own.len() * size]);
+    pub fn stored_type(&self) -> Option<DType> {
+        if let Self::Of(grid, ..) = self { Some(grid.from.dtype) } else { None }
+    }
+
+    /// For small ones.
+    pub fn values(&self) -> Result<Vec<f64>> {
+        let dtype = match self {
+            Self::Of(grid, ..) => grid.from.dtype,
+            Self::Given(values) => return Ok(values.clone()),
+        };
+        Ok(self.bytes(dtype)?.chunks(dtype.size()).map(|it| dtype.decode(it)).collect())
+    }
+
+    pub fn bytes(&self, dtype: DType) -> Result<Vec<u8>> {
+        let (grid, Axis { share: rows, step, phase }, Share { own, held }) = match self {
+            Self::Of(grid, rows, columns) => (grid, rows, columns),
+            Self::Given(values) => {
+                let mut bytes = vec![0; values.len() * dtype.size()];
+                bytes
+                    .chunks_mut(dtype.size())
+                    .zip(values)
+                    .for_each(|(to, it)| dtype.encode(*it, to));
+                return Ok(bytes);
+            }
+        };
+        let (from, size) = (grid.from.dtype, grid.from.dtype.size());
+        let mut bytes = grid
+            .read(&Vec::from_iter(rows.own.clone().map(|row| row * step + phase)), own.clone())?;
+        if (&rows.own, own) != (&rows.held, held) {
+            let owned = std::mem::replace(&mut bytes, vec![0; rows.held.len() * held.len() * size]);
+            for (row, source) in rows.own.clone().zip(owned.chunks(own.len().max(1) * size)) {
+                let first = (row - rows.held.start) * held.len() + own.start - held.start;
+                bytes[first * size..][..source.len()].copy_from_slice(source);
+            }
         }
         if (from, dtype) == (E4m3fn, E4m3fnuz) {
             // The same bits mean half as much, but for negative zero and NaN.
@@ -90,71 +196,5 @@ impl<'c> Cut<'c> {
             return Ok(converted);
         }
         Ok(bytes)
-    }
-}
-
-pub(super) enum Content<'c> {
-    /// One for each expert.
-    Plain(Vec<Cut<'c>>),
-    /// FP8 scales, for values that are halved on their way to e4m3fnuz.
-    Doubled(Vec<Cut<'c>>),
-    /// Codes and scales.
-    Packed(Packed, Vec<[Cut<'c>; 2]>),
-}
-
-/// One tensor of a loaded layer.
-pub(crate) struct Part<'c> {
-    /// Such as `experts.up.scales`.
-    pub name: String,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub(super) content: Content<'c>,
-}
-
-impl Part<'_> {
-    /// The bytes of each cut in turn, read when they are asked for.
-    pub(super) fn read(&self) -> Box<dyn Iterator<Item = Result<Vec<u8>>> + '_> {
-        let doubled = |bytes: Vec<u8>| {
-            let scales = bytes.as_chunks().0.iter().map(|scale| f32::from_le_bytes(*scale));
-            scales.flat_map(|scale| (2.0 * scale).to_le_bytes()).collect()
-        };
-        match &self.content {
-            Content::Plain(cuts) => Box::new(cuts.iter().map(|cut| cut.bytes(self.dtype))),
-            Content::Doubled(cuts) => {
-                Box::new(cuts.iter().map(move |cut| cut.bytes(Fp32).map(doubled)))
-            }
-            Content::Packed(packed, pairs) => {
-                let types = [Uint8, packed.format().scale].into_iter().cycle();
-                Box::new(pairs.iter().flatten().zip(types).map(|(cut, dtype)| cut.bytes(dtype)))
-            }
-        }
-    }
-
-    /// `to` has been checked against it, and `pieces` are those of [`read`](Self::read).
-    pub(super) fn write(
-        &self,
-        stream: &Stream,
-        to: TensorView<'_>,
-        pieces: impl Iterator<Item = Result<Vec<u8>>>,
-    ) -> Result<()> {
-        let Content::Packed(packed, pairs) = &self.content else {
-            return pieces.enumerate().try_for_each(|(index, bytes)| {
-                let bytes = bytes?;
-                let rows = Rows::one(to.address + (index * bytes.len()) as u64, bytes.len());
-                // SAFETY: `to` is contiguous memory of this device, and its shape is that of the cuts.
-                unsafe { stream.device().backend().upload(stream.handle(), rows, &bytes) }
-            });
-        };
-        let codes = Tensor::unfilled(stream, Uint8, &pairs[0][0].sides())?;
-        let scales = Tensor::unfilled(stream, packed.format().scale, &pairs[0][1].sides())?;
-        for (index, bytes) in pieces.enumerate() {
-            if index % 2 == 0 {
-                codes.write_bytes(stream, &bytes?)?;
-            } else {
-                scales.write_bytes(stream, &bytes?)?;
-                packed.pack(stream, [codes.view(), scales.view(), to.select(index / 2)?])?;
-            }
-        }
-        stream.synchronize()
     }
 }

@@ -4,13 +4,14 @@ use serde_json::Value as Json;
 
 use super::imaginary::Imaginary;
 use crate::{
-    Activation, DType, Gemm, Groups, Operand, Result,
+    Activation, DType, Error, Gemm, Groups, Operand, Result,
     config::Config,
     error::one_of,
     ops::{
         Format, Scaling, Work, format,
         gemm::{epilogue::FUNCTIONS, shape::Grouping},
     },
+    packed::Packed,
 };
 
 pub(super) struct GemmTable {
@@ -64,16 +65,13 @@ impl GemmTable {
             }
         };
         let scalings = [Scaling::Block, Scaling::Tensor, Scaling::Row];
-        let formats =
-            format::ALL.iter().filter(|&&it| it != Format::UNSCALED).map(|&it| (it.name, it));
+        let formats = format::all().filter(|&&it| it != Format::UNSCALED).map(|&it| (it.name, it));
         let format = table.choice(&["b_scales"], &Vec::from_iter(formats))?;
-        match format.map(|format| (format.name, format.packing())) {
-            _ if operands.is_fp8() => {}
-            Some((_, None)) => return Err(table.refuse("b_scales", "applies only to FP8")),
-            Some((name, Some(packing))) if packing.decoded != operands => {
-                let rule = format!("can be {name} only for {} and FP8", packing.decoded);
-                return Err(table.refuse("b_scales", rule));
+        match format.map(|format| Packed::of(format, operands)) {
+            Some(Ok(None)) if !operands.is_fp8() => {
+                return Err(table.refuse("b_scales", "applies only to FP8"));
             }
+            Some(Err(Error::Argument { rule, .. })) => return Err(table.refuse("b_scales", rule)),
             _ => {}
         }
         let format = format.unwrap_or(Format::BLOCK);

@@ -3,8 +3,12 @@
 use std::cell::Cell;
 
 use crate::{
-    DType, Operand, Result, TensorView,
-    ops::{Format, Scaling, packed::Packed},
+    DType, Operand, Result, TensorView, mxfp4,
+    ops::{
+        Format, Scaling, Work,
+        format::RowScales,
+        packed::{Packed, Source},
+    },
     padded_pitch,
     view::DeviceId,
 };
@@ -44,13 +48,37 @@ impl Imaginary {
     ) -> Result<Operand<'static>> {
         let (lead, sides) =
             (&shape[..shape.len() - 2], [shape[shape.len() - 2], shape[shape.len() - 1]]);
-        if let Some(packed) = Packed::of(format) {
+        if let Some(packed) = Packed::of(format, dtype)? {
             let memory =
                 self.tensor(DType::Uint8, &[lead, &packed.shape(sides[0], sides[1])].concat())?;
-            return packed.weights(memory, sides, dtype.is_fp8());
+            let scales = format.has_channel_scales().then(|| self.tensor(DType::Fp32, &[1]));
+            return packed.weights(memory, sides, scales.transpose()?);
         }
         let scales = [lead, &format.blocks(sides)].concat();
         let scales = dtype.is_fp8().then(|| self.tensor(DType::Fp32, &scales));
         Ok(Operand { scales: scales.transpose()?, ..self.tensor(dtype, shape)?.into() })
+    }
+
+    /// What turns a checkpoint's weights into the `packed` form. Only their types choose kernels.
+    pub fn plan_packing(&self, work: &mut Work, packed: Packed) -> Result<()> {
+        let ([n, k], format, packing) = ([16, 128], packed.format(), packed.packing());
+        let codes = self.tensor(packed.code_type(), &[n, k / packed.codes_per_byte()])?;
+        let to = self.tensor(DType::Uint8, &packed.shape(n, k))?;
+        let blocks = |dtype| self.tensor(dtype, &format.blocks([n, k]));
+        for &scale in packing.scale_types {
+            let mut source = Source::new(codes, blocks(scale)?);
+            if packing.zero_points == Some(true) {
+                source = source.zero_points(blocks(DType::Uint8)?);
+            }
+            if packing.row_scales == RowScales::Derived {
+                source = source
+                    .writing(self.tensor(DType::Fp32, &[n])?, self.tensor(DType::Int32, &[1])?);
+            }
+            packed.plan_pack(work, &source, to)?;
+        }
+        if format == mxfp4::FORMAT {
+            mxfp4::plan_unpack(work, &Source::new(codes, blocks(DType::Uint8)?), to)?;
+        }
+        Ok(())
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     error::one_of,
     group::{Topology, topology},
     jit::{Occasion, Variant},
+    ops::MAX_EXPERTS,
     ops::Work,
     template::{Bound, Home, Template, Value, builtin},
 };
@@ -37,6 +38,8 @@ pub(crate) struct Options {
     pub tp: Vec<usize>,
     pub node_size: Option<usize>,
     pub is_batch_invariant: bool,
+    pub redundant_experts: Option<usize>,
+    pub fp8_activations: Option<bool>,
 }
 
 /// Variants to build, each once, in the order in which they were named.
@@ -85,6 +88,12 @@ impl List {
         if ep.len() * tp.len() > 256 {
             return Err(model.config.refuse_whole("may be built for 256 pairs of ep and tp"));
         }
+        // No kernel depends on which experts are copied.
+        let mut model =
+            model.clone().redundant(&vec![0; options.redundant_experts.unwrap_or(0)])?;
+        if let Some(is_on) = options.fp8_activations {
+            model = model.fp8_activations(is_on)?;
+        }
         for (&ep, &tp) in ep.iter().flat_map(|ep| tp.iter().map(move |tp| (ep, tp))) {
             let shard = model.sharded(ep, tp)?.batch_invariant(options.is_batch_invariant);
             let shard = Model { node_size: options.node_size, ..shard };
@@ -132,10 +141,23 @@ impl List {
 
         let defaults = Options::read(&top)?;
         for table in &models {
-            table.only(&["config", "ep", "tp", "node_size", "target", "max_tokens"])?;
+            table.only(&[
+                "config",
+                "ep",
+                "tp",
+                "node_size",
+                "target",
+                "max_tokens",
+                "family",
+                "redundant_experts",
+                "fp8_activations",
+            ])?;
+            let family = table.word(&["family"])?;
             let model = match table.get("config") {
-                Some(Json::String(file)) => Model::open(folder.join(file))?,
-                _ => Model::read(table.required_section("config")?, None)?,
+                Some(Json::String(file)) => {
+                    Model::open_with(&folder.join(file), family.as_deref())?
+                }
+                _ => Model::read(table.required_section("config")?, None, family.as_deref())?,
             };
             self.add_model(&model, &given.over(table, &defaults)?)?;
         }
@@ -312,6 +334,8 @@ impl Options {
             tp: table.counts(&["tp"], 1..=MAX_RANKS)?,
             node_size: table.count_in(&["node_size"], 1..=sharing::MAX_RANKS)?,
             is_batch_invariant: table.flag("batch_invariant")? == Some(true),
+            redundant_experts: table.count_in(&["redundant_experts"], 0..=MAX_EXPERTS)?,
+            fp8_activations: table.flag("fp8_activations")?,
         })
     }
 
@@ -325,6 +349,8 @@ impl Options {
             tp: first_of([&self.tp, &own.tp]),
             node_size: self.node_size.or(own.node_size).or(top.node_size),
             is_batch_invariant: self.is_batch_invariant || top.is_batch_invariant,
+            redundant_experts: self.redundant_experts.or(own.redundant_experts),
+            fp8_activations: self.fp8_activations.or(own.fp8_activations),
         })
     }
 

@@ -11,13 +11,19 @@ mod files;
 mod gemm_table;
 mod imaginary;
 mod layer;
+mod listing;
 mod load;
 #[cfg(feature = "cli")]
 pub(crate) mod manifest;
+mod matrices;
+mod modules;
+mod names;
+mod part;
+mod placement;
 mod quantization;
 mod reader;
 mod shard;
-mod spared;
+mod sites;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -25,7 +31,7 @@ mod weights;
 use std::path::Path;
 
 pub use self::weights::Weights;
-use self::{description::Description, layer::Call};
+use self::{description::Description, layer::Sizes, listing::Call, placement::Placement};
 use crate::{
     Device, Error, Result, Target,
     collective::{self, Accumulation},
@@ -33,7 +39,7 @@ use crate::{
     error::require,
     group::Topology,
     jit::Variant,
-    ops::Work,
+    ops::{MAX_EXPERTS, Work},
 };
 
 pub(crate) const MAX_TOKENS: usize = 1 << 24;
@@ -59,31 +65,54 @@ pub struct Model {
     node_size: Option<usize>,
     is_batch_invariant: bool,
     has_own_tokens: bool,
+    /// The family that it is read as, if the caller has named one.
+    family: Option<String>,
+    redundant: Vec<usize>,
+    /// Whether its activations are FP8, if the caller has chosen.
+    takes_fp8: Option<bool>,
 }
 
 impl Model {
     /// Reads the file, or the folder that holds it, and any `hf_quant_config.json` beside it. A dense
     /// model, or one whose family or quantisation is not known, is an error that names it.
     pub fn open(config: impl AsRef<Path>) -> Result<Self> {
-        let config = Config::open_json(config.as_ref())?;
-        let quantization_file = config.beside(quantization::MODELOPT_FILE)?;
-        Self::read(config, quantization_file.as_ref())
+        Self::open_with(config.as_ref(), None)
     }
 
-    fn read(config: Config, quantization_file: Option<&Config>) -> Result<Self> {
+    /// The same for a `model_type` that is not known, whose MoE block is that of a known `family`,
+    /// such as `"deepseek_v3"`.
+    pub fn open_as(config: impl AsRef<Path>, family: &str) -> Result<Self> {
+        Self::open_with(config.as_ref(), Some(family))
+    }
+
+    pub(crate) fn open_with(config: &Path, family: Option<&str>) -> Result<Self> {
+        let config = Config::open_json(config)?;
+        let quantization_file = config.beside(quantization::MODELOPT_FILE)?;
+        Self::read(config, quantization_file.as_ref(), family)
+    }
+
+    fn read(
+        config: Config,
+        quantization_file: Option<&Config>,
+        family: Option<&str>,
+    ) -> Result<Self> {
         Ok(Self {
-            description: Description::read(&config, quantization_file)?,
+            description: Description::read(&config, quantization_file, family)?,
             config,
             ep: 1,
             tp: 1,
             node_size: None,
             is_batch_invariant: false,
             has_own_tokens: false,
+            family: family.map(String::from),
+            redundant: Vec::new(),
+            takes_fp8: None,
         })
     }
 
     /// What one rank holds, when `ep` ranks share out the experts and `tp` ranks each one's
-    /// channels. A share of block-scaled weights is widened to whole blocks.
+    /// channels. A share of block-scaled weights is widened to whole blocks. If the experts do not
+    /// divide, the first ranks hold one more; but see [`own_tokens`](Self::own_tokens).
     pub fn sharded(&self, ep: usize, tp: usize) -> Result<Self> {
         for (name, ranks) in [("ep", ep), ("tp", tp)] {
             require!(
@@ -92,10 +121,63 @@ impl Model {
                 "must be 1 to {MAX_RANKS}, not {ranks}"
             );
         }
-        for layer in &self.description.layers {
-            layer.shards(ep, tp).map_err(|problem| self.config.refuse_whole(problem))?;
+        let (model, refuse) =
+            (Self { ep, tp, ..self.clone() }, |why| self.config.refuse_whole(why));
+        let slots = model.placement(false).len();
+        if slots < ep {
+            return Err(refuse(format!("has {slots} experts, which are fewer than ep {ep}")));
         }
-        Ok(Self { ep, tp, ..self.clone() })
+        self.layers().try_for_each(|layer| layer.shards(&[], tp).map(drop).map_err(refuse))?;
+        Ok(model)
+    }
+
+    /// Adds a copy of each of these experts, which may repeat, after the model's own. Ranks share
+    /// out the copies like the others. Call it before [`sharded`](Self::sharded).
+    pub fn redundant(self, experts: &[usize]) -> Result<Self> {
+        let count = self.experts();
+        if let Some(expert) = experts.iter().find(|&&expert| expert >= count) {
+            return Err(Error::argument(
+                "redundant",
+                format!("must name experts under {count}, not {expert}"),
+            ));
+        }
+        let slots = count + experts.len();
+        require!(
+            slots <= MAX_EXPERTS,
+            "redundant",
+            "may make {MAX_EXPERTS} experts in all, not {slots}"
+        );
+        Ok(Self { redundant: experts.into(), ..self })
+    }
+
+    /// Whether quantised weights are multiplied by FP8 activations, or by 16-bit ones. By default
+    /// only FP8 weights take FP8. MXFP4 can on Hopper, sm_100a and gfx950, and int4 on Hopper.
+    pub fn fp8_activations(self, is_on: bool) -> Result<Self> {
+        let usual = self.description.layers[0].routed.scheme;
+        require!(
+            usual.taking_fp8(is_on).takes_fp8 == is_on,
+            "fp8_activations",
+            "need FP8, MXFP4 or int4 weights, and the model's are {}",
+            usual.stored.packing().map_or("not quantised", |it| it.title)
+        );
+        Ok(Self { takes_fp8: Some(is_on), ..self })
+    }
+
+    /// Without redundant copies.
+    pub(crate) fn experts(&self) -> usize {
+        self.description.layers[0].experts
+    }
+
+    fn layers(&self) -> impl Iterator<Item = Sizes> {
+        self.description.layers.iter().map(|&layer| self.with_chosen_activations(layer))
+    }
+
+    fn with_chosen_activations(&self, layer: Sizes) -> Sizes {
+        self.takes_fp8.map_or(layer, |is_wanted| layer.taking_fp8(is_wanted))
+    }
+
+    fn placement(&self, is_for_exchange: bool) -> Placement {
+        Placement::new(self.experts(), &self.redundant, self.ep, is_for_exchange)
     }
 
     /// Whether its kernels are those of [batch-invariant](crate::Stream::set_batch_invariant) calls.
@@ -106,6 +188,8 @@ impl Model {
 
     /// Whether each rank brings its own tokens to [`run_over`](crate::moe::Layer::run_over), and so
     /// loads the shared experts whole. Otherwise the ranks' results for the same tokens add up.
+    ///
+    /// An exchange needs equal shares, so copies of the first experts then fill them.
     #[must_use]
     pub fn own_tokens(self, is_on: bool) -> Self {
         Self { has_own_tokens: is_on, ..self }
@@ -133,12 +217,19 @@ impl Model {
         let received = (max_tokens * self.ep).min(MAX_TOKENS);
         let plan = |work: &mut Work| {
             work.is_batch_invariant = self.is_batch_invariant;
-            for layer in &self.description.layers {
+            for layer in self.layers() {
                 layer.plan_routing(work, max_tokens)?;
                 if let Some(topology) = self.topology_of(self.ep * self.tp) {
-                    layer.plan_exchange(work, (topology, self.tp), max_tokens)?;
+                    layer.plan_exchange(
+                        work,
+                        (topology, self.tp),
+                        self.placement(true).len(),
+                        max_tokens,
+                    )?;
                 }
-                for shard in layer.shards(self.ep, self.tp).unwrap_or_default() {
+                for shard in
+                    layer.shards(&self.placement(false).counts(), self.tp).unwrap_or_default()
+                {
                     shard.plan_every_form(work, received)?;
                     shard.plan(work, max_tokens, Call::Gated(layer.experts))?;
                     shard.plan_with_shared_as_routed(work, received)?;

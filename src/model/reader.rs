@@ -1,63 +1,195 @@
 //! Finds and checks the tensors of one rank's share of a layer, before any is copied.
 
-use std::{collections::HashSet, ops::Range};
+use std::collections::HashSet;
 
 use super::{
-    assembly::{Assembly, Matrix, Projections},
+    Model,
+    assembly::{self, Assembly, Matrix, Projections},
     checkpoint::Checkpoint,
-    cut::{Axis, Content, Cut, Part},
-    family::{ExpertLayout, Tensors},
-    layer::{Experts, Share, Sizes},
+    cut::{Axis, Cut},
+    family::Extra,
+    layer::{Experts, LatentSpace, Share, Sizes},
+    matrices::{FLOATS, Site, Taken},
+    names,
+    part::{Content, Part},
+    quantization::Scheme,
+    sites::Finder,
 };
 use crate::{
-    DType::{self, Bf16, E4m3fn, E4m3fnuz, Fp16, Fp32, Uint8},
-    Error, Result,
-    ops::packed::Packed,
+    DType::{self, E4m3fnuz, Fp32, Int32, Int64, Uint8},
+    Error, Result, Target,
+    ops::{Format, format::RowScales, packed::Packed},
 };
 
-const FLOATS: [DType; 3] = [Bf16, Fp16, Fp32];
-const PROJECTIONS: [&str; 3] = ["gate", "up", "down"];
-
 pub(super) struct Reader<'c> {
-    pub checkpoint: &'c Checkpoint,
-    pub names: &'static Tensors,
-    pub sizes: Sizes,
-    pub fp8: DType,
-    pub experts: Range<usize>,
-    /// This rank's index among those that share an expert, and their number.
-    pub tp: (usize, usize),
-    pub has_own_tokens: bool,
-    pub parts: Vec<Part<'c>>,
+    model: &'c Model,
+    checkpoint: &'c Checkpoint,
+    target: Target,
+    /// The config's, until the checkpoint has shown this layer's own formats.
+    sizes: Sizes,
+    /// This rank's index among those that share out the experts, and among those that share one.
+    ep_index: usize,
+    tp_index: usize,
+    parts: Vec<Part<'c>>,
     /// The names of the tensors that this rank or another one uses.
-    pub used: HashSet<String>,
+    used: HashSet<String>,
 }
 
 impl<'c> Reader<'c> {
-    pub fn read(mut self) -> Result<(Assembly, Vec<Part<'c>>)> {
-        let (names, sizes @ Sizes { hidden, experts: all, dtype, .. }) = (self.names, self.sizes);
-        let gate = self.whole("gate", names.gate, dtype, &[all, hidden])?;
-        let gate_bias =
-            names.gate_bias.map(|it| self.whole("gate.bias", it, Fp32, &[all])).transpose()?;
-        let router_bias = sizes
-            .biased
-            .then(|| self.whole("router.bias", names.router_bias, Fp32, &[all]))
-            .transpose()?;
-        let (experts, shared) = match names.layout {
-            ExpertLayout::Separate { projections, shared } => self.separate(projections, shared)?,
-            ExpertLayout::Stacked { gate_up, down, ends } => {
-                (self.stacked([gate_up, down], ends)?, None)
-            }
+    pub fn read(
+        model: &'c Model,
+        checkpoint: &'c Checkpoint,
+        target: Target,
+        [layer, rank]: [usize; 2],
+    ) -> Result<(Assembly, Vec<Part<'c>>)> {
+        let limits =
+            model.description.limits.each_ref().map(|it| it.get(layer).copied().unwrap_or(0.0));
+        let mut reader = Self {
+            model,
+            checkpoint,
+            target,
+            sizes: model.description.layers[0].with_limits(limits),
+            ep_index: rank / model.tp,
+            tp_index: rank % model.tp,
+            parts: Vec::new(),
+            used: HashSet::new(),
         };
-        if let Some(name) = self.checkpoint.names().find(|name| !self.used.contains(*name)) {
-            return Err(self
-                .checkpoint
-                .refuse(name, "has no place in the block that the config describes"));
+        let assembly = reader.block()?;
+        match checkpoint.names().find(|name| !reader.used.contains(*name)) {
+            Some(name) => {
+                Err(checkpoint.refuse(name, "has no place in the block that the config describes"))
+            }
+            None => Ok((assembly, reader.parts)),
         }
-        let first_expert = self.experts.start;
-        Ok((
-            Assembly { sizes, first_expert, gate, gate_bias, router_bias, experts, shared },
-            self.parts,
-        ))
+    }
+
+    fn block(&mut self) -> Result<Assembly> {
+        let (model, description) = (self.model, &self.model.description);
+        let (dialect, interleaves) =
+            (description.quantization.dialect, description.family.has(Extra::Interleaved));
+        let finder = Finder { checkpoint: self.checkpoint, dialect, interleaves };
+        let Sizes { hidden, experts: all, routed, .. } = self.sizes;
+        self.router()?;
+
+        let placement = model.placement(model.has_own_tokens);
+        if let Some(map) = placement.map(model.has_own_tokens.then_some(self.ep_index)) {
+            self.add_given(
+                assembly::EXPERT_MAP,
+                Int32,
+                map.into_iter().map(|slot| slot as f64).collect(),
+            );
+        }
+        let sites = finder.routed(routed, all, self.sizes.width());
+        self.sizes.routed.scheme = self.scheme(&sites, 0)?;
+        let held = placement.experts_of(self.ep_index);
+        let share = self.share(self.sizes.routed)?;
+        let experts = self.mlp("experts", &sites, self.sizes.routed, share, Some(held))?;
+
+        // A family's default alone does not call for tensors.
+        self.sizes.shared =
+            self.sizes.shared.filter(|_| description.states_shared || finder.has_shared());
+        let shared = self.shared(&finder)?;
+        let mut latent = Vec::new();
+        if let Some(space) = self.sizes.latent {
+            let sites = finder.latent(space.width, hidden);
+            let scheme = self.scheme(&sites, 2)?;
+            self.sizes.latent = Some(LatentSpace { scheme, ..space });
+            for (name, site) in ["latent.down", "latent.up"].into_iter().zip(&sites) {
+                let shares = site.sides.map(|side| Axis::whole(0..side).share);
+                latent.push(self.matrix(
+                    name.into(),
+                    site,
+                    scheme,
+                    &Taken { experts: &[0], shares },
+                    &[],
+                )?);
+            }
+            if space.norm.is_some() {
+                if model.ep * model.tp > 1 && !model.has_own_tokens {
+                    let problem = "normalises the sum of all experts, so it can be shared out only over an exchange";
+                    return Err(model.config.refuse("latent_moe_use_norm", problem));
+                }
+                self.whole(assembly::LATENT_NORM, names::LATENT_NORM, Fp32, &[space.width])?;
+            }
+        }
+        let singles = self.parts.iter().map(|part| &*part.name);
+        Ok(Assembly {
+            sizes: self.sizes,
+            part_of: (placement.run_of(self.ep_index).start, placement.len()),
+            singles: assembly::SINGLES
+                .into_iter()
+                .filter(|it| singles.clone().any(|name| name == *it))
+                .collect(),
+            experts,
+            shared,
+            latent,
+        })
+    }
+
+    fn router(&mut self) -> Result<()> {
+        let (family, Sizes { hidden, experts: all, dtype, top_k, .. }) =
+            (self.model.description.family, self.sizes);
+        self.whole(assembly::GATE, names::GATE, dtype, &[all, hidden])?;
+        if self.sizes.has_gate_bias {
+            self.whole(assembly::GATE_BIAS, names::GATE_BIAS, Fp32, &[all])?;
+        }
+        let table = self
+            .checkpoint
+            .describe(names::HASH_TABLE[0])
+            .filter(|_| family.has(Extra::HashLayers));
+        if let Some((_, shape)) = table {
+            let sides = [shape.first().copied().unwrap_or(1).max(1), top_k];
+            let ids = Cut::whole(
+                self.checkpoint.get(names::HASH_TABLE[0], &[Int32, Int64], &[&sides])?,
+                sides,
+            );
+            if ids.values()?.iter().any(|id| !(0.0..all as f64).contains(id)) {
+                return Err(self
+                    .checkpoint
+                    .refuse(names::HASH_TABLE[0], &format!("must name experts under {all}")));
+            }
+            self.used.insert(names::HASH_TABLE[0].into());
+            self.add(assembly::TABLE.into(), Int32, &sides, Content::Plain(vec![ids]));
+            self.sizes.biased = false;
+        } else if self.sizes.biased && family.has(Extra::ZeroBias) {
+            self.add_given(assembly::ROUTER_BIAS, Fp32, vec![0.0; all]);
+        } else if self.sizes.biased {
+            self.whole(assembly::ROUTER_BIAS, names::ROUTER_BIAS, Fp32, &[all])?;
+        }
+        if self.sizes.gate_norm.is_some() {
+            let weight = self.find(names::GATE_NORM, &[hidden])?.values()?;
+            self.add_given(
+                assembly::GATE_NORM,
+                Fp32,
+                weight.iter().map(|it| it / (hidden as f64).sqrt()).collect(),
+            );
+            self.whole(assembly::EXPERT_SCALES, names::EXPERT_SCALES, Fp32, &[all])?;
+        }
+        Ok(())
+    }
+
+    fn shared(&mut self, finder: &Finder<'c>) -> Result<Option<Projections>> {
+        let (model, hidden) = (self.model, self.sizes.hidden);
+        // Qwen saves it even for a shared expert of no channels.
+        let has_own_gate = model.description.family.has(Extra::SharedGate);
+        self.used.extend(has_own_gate.then(|| names::SHARED_GATE[0].into()));
+        let Some(part) = self.sizes.shared else { return Ok(None) };
+        let sites = finder.shared(part, hidden);
+        let part = Experts { scheme: self.scheme(&sites, 1)?, ..part };
+        self.sizes.shared = Some(part);
+        // Where the ranks' results are summed, the shared experts go with the first routed ones.
+        if !model.has_own_tokens && self.ep_index > 0 {
+            return Ok(None);
+        }
+        if has_own_gate {
+            self.whole(assembly::SHARED_GATE, names::SHARED_GATE, Fp32, &[hidden])?;
+        } else if self.sizes.has_shared_gate {
+            // The sigmoid of 0 is the half that a mean needs.
+            self.add_given(assembly::SHARED_GATE, Fp32, vec![0.0; hidden]);
+        }
+        let whole = Axis::whole(0..part.intermediate).share;
+        let share = if model.has_own_tokens { whole } else { self.share(part)? };
+        self.mlp("shared", &sites, part, share, None).map(Some)
     }
 
     /// Gives its name.
@@ -66,166 +198,160 @@ impl<'c> Reader<'c> {
         name
     }
 
+    fn add_given(&mut self, name: &str, dtype: DType, values: Vec<f64>) -> String {
+        self.add(name.into(), dtype, &[values.len()], Content::Plain(vec![Cut::Given(values)]))
+    }
+
+    /// The tensor of floats that has one of these names, as one row.
+    fn find(&mut self, names: &[&str], shape: &[usize]) -> Result<Cut<'c>> {
+        let name =
+            names.iter().find(|it| self.checkpoint.describe(it).is_some()).unwrap_or(&names[0]);
+        self.used.insert((*name).into());
+        Ok(Cut::whole(self.checkpoint.get(name, &FLOATS, &[shape])?, [1, shape.iter().product()]))
+    }
+
     /// It becomes `dtype`, unless it is fp32: rounding a gate would change the choice of experts.
-    fn whole(&mut self, name: &str, stored: &str, dtype: DType, shape: &[usize]) -> Result<String> {
-        let (from, count) = (self.checkpoint.get(stored, &FLOATS, shape)?, shape.iter().product());
-        let dtype = if from.dtype == Fp32 { Fp32 } else { dtype };
-        self.used.insert(stored.into());
-        let cut = Cut::new(from, count, Axis::whole(0..1), Axis::whole(0..count));
-        Ok(self.add(name.into(), dtype, shape, Content::Plain(vec![cut])))
+    fn whole(&mut self, name: &str, stored: &[&str], dtype: DType, shape: &[usize]) -> Result<()> {
+        let cut = self.find(stored, shape)?;
+        let dtype = if cut.stored_type() == Some(Fp32) { Fp32 } else { dtype };
+        self.add(name.into(), dtype, shape, Content::Plain(vec![cut]));
+        Ok(())
     }
 
     fn share(&self, part: Experts) -> Result<Share> {
-        part.share(self.tp.0, self.tp.1).map_err(|why| Error::argument("the model", why))
+        part.share(self.tp_index, self.model.tp).map_err(|why| Error::argument("the model", why))
     }
 
-    fn stacked(&mut self, [gate_up, down]: [&str; 2], ends: [&str; 3]) -> Result<Projections> {
-        let Sizes { hidden, experts: all, routed, .. } = self.sizes;
-        let format = Packed::of(routed.format)
-            .ok_or_else(|| Error::argument("the model", "must have packed weights"))?;
-        let (share, count, per_byte) =
-            (self.share(routed)?, self.experts.len(), format.codes_per_byte());
-        let (block, mut found) = (routed.format.block[1], Projections::default());
-        let in_bytes = |Range { start, end }: &Range<usize>| start / per_byte..end / per_byte;
-        for (index, projection) in PROJECTIONS.into_iter().enumerate() {
-            let is_down = projection == "down";
-            let (stem, n, k) = match is_down {
-                true => (down, hidden, routed.intermediate),
-                false => (gate_up, 2 * routed.intermediate, hidden),
-            };
-            let (rows, depth) = match is_down {
-                true => (Axis::whole(0..n), share.clone()),
-                false => {
-                    (Axis { share: share.clone(), step: 2, phase: index }, Axis::whole(0..k).share)
-                }
-            };
-            let names = ends.map(|end| format!("{}{stem}{end}", self.names.experts));
-            let blocks = k.div_ceil(block);
-            let codes =
-                self.checkpoint.get(&names[0], &[Uint8], &[all, n, blocks, block / per_byte])?;
-            let scales =
-                self.checkpoint.get(&names[1], &[routed.format.scale], &[all, n, blocks])?;
-            let bias = self.checkpoint.get(&names[2], &FLOATS, &[all, n])?;
-            self.used.extend(names);
-
-            let bytes = Axis::of(Share { own: in_bytes(&depth.own), held: in_bytes(&depth.held) });
-            let pair = |expert| {
-                let rows = rows.clone().within(expert, n);
-                [
-                    Cut::new(codes, blocks * block / per_byte, rows.clone(), bytes.clone()),
-                    Cut::new(scales, blocks, rows, Axis::blocks(&depth, block)),
-                ]
-            };
-            let (channels, k) = (rows.share.held.len(), depth.held.len());
-            let [slices, width] = format.shape(channels, k);
-            let pairs = Content::Packed(format, self.experts.clone().map(pair).collect());
-            let data =
-                self.add(format!("experts.{projection}"), Uint8, &[count, slices, width], pairs);
-            found.matrices.push(Matrix::Packed { data, format, n: channels, k });
-
-            // The ranks' results are summed, so only the first adds the last bias.
-            let mut rows = rows;
-            if is_down && self.tp.0 > 0 {
-                rows.share.own = 0..0;
+    /// That of a `kind` of module, as in [`Modules`](super::modules::Modules), in this layer. All
+    /// its tensors count as used, as other ranks take those that this one does not.
+    fn scheme(&mut self, sites: &[Site<'c>], kind: usize) -> Result<Scheme> {
+        let schemes = &self.model.description.quantization.schemes;
+        let scheme =
+            sites[0].scheme(schemes[kind].iter().chain(schemes.iter().flatten()).copied())?;
+        let biases =
+            names::BIASES.iter().filter(|_| self.model.description.family.has(Extra::Biases));
+        for site in sites {
+            for end in site.ends(scheme.stored).into_iter().chain(biases.clone().copied()) {
+                self.used.extend(site.stems.iter().map(|stem| format!("{stem}{end}")));
             }
-            let cut = |expert| Cut::new(bias, 1, rows.clone().within(expert, n), Axis::whole(0..1));
-            let biases = Content::Plain(self.experts.clone().map(cut).collect());
-            found.biases.push(self.add(
-                format!("experts.{projection}.bias"),
-                Fp32,
-                &[count, channels],
-                biases,
-            ));
         }
-        Ok(found)
+        Ok(self.model.takes_fp8.map_or(scheme, |is_wanted| scheme.taking_fp8(is_wanted)))
     }
 
-    /// The routed experts and the shared ones.
-    fn separate(
-        &mut self,
-        projections: [&str; 3],
-        shared_stem: &str,
-    ) -> Result<(Projections, Option<Projections>)> {
-        let (Sizes { experts: all, routed, shared, .. }, experts) =
-            (self.sizes, self.names.experts);
-        let of = |stem: &str| projections.map(|projection| format!("{stem}.{projection}"));
-        let of_expert = |expert: usize| of(&format!("{experts}{expert}"));
-        (0..all).for_each(|expert| self.note_used(of_expert(expert), routed));
-        shared.inspect(|shared| self.note_used(of(shared_stem), *shared));
-        // Qwen saves it even for a shared expert of no channels. Any other has been refused.
-        self.used.extend(shared.is_none().then(|| "shared_expert_gate.weight".into()));
-        let stems = Vec::from_iter(self.experts.clone().map(of_expert));
-        let routed = self.mlp("experts", (routed, self.share(routed)?), &stems, &[stems.len()])?;
-        // Where the ranks' results are summed, the shared experts go with the first routed ones.
-        let Some(shared) = shared.filter(|_| self.has_own_tokens || self.experts.start == 0) else {
-            return Ok((routed, None));
-        };
-        let whole = Axis::whole(0..shared.intermediate).share;
-        let share = if self.has_own_tokens { whole } else { self.share(shared)? };
-        Ok((routed, Some(self.mlp("shared", (shared, share), &[of(shared_stem)], &[])?)))
-    }
-
-    fn note_used(&mut self, stems: [String; 3], part: Experts) {
-        for end in &["weight", "weight_scale_inv"][..1 + usize::from(part.is_fp8())] {
-            self.used.extend(stems.iter().map(|stem| format!("{stem}.{end}")));
-        }
-    }
-
-    /// `stems` has the names of each expert's projections.
+    /// `held` are the experts to take, if they are routed ones.
     fn mlp(
         &mut self,
         name: &str,
-        (part, share): (Experts, Share),
-        stems: &[[String; 3]],
-        lead: &[usize],
+        sites: &[Site<'c>],
+        part: Experts,
+        share: Share,
+        held: Option<&[usize]>,
     ) -> Result<Projections> {
-        let (hidden, mut found) = (Axis::whole(0..self.sizes.hidden).share, Projections::default());
-        let (stored, dtype) = match part.is_fp8() {
-            true => (E4m3fn, self.fp8),
-            false => (self.sizes.dtype, self.sizes.dtype),
-        };
-        for (index, projection) in PROJECTIONS.into_iter().enumerate() {
-            let mut sides = [(part.intermediate, &share), (self.sizes.hidden, &hidden)];
-            sides.rotate_left(usize::from(projection == "down"));
-            let cuts = |end: &str, types: &[DType], block: [usize; 2]| -> Result<Vec<Cut<'c>>> {
-                let shape = [0, 1].map(|side| sides[side].0.div_ceil(block[side]));
-                let axes = [0, 1].map(|side| match block[side] {
-                    1 => Axis::of(sides[side].1.clone()),
-                    block => Axis::blocks(sides[side].1, block),
-                });
-                let cut = |stems: &[String; 3]| {
-                    let from =
-                        self.checkpoint.get(&format!("{}.{end}", stems[index]), types, &shape)?;
-                    Ok(Cut::new(from, shape[1], axes[0].clone(), axes[1].clone()))
-                };
-                stems.iter().map(cut).collect()
-            };
-            let values = cuts("weight", &[stored], [1, 1])?;
-            let scales = part
-                .is_fp8()
-                .then(|| cuts("weight_scale_inv", &FLOATS, part.format.block))
-                .transpose()?;
-            let shape = |cuts: &[Cut<'_>]| [lead, &cuts[0].sides()].concat();
-            let values = self.add(
-                format!("{name}.{projection}"),
-                dtype,
-                &shape(&values),
-                Content::Plain(values),
-            );
-            found.matrices.push(match scales {
-                None => Matrix::Plain { values },
-                Some(scales) => {
-                    let content = if dtype == E4m3fnuz { Content::Doubled } else { Content::Plain };
-                    let scales = self.add(
-                        format!("{values}.scales"),
-                        Fp32,
-                        &shape(&scales),
-                        content(scales),
-                    );
-                    Matrix::Scaled { values, scales }
-                }
-            });
+        let (experts, lead) = (held.unwrap_or(&[0]), Vec::from_iter(held.map(<[_]>::len)));
+        let mut found = Projections { activation: part.activation, ..Projections::default() };
+        for (projection, site) in ["gate", "up", "down"][3 - sites.len()..].iter().zip(sites) {
+            let (name, is_down) = (format!("{name}.{projection}"), *projection == "down");
+            let whole = |side: usize| Axis::whole(0..site.sides[side]).share;
+            let shares =
+                if is_down { [whole(0), share.clone()] } else { [share.clone(), whole(1)] };
+            let taken = Taken { experts, shares };
+            found.matrices.push(self.matrix(name.clone(), site, part.scheme, &taken, &lead)?);
+            if self.sizes.has_biases {
+                let shape = [&lead[..], &[taken.shares[0].held.len()]].concat();
+                let biases = Content::Plain(self.biases(site, &taken, is_down)?);
+                found.biases.push(self.add(format!("{name}.bias"), Fp32, &shape, biases));
+            }
+        }
+        if part.scheme == Scheme::of(Format::TENSOR) && sites[0].end(names::INPUT_SCALES).is_some()
+        {
+            let (down, others) = sites.split_last().expect("an MLP has projections");
+            for (stage, sites) in [("input", others), ("hidden", std::slice::from_ref(down))] {
+                let scale = self.static_scale(sites)?;
+                found.static_scales.push(self.add_given(
+                    &format!("{name}.{stage}_scale"),
+                    Fp32,
+                    vec![scale],
+                ));
+            }
         }
         Ok(found)
+    }
+
+    /// The largest of all experts', as the engines take it.
+    fn static_scale(&self, sites: &[Site<'c>]) -> Result<f64> {
+        let mut largest = 0.0;
+        for site in sites {
+            let scales =
+                site.scalars(site.end(names::INPUT_SCALES).unwrap_or(names::INPUT_SCALES[0]))?;
+            largest = scales.into_iter().fold(largest, f64::max);
+        }
+        Ok(if self.target.fp8() == E4m3fnuz { 2.0 * largest } else { largest })
+    }
+
+    fn biases(
+        &mut self,
+        site: &Site<'c>,
+        taken: &Taken<'_>,
+        is_down: bool,
+    ) -> Result<Vec<Cut<'c>>> {
+        let mut rows = taken.shares[0].clone();
+        // The ranks' results are summed, so only the first adds the last bias.
+        if is_down && self.tp_index > 0 {
+            rows.own = 0..0;
+        }
+        if !self.model.description.family.has(Extra::OutputBias) {
+            return site.biases(taken.experts, rows);
+        }
+        let output = self.find(names::OUTPUT_BIAS, &[self.sizes.hidden])?.values()?;
+        let values =
+            if is_down && !rows.own.is_empty() { output } else { vec![0.0; rows.held.len()] };
+        Ok(taken.experts.iter().map(|_| Cut::Given(values.clone())).collect())
+    }
+
+    /// `lead` has the number of experts, if they have a dimension.
+    fn matrix(
+        &mut self,
+        name: String,
+        site: &Site<'c>,
+        scheme: Scheme,
+        taken: &Taken<'_>,
+        lead: &[usize],
+    ) -> Result<Matrix> {
+        let (stored, (format, dtype)) = (scheme.stored, self.sizes.operands(scheme, self.target)?);
+        let shape = |sides: &[usize]| [lead, sides].concat();
+        let values = site.values(stored, self.sizes.dtype, taken)?;
+        let [n, k] = taken.shares.each_ref().map(|share| share.held.len());
+        if format == Format::UNSCALED {
+            return Ok(Matrix::Plain {
+                values: self.add(name, dtype, &shape(&[n, k]), Content::Plain(values)),
+            });
+        }
+        let (scales, scales_name) = (site.scales(stored, taken)?, format!("{name}.scales"));
+        let Some(packed) = Packed::of(format, dtype)? else {
+            let content = if dtype == E4m3fnuz { Content::Doubled } else { Content::Plain };
+            let values = self.add(name, dtype, &shape(&[n, k]), Content::Plain(values));
+            let scales = self.add(scales_name, Fp32, &shape(&scales[0].sides()), content(scales));
+            return Ok(Matrix::Scaled { values, scales });
+        };
+
+        let scale_types = packed.packing().scale_types;
+        let scale_type =
+            scales[0].stored_type().filter(|it| scale_types.contains(it)).unwrap_or(scale_types[0]);
+        let mut sources = vec![(packed.code_type(), values), (scale_type, scales)];
+        if stored.packing().is_some_and(|it| it.zero_points == Some(true)) {
+            sources.push((Uint8, site.zero_points(stored, taken)?));
+        }
+        let data =
+            self.add(name, Uint8, &shape(&packed.shape(n, k)), Content::Packed(packed, sources));
+        let scales = match packed.packing().row_scales {
+            RowScales::None => None,
+            RowScales::Derived => Some(self.add(scales_name, Fp32, &shape(&[n]), Content::Derived)),
+            RowScales::Given => {
+                let all = site.global_scales()?;
+                let own = Cut::Given(taken.experts.iter().map(|&expert| all[expert]).collect());
+                Some(self.add(scales_name, Fp32, &shape(&[1, 1]), Content::Plain(vec![own])))
+            }
+        };
+        Ok(Matrix::Packed { data, format: packed, sides: [n, k], scales })
     }
 }

@@ -6,14 +6,16 @@ use serde_json::{Value, json};
 
 use super::{
     Model,
-    layer::{Call, Experts, Sizes},
+    layer::{Experts, Sizes},
+    listing::Call,
+    quantization::Scheme,
 };
 use crate::{
     Activation, DType, Device, Result, Stream, Target,
     jit::Variant,
     moe::Scoring,
     mxfp4,
-    ops::{Format, Work},
+    ops::{Format, Work, format::nvfp4},
     runtime::Step,
     testing::assert_refused,
     view::DeviceId,
@@ -21,15 +23,24 @@ use crate::{
 
 const CONFIG: &str = include_str!("../../examples/deepseek-v3.json");
 
-const BLOCKS: Experts = Experts { intermediate: 2048, format: Format::BLOCK };
+const BLOCKS: Experts = Experts {
+    intermediate: 2048,
+    scheme: Scheme::of(Format::BLOCK),
+    activation: Activation::Silu,
+    is_gated: true,
+};
 const DEEPSEEK_V3: Sizes = Sizes {
     hidden: 7168,
     dtype: DType::Bf16,
     experts: 256,
     routed: BLOCKS,
     shared: Some(BLOCKS),
-    activation: Activation::Silu,
+    has_shared_gate: false,
+    latent: None,
+    weights_input: false,
     has_biases: false,
+    has_gate_bias: false,
+    gate_norm: None,
     renormalize: true,
     scale: 2.5,
     top_k: 8,
@@ -139,7 +150,14 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
             sparing("model.layers.61"),
             vec![(block, block), (block, none), (none, block), (none, none)],
         ),
-        (json!({ "quant_method": "fp8" }), vec![(tensor, tensor), (block, block)]),
+        (
+            json!({ "quant_method": "fp8" }),
+            vec![(tensor, tensor), (tensor, block), (block, tensor), (block, block)],
+        ),
+        (
+            json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" }),
+            vec![(nvfp4::FORMAT, nvfp4::FORMAT)],
+        ),
         (
             with(compressed("float", "channel"), "ignore", "re:.*mlp.shared_e"),
             vec![(row, row), (row, none)],
@@ -155,32 +173,53 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
         (with(modelopt(), "exclude_modules", "*.mlp.gate"), vec![(tensor, tensor)]),
     ] {
         let model = read(format.clone()).unwrap();
-        let found =
-            model.description.layers.iter().map(|it| (it.routed.format, it.shared.unwrap().format));
+        let found = model
+            .description
+            .layers
+            .iter()
+            .map(|it| (it.routed.scheme.stored, it.shared.unwrap().scheme.stored));
         assert_eq!(Vec::from_iter(found), expected, "{format}");
         assert!(model.variants(Target::Sm90a, 64).is_ok());
     }
-    assert_refused(read(compressed("int", "group")), "/", "group_0.weights.type \"int\"");
-    assert_refused(
-        read(json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" })),
-        "/",
-        "nvfp4",
-    );
+    for (format, part) in [
+        (compressed("int", "group"), "group_0.weights.num_bits 8 is not supported"),
+        (
+            json!({ "quant_method": "modelopt", "quant_algo": "W4A8_AWQ" }),
+            "quant_algo \"w4a8_awq\"",
+        ),
+        (
+            json!({ "quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32 }),
+            "group_size must be 16",
+        ),
+        (json!({ "quant_method": "awq", "group_size": 48 }), "group_size must be 32, 64 or 128"),
+        (json!({ "quant_method": "awq", "group_size": 64, "version": "gemv" }), "version \"gemv\""),
+        (json!({ "quant_method": "gptq", "group_size": 64, "bits": 3 }), "bits must be 4"),
+        (
+            json!({ "quant_method": "gptq", "group_size": 64, "desc_act": true }),
+            "desc_act asks for activation order",
+        ),
+    ] {
+        assert_refused(read(format), "/", part);
+    }
 }
 
 #[test]
 fn what_cannot_be_served_is_refused_by_key() {
     for (from, to, part) in [
         ("7168", "null", "hidden_size is missing"),
-        ("\"hidden_act\"", "\"moe_latent_size\"", "moe_latent_size gives the experts a latent"),
+        (
+            "\"hidden_act\"",
+            "\"moe_latent_size\"",
+            "moe_latent_size is not supported in deepseek_v3",
+        ),
         ("7168", "\"wide\"", "hidden_size must be a whole number"),
         ("7168", "NaN", "hidden_size must be a whole number"),
         ("7168", "-8", "hidden_size must be a whole number"),
         ("7168", "", "is not valid JSON"),
         ("deepseek_v3", "novel", "model_type \"novel\" is not supported"),
         ("silu", "relu", "hidden_act \"relu\""),
-        ("sigmoid", "sqrtsoftplus", "scoring_func \"sqrtsoftplus\""),
-        ("\"fp8\"", "\"awq\"", "quantization_config.quant_method \"awq\""),
+        ("sigmoid", "tanh", "scoring_func \"tanh\""),
+        ("\"fp8\"", "\"hqq\"", "quantization_config.quant_method \"hqq\""),
         ("128, 128", "64, 64", "quantization_config.weight_block_size must be [128, 128]"),
     ] {
         assert_refused(read(CONFIG.replace(from, to)), "/", part);
@@ -188,9 +227,9 @@ fn what_cannot_be_served_is_refused_by_key() {
     assert_refused(read(r#"{"model_type": "llama"}"#), "/", "dense model");
     assert_refused(read("[".repeat(100_000)), "/", "recursion limit");
     assert_refused(
-        read(CONFIG).unwrap().sharded(3, 1),
+        read(CONFIG).unwrap().sharded(257, 1),
         "/",
-        "256 experts, which do not divide by ep 3",
+        "256 experts, which are fewer than ep 257",
     );
     assert_refused(read(CONFIG).unwrap().sharded(1, 3), "/", "2048, which tp 3 does not divide");
     let odd = read(CONFIG.replace("7168", "7164")).unwrap();
@@ -200,9 +239,9 @@ fn what_cannot_be_served_is_refused_by_key() {
 #[test]
 fn a_config_with_experts_anywhere_is_not_called_dense() {
     for config in [
-        json!({ "model_type": "dbrx", "ffn_config": { "moe_num_experts": 16 } }),
+        json!({ "model_type": "other", "ffn_config": { "moe_num_experts": 16 } }),
         json!({ "model_type": "outer", "parts": [{ "language": { "n_routed_experts": 64 } }] }),
-        json!({ "model_type": "outer", "thinker_config": { "model_type": "qwen3_moe" } }),
+        json!({ "model_type": "outer", "talker_config": { "model_type": "qwen3_moe" } }),
     ] {
         let refusal = read(config.to_string()).unwrap_err().to_string();
         assert!(refusal.contains("is not supported") && !refusal.contains("dense"), "{refusal}");
@@ -218,14 +257,15 @@ fn modelopts_own_file_gives_the_format() {
     let format = |algorithm: Value| {
         let file = json!({ "quantization": { "quant_algo": algorithm } });
         fs::write(folder.path().join("hf_quant_config.json"), file.to_string()).unwrap();
-        Model::open(folder.path()).map(|model| model.description.layers[0].routed.format)
+        Model::open(folder.path()).map(|model| model.description.layers[0].routed.scheme.stored)
     };
     assert_eq!(format("FP8".into()).unwrap(), Format::TENSOR);
     assert_eq!(format(Value::Null).unwrap(), Format::UNSCALED);
+    assert_eq!(format("NVFP4".into()).unwrap(), nvfp4::FORMAT);
     assert_refused(
-        format("NVFP4".into()),
+        format("INT8".into()),
         "/",
-        "hf_quant_config.json: quantization.quant_algo \"nvfp4\"",
+        "hf_quant_config.json: quantization.quant_algo \"int8\"",
     );
 }
 
@@ -242,8 +282,12 @@ fn a_huge_value_is_left_out_and_is_an_error_only_if_it_is_read() {
 #[test]
 fn a_shard_of_block_scaled_weights_is_widened_to_whole_blocks() {
     let widths = |intermediate, format, tp| {
-        let layer = Sizes { routed: Experts { intermediate, format }, shared: None, ..DEEPSEEK_V3 };
-        Vec::from_iter(layer.shards(1, tp).unwrap().iter().map(|it| it.routed.intermediate))
+        let layer = Sizes {
+            routed: Experts { intermediate, scheme: Scheme::of(format), ..BLOCKS },
+            shared: None,
+            ..DEEPSEEK_V3
+        };
+        Vec::from_iter(layer.shards(&[256], tp).unwrap().iter().map(|it| it.routed.intermediate))
     };
     assert_eq!(widths(1536, Format::BLOCK, 8), [256]);
     assert_eq!(widths(768, Format::BLOCK, 8), [128, 256]);
@@ -297,7 +341,7 @@ proptest! {
         work.verdicts.push(("tcgen05", !falls_back));
         let call = if is_gated { Call::Gated(DEEPSEEK_V3.experts) } else { Call::Given { ids, weights, is_quantized } };
         let tokens = 1 + ((tokens % (max_tokens * if is_gated { 1 } else { ep })) >> halvings);
-        for shard in DEEPSEEK_V3.shards(ep, tp).unwrap() {
+        for shard in DEEPSEEK_V3.shards(&[256 / ep], tp).unwrap() {
             let shared = shard.shared.filter(|_| has_shared);
             Sizes { shared, ..shard }.plan(&mut work, tokens, call).unwrap();
         }
@@ -336,7 +380,7 @@ mod manifests {
         let expected = list(MANIFEST, &Options::default()).unwrap();
         for part in [
             "sm_90a sort EXPERTS=32 TOP_K=8",
-            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row A_SCALE=fp32 B_SCALE=fp32 OUT_SCALES=block GROUPING=masked",
+            "gfx942 gemm_warp N=4096 K=7168 DTYPE=e4m3fnuz OUT=bf16 A_SCALES=block B_SCALES=row B_GROUP=32 B_ZERO_POINTS=false A_SCALE=fp32 B_SCALE=fp32 OUT_SCALES=block GROUPING=masked",
             "gfx950 pack DTYPE=fp16 OUT=fp16",
         ] {
             assert!(expected.iter().any(|line| line.starts_with(part)), "{part}");
@@ -392,7 +436,7 @@ mod manifests {
             ("format = 1", "format = 1\nTarget = 1", "Target is not known"),
             ("ep = 8", "ep = inf", "model[1].ep must be a whole number"),
             ("ep = 8", "ep = NaN", "is not valid TOML: line 8"),
-            ("ep = 8", "ep = 7", "do not divide by ep 7"),
+            ("ep = 8", "ep = 300", "fewer than ep 300"),
             ("config.json", "absent.json", "absent.json"),
             ("\"gfx942\"", "\"mi300\"", "target must be sm_90a"),
             ("k = 7168", "k = 7164", "gemm[1] cannot run"),

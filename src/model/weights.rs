@@ -4,7 +4,7 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::{Model, assembly::Assembly, cut::Part};
+use super::{Model, assembly::Assembly, part::Part};
 use crate::{
     DType, Result, Stream, Tensor, TensorView,
     moe::{Layer, Routing},
@@ -62,8 +62,13 @@ impl Model {
     /// The same ranks, of the model that a checkpoint's own `config.json` describes.
     fn with_config_of(&self, checkpoint: &Path) -> Result<Option<Self>> {
         let config = checkpoint.join("config.json");
-        let open =
-            || Ok(Self::open(&config)?.sharded(self.ep, self.tp)?.own_tokens(self.has_own_tokens));
+        let open = || {
+            let Self { config, description, .. } =
+                Self::open_with(&config, self.family.as_deref())?;
+            Self { config, description, ..self.clone() }
+                .redundant(&self.redundant)?
+                .sharded(self.ep, self.tp)
+        };
         config.is_file().then(open).transpose()
     }
 
@@ -112,7 +117,8 @@ impl Weights {
         self.assembly.layer(&|name| self.tensors[name].view())
     }
 
-    /// The model's own gate and router.
+    /// The model's own gate and router. Give it the [token ids](Routing::token_ids) for a model with
+    /// hash routing, and Gemma 4's residual as the [gate's input](Routing::gate_input).
     pub fn routing(&self) -> Result<Routing<'_>> {
         Ok(self.assembly.routing(&|name| self.tensors[name].view()))
     }

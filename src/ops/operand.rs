@@ -166,9 +166,20 @@ impl<'a> Operand<'a> {
         let name = values.name.tensor();
         if let Some((packed, memory)) = self.packed {
             let values = packed.check(work.check(name, memory)?, &values)?;
-            return Ok((Matrix { values, scales: Scales::NONE }, packed.format()));
+            let (format, title) = (packed.format(), packed.packing().title);
+            let needed = if format.has_channel_scales() { "needs" } else { "takes no" };
+            require!(
+                self.scales.is_some() == format.has_channel_scales(),
+                name,
+                "is {title}, which {needed} scales beside its packed ones"
+            );
+            let given =
+                self.scales.map(|it| work.check(Name::ScalesOf(name), it)?.of_type(&[DType::Fp32]));
+            let (scales, _) = self.scales_among(given.transpose()?, &[])?;
+            return Ok((Matrix { values, scales }, format));
         }
-        let (scales, format) = self.scales_among(work, name, format::ALL)?;
+        let (scales, format) =
+            self.scales_among(self.present_scales(work, name)?, format::UNPACKED)?;
         let layout = if self.is_interleaved { Layout::Interleaved } else { Layout::Rows };
         let format = Format { scale: scales.dtype(), layout, ..format };
         Ok((Matrix { values: values.with_aligned_rows()?, scales }, format))
@@ -176,18 +187,17 @@ impl<'a> Operand<'a> {
 
     /// Checks the scales of activations.
     pub(super) fn input_scales(&self, work: &Work, name: &'static str) -> Result<Scales<'a>> {
-        Ok(self.scales_among(work, name, &[Format::ROW_BLOCK])?.0)
+        Ok(self.scales_among(self.present_scales(work, name)?, &[Format::ROW_BLOCK])?.0)
     }
 
     /// Checks scales that are read: for the tensor, for each row, or for the blocks of one of the `formats`.
     fn scales_among(
         &self,
-        work: &Work,
-        name: &'static str,
+        given: Option<Checked<'a>>,
         formats: &[Format],
     ) -> Result<(Scales<'a>, Format)> {
         use DType::{Bf16, E8m0, Fp16, Fp32, Int32, Uint8};
-        let Some(given) = self.present_scales(work, name)? else {
+        let Some(given) = given else {
             return Ok((Scales::NONE, Format::UNSCALED));
         };
         let given = given.of_type(&[Fp32, Bf16, Fp16, E8m0, Uint8, Int32])?;
@@ -220,12 +230,13 @@ impl<'a> Operand<'a> {
             Some(rest) if rest == [rows, 1] => (Scaling::Row, view),
             _ if by_block.is_some() => (Scaling::Block, view),
             _ => {
-                let usual = blocked().next().unwrap_or(&Format::ROW_BLOCK);
+                let usual = blocked().next().map(|usual| {
+                    let (shape, [rows, columns]) = ([lead, &blocks(usual)].concat(), usual.block);
+                    format!("{shape:?} (per {rows}x{columns} block), ")
+                });
                 let rule = format!(
-                    "must have the shape {:?} (per {}x{} block), {:?} (per row) or {lead:?} (per tensor), not {:?}",
-                    [lead, &blocks(usual)].concat(),
-                    usual.block[0],
-                    usual.block[1],
+                    "must have the shape {}{:?} (per row) or {lead:?} (per tensor), not {:?}",
+                    usual.unwrap_or_default(),
                     [lead, &[rows]].concat(),
                     view.shape()
                 );

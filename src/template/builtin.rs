@@ -33,9 +33,12 @@ templates! {
     SORT_QUANTIZE = "moe/sort_quantize.cu";
     ROUTE_SORT = "moe/route_sort.cu", route: ROUTE, sort: SORT_QUANTIZE;
     COMBINE = "moe/combine.cu";
+    SCALE_ROWS = "moe/scale_rows.cu";
     MXFP4_QUANTIZE = "mxfp4/quantize.cu";
     MXFP4_DEQUANTIZE = "mxfp4/dequantize.cu";
     MXFP4_PACK = "mxfp4/pack.cu";
+    MXFP4_ROW_SCALES = "mxfp4/row_scales.cu";
+    PACK_CODES = "packed/pack.cu";
     MXFP4_UNPACK = "mxfp4/unpack.cu";
     ALLPAIR = "collective/allpair.cu";
     PACKET = "collective/packet.cu";

@@ -77,7 +77,8 @@ struct Epilogue {
       // The host keeps this step within 32 bits, so that an address takes one instruction.
       const uint32 step = WeightFormat::SCALE_ROWS == 1 ? scales.stride[1] * sizeof(BScale) : 0;
       const uint8* const first = reinterpret_cast<const uint8*>(&scales(tile.group, 0, 0));
-      return scale_of(*reinterpret_cast<const Stored*>(first + uint64{column} * step));
+      return WeightFormat::SCALE_FACTOR *
+             scale_of(*reinterpret_cast<const Stored*>(first + uint64{column} * step));
     } else {
       return 1.0f;
     }

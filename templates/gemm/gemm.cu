@@ -7,9 +7,9 @@
 //                       apply scales and the activation  epilogue.cuh, activations/
 //                       and store the tile               tma/store.cuh
 //
-// On sm_90a the consumers issue WGMMA themselves (sm_90a/main_loop.cuh, and packed.cuh for packed
-// weights). On sm_100a one more warp issues tcgen05, and the consumers read tensor memory.
-// problem.cuh has the parameters, and formats/ the weights' formats.
+// On sm_90a the consumers issue WGMMA themselves (sm_90a/main_loop.cuh, and packed.cuh and
+// packed_fp8.cuh for packed weights). On sm_100a one more warp issues tcgen05, and the consumers
+// read tensor memory. problem.cuh has the parameters, and formats/ the weights' formats.
 // clang-format off
 /* warpsmith
 format = 1

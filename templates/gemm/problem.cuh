@@ -55,9 +55,9 @@ constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;
 
 constexpr bool IS_PACKED = WeightFormat::IS_PACKED;
 constexpr int TILE_ATOMS = TILE_N / packed::ATOM_ROWS;
-// FP8 times packed weights, whose scales the matrix instruction applies. A stage then holds two
-// slices.
-constexpr bool USES_SCALED_MMA = IS_PACKED && is_fp8<In>;
+// FP8 times packed weights, whose scales the matrix instruction applies.
+constexpr bool USES_SCALED_MMA = IS_PACKED && is_fp8<In> && !is_fp8<WeightFormat::Decoded>;
+// With FP8 rows a stage holds two.
 constexpr int STAGE_SLICES = BLOCK_K / packed::ATOM_K;
 constexpr int PACKED_SLICES = ceil_div(K, packed::ATOM_K);
 // Of one matrix in a stage.

@@ -135,6 +135,10 @@ WS_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 }  // namespace ws
 
 WS_INLINE uint32 byte_of(uint32 word, int index) { return word >> 8 * index & 0xff; }
+WS_INLINE uint32 and_or(uint32 a, uint32 b, uint32 c) { return (a & b) | c; }
+WS_INLINE uint32 half_twice(uint32 word, int index) {
+  return (word >> 16 * index & 0xffff) * 0x10001;
+}
 
 // There is no such instruction, and this cuts off instead of rounding: the products must be exact.
 WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {
@@ -174,4 +178,13 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
     return {bit_cast<fp16>(static_cast<_Float16>(first)),
             bit_cast<fp16>(static_cast<_Float16>(second))};
   }
+}
+
+template <class T>
+WS_INLINE uint32 scale_sums_of_pairs(uint32 a, uint32 b, uint32 scale) {
+  const auto of = [&](int half) {
+    const auto wide = [&](uint32 word) { return widen(bit_cast<Vector<T, 2>>(word).at[half]); };
+    return (wide(a) + wide(b)) * wide(scale);
+  };
+  return bit_cast<uint32>(narrow<T>(of(0), of(1)));
 }

@@ -248,8 +248,41 @@ WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {
   return a;
 }
 
+// (a + b) scale, of two 16-bit floats in each word. The sums must be exact.
+template <class T>
+WS_INLINE uint32 scale_sums_of_pairs(uint32 a, uint32 b, uint32 scale) {
+  if constexpr (is_same<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));
+    return multiply_pairs(a, scale);
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3c003c00), "r"(b));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(scale), "r"(0x80008000));
+    return a;
+  }
+}
+
+// Each of the low four nibbles of `choice` picks one of the eight bytes, and is under 8.
+WS_INLINE uint32 pick_bytes(uint32 low, uint32 high, uint32 choice) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
+  return low;
+}
+
 WS_INLINE uint32 byte_of(uint32 word, int index) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0x4440 + index));
+  return word;
+}
+
+// (a & b) | c. With two constants the compiler would make two instructions of it.
+WS_INLINE uint32 and_or(uint32 a, uint32 b, uint32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// One half of a word, in both halves. In this form it is free as the operand of a pair's
+// arithmetic.
+WS_INLINE uint32 half_twice(uint32 word, int index) {
+  const uint16 half = bit_cast<Vector<uint16, 2>>(word).at[index];
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(half));
   return word;
 }
 

@@ -64,15 +64,22 @@ WS_INLINE void multiply(AccumulatorsOf<{{width}}>& d, Operand a, Operand b, bool
       : "memory");
 }
 
-// The same for a bf16 `a` in registers, always adding. Thread t holds, in a[2j + h], the row that
-// it has in d with that h, and the terms 8j + 2 (t % 4) and the next.
-WS_INLINE void multiply(AccumulatorsOf<{{width}}>& d, const uint32 (&a)[4], Operand b) {
+// The same for an `a` in registers. Thread t holds, in a[2j + h], the row that it has in d with that
+// h, and four bytes of terms from byte 16j + 4 (t % 4) on.
+WS_INLINE void multiply(AccumulatorsOf<{{width}}>& d, const uint32 (&a)[4], Operand b,
+                        bool accumulate = true) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n{{width}}k16.f32.bf16.bf16"
+      "{ .reg .pred p; setp.ne.b32 p, %{{add (div width 2) 5}}, 0;"
+      " wgmma.mma_async.sync.aligned.m64n{{width}}"
+      {{#if (eq @root.DTYPE "e4m3fn")}} "k32.f32.e4m3.e4m3" {{/if}}
+      {{#if (eq @root.DTYPE "bf16")}} "k16.f32.bf16.bf16" {{/if}}
+      {{#if (eq @root.DTYPE "fp16")}} "k16.f32.f16.f16" {{/if}}
       " { {{placeholders 0 (div width 2)}} }, { {{placeholders (div width 2) 4}} },"
-      " %{{add (div width 2) 4}}, 1, 1, 1, 0;"
+      " %{{add (div width 2) 4}}, p, 1, 1"
+      {{#if (ne @root.DTYPE "e4m3fn")}} ", 0" {{/if}}
+      "; }"
       : {{operands "+f" "d" (div width 2)}}
-      : {{operands "r" "a" 4}}, "l"(b.descriptor())
+      : {{operands "r" "a" 4}}, "l"(b.descriptor()), "r"(static_cast<int>(accumulate))
       : "memory");
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "include/stored.cuh"
 
-enum class Scoring { softmax, top_k_softmax, sigmoid };
+enum class Scoring { softmax, top_k_softmax, sigmoid, sqrt_softplus };
 
 // clang-format off
 constexpr int EXPERTS = {{EXPERTS}};
@@ -33,13 +33,21 @@ WS_INLINE uint32 key_of(float merit) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
+// log(1 + e^x)
+WS_INLINE float softplus(float x) {
+  // Where the sum is near 1, its logarithm would lose the bits that the series keeps.
+  const float e = exponential(-magnitude(x));
+  const float series = e * ws::fma(e, ws::fma(e, ws::fma(e, -0.25f, 1.0f / 3), -0.5f), 1.0f);
+  return max_of(x, 0.0f) + (e < 0.0625f ? series : logarithm(1.0f + e));
+}
+
 // Turns one token's logits into scores.
 struct Scorer {
   float largest = 0.0f;
   float total = 1.0f;
 
   WS_INLINE explicit Scorer(const float (&logits)[PER_LANE]) {
-    if constexpr (SCORING == Scoring::sigmoid) return;
+    if constexpr (SCORING == Scoring::sigmoid || SCORING == Scoring::sqrt_softplus) return;
     largest = minus_infinity();
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) largest = max_of(largest, logits[i]);
@@ -54,6 +62,7 @@ struct Scorer {
 
   WS_INLINE float operator()(float logit) const {
     if constexpr (SCORING == Scoring::sigmoid) return sigmoid(logit);
+    if constexpr (SCORING == Scoring::sqrt_softplus) return square_root(softplus(logit));
     return exponential(logit - largest) * reciprocal(total);
   }
 };
@@ -144,13 +153,20 @@ WS_INLINE void route_token(int token, RouteScratch& scratch, {{references}}) {
     keys[i] = is_open ? key_of(merits[i]) : CLOSED;
   }
 
-  const int expert = choose(keys);
+  int expert = 0;
+  if (!table.data) {
+    expert = choose(keys);
+  } else if (lane < TOP_K) {
+    const int row = read_index(&token_ids(token), token_ids_are_wide);
+    expert = clamp(table(clamp(row, 0, table_rows - 1), lane), 0, EXPERTS - 1);
+  }
   float weight = lane < TOP_K ? score(widen(logits(token, expert))) : 0.0f;
   // The small term keeps a row whose scores all underflow from dividing zero by zero.
   if (renormalize || SCORING == Scoring::top_k_softmax)
     weight *= reciprocal(sum_across_lanes(weight) + 1e-20f);
   if (lane < TOP_K) {
     ids(token, lane) = expert;
+    if (expert_scales.data) weight *= read_bias(&expert_scales(expert), expert_scale_type);
     weights(token, lane) = weight * scale;
   }
 }

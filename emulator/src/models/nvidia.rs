@@ -34,11 +34,33 @@ pub fn find(opcode: &str) -> Option<Model> {
         "sqrt.rn.f32" => Thread(|_, f| give(f, f.f32(1).sqrt().to_bits())),
         "rcp.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
         "fma.rn.f32" => Thread(|_, f| give(f, f.f32(1).mul_add(f.f32(2), f.f32(3)).to_bits())),
-        "fma.rn.bf16x2" => Thread(|_, f| give(f, fma_pairs([1, 2, 3].map(|i| f.u32(i))))),
+        "fma.rn.bf16x2" => Thread(|_, f| {
+            fma_pairs(f, |it| bf16::from_bits(it).to_f64(), |it| bf16::from_f64(it).to_bits())
+        }),
+        "fma.rn.f16x2" => Thread(|_, f| {
+            fma_pairs(f, |it| f16::from_bits(it).to_f64(), |it| f16::from_f64(it).to_bits())
+        }),
+        // "Logic and Shift Instructions": each bit of the table is the result for one choice of inputs.
+        "lop3.b32" => Thread(|_, f| {
+            let term = |row: u32| {
+                let input = |operand: usize| match row >> (3 - operand) & 1 {
+                    0 => !f.u32(operand),
+                    _ => f.u32(operand),
+                };
+                input(1) & input(2) & input(3)
+            };
+            give(
+                f,
+                (0..8).filter(|row| f.u32(4) >> row & 1 == 1).fold(0, |all, row| all | term(row)),
+            )
+        }),
         "popc.b32" => Thread(|_, f| give(f, f.u32(1).count_ones())),
 
         // "Data Movement and Conversion Instructions: mov" and "prmt"
-        "mov.b32" => Thread(|_, f| give(f, f.u32(1))),
+        "mov.b32" => Thread(|_, f| match f.site.operands.len() {
+            3 => give(f, f.u32(1) & 0xffff | f.u32(2) << 16),
+            _ => give(f, f.u32(1)),
+        }),
         "mov.b64" => Thread(|_, f| {
             f.set_u64(0, f.u64(1));
             Ok(Flow::Continue)
@@ -124,12 +146,16 @@ pub fn find(opcode: &str) -> Option<Model> {
 }
 
 /// "Half Precision Floating-Point Instructions: fma". Subnormal numbers are kept.
-fn fma_pairs(words: [u32; 3]) -> u32 {
+fn fma_pairs(
+    frame: Frame,
+    widen: impl Fn(u16) -> f64,
+    narrow: impl Fn(f64) -> u16,
+) -> Result<Flow> {
     let half = |shift: u32| {
-        let [a, b, c] = words.map(|word| bf16::from_bits((word >> shift) as u16).to_f64());
-        u32::from(bf16::from_f64(a * b + c).to_bits()) << shift
+        let [a, b, c] = [1, 2, 3].map(|operand| widen((frame.u32(operand) >> shift) as u16));
+        u32::from(narrow(a * b + c)) << shift
     };
-    half(0) | half(16)
+    give(frame, half(0) | half(16))
 }
 
 /// Each four bits of the last operand choose one of the eight bytes of the others.

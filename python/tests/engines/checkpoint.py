@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import writers
 from torch.nn import functional
 
 EXPERTS, HIDDEN, INNER, TOP_K, TOKENS = 4, 128, 256, 2, 5
@@ -19,6 +20,22 @@ def clamped(alpha, limit):
 
 def limited(limit):
     return lambda gate, up: functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def capped(limit):
+    return lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def situ(beta, linear_beta):
+    def soft(x, bound):
+        return bound * torch.tanh(x / bound)
+
+    return lambda gate, up: soft(gate, beta) * torch.sigmoid(gate) * soft(up, linear_beta)
+
+
+def relu2(gate, _):
+    """Ungated experts load their first matrix as the engines' w1."""
+    return gate.relu().square()
 
 
 def silu(gate, up):
@@ -41,6 +58,8 @@ class Matrix:
     scale: torch.Tensor | None
     bias: torch.Tensor
     real: torch.Tensor
+    # Or each expert's tensors by name, as a library has written them.
+    written: list[dict[str, torch.Tensor]] | None = None
 
 
 def matrix(format, rows, columns, has_bias):
@@ -49,6 +68,11 @@ def matrix(format, rows, columns, has_bias):
     if format in ("bf16", "fp16"):
         weight = (torch.randn(shape) / columns**0.5).to(dtype_of(format))
         return Matrix(weight, None, bias, weight.float())
+    if format in writers.CONFIGS:
+        sizes = 0.5 + torch.rand(EXPERTS, 1, 1)
+        matrices = (torch.randn(shape) * sizes / columns**0.5).bfloat16()
+        written, real = zip(*(writers.write(format, it) for it in matrices), strict=True)
+        return Matrix(None, None, bias, torch.stack(real), written)
     if format == "mxfp4":
         codes = torch.randint(16, shape)
         exponents = torch.randint(120, 124, (EXPERTS, rows, columns // 32))
@@ -64,7 +88,7 @@ def matrix(format, rows, columns, has_bias):
 
 
 def dtype_of(format):
-    return torch.float16 if format == "fp16" else torch.bfloat16
+    return torch.float16 if format in ("fp16", "awq", "gptq") else torch.bfloat16
 
 
 class Checkpoint:
@@ -82,12 +106,21 @@ class Checkpoint:
     def by_expert(self):
         """Each tensor, after the engines' names for its parameter, projection and expert."""
         for shard, it in {"w1": self.w1, "w3": self.w3, "w2": self.w2}.items():
+            stem = "w2" if shard == "w2" else "w13"
+            if shard == "w3" and self.activation is relu2:
+                continue
+            if it.written:
+                for expert, tensors in enumerate(it.written):
+                    yield from (
+                        (f"{stem}_{kind}", shard, expert, tensor)
+                        for kind, tensor in tensors.items()
+                    )
+                continue
             tensors = {"weight": it.weight, "weight_scale": it.scale, "weight_scale_inv": it.scale}
             tensors["input_scale"] = torch.full([EXPERTS], 0.03)
             for kind, tensor in tensors.items():
                 for expert in range(EXPERTS if tensor is not None else 0):
-                    name = f"{'w2' if shard == 'w2' else 'w13'}_{kind}"
-                    yield name, shard, expert, tensor[expert]
+                    yield f"{stem}_{kind}", shard, expert, tensor[expert]
 
     def share_as_gpt_oss(self, rank, ranks, bias):
         """A tensor-parallel rank's parameters. The rows of gate and up alternate."""
@@ -123,9 +156,11 @@ class Checkpoint:
         """Each element is within a share of its row's typical size."""
         expected = self.expected() if expected is None else expected
         # FP8 activations have three bits after the point, and are rounded twice.
-        share = 0.2 if self.format in ("block", "channel", "tensor") else 0.03
+        share = 0.2 if self.format in ("block", "channel", "tensor", "modelopt_fp8") else 0.03
         errors = (got.float() - expected).abs() / expected.square().mean(1, keepdim=True).sqrt()
-        assert errors.max() <= share, f"an element is off by {errors.max():.3f} of its row's size"
+        assert errors.max() <= share, (
+            f"{self.format}: an element is off by {errors.max():.3f} of its row's size"
+        )
 
 
 def three_gpt_oss(inner):

@@ -4,8 +4,10 @@ import logging
 import sys
 import traceback
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from unittest.mock import MagicMock
 
+sys.path.append(str(Path(__file__).parents[1]))
 RANK, RANKS, MEETING = int(sys.argv[1]), 2, sys.argv[2]
 
 

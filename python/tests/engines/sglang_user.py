@@ -28,23 +28,36 @@ xgrammar.StructuralTag = dict
 
 import checkpoint
 import sglang
+import writers
 from checkpoint import EXPERTS, HIDDEN, Checkpoint
 from sglang.srt import distributed, plugins, runtime_context
 from sglang.srt.layers.moe import token_dispatcher, utils
 from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization import marlin_utils, modelopt_quant
+from sglang.srt.layers.quantization.awq import AWQMarlinConfig
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.gptq import GPTQMarlinConfig
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.server_args import ServerArgs
 
 IS_NEW = not sglang.__version__.startswith("0.")
-CONFIGS = {"fp8": Fp8Config, "compressed-tensors": CompressedTensorsConfig, "mxfp4": Mxfp4Config}
+CONFIGS = {
+    "fp8": Fp8Config,
+    "compressed-tensors": CompressedTensorsConfig,
+    "mxfp4": Mxfp4Config,
+    "mxfp8": Fp8Config,
+    "awq": AWQMarlinConfig,
+    "gptq": GPTQMarlinConfig,
+    "modelopt": modelopt_quant.ModelOptFp4Config,
+}
 log = Log("sglang")
 token_dispatcher.standard.get_device = lambda: "cpu"
+marlin_utils._check_marlin_supported = lambda *_, **__: (True, None)
 
 
 @contextmanager
@@ -63,9 +76,10 @@ def engine(ep=1, **arguments):
         yield
 
 
-def layer_for(stored, quantization=None, kind=FusedMoE, **options):
+def layer_for(stored, quantization=None, kind=FusedMoE, has_fp4_experts=False, **options):
     if quantization is not None:
         quantization = CONFIGS[quantization["quant_method"]].from_config(dict(quantization))
+        quantization.is_fp4_experts = has_fp4_experts
     return kind(
         num_experts=EXPERTS,
         hidden_size=HIDDEN,
@@ -83,6 +97,7 @@ def load(layer, stored):
     """As the models' `load_weights` do."""
     if not layer.with_bias:
         for name, shard, expert, tensor in stored.by_expert():
+            name = name if hasattr(layer, name) else name.removesuffix("_packed")
             if (parameter := getattr(layer, name, None)) is not None:
                 parameter.weight_loader(parameter, tensor, name, shard, expert)
         return
@@ -149,6 +164,47 @@ def case_other_activations():
     check(Checkpoint("bf16", checkpoint.limited(0.5)), swiglu_limit=0.5)
     constants = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 0.5, "gate_up_interleaved": False}
     check(Checkpoint("bf16", checkpoint.clamped(1.5, 0.5)), **constants)
+    check(Checkpoint("bf16", checkpoint.capped(0.5)), gemm1_clamp_limit=0.5)
+    constants = {"gemm1_alpha": 0.5, "gemm1_clamp_limit": 0.75}
+    check(Checkpoint("bf16", checkpoint.situ(0.5, 0.75)), activation="situ", **constants)
+    check(Checkpoint("bf16", checkpoint.relu2), activation="relu2", is_gated=False)
+
+
+# What our flag leaves.
+FLAGGED = {"moe_runner_backend": "triton"}
+
+
+def case_int4():
+    for format in ["ct_int4_g32", "awq", "gptq"]:
+        ranks = EXPERT_PARALLEL if format == "gptq" else {}
+        check(Checkpoint(format), writers.CONFIGS[format], arguments=FLAGGED | ranks)
+
+
+@patch.object(modelopt_quant, "is_cuda", lambda: True)
+@patch.object(modelopt_quant, "swizzle_blockscale", lambda scales: scales.clone())
+@patch.object(
+    modelopt_quant,
+    "_worker_device_capability" if IS_NEW else "get_device_capability",
+    lambda: (9, 0),
+)
+def case_small_floats():
+    for format in ["modelopt_nvfp4", "ct_nvfp4", "ct_mxfp4"][: 1 + 2 * IS_NEW]:
+        check(Checkpoint(format), writers.CONFIGS[format], arguments=FLAGGED | EXPERT_PARALLEL)
+
+
+def case_small_floats_under_the_names_of_fp8():
+    """MXFP8, and DeepSeek-V4's experts."""
+    for format, quantization in (
+        ("ct_mxfp8", {"quant_method": "mxfp8", "activation_scheme": "dynamic"}),
+        ("ct_mxfp4", checkpoint.BLOCK_FP8),
+    ):
+        stored = Checkpoint(format)
+        for tensors in [*stored.w1.written, *stored.w2.written, *stored.w3.written]:
+            tensors["weight_scale_inv"] = tensors.pop("weight_scale")
+            if format == "ct_mxfp4":
+                tensors["weight"] = tensors.pop("weight_packed").view(torch.int8)
+                tensors["weight_scale_inv"] = tensors["weight_scale_inv"].view(torch.float8_e8m0fnu)
+        check(stored, quantization, has_fp4_experts=format == "ct_mxfp4")
 
 
 def case_gpt_oss_in_bf16():
@@ -221,9 +277,9 @@ def case_layers_that_stay_with_sglang():
         assert "run_moe_core" not in vars(layer)
         return log.take()
 
-    (line,) = reason(gemm1_clamp_limit=3.0)
+    (line,) = reason(activation="gelu", gemm1_clamp_limit=3.0)
     assert "model.layers.0.mlp.experts" in line and "clamp=3.0" in line
-    assert reason(gemm1_clamp_limit=3.0) == []
+    assert reason(activation="gelu", gemm1_clamp_limit=3.0) == []
     assert "LoRA" in reason({"enable_lora": True})[0]
     assert "sums the experts' results itself" in reason(no_combine=True, inplace=False)[0]
     with patch.object(sys.modules[__name__], "HIDDEN", 132):
@@ -247,6 +303,7 @@ def start():
 if __name__ == "__main__":
     warpsmith.emulate("sm_90a")
     torch.set_grad_enabled(False)
+    writers.start()
     start()
     with engine():
         distributed.init_distributed_environment(RANKS, RANK, f"file://{MEETING}", RANK, "gloo")

@@ -1,11 +1,13 @@
 """vLLM's own MoE layer on two ranks, with the plug-in and the emulator behind it."""
 
+import inspect
 import os
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 import warpsmith.compat
 from rank import MEETING, RANK, RANKS, Absent, Log, run_cases
@@ -34,6 +36,7 @@ class Hopper(Platform):
     get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
     get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100")
     device_count = classmethod(lambda cls: RANKS)
+    num_compute_units = classmethod(lambda cls, device_id=0: 132)
     supports_fp8 = classmethod(lambda cls: True)
 
 
@@ -43,6 +46,7 @@ for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "grou
     setattr(torch.ops._C, f"cutlass_{question}", lambda capability: False)
 
 import checkpoint
+import writers
 from checkpoint import EXPERTS, HIDDEN, Checkpoint
 from vllm import config, distributed, envs, plugins
 from vllm.distributed.device_communicators.all2all import DeepEPLLAll2AllManager
@@ -62,6 +66,7 @@ make_layer = getattr(moe_layer, "FusedMoEFactory", None) or moe_layer.FusedMoE
 # It asks the model's config, and there is no model.
 mxfp4_oracle._user_moe_activation_override = lambda: None
 log = Log("vllm")
+NAMES = {"NVFP4": "modelopt_fp4", "MXFP8": "modelopt_mxfp8"}
 
 
 @contextmanager
@@ -79,7 +84,7 @@ def engine(**parallel):
 
 def layer_for(stored, quantization=None, **options):
     if quantization is not None:
-        name = quantization["quant_method"]
+        name = NAMES.get(quantization.get("quant_algo"), quantization["quant_method"])
         quantization = get_quantization_config(name).from_config(dict(quantization))
     return make_layer(
         EXPERTS,
@@ -89,6 +94,7 @@ def layer_for(stored, quantization=None, **options):
         params_dtype=stored.dtype,
         quant_config=quantization,
         prefix="model.layers.0.mlp.experts",
+        ckpt_names=("w1", "w2", None if "no_mul" in options.get("activation", "") else "w3"),
         custom_routing_function=lambda **_: (stored.weights, stored.ids),
         **options,
     )
@@ -171,6 +177,47 @@ def case_other_activations():
     constants = {"swiglu_alpha": 1.5, "swiglu_beta": 1.0, "swiglu_limit": 0.5}
     stored = Checkpoint("bf16", checkpoint.clamped(1.5, 0.5))
     check(stored, activation="swigluoai_uninterleave", **constants)
+    stored = Checkpoint("bf16", checkpoint.capped(7))
+    stored.x *= 6
+    check(stored, activation="swiglustep")
+    if "activation_situ_beta" in inspect.signature(make_layer).parameters:
+        constants = {"activation_situ_beta": 0.5, "activation_situ_linear_beta": 0.75}
+        check(Checkpoint("bf16", checkpoint.situ(0.5, 0.75)), activation="situ", **constants)
+
+
+def case_ungated_experts():
+    for format, quantization in [("bf16", None), *written("modelopt_fp8", "modelopt_nvfp4")]:
+        check(Checkpoint(format, checkpoint.relu2), quantization, activation="relu2_no_mul")
+
+
+def written(*formats):
+    return [(it, writers.CONFIGS[it]) for it in formats]
+
+
+def case_int4():
+    for format, quantization in written("ct_int4_g32", "ct_int4_g64_zp", "awq", "gptq"):
+        check(Checkpoint(format), quantization)
+
+
+def case_small_floats_over_expert_parallel_ranks():
+    formats = "modelopt_nvfp4", "ct_nvfp4", "ct_mxfp4", "modelopt_mxfp8", "ct_mxfp8"
+    for format, quantization in written(*formats):
+        check(Checkpoint(format), quantization, parallel=EXPERT_PARALLEL)
+
+
+def case_packed_weights_that_only_a_whole_reload_changes():
+    for format, quantization in written("ct_int4_g32", "modelopt_nvfp4"):
+        first, second = Checkpoint(format), Checkpoint(format, seed=1)
+        with serving(first, quantization) as layer:
+            with pytest.raises(NotImplementedError, match="tensor by tensor"):
+                load(layer, second)
+            first.assert_near(call(layer, first))
+            reload.initialize_layerwise_reload(layer)
+            load(layer, second)
+            reload.finalize_layerwise_reload(layer, None)
+            first.assert_near(
+                call(layer, first), second.expected(first.x, first.ids, first.weights)
+            )
 
 
 def case_gpt_oss_in_bf16():
@@ -250,9 +297,9 @@ def case_layers_that_stay_with_vllm():
         assert "process_weights_after_loading" not in vars(method)
         return log.take()
 
-    (line,) = reason(activation="swiglustep")
-    assert "model.layers.0.mlp.experts" in line and "its activation is swiglustep" in line
-    assert reason(activation="swiglustep") == []
+    (line,) = reason(activation="silu_no_mul")
+    assert "model.layers.0.mlp.experts" in line and "its activation is silu_no_mul" in line
+    assert reason(activation="silu_no_mul") == []
     assert "LoRA" in reason(lora=config.LoRAConfig())[0]
     with patch.object(sys.modules[__name__], "HIDDEN", 132):
         assert "132" in reason()[0]
@@ -319,6 +366,7 @@ def start():
 if __name__ == "__main__":
     warpsmith.emulate("sm_90a")
     torch.set_grad_enabled(False)
+    writers.start()
     start()
     with engine():
         distributed.init_distributed_environment(RANKS, RANK, f"file://{MEETING}", RANK, "gloo")

@@ -23,9 +23,9 @@ from .._support import why_unsupported
 from .._torch import SCALE_BLOCK, Operand, values_of
 from ..moe import Layer, Mlp
 from . import logger
-from .packed import PACKED, Mxfp4Parameters
+from .packed import Coding, PackedParameters
 
-Format = Literal["16-bit", "fp8", "block fp8", "mxfp4"]
+Format = Literal["16-bit", "fp8", "block fp8"] | Coding
 
 # What `warpsmith prewarm` covers unless it is told otherwise.
 _PREWARMED_TOKENS = 8192
@@ -47,6 +47,23 @@ def fp8_format(block: Any) -> Format:
     is_ours = block is None or list(block) == [SCALE_BLOCK, SCALE_BLOCK]
     require(is_ours, f"its FP8 scales cover blocks of {block}, not 128 by 128")
     return "fp8" if block is None else "block fp8"
+
+
+def int4_format(
+    bits: int,
+    group: int | None,
+    is_reordered: object,
+    has_zero_points: bool,
+    layout: Any = "compressed-tensors",
+) -> Coding:
+    require(bits == 4, f"its integers have {bits} bits")
+    require(not is_reordered or is_reordered in ("weight", "static"), "it has activation order")
+    if group not in (32, 64, 128):
+        raise Unsupported(f"its int4 groups have the size {group}, not 32, 64 or 128")
+    names = "qweight", "scales", "qzeros"
+    if layout == "compressed-tensors":
+        names = "weight_packed", "weight_scale", "weight_zero_point"
+    return Coding("int4", names[: 2 + has_zero_points], group, layout)
 
 
 @dataclass(frozen=True)
@@ -71,12 +88,24 @@ class Settings:
     # Whether the checkpoint's activation scales are used, if it has any.
     static_scales: bool
     batch_invariant: bool
+    is_gated: bool = True
     weighted: bool = True
     routed_scale: float = 1.0
     # The layouts in which tokens can arrive.
     takes_tokens: bool = True
     takes_masked_rows: bool = False
     takes_fp8_rows: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.format in ("fp8", "block fp8")
+
+    @property
+    def packed(self) -> PackedParameters | None:
+        if not isinstance(self.format, Coding):
+            return None
+        sizes = self.hidden, self.intermediate
+        return PackedParameters(self.format, self.dtype, *sizes, self.is_gated, self.interleaved)
 
 
 class Experts:
@@ -91,13 +120,18 @@ class Experts:
     def prepare(self, layer: torch.nn.Module) -> None:
         """Takes the loaded weights, and loads every kernel. A reload calls it again."""
         it = self.settings
-        if it.format == "mxfp4":
-            Mxfp4Parameters(it.hidden, it.intermediate, it.interleaved).pack(layer)
-        elif it.format != "16-bit":
+        if packed := it.packed:
+            packed.pack(layer)
+        elif it.is_fp8:
             _prepare_fp8(it, layer)
         is_static = _static_scales(it, layer) is not None
         scales = getattr(layer, f"w2_{it.scale_name}", None)
-        form = (is_static, None if scales is None else (scales.shape, scales.dtype))
+        # Activations are tuples, so two kinds with the same constants are equal.
+        form = (
+            type(it.activation),
+            is_static,
+            None if scales is None else (scales.shape, scales.dtype),
+        )
         if (it, form) not in _loaded:
             _loaded[it, form] = _load_kernels(it, _mlp(it, layer))
         self._max_tokens = _loaded[it, form]
@@ -153,7 +187,8 @@ _reported: set[str] = set()
 def report(engine: str, layer: str, outcome: Experts | Unsupported) -> None:
     """One line for the first layer that has this outcome."""
     if isinstance(outcome, Experts):
-        key: str = outcome.settings.format
+        format = outcome.settings.format
+        key: str = format.format if isinstance(format, Coding) else format
         log, text = logger(engine).info, f"runs the {key} experts of {layer} and of layers like it"
     else:
         key = str(outcome)
@@ -167,14 +202,20 @@ def _mlp(it: Settings, layer: Any) -> Mlp:
     biases = None
     if it.bias_name is not None:
         biases = getattr(layer, f"w13_{it.bias_name}"), getattr(layer, f"w2_{it.bias_name}")
-    if it.format == "mxfp4":
-        parameters = Mxfp4Parameters(it.hidden, it.intermediate, it.interleaved)
-        three = None if biases is None else (*parameters.halves(biases[0]), biases[1])
-        return Mlp(*parameters.weights(layer), three, it.activation)
+    if packed := it.packed:
+        gate, up = (None, *packed.weights(layer, "w13"))[-2:]
+        three: Any = biases and (None, *packed.halves(biases[0]), biases[1])[-3:]
+        return Mlp(gate, up, packed.weights(layer, "w2")[0], three, it.activation)
     gate_up, down = layer.w13_weight, layer.w2_weight
-    if it.format != "16-bit":
+    if it.is_fp8:
         gate_up = gate_up, getattr(layer, f"w13_{it.scale_name}")
         down = down, getattr(layer, f"w2_{it.scale_name}")
+    if not it.is_gated:
+        # An engine may keep room for the scale of a gate too.
+        if it.format == "fp8" and gate_up[1].dim() == 2:
+            gate_up = gate_up[0], gate_up[1][:, 0]
+        three = biases and (None, *biases)
+        return Mlp(None, gate_up, down, three, it.activation, _static_scales(it, layer))
     return Mlp.fused(
         gate_up,
         down,
@@ -198,7 +239,7 @@ def _layer(it: Settings, mlp: Mlp, expert_map: Tensor | None) -> Layer:
 
 
 def _static_scales(it: Settings, layer: Any) -> tuple[Tensor, Tensor] | None:
-    if not it.static_scales or getattr(layer, "w13_input_scale", None) is None:
+    if not (it.is_fp8 and it.static_scales) or getattr(layer, "w13_input_scale", None) is None:
         return None
     return layer.w13_input_scale[:1], layer.w2_input_scale[:1]
 
@@ -256,6 +297,10 @@ def _load_kernels(it: Settings, mlp: Mlp) -> int:
 
 @cache
 def _refusal(it: Settings) -> str | None:
+    if isinstance(it.format, Coding) and (
+        it.hidden % it.format.group or it.intermediate % it.format.group
+    ):
+        return f"its sides of {it.hidden} and {it.intermediate} are no whole groups of {it.format.group}"
     try:
         is_fnuz = _native.takes_fnuz("its weights", torch.empty(0, device=it.device))
     except (ValueError, _native.Error) as refusal:
@@ -270,18 +315,14 @@ def _imaginary_layer(it: Settings, fp8: torch.dtype) -> SimpleNamespace:
     def empty(*shape: int, dtype: torch.dtype = it.dtype) -> Tensor:
         return torch.empty(it.experts, *shape, dtype=dtype, device="meta")
 
-    tensors = {}
+    tensors = it.packed.imaginary(it.experts) if it.packed else {}
     for stem, parts, n, k in [
-        ("w13", 2, it.intermediate, it.hidden),
+        ("w13", 1 + it.is_gated, it.intermediate, it.hidden),
         ("w2", 1, it.hidden, it.intermediate),
     ]:
         blocks = (parts * -(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK))
         scales = blocks if it.format == "block fp8" else ()
-        tensors[f"{stem}_weight"] = empty(
-            parts * n, k, dtype=fp8 if "fp8" in it.format else it.dtype
-        )
+        tensors[f"{stem}_weight"] = empty(parts * n, k, dtype=fp8 if it.is_fp8 else it.dtype)
         tensors[f"{stem}_{it.scale_name}"] = empty(*scales, dtype=torch.float32)
         tensors[f"{stem}_{it.bias_name}"] = empty(parts * n)
-        for name in PACKED[stem]:
-            tensors[name] = empty(*_native.packed_shape("mxfp4", n, k), dtype=torch.uint8)
     return SimpleNamespace(**tensors)

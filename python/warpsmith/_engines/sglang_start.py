@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,6 +11,16 @@ from sglang.srt import server_args
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from . import NAME, is_on, turn_on
+
+# SGLang refuses to make layers of some of these formats for the runner that our flag stands for.
+_NOT_FOR_TRITON = (
+    "awq",
+    "awq_marlin",
+    "compressed_tensors",
+    "gptq_marlin",
+    "modelopt_fp4",
+    "modelopt_mixed",
+)
 
 
 def start() -> None:
@@ -36,10 +48,20 @@ def _take_flag(arguments: Any, *_: Any, **__: Any) -> None:
 @cache
 def _hook_layers() -> None:
     layer = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
-    HookRegistry.register(f"{layer}.__init__", _after_making, HookType.AFTER)
+    HookRegistry.register(f"{layer}.__init__", _make_layer, HookType.AROUND)
 
 
-def _after_making(_: None, layer: Any, *arguments: Any, **named: Any) -> None:
-    from .sglang_layers import take_over
+def _make_layer(make: Callable[..., None], layer: Any, *arguments: Any, **named: Any) -> None:
+    from sglang.srt.layers.moe.utils import get_moe_runner_backend
 
+    from .sglang_layers import choosing_its_own_runner, take_over
+
+    quantization = named.get("quant_config")
+    is_picky = quantization is not None and quantization.get_name() in _NOT_FOR_TRITON
+    with (
+        choosing_its_own_runner()
+        if is_picky and get_moe_runner_backend().is_triton()
+        else nullcontext()
+    ):
+        make(layer, *arguments, **named)
     take_over(layer)

@@ -6,25 +6,49 @@ the parameters, and we replace what follows: the stock back end's conversions, a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from vllm.model_executor.utils import replace_parameter
 
-from .._activations import Activation, ClampedSilu, LimitedSilu
-from .experts import Experts, Format, Settings, Unsupported, fp8_format, report, require
-from .packed import whole_blocks
+from .._activations import Activation, CappedSilu, ClampedSilu, LimitedSilu, Situ
+from . import packed
+from .experts import (
+    Experts,
+    Format,
+    Settings,
+    Unsupported,
+    fp8_format,
+    int4_format,
+    report,
+    require,
+)
 from .vllm_kernel import TokenExperts, install_kernel
 
 _FP8 = {"Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod", "ModelOptFp8MoEMethod"}
 # These quantise 16-bit weights as they load.
 _ONLINE_FP8 = {f"Fp8{kind}OnlineMoEMethod" for kind in ("PerTensor", "PerBlock", "Ptpc")}
-_MXFP4 = {"GptOssMxfp4MoEMethod", "Mxfp4MoEMethod"}
+_CODINGS = {
+    "GptOssMxfp4MoEMethod": packed.MXFP4,
+    "Mxfp4MoEMethod": packed.MXFP4,
+    "PackedMxfp4MoEMethod": packed.COMPRESSED_MXFP4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": packed.COMPRESSED_MXFP4,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": packed.COMPRESSED_MXFP4,
+    "ModelOptMxFp8FusedMoE": packed.MXFP8,
+    "CompressedTensorsW8A8Mxfp8MoEMethod": packed.MXFP8,
+    "ModelOptNvFp4FusedMoE": packed.NVFP4,
+    "CompressedTensorsW4A4Nvfp4MoEMethod": packed.COMPRESSED_NVFP4,
+}
+_COMPRESSED_INT4 = {
+    f"CompressedTensors{kind}MoEMethod" for kind in ("WNA16", "WNA16Marlin", "W4A8Fp8")
+}
 # The all-to-all back ends, and whether each leaves its rows grouped by expert.
 _IS_BATCHED = {
     "allgather_reducescatter": False,
@@ -64,6 +88,9 @@ def take_over(layer: Any, method: Any) -> None:
         method.process_weights_after_loading = finish_loading
     if type(method).__name__ == "GptOssMxfp4MoEMethod":
         layer.weight_loader = _zeroing_first(layer.weight_loader)
+    if type(method).__name__ == "CompressedTensorsWNA16MoEMethod":
+        # In release 0.26 its own goes past the modular kernel.
+        method.apply = partial(Fp8MoEMethod.apply, method)
     method.maybe_roundup_sizes = round_up
     method.experts_cls = TokenExperts
     # Weights that another process has converted for its back end are not as the checkpoint's.
@@ -102,8 +129,8 @@ def _settings(layer: Any, method: Any) -> Settings:
     hidden, intermediate = FusedMoEMethodBase.maybe_roundup_sizes(
         method, config.hidden_dim, config.intermediate_size_per_partition, config.in_dtype, parallel
     )
-    if format == "mxfp4":
-        intermediate = whole_blocks(intermediate)
+    if format == packed.MXFP4:
+        intermediate = packed.whole_blocks(intermediate)
     elif type(method).__name__ in _ONLINE_FP8:
         sizes = hidden, intermediate
         rounded = method.maybe_roundup_sizes(*sizes, config.in_dtype, parallel)
@@ -120,6 +147,7 @@ def _settings(layer: Any, method: Any) -> Settings:
         top_k=config.experts_per_token,
         max_tokens=config.max_num_tokens * parallel.dp_size * parallel.pcp_size,
         activation=activation,
+        is_gated=config.is_act_and_mul,
         interleaved=interleaved,
         scale_name=getattr(method, "weight_scale_name", "weight_scale"),
         bias_name="bias" if config.has_bias else None,
@@ -139,11 +167,29 @@ def _format(method: Any) -> Format:
     name = type(method).__name__
     if name == "UnquantizedFusedMoEMethod":
         return "16-bit"
-    if name in _MXFP4:
-        return "mxfp4"
-    require(name in _FP8 | _ONLINE_FP8, f"its weights are those of {name}")
+    if _CODINGS.get(name) == packed.MXFP4:
+        return packed.MXFP4
     has_biases = name == "Fp8MoEMethod" or name in _ONLINE_FP8
-    require(has_biases or not method.moe.has_bias, f"{name} makes no parameters for its biases")
+    require(
+        has_biases or not method.moe.has_bias, f"it has biases, and its weights are those of {name}"
+    )
+    if name in _CODINGS:
+        config = getattr(method, "quant_config", None)
+        encoding = getattr(config, "weight_scale_encoding", None)
+        require(not encoding, f"its scales have the encoding {encoding}")
+        return _CODINGS[name]
+    if name in _COMPRESSED_INT4:
+        it = method.weight_quant
+        return int4_format(it.num_bits, it.group_size, it.actorder, not it.symmetric)
+    if name == "AutoAWQMoEMethod":
+        return int4_format(4, method.quant_config.group_size, False, True, "awq")
+    if name == "AutoGPTQMoEMethod":
+        it = method.quant_config
+        require(it.is_sym, "its GPTQ weights have zero points")
+        return int4_format(
+            it.weight_bits, it.group_size, getattr(it, "desc_act", False), False, "gptq"
+        )
+    require(name in _FP8 | _ONLINE_FP8, f"its weights are those of {name}")
     return fp8_format(
         getattr(method, "moe_block_shape", getattr(method, "weight_block_size", None))
     )
@@ -160,11 +206,20 @@ def _activation(layer: Any) -> tuple[Activation, bool]:
     if name == "swigluoai_uninterleave" and beta == 1 and limit is not None:
         return ClampedSilu(1.0 if alpha is None else alpha, limit), False
     is_plain = alpha in (None, 1) and beta in (None, 0)
+    if name == "swiglustep" and is_plain:
+        return CappedSilu(7.0 if limit is None else limit), False
+    if name == "situ" and is_plain and limit is None:
+        config = layer.moe_config
+        linear_beta = config.activation_situ_linear_beta or 0
+        require(config.activation_situ_beta, "its activation is situ with no beta")
+        return Situ(
+            config.activation_situ_beta, linear_beta if linear_beta > 0 else math.inf
+        ), False
     if name in ("silu", "swigluoai_uninterleave") and is_plain and limit is not None:
         return LimitedSilu(limit), False
     constants = "" if is_plain and limit is None else f" with {alpha=}, {beta=} and {limit=}"
     require(
-        name in ("silu", "gelu", "gelu_tanh") and not constants,
+        name in ("silu", "gelu", "gelu_tanh", "relu2_no_mul") and not constants,
         f"its activation is {name}{constants}",
     )
-    return name, False
+    return name.removesuffix("_no_mul"), False

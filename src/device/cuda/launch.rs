@@ -105,7 +105,8 @@ fn encode(map: &TensorMap) -> Result<CUtensorMap> {
     let element = match map.element_bytes {
         1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        4 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
     };
     let swizzle = match map.box_row_bytes {
         _ if !map.is_swizzled => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,

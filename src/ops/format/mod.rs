@@ -1,25 +1,28 @@
-//! The formats of weights. Each has a header, `templates/formats/NAME.cuh`.
+//! The formats of weights. Each has a header in `templates/formats/`.
 
+pub(crate) mod fp8_codes;
+pub(crate) mod int4;
 pub mod mxfp4;
-#[doc(hidden)]
+pub(crate) mod nvfp4;
 pub mod packed;
+mod packing;
 mod unpacked;
 
 use std::hash::{Hash, Hasher};
 
-use self::packed::Packing;
-pub(crate) use self::unpacked::INTERLEAVE;
-use crate::{DType, TensorView, device::TensorMap};
+pub(crate) use self::{
+    packing::{Packing, RowScales},
+    unpacked::INTERLEAVE,
+};
+use crate::{DType, Target, TensorView, device::TensorMap, template::Value};
 
-/// Every format. Where scales of one shape suit several, the first counts.
-pub(crate) const ALL: &[Format] = &[
-    Format::UNSCALED,
-    Format::BLOCK,
-    Format::TENSOR,
-    Format::ROW,
-    Format::ROW_BLOCK,
-    mxfp4::FORMAT,
-];
+/// Where scales of one shape suit several, the first counts.
+pub(crate) const UNPACKED: &[Format] =
+    &[Format::UNSCALED, Format::BLOCK, Format::TENSOR, Format::ROW, Format::ROW_BLOCK];
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Format> + Clone {
+    [UNPACKED, mxfp4::ALL, nvfp4::ALL, int4::ALL, fp8_codes::ALL].into_iter().flatten()
+}
 
 /// A side of a scale block that covers the whole matrix.
 pub(crate) const WHOLE: usize = usize::MAX;
@@ -29,10 +32,10 @@ pub(crate) const STAGE_ROW_BYTES: usize = 128;
 /// How a matrix of weights is stored.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Format {
-    /// As the parameter `B_SCALES`, manifests and the Python package name it.
+    /// As manifests and [`Packed`](packed::Packed) name it.
     pub name: &'static str,
     pub element: Element,
-    /// The type of a scale. uint8 is e8m0, and int32 holds four of those.
+    /// The usual type of a scale. uint8 is e8m0, and int32 holds four of those.
     pub scale: DType,
     /// The rows and the columns that share a scale.
     pub block: [usize; 2],
@@ -82,7 +85,38 @@ impl Format {
 
     /// Whether the epilogue applies a scale for each output channel.
     pub fn has_channel_scales(&self) -> bool {
-        self.block == [1, WHOLE]
+        self.packing().map_or(self.block == [1, WHOLE], |it| it.row_scales != RowScales::None)
+    }
+
+    /// Whether its codes are decoded to FP8, which only WGMMA takes from registers.
+    pub fn decodes_to_fp8(&self) -> bool {
+        self.packing().is_some_and(|packing| packing.decoded == [DType::E4m3fn])
+    }
+
+    /// The format in which `target` multiplies the same checkpoint by FP8 activations.
+    pub fn for_fp8(&self, target: Target) -> Option<Self> {
+        let Some(packing) = self.packing() else {
+            return Some(*self).filter(|it| it.element == Element::Fp8);
+        };
+        let is_sibling = |it: &&Self| {
+            it.block == self.block && it.packing().is_some_and(|it| it.title == packing.title)
+        };
+        match target {
+            Target::Sm90a => all().filter(is_sibling).find(|it| it.decodes_to_fp8()).copied(),
+            Target::Sm100a | Target::Gfx950 if packing.suits_scaled_mma => Some(*self),
+            _ => None,
+        }
+    }
+
+    /// Those of formats/parameters.toml.
+    pub fn settings(&self) -> Vec<(&'static str, Value)> {
+        let mut settings =
+            vec![("B_SCALES", self.packing().map_or(self.name, |it| it.header).into())];
+        if let Some(has_them) = self.packing().and_then(|it| it.zero_points) {
+            settings
+                .extend([("B_GROUP", self.block[1].into()), ("B_ZERO_POINTS", has_them.into())]);
+        }
+        settings
     }
 
     /// The type of the tensor of scales that a kernel is given, or fp32 without one.
@@ -118,10 +152,10 @@ impl Format {
     /// The channels of a share are a multiple of this, before it is widened.
     pub fn shard_unit(&self) -> usize {
         match self.element {
-            Element::Code { bits } => 8 / bits,
-            _ if self.shard_block() > 1 => 1,
             // A share that is not widened must suit a GEMM as it is.
-            _ => 8,
+            _ if self.shard_block() == 1 => 8,
+            Element::Code { bits } => 8 / bits,
+            _ => 1,
         }
     }
 

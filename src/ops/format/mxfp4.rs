@@ -22,8 +22,9 @@
 //! ```
 
 use super::{
-    Element, Format, Layout,
-    packed::{DecodeCost, Packed, Packing, launch_over_rows},
+    Element, Format, Layout, Packing, RowScales,
+    packed::{Packed, Source, launch_over_rows},
+    packing::DecodeCost,
 };
 use crate::{
     DType, Operand, Result, Stream, TensorView,
@@ -38,17 +39,37 @@ pub(crate) const FORMAT: Format = Format {
     element: Element::Code { bits: 4 },
     scale: DType::Uint8,
     block: [1, 32],
-    layout: Layout::Packed(&Packing {
-        title: "MXFP4",
-        atom_bytes: 544,
-        decoded: DType::Bf16,
-        suits_scaled_mma: true,
-        pack: &builtin::MXFP4_PACK,
-        unpack: Some(&builtin::MXFP4_UNPACK),
-        cost: DecodeCost { time: 1.0, registers: 32 },
-    }),
+    layout: Layout::Packed(&PACKING),
 };
-pub(crate) const PACKED: Packed = Packed(&FORMAT);
+
+const PACKING: Packing = Packing {
+    title: "MXFP4",
+    header: "mxfp4",
+    atom_bytes: 544,
+    decoded: &[DType::Bf16],
+    suits_scaled_mma: true,
+    scale_types: &[DType::Uint8, DType::E8m0],
+    zero_points: None,
+    row_scales: RowScales::None,
+    cost: DecodeCost { time: 1.0, token_time: 1.0, registers: 32 },
+};
+
+/// For Hopper, which has no block-scaled instruction.
+pub(crate) const FOR_FP8: Format = Format {
+    name: "mxfp4_fp8",
+    layout: Layout::Packed(&Packing {
+        header: "mxfp4_fp8",
+        decoded: &[DType::E4m3fn],
+        suits_scaled_mma: false,
+        row_scales: RowScales::Derived,
+        cost: DecodeCost { time: 1.2, token_time: 1.05, registers: 20 },
+        ..PACKING
+    }),
+    ..FORMAT
+};
+
+pub(super) const ALL: &[Format] = &[FORMAT, FOR_FP8];
+pub(crate) const PACKED: Packed = Packed { format: &FORMAT, activations: DType::Bf16 };
 
 /// How a block's scale follows from its largest magnitude.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +140,7 @@ pub fn pack<'a>(
     scales: impl Into<TensorView<'a>>,
     packed: impl Into<TensorView<'a>>,
 ) -> Result<()> {
-    PACKED.pack(stream, [codes.into(), scales.into(), packed.into()])
+    PACKED.pack(stream, &Source::new(codes, scales), packed)
 }
 
 /// The inverse of [`pack`], for `codes` and `scales` of any strides. A block of scale 255 gets
@@ -130,20 +151,30 @@ pub fn unpack<'a>(
     codes: impl Into<TensorView<'a>>,
     scales: impl Into<TensorView<'a>>,
 ) -> Result<()> {
-    PACKED.unpack(stream, [codes.into(), scales.into(), packed.into()])
+    let (source, packed) = (Source::new(codes, scales), packed.into());
+    Work::run(stream, |work| plan_unpack(work, &source, packed))
+}
+
+pub(crate) fn plan_unpack(work: &mut Work, to: &Source<'_>, packed: TensorView<'_>) -> Result<()> {
+    let ([codes, scales, packed], extents) = PACKED.check_both_forms(work, to, packed)?;
+    scales.writable()?.apart_from([codes.writable()?])?;
+    let tensors = arguments![codes: codes.view, scales: scales.view, packed: packed.view];
+    launch_over_rows(work, Variant::new(&builtin::MXFP4_UNPACK, Vec::new()), extents, &tensors);
+    Ok(())
 }
 
 /// What [`pack`] made of matrices of `n` by `k`, as the weights of a [`Gemm`](crate::Gemm) or an
 /// [`Mlp`](crate::moe::Mlp).
 pub fn weights<'a>(packed: impl Into<TensorView<'a>>, n: usize, k: usize) -> Result<Operand<'a>> {
-    PACKED.weights(packed.into(), [n, k], false)
+    PACKED.weights(packed, [n, k], None)
 }
 
-/// The same weights, for e4m3fn activations. Only sm_100a and gfx950 multiply those.
+/// The same weights, for e4m3fn activations on sm_100a and gfx950. Hopper needs them
+/// [packed](crate::packed) as `mxfp4_fp8` instead.
 pub fn weights_for_fp8<'a>(
     packed: impl Into<TensorView<'a>>,
     n: usize,
     k: usize,
 ) -> Result<Operand<'a>> {
-    PACKED.weights(packed.into(), [n, k], true)
+    Packed { activations: DType::E4m3fn, ..PACKED }.weights(packed, [n, k], None)
 }

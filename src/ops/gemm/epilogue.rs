@@ -33,6 +33,18 @@ pub enum Activation {
     GeluTanh,
     /// `max(g, 0)² × u`. It may also be used ungated, as `max(x, 0)²`.
     Relu2,
+    /// `silu(g) × u`, with the first held under `limit` and the second within it, as in Step.
+    CappedSilu {
+        /// Not negative.
+        limit: f32,
+    },
+    /// `beta × tanh(g / beta) × sigmoid(g) × linear_beta × tanh(u / linear_beta)`, as in Kimi K3.
+    Situ {
+        /// Positive; infinity limits nothing.
+        beta: f32,
+        /// Likewise.
+        linear_beta: f32,
+    },
 }
 
 /// What of an activation is compiled in.
@@ -42,7 +54,7 @@ pub(crate) struct Function {
     pub name: &'static str,
     /// What a config's `hidden_act` calls it.
     pub hidden_acts: &'static [&'static str],
-    /// With gpt-oss's constants, where it takes any.
+    /// With a published model's constants, where it takes any.
     pub usual: Activation,
     pub needs_gate: bool,
 }
@@ -59,6 +71,8 @@ pub(crate) const FUNCTIONS: &[Function] = &[
     gated("silu", &["silu", "swish"], Activation::Silu),
     gated("clamped_silu", &[], Activation::ClampedSilu { alpha: 1.702, limit: 7.0 }),
     gated("limited_silu", &[], Activation::LimitedSilu { limit: 7.0 }),
+    gated("capped_silu", &[], Activation::CappedSilu { limit: 7.0 }),
+    gated("situ", &["situ"], Activation::Situ { beta: 4.0, linear_beta: 25.0 }),
     gated("gelu", &["gelu"], Activation::Gelu),
     gated("gelu_tanh", &["gelu_pytorch_tanh"], Activation::GeluTanh),
     Function { needs_gate: false, ..gated("relu2", &["relu2"], Activation::Relu2) },
@@ -103,15 +117,24 @@ impl Activation {
     /// Those that the kernels get as `alpha` and as `limit`.
     fn fields(&mut self) -> [Option<&mut f32>; 2] {
         match self {
-            Self::ClampedSilu { alpha, limit } => [Some(alpha), Some(limit)],
-            Self::LimitedSilu { limit } => [None, Some(limit)],
+            Self::ClampedSilu { alpha, limit } | Self::Situ { beta: alpha, linear_beta: limit } => {
+                [Some(alpha), Some(limit)]
+            }
+            Self::LimitedSilu { limit } | Self::CappedSilu { limit } => [None, Some(limit)],
             _ => [None, None],
         }
     }
 
     fn check(self) -> Result<()> {
         match self {
-            Self::LimitedSilu { limit } => {
+            Self::Situ { beta, linear_beta } => {
+                require!(
+                    beta > 0.0 && linear_beta > 0.0,
+                    "activation",
+                    "must have a positive beta and linear_beta, not {beta} and {linear_beta}"
+                );
+            }
+            Self::LimitedSilu { limit } | Self::CappedSilu { limit } => {
                 require!(limit >= 0.0, "activation", "must have a limit from 0 up, not {limit}");
             }
             Self::ClampedSilu { alpha, limit } => {

@@ -157,11 +157,13 @@ impl<'a> Gemm<'a> {
         };
         if let Some(packing) = format.packing().filter(|_| !shape.has_instruction()) {
             let lack = match packing.suits_scaled_mma {
-                true => "needs gfx950, or sm_100a with its tcgen05 loop",
-                false => "no target multiplies",
+                true => {
+                    "gfx950, or sm_100a with its tcgen05 loop, unless it is packed as mxfp4_fp8 on sm_90a"
+                }
+                false => "sm_90a with its WGMMA loop",
             };
-            let (title, decoded) = (packing.title, packing.decoded);
-            let rule = format!("is {title} for FP8 activations, which {lack}; use {decoded} ones");
+            let title = packing.title;
+            let rule = format!("is {title} for FP8 activations, which needs {lack}; use bf16 ones");
             return Err(Error::argument(b_name, rule));
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));

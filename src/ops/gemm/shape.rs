@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{
     epilogue::Epilogue,
-    main_loop::{Loop, WARP},
+    main_loop::{Loop, WARP, WGMMA},
 };
 use crate::{
     DType, Target,
@@ -103,13 +103,14 @@ impl Shape {
 
     /// FP8 times packed weights, whose scales the matrix instruction applies.
     pub fn needs_scaled_mma(&self) -> bool {
-        self.format.is_packed() && self.dtype.is_fp8()
+        self.format.is_packed() && self.dtype.is_fp8() && !self.format.decodes_to_fp8()
     }
 
     pub fn has_instruction(&self) -> bool {
-        !self.needs_scaled_mma()
-            || self.main_loop.has_scaled_mma(self.target)
-                && self.format.packing().is_some_and(|packing| packing.suits_scaled_mma)
+        match self.format.decodes_to_fp8() {
+            true => self.main_loop == WGMMA,
+            false => !self.needs_scaled_mma() || self.main_loop.has_scaled_mma(self.target),
+        }
     }
 
     /// Whether the result gets a scale for each block, which a tile must then be as wide as.

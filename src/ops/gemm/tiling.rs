@@ -161,7 +161,6 @@ impl Tiling {
             ("DTYPE", shape.dtype.into()),
             ("OUT", shape.out.into()),
             ("A_SCALES", shape.a_scaling.name().into()),
-            ("B_SCALES", shape.format.name.into()),
             ("A_SCALE", shape.a_scale.into()),
             ("B_SCALE", shape.format.scale_argument().into()),
             ("INTERLEAVED", shape.format.is_interleaved().into()),
@@ -177,7 +176,10 @@ impl Tiling {
             ("TILE_M", self.rows.into()),
             ("TILE_N", self.columns.into()),
         ];
-        Variant::new(template, common.into_iter().chain(own).collect())
+        Variant::new(
+            template,
+            common.into_iter().chain(shape.format.settings()).chain(own).collect(),
+        )
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     DType, Device, Gemm, Operand, Result, Stream, Target, Tensor, jit::Variant, mxfp4,
-    ops::work::Trial, template::builtin,
+    ops::work::Trial, packed::Packed, template::builtin,
 };
 
 /// Ragged, and deep enough to wrap the pipeline and both of tcgen05's buffers.
@@ -100,12 +100,13 @@ fn scaled_agrees(device: &Device) -> Result<bool> {
         data.tensor(DType::Uint8, [n, k / 2], &Vec::from_iter((0..=255u8).map(f32::from)))?;
     let scales = data.tensor(DType::Uint8, mxfp4::FORMAT.blocks([n, k]), &[127.0, 128.0])?;
     let packed = data.tensor(DType::Uint8, mxfp4::packed_shape(n, k), &[0.0])?;
+
     mxfp4::pack(&data.stream, codes, scales, packed)?;
     let [wide, narrow] = TYPES.map(|dtype| -> Result<_> {
         // Both get the same activations.
         data.state = 1;
         let a = data.operand(dtype, [m, m], &[1.0])?;
-        Ok((main_loop, a, mxfp4::PACKED.weights(packed.view(), [n, k], dtype.is_fp8())?))
+        Ok((main_loop, a, Packed::named("mxfp4", dtype)?.weights(packed.view(), [n, k], None)?))
     });
     data.agree([wide?, narrow?])
 }

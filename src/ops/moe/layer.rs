@@ -1,7 +1,9 @@
 //! The stages as one call.
 
 use super::{
-    Routing, combine,
+    Routing,
+    block::{Block, Latent, Room},
+    combine,
     mlp::{Gathered, Mlp, Names, Path, Sorted, check_tokens},
     permute,
     routing::Chosen,
@@ -33,6 +35,47 @@ pub struct Layer<'a> {
     pub(super) shared: Option<Mlp<'a>>,
     /// The id of its first expert, and how many the model has.
     share: (usize, usize),
+    pub(super) block: Block<'a>,
+}
+
+/// For the Python package: a layer that has not been checked yet.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct LayerParts<'a> {
+    pub experts: Mlp<'a>,
+    pub shared: Option<Mlp<'a>>,
+    pub part_of: Option<(usize, usize)>,
+    pub latent: Option<Latent<'a>>,
+    pub shared_gate: Option<TensorView<'a>>,
+    pub weights_input: bool,
+}
+
+impl<'a> LayerParts<'a> {
+    pub fn checked(self) -> Result<Layer<'a>> {
+        let mut layer = Layer::checked(self.experts, self.shared, self.latent)?;
+        layer.block.weights_input = self.weights_input;
+        layer = self.shared_gate.map_or(Ok(layer), |gate| layer.shared_gate(gate))?;
+        self.part_of.map_or(Ok(layer), |(first, all)| layer.part_of(first, all))
+    }
+
+    /// A call that is remembered need not check the weights again.
+    pub fn run(
+        self,
+        stream: &Stream,
+        [x, out]: [Operand<'_>; 2],
+        routing: &Routing<'_>,
+        workspace: TensorView<'_>,
+    ) -> Result<()> {
+        let Self { experts, shared, part_of, latent, shared_gate, weights_input } = self;
+        let share = part_of.unwrap_or((0, experts.first().values.extents()[0]));
+        let unchecked =
+            Layer { experts, shared, share, block: Block { shared_gate, latent, weights_input } };
+        Work::run_remembered(
+            stream,
+            |key| unchecked.describe(key, [&x, &out], routing, &workspace),
+            |work| self.checked()?.plan(work, x, routing, out, workspace),
+        )
+    }
 }
 
 /// The tensors between the stages.
@@ -48,20 +91,55 @@ struct Intermediates<'a> {
     /// The way through the experts, and their results.
     routed: (Path<'a>, TensorView<'a>),
     shared: Option<(Path<'a>, TensorView<'a>)>,
+    block: Room<'a>,
 }
 
 impl<'a> Layer<'a> {
     /// A layer of 1 to 1024 `experts`. Hidden and intermediate sizes are multiples of 8. Several
     /// shared experts are given as one of their summed intermediate size; its format may differ.
     pub fn new(experts: Mlp<'a>, shared: Option<Mlp<'a>>) -> Result<Self> {
+        Self::checked(experts, shared, None)
+    }
+
+    /// The same with routed experts that work in a `latent` space. Their hidden size is its width.
+    pub fn with_latent(
+        experts: Mlp<'a>,
+        shared: Option<Mlp<'a>>,
+        latent: Latent<'a>,
+    ) -> Result<Self> {
+        Self::checked(experts, shared, Some(latent))
+    }
+
+    fn checked(
+        experts: Mlp<'a>,
+        shared: Option<Mlp<'a>>,
+        latent: Option<Latent<'a>>,
+    ) -> Result<Self> {
         let work = Mlp::work_for(&[experts, shared.unwrap_or(experts)]);
         let name = experts.first_name(EXPERT_NAMES);
         let gate = work.check(name, experts.first().values)?;
-        let [count, _, hidden] = gate.of_rank(&["experts", "intermediate", "hidden"])?.extents();
+        let [count, _, width] = gate.of_rank(&["experts", "intermediate", "hidden"])?.extents();
         check_experts(name, count)?;
-        experts.check(&work, EXPERT_NAMES, &[count], hidden)?;
+        experts.check(&work, EXPERT_NAMES, &[count], width)?;
+        let hidden = latent.map_or(Ok(width), |latent| latent.check(&work, width))?;
         shared.map(|shared| shared.check(&work, SHARED_NAMES, &[], hidden)).transpose()?;
-        Ok(Self { experts, shared, share: (0, count) })
+        Ok(Self { experts, shared, share: (0, count), block: Block { latent, ..Block::default() } })
+    }
+
+    /// Multiplies the shared experts' result by `sigmoid(x · gate)`, as Qwen does. `gate` is
+    /// `[hidden]`, in fp32 or 16 bits.
+    pub fn shared_gate(mut self, gate: impl Into<TensorView<'a>>) -> Result<Self> {
+        require!(self.shared.is_some(), "shared_gate", "applies only with shared experts");
+        self.block.shared_gate = Some(gate.into());
+        Ok(self)
+    }
+
+    /// The routing weight multiplies an expert's input instead of its result, as in Llama 4. The
+    /// top-k must then be 1.
+    #[must_use]
+    pub fn weight_on_input(mut self) -> Self {
+        self.block.weights_input = true;
+        self
     }
 
     /// Makes its experts those from id `first` on, of a model's `all`. Routing then covers all, and
@@ -104,29 +182,6 @@ impl<'a> Layer<'a> {
         Work::run_remembered(stream, describe, |work| self.plan(work, x, routing, out, workspace))
     }
 
-    /// For the Python package, which keeps only the parts: `new`, `part_of` and `run`. A call that
-    /// is remembered need not check the weights again.
-    #[doc(hidden)]
-    pub fn run_of_parts(
-        (experts, shared, part_of): (Mlp<'a>, Option<Mlp<'a>>, Option<(usize, usize)>),
-        stream: &Stream,
-        [x, out]: [Operand<'_>; 2],
-        routing: &Routing<'_>,
-        workspace: TensorView<'_>,
-    ) -> Result<()> {
-        let share = part_of.unwrap_or((0, experts.first().values.extents()[0]));
-        let unchecked = Self { experts, shared, share };
-        Work::run_remembered(
-            stream,
-            |key| unchecked.describe(key, [&x, &out], routing, &workspace),
-            |work| {
-                Self::new(experts, shared)?
-                    .part_of(share.0, share.1)?
-                    .plan(work, x, routing, out, workspace)
-            },
-        )
-    }
-
     pub(super) fn describe(
         &self,
         key: &mut Key,
@@ -134,8 +189,9 @@ impl<'a> Layer<'a> {
         routing: &Routing<'_>,
         workspace: &TensorView<'_>,
     ) {
-        let Self { experts, shared, share } = self;
+        let Self { experts, shared, share, block } = self;
         key.value(("layer", share, shared.is_some()));
+        block.describe(key);
         [experts].into_iter().chain(shared).for_each(|mlp| mlp.describe(key));
         routing.describe(key);
         key.operand(Some(x));
@@ -170,8 +226,11 @@ impl<'a> Layer<'a> {
         }
         if let Some((mlp, (path, output))) = self.shared.zip(between.shared) {
             mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
+            self.block.plan_shared_gate(work, x, output)?;
         }
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
+        let (x, weights) = self.block.plan_input(work, x, weights, between.block)?;
+        let follows_route = routing.has_gate() && !self.block.changes_input();
         let Intermediates { rows, ends, tile_counters, histograms, .. } = between;
         let (share, expert_map) = (self.share, routing.expert_map);
         let layer = InLayer { share, expert_map, tile_counters, histograms };
@@ -190,7 +249,7 @@ impl<'a> Layer<'a> {
         if let Some(most) = most_gathered.filter(|_| gathers || work.is_listing()) {
             let quantized = self.experts.sorted_like(x, between.tokens);
             let quantized = self.experts.dtype().is_fp8().then_some(quantized);
-            sort_quantize::plan(work, sort, (x, quantized), between.gathered, routing.has_gate())?;
+            sort_quantize::plan(work, sort, (x, quantized), between.gathered, follows_route)?;
             let listed = ends.slice(0, 0..slots.min(sort.experts))?;
             plan_gemms(
                 work,
@@ -216,7 +275,9 @@ impl<'a> Layer<'a> {
             }
         }
         let shared = between.shared.map(|(_, output)| output);
-        combine::plan(work, output, rows, (weights, routing.scale), shared, out, gathers)
+        let (sum, addend) = self.block.routed_output(out, shared, between.block);
+        combine::plan(work, output, rows, (weights, routing.scale), addend, sum, gathers)?;
+        self.block.plan_output(work, out, shared, between.block)
     }
 
     /// The routed experts, and the shared ones or else the routed again.
@@ -238,7 +299,12 @@ impl<'a> Layer<'a> {
             work.check(mlp.first_name(names), mlp.first().values)?
                 .of_type(&work.operand_types())?;
         }
-        let hidden = self.experts.first().values.extents()[2];
+        let hidden = self.block.hidden(self.experts.first().values.extents()[2]);
+        require!(
+            !x.values.dtype().is_fp8() || !self.block.needs_wide_tokens(),
+            "x",
+            "must be bf16 or fp16 for a layer with a shared gate, a latent space or the weight on the input"
+        );
         let mut used = check_tokens(work, &self.mlps(), x, out, hidden)?;
         Ok((routing.check(work, x, experts, &mut used)?, used))
     }
@@ -250,8 +316,8 @@ impl<'a> Layer<'a> {
         [tokens, top_k, logits]: [usize; 3],
         results: DType,
     ) -> Result<Intermediates<'a>> {
-        let [experts, _, hidden] = self.experts.first().values.extents();
-        let slots = tokens * top_k;
+        let [experts, _, width] = self.experts.first().values.extents();
+        let (slots, hidden) = (tokens * top_k, self.block.hidden(width));
         let ids = arena.dense(DType::Int32, &[tokens, top_k])?;
         let weights = arena.dense(DType::Fp32, &[tokens, top_k])?;
         let rows = arena.dense(DType::Int32, &[tokens, top_k])?;
@@ -261,20 +327,23 @@ impl<'a> Layer<'a> {
         let sources = arena.dense(DType::Int32, &[slots])?;
         let group_ids = arena.dense(DType::Int32, &[slots.min(experts)])?;
         let shared_out = arena.matrix(results, self.shared.map_or(0, |_| tokens), hidden)?;
+        let block = self.block.allocate(arena, results, [tokens, width])?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
         let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
+        let normalized = arena.scoped(|arena| arena.matrix(results, tokens, hidden))?;
         let activations = self.experts.allocate(arena, 1, slots)?;
         let input = arena.scoped(|arena| self.experts.allocate(arena, 0, slots))?;
         // One kernel can read the logits and write these tokens.
         let (quantized, logits) = arena.scoped(|arena| {
             let quantized = self.experts.allocate_tokens(arena, tokens)?;
+            arena.skip_past(normalized);
             Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?))
         })?;
-        let routed = (Path { input, hidden: activations }, arena.matrix(results, slots, hidden)?);
+        let routed = (Path { input, hidden: activations }, arena.matrix(results, slots, width)?);
         Ok(Intermediates {
-            chosen: Chosen { logits, ids, weights },
+            chosen: Chosen { normalized, logits, ids, weights },
             rows,
             ends,
             tile_counters,
@@ -283,13 +352,15 @@ impl<'a> Layer<'a> {
             tokens: quantized,
             routed,
             shared,
+            block,
         })
     }
 }
 
 /// Bytes of workspace for any [`Layer`] of these sizes, whatever its weights' format, for callers
 /// that must reserve it before they have the weights. `experts` are the layer's own, and
-/// `intermediate` is the larger of a routed expert's size and the shared experts' together.
+/// `intermediate` is the larger of a routed expert's size and the shared experts' together. A layer
+/// with a latent space or the weight on the input needs more.
 pub fn workspace_bytes(
     tokens: usize,
     top_k: usize,
@@ -302,7 +373,8 @@ pub fn workspace_bytes(
         let shape = [experts, intermediate, hidden];
         let gate = TensorView::new(DeviceId::Imaginary, 0, dtype, &shape, None)?;
         let shared = has_shared_experts.then(|| gate.select(0)).transpose()?.map(mlp);
-        Layer { experts: mlp(gate), shared, share: (0, experts) }.workspace_bytes(tokens, top_k)
+        Layer { experts: mlp(gate), shared, share: (0, experts), block: Block::default() }
+            .workspace_bytes(tokens, top_k)
     };
     check_experts("experts", experts)?;
     // Narrow FP8 rows can take more than 16-bit ones, with their padding and their scales.

@@ -10,6 +10,7 @@
 //! | second GEMM | [`Gemm`](crate::Gemm), grouped by ends |
 //! | weighted sum, plus the shared experts | [`combine`] |
 
+mod block;
 mod combine;
 mod fused;
 mod layer;
@@ -19,6 +20,7 @@ mod parallel;
 mod permute;
 mod route;
 mod routing;
+mod scale_rows;
 pub(super) mod scatter;
 mod sort;
 mod sort_quantize;
@@ -27,8 +29,9 @@ mod tests;
 mod workspace;
 
 pub use self::{
+    block::Latent,
     combine::combine,
-    layer::{Layer, workspace_bytes},
+    layer::{Layer, LayerParts, workspace_bytes},
     mlp::Mlp,
     route::{Router, Scoring, route},
     routing::Routing,

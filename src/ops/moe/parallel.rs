@@ -2,6 +2,7 @@
 
 use super::{
     Layer, Routing,
+    block::Room,
     fused::{self, FusedState},
     layer::{EXPERT_NAMES, SHARED_NAMES},
     mlp::{Path, Sorted},
@@ -29,6 +30,7 @@ struct Intermediates<'a> {
     routed: Path<'a>,
     fused_state: FusedState<'a>,
     shared: Option<(Path<'a>, TensorView<'a>)>,
+    block: Room<'a>,
 }
 
 impl<'a> Layer<'a> {
@@ -39,6 +41,7 @@ impl<'a> Layer<'a> {
     /// The routed experts are this rank's share under `exchange`. With TP, only one shard may have
     /// a bias on `down` that is not zero. Shared experts are whole on every rank. The tensors are as
     /// for [`run`](Self::run), with a workspace of [`workspace_bytes_over`](Self::workspace_bytes_over).
+    /// With a latent space, the exchange's hidden size is its width.
     pub fn run_over<'b>(
         &self,
         stream: &Stream,
@@ -87,19 +90,21 @@ impl<'a> Layer<'a> {
         gate: Option<&Routing<'_>>,
     ) -> Result<()> {
         let options = planner.options;
-        let (tokens, hidden) = (options.max_tokens, options.hidden);
+        let (tokens, hidden) = (options.max_tokens, self.block.hidden(options.hidden));
         let mut memory = Arena::new(DeviceId::Imaginary, 1 << 60);
         let x = memory.matrix(options.dtype, tokens, hidden)?;
         let ids = memory.dense(DType::Int32, &[tokens, options.top_k])?;
         let given = Routing::given(ids, memory.dense(DType::Fp32, &[tokens, options.top_k])?, None);
         let quantized = self.experts.allocate(&mut memory, 0, tokens)?;
         let workspace = memory.dense(DType::Uint8, &[1 << 50])?;
-        let takes_fp8 = self.mlps().iter().all(|mlp| mlp.dtype().is_fp8());
+        let takes_fp8 =
+            self.mlps().iter().all(|mlp| mlp.dtype().is_fp8()) && !self.block.needs_wide_tokens();
+        let routing = gate.map_or(given, |gate| gate.for_any_tokens());
         // A call that masks ranks is staged, whatever the others are.
         let mut staged = planner.clone();
         staged.options.fused = options.fused.or(Some(false));
         for planner in [planner, &staged] {
-            self.plan_over(work, planner, x.into(), gate.unwrap_or(&given), x.into(), workspace)?;
+            self.plan_over(work, planner, x.into(), &routing, x.into(), workspace)?;
             if takes_fp8 {
                 self.plan_over(work, planner, quantized, &given, x.into(), workspace)?;
             }
@@ -132,9 +137,10 @@ impl<'a> Layer<'a> {
         arena.check_room(format_args!("this exchange"))?;
 
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
+        let (input, weights) = self.block.plan_input(work, x, weights, between.block)?;
         let mut path: Path<'_> = between.routed;
-        path.input = self.experts.sorted_like(x, path.input);
-        let mut dispatch = Dispatch::new(x, ids, path.input, between.ends, between.handle);
+        path.input = self.experts.sorted_like(input, path.input);
+        let mut dispatch = Dispatch::new(input, ids, path.input, between.ends, between.handle);
         (dispatch.expert_map, dispatch.invalid_ids) = (routing.expert_map, invalid_ids);
         (dispatch.watch.masked, dispatch.slot_counts) = (routing.masked, routing.received);
         (dispatch.weights, dispatch.tile_counters) = (weights, Some(between.tile_counters));
@@ -151,12 +157,15 @@ impl<'a> Layer<'a> {
         let shared = self.shared.zip(between.shared).filter(|_| tokens > 0);
         let plan_shared = |work: &mut Work| {
             shared.map_or(Ok(()), |(mlp, (path, output))| {
-                mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())
+                mlp.plan_dense(work, SHARED_NAMES, x, path, output.into())?;
+                self.block.plan_shared_gate(work, x, output)
             })
         };
+        let shared_out = shared.map(|(_, (_, output))| output);
+        let (sum, addend) = self.block.routed_output(out, shared_out, between.block);
         let plan_combine = |work: &mut Work, results, is_sent| {
-            let mut combine = Combine::new(results, weights, between.handle, out);
-            combine.shared = shared.map(|(_, (_, output))| output);
+            let mut combine = Combine::new(results, weights, between.handle, sum);
+            combine.shared = addend;
             (combine.watch.masked, combine.is_sent) = (routing.masked, is_sent);
             combine.is_requested = true;
             combine.plan(work, planner)
@@ -167,7 +176,8 @@ impl<'a> Layer<'a> {
             plan_gemms(work, planner.area(false)?, rows, Role::Stage)?;
             // Here it fills the time until the slowest rank's results are ready.
             plan_shared(work)?;
-            return plan_combine(work, planner.area(false)?, false);
+            plan_combine(work, planner.area(false)?, false)?;
+            return self.block.plan_output(work, out, shared_out, between.block);
         }
         plan_shared(work)?;
         dispatch.origins = Some(between.fused_state.origins);
@@ -178,7 +188,7 @@ impl<'a> Layer<'a> {
             plan_combine(work, planner.whole_area()?, true)?;
             fused::join(work, planner, between.fused_state)?;
         }
-        Ok(())
+        self.block.plan_output(work, out, shared_out, between.block)
     }
 
     /// A gate's logits cover `experts`.
@@ -207,10 +217,17 @@ impl<'a> Layer<'a> {
         let tile_counters = arena.dense(DType::Int32, &[2])?;
 
         let fused_state = FusedState::allocate(arena, rows)?;
+        let block = self.block.allocate(arena, options.dtype, [tokens, hidden])?;
+        let hidden = self.block.hidden(hidden);
         let shared_out = arena.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let logits = arena.scoped(|arena| arena.matrix(DType::Fp32, tokens, experts))?;
+        let (normalized, logits) = arena.scoped(|arena| {
+            Ok((
+                arena.matrix(options.dtype, tokens, hidden)?,
+                arena.matrix(DType::Fp32, tokens, experts)?,
+            ))
+        })?;
         let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let routed = Path {
@@ -218,13 +235,14 @@ impl<'a> Layer<'a> {
             hidden: self.experts.allocate(arena, 1, rows)?,
         };
         Ok(Intermediates {
-            chosen: Chosen { logits, ids, weights },
+            chosen: Chosen { normalized, logits, ids, weights },
             handle,
             ends,
             tile_counters,
             routed,
             fused_state,
             shared,
+            block,
         })
     }
 }

@@ -1,13 +1,14 @@
 //! Chooses each token's experts from the gate's logits.
 
 use crate::{
-    DType, Result, Stream, TensorView,
+    DType, Error, Result, Stream, TensorView,
+    device::Argument,
     error::require,
     jit::Variant,
     ops::{
         Work, bias,
         recent::Key,
-        rules::{FLOATS, check_experts, check_slots},
+        rules::{Checked, FLOATS, check_experts, check_slots},
     },
     runtime::arguments,
     template::builtin,
@@ -25,6 +26,8 @@ pub enum Scoring {
     TopKSoftmax,
     /// A sigmoid of each logit, as in DeepSeek-V3.
     Sigmoid,
+    /// The square root of each logit's softplus, as in DeepSeek-V4.
+    SqrtSoftplus,
 }
 
 impl Scoring {
@@ -33,13 +36,14 @@ impl Scoring {
             Self::Softmax => "softmax",
             Self::TopKSoftmax => "top_k_softmax",
             Self::Sigmoid => "sigmoid",
+            Self::SqrtSoftplus => "sqrt_softplus",
         }
     }
 }
 
 /// The rule that picks experts. Its arithmetic is fp32.
 ///
-/// A token's ids are always distinct and valid, best first. A tie goes to the lower id, and NaN
+/// Without a table, a token's ids are distinct and valid, best first. A tie goes to the lower id, and NaN
 /// ranks below everything.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -51,6 +55,9 @@ pub struct Router<'a> {
     top_groups: usize,
     renormalize: bool,
     scale: f32,
+    expert_scales: Option<TensorView<'a>>,
+    table: Option<TensorView<'a>>,
+    token_ids: Option<TensorView<'a>>,
 }
 
 impl<'a> Router<'a> {
@@ -64,6 +71,9 @@ impl<'a> Router<'a> {
             top_groups: 1,
             renormalize: false,
             scale: 1.0,
+            expert_scales: None,
+            table: None,
+            token_ids: None,
         }
     }
 
@@ -88,10 +98,60 @@ impl<'a> Router<'a> {
         Self { scale, ..self }
     }
 
+    /// Multiplies each weight by its expert's own of `[experts]`, in fp32 or 16 bits, as in Gemma 4.
+    pub fn expert_scales(self, scales: impl Into<TensorView<'a>>) -> Self {
+        Self { expert_scales: Some(scales.into()), ..self }
+    }
+
+    /// Hash routing, as in DeepSeek-V4's first layers. int32 `[vocabulary, top_k]` has the experts
+    /// of each [token id](Self::token_ids), and the scores give only their weights. Ids that lie
+    /// outside the table or the experts are clamped.
+    pub fn table(self, table: impl Into<TensorView<'a>>) -> Self {
+        Self { table: Some(table.into()), ..self }
+    }
+
+    /// int32 or int64 `[tokens]`. Only a router with a [table](Self::table) reads them.
+    pub fn token_ids(self, ids: impl Into<TensorView<'a>>) -> Self {
+        Self { token_ids: Some(ids.into()), ..self }
+    }
+
+    /// For loading its kernels, which no token id changes.
+    pub(super) fn without_table(self) -> Self {
+        Self { table: None, token_ids: None, ..self }
+    }
+
     pub(super) fn describe(&self, key: &mut Key) {
-        let Self { scoring, top_k, bias, groups, top_groups, renormalize, scale } = self;
+        let Self {
+            scoring,
+            top_k,
+            bias,
+            groups,
+            top_groups,
+            renormalize,
+            scale,
+            expert_scales,
+            table,
+            token_ids,
+        } = self;
         key.value((*scoring as u8, top_k, groups, top_groups, renormalize, scale.to_bits()));
-        key.tensor(bias.as_ref());
+        [bias, expert_scales, table, token_ids].into_iter().for_each(|it| key.tensor(it.as_ref()));
+    }
+
+    /// The table and the token ids, if there is a table.
+    fn check_table(&self, work: &Work, tokens: usize) -> Result<Option<[Checked<'a>; 2]>> {
+        let Some(table) = self.table else { return Ok(None) };
+        let dimensions = ["vocabulary", "top_k"];
+        let table = work.check("table", table)?.of_type(&[DType::Int32])?.of_rank(&dimensions)?;
+        table.of_shape(&dimensions, &[table.extents()[1].max(1), self.top_k])?;
+        require!(
+            self.bias.is_none() && self.groups == 1,
+            "table",
+            "chooses the experts alone, so it takes no bias and no groups"
+        );
+        let lack = || Error::argument("token_ids", "must be given, as the router has a table");
+        let ids = work.check("token_ids", self.token_ids.ok_or_else(lack)?)?;
+        let ids = ids.of_type(&[DType::Int32, DType::Int64])?.of_shape(&["tokens"], &[tokens])?;
+        Ok(Some([table, ids]))
     }
 
     pub(crate) fn plan(
@@ -131,10 +191,18 @@ impl<'a> Router<'a> {
             "does not apply to top-k then softmax, which chooses by logit alone"
         );
 
-        let bias = self.bias.map(|bias| {
-            work.check("bias", bias)?.of_type(&FLOATS)?.of_shape(&["experts"], &[experts])
-        });
-        let inputs = [Some(logits), bias.transpose()?].into_iter().flatten();
+        let of_experts = |name, view: Option<TensorView<'a>>| {
+            let check =
+                |view| work.check(name, view)?.of_type(&FLOATS)?.of_shape(&["experts"], &[experts]);
+            view.map(check).transpose()
+        };
+        let hashed = self.check_table(work, tokens)?;
+        let inputs = [
+            Some(logits),
+            of_experts("bias", self.bias)?,
+            of_experts("expert_scales", self.expert_scales)?,
+        ];
+        let inputs = inputs.into_iter().flatten().chain(hashed.into_iter().flatten());
         let output = |name, view, dtype| {
             let checked = work.check(name, view)?.of_type(&[dtype])?;
             checked
@@ -162,6 +230,12 @@ impl<'a> Router<'a> {
             tokens,
             renormalize: self.renormalize,
             scale: self.scale,
+            expert_scales: bias::view(self.expert_scales),
+            expert_scale_type: bias::kind(self.expert_scales),
+            table: self.table,
+            table_rows: self.table.map_or(0, |table| table.extents()[1]),
+            token_ids: hashed.map_or(None.into(), |[_, ids]| Argument::units_of(ids.view, 4)),
+            token_ids_are_wide: hashed.is_some_and(|[_, ids]| ids.dtype() == DType::Int64),
         ];
         work.launch_over(
             Variant::new(&builtin::ROUTE, settings),

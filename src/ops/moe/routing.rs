@@ -1,6 +1,10 @@
 //! Where a layer's choice of experts comes from.
 
-use super::{Router, slots_of};
+use super::{
+    Router,
+    scale_rows::{self, RowStep},
+    slots_of,
+};
 use crate::{
     DType, Gemm, Operand, Result, TensorView,
     error::require,
@@ -21,6 +25,8 @@ pub struct Routing<'a> {
     pub(super) expert_map: Option<TensorView<'a>>,
     pub(super) masked: Option<TensorView<'a>>,
     pub(super) received: Option<TensorView<'a>>,
+    gate_input: Option<TensorView<'a>>,
+    gate_norm: Option<(TensorView<'a>, f32)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +54,32 @@ impl<'a> Routing<'a> {
         invalid_ids: Option<TensorView<'a>>,
     ) -> Self {
         Self::from(Source::Given { ids: ids.into(), weights: weights.into(), invalid_ids })
+    }
+
+    /// A gate reads these rows in place of the tokens, whose shape and type they have.
+    pub fn gate_input(self, rows: impl Into<TensorView<'a>>) -> Self {
+        Self { gate_input: Some(rows.into()), ..self }
+    }
+
+    /// A gate's input first goes through RMSNorm, as in Gemma 4. `weight` is `[hidden]`.
+    pub fn gate_norm(self, weight: impl Into<TensorView<'a>>, epsilon: f32) -> Self {
+        Self { gate_norm: Some((weight.into(), epsilon)), ..self }
+    }
+
+    /// Gives a gate's router its [token ids](Router::token_ids).
+    pub fn token_ids(mut self, ids: impl Into<TensorView<'a>>) -> Self {
+        if let Source::Gate { router, .. } = &mut self.source {
+            *router = router.token_ids(ids);
+        }
+        self
+    }
+
+    /// For loading the kernels of any call: without what belongs to one call's tokens.
+    pub(super) fn for_any_tokens(mut self) -> Self {
+        if let Source::Gate { router, .. } = &mut self.source {
+            *router = router.without_table();
+        }
+        Self { gate_input: None, ..self }
     }
 
     /// The chosen experts' results are added as they are, without their weights.
@@ -86,12 +118,25 @@ impl<'a> Routing<'a> {
             expert_map: None,
             masked: None,
             received: None,
+            gate_input: None,
+            gate_norm: None,
         }
     }
 
     pub(super) fn describe(&self, key: &mut Key) {
-        let Self { source, is_weighted, scale, expert_map, masked, received } = self;
+        let Self {
+            source,
+            is_weighted,
+            scale,
+            expert_map,
+            masked,
+            received,
+            gate_input,
+            gate_norm,
+        } = self;
         key.value((self.has_gate(), is_weighted, scale.to_bits()));
+        key.value(gate_norm.map(|(_, epsilon)| epsilon.to_bits()));
+        key.tensor(gate_norm.as_ref().map(|(weight, _)| weight));
         let own = match source {
             Source::Gate { weight, bias, router } => {
                 router.describe(key);
@@ -101,7 +146,7 @@ impl<'a> Routing<'a> {
                 [Some(ids), Some(weights), invalid_ids.as_ref()]
             }
         };
-        let more = [expert_map, masked, received].map(Option::as_ref);
+        let more = [expert_map, masked, received, gate_input].map(Option::as_ref);
         own.into_iter().chain(more).for_each(|tensor| key.tensor(tensor));
     }
 
@@ -146,9 +191,18 @@ impl<'a> Routing<'a> {
                 work.check("gate weight", weight)?
                     .of_type(&[x.values.dtype(), DType::Fp32])?
                     .of_shape(&["experts", "hidden"], &[experts, hidden])?;
+                if let Some(rows) = self.gate_input {
+                    let rows = work.check("gate_input", rows)?.of_type(&[x.values.dtype()])?;
+                    used.push(rows.of_shape(&["tokens", "hidden"], &[tokens, hidden])?);
+                }
                 check_slots("router", tokens, router.top_k).map(|()| router.top_k)
             }
             Source::Given { ids, weights, .. } => {
+                require!(
+                    self.gate_input.is_none() && self.gate_norm.is_none(),
+                    "gate_input and gate_norm",
+                    "apply only to routing by a gate"
+                );
                 let ids = work.check("ids", ids)?;
                 let (_, top_k) = slots_of(ids)?;
                 used.extend([
@@ -165,15 +219,26 @@ impl<'a> Routing<'a> {
         &self,
         work: &mut Work,
         x: Operand<'_>,
-        Chosen { logits, ids, weights }: Chosen<'a>,
+        Chosen { normalized, logits, ids, weights }: Chosen<'a>,
     ) -> Result<(TensorView<'a>, Option<TensorView<'a>>, Option<TensorView<'a>>)> {
         let (ids, weights, invalid_ids) = match self.source {
             Source::Given { ids, weights, invalid_ids } => (ids, weights, invalid_ids),
             Source::Gate { .. } if ids.is_empty() => (ids, weights, None),
             Source::Gate { weight, bias, router } => {
-                let gemm = Gemm::new(x, weight, logits);
+                let (name, mut rows) =
+                    self.gate_input.map_or(("x", x.values), |it| ("gate_input", it));
+                if let Some((weight, epsilon)) = self.gate_norm {
+                    scale_rows::plan(
+                        work,
+                        RowStep::Norm("gate_norm", weight, epsilon),
+                        (name, rows),
+                        normalized,
+                    )?;
+                    rows = normalized;
+                }
+                let gemm = Gemm::new(rows, weight, logits);
                 (bias.map_or(gemm, |bias| gemm.bias(bias)))
-                    .named(["x", "gate weight", "", "workspace"])
+                    .named([name, "gate weight", "", "workspace"])
                     .plan(work)?;
                 router.plan(work, logits, ids, weights)?;
                 (ids, weights, None)
@@ -183,9 +248,10 @@ impl<'a> Routing<'a> {
     }
 }
 
-/// Room for a gate's results.
+/// Room for a gate's input and results.
 #[derive(Clone, Copy)]
 pub(super) struct Chosen<'a> {
+    pub normalized: TensorView<'a>,
     pub logits: TensorView<'a>,
     pub ids: TensorView<'a>,
     pub weights: TensorView<'a>,

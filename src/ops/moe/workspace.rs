@@ -59,6 +59,11 @@ impl Arena {
         pieces
     }
 
+    /// What is allocated next does not overlap `piece`, whose scope has ended.
+    pub fn skip_past(&mut self, piece: TensorView<'_>) {
+        self.used = self.used.max((piece.address - self.base) as usize + piece.span());
+    }
+
     pub fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<TensorView<'static>> {
         self.piece(dtype, shape, None)
     }

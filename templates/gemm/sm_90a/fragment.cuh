@@ -20,8 +20,9 @@ constexpr bool SHARES_MMA_TILE = IS_PACKED && GATED && M_SIDE == wgmma::ROWS / 2
 static_assert(GROUP_M % wgmma::ROWS == 0 || SHARES_MMA_TILE,
               "the M side of a tile is 64, 128 or 256");
 
-static_assert(!IS_FLEXIBLE || (SWAPPED && wgmma::COLUMNS == TILE_M && !is_fp8<In>),
-              "a flexible tile is swapped, is one instruction wide and has 16-bit rows");
+static_assert(
+    !IS_FLEXIBLE || (SWAPPED && wgmma::COLUMNS == TILE_M && (IS_PACKED || !is_fp8<In>)),
+    "a flexible tile is swapped, is one instruction wide and has 16-bit rows or packed weights");
 
 // The instruction's widths, from LOW to HIGH steps.
 template <int LOW = 1, int HIGH = ROW_STEPS>
@@ -107,17 +108,7 @@ struct Fragment {
   // reused.
   WS_INLINE void max_along_rows(float (&largest)[ROWS], float* scratch) const {
     if constexpr (SWAPPED) {
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r) {
-        const float of_warp = max_across_lanes<4>(largest[r]);
-        if (lane_index() < 4)
-          scratch[row(r) * CONSUMER_WARPS + thread_index() / WARP_SIZE] = of_warp;
-      }
-      sync_team();
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r)
-        largest[r] = max_across_lanes<4>(
-            scratch[row(r) * CONSUMER_WARPS + lane_index() / 4 % CONSUMER_WARPS]);
+      max_across_warps<WARP_SIZE / 2>(largest, 0, true, scratch);
     } else {
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) largest[r] = max_across_lanes<1, 4>(largest[r]);
@@ -133,6 +124,49 @@ struct Fragment {
   }
 
  private:
+  // For rows from `first` on, over the lanes that differ in the bits from MASK down to 4, and over
+  // all warps. Two lanes each take half of the rows for as long as they can, which spares most
+  // shuffles.
+  template <int MASK, int COUNT>
+  WS_INLINE void max_across_warps(float (&largest)[COUNT], int first, bool writes,
+                                  float* scratch) const {
+    const bool is_upper = (lane_index() & MASK) != 0;
+    if constexpr (MASK < 4) {
+      using OfWarps = Vector<float, CONSUMER_WARPS>;
+      OfWarps* const rows = reinterpret_cast<OfWarps*>(scratch);
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (writes) rows[row(first + i)].at[thread_index() / WARP_SIZE] = largest[i];
+      sync_team();
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        const OfWarps all = rows[row(first + i)];
+#pragma unroll
+        for (int warp = 0; warp < CONSUMER_WARPS; ++warp)
+          largest[i] = max_of(largest[i], all.at[warp]);
+      }
+    } else if constexpr (COUNT % 2 == 1) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) largest[i] = max_across_lanes<MASK, 2 * MASK>(largest[i]);
+      max_across_warps<MASK / 2>(largest, first, writes && !is_upper, scratch);
+    } else {
+      constexpr int HALF = COUNT / 2;
+      float own[HALF];
+#pragma unroll
+      for (int i = 0; i < HALF; ++i) {
+        const float lower = largest[i], upper = largest[HALF + i];
+        own[i] = max_of(is_upper ? upper : lower, ws::shuffle_xor(is_upper ? lower : upper, MASK));
+      }
+      max_across_warps<MASK / 2>(own, first + (is_upper ? HALF : 0), writes, scratch);
+#pragma unroll
+      for (int i = 0; i < HALF; ++i) {
+        const float other = ws::shuffle_xor(own[i], MASK);
+        largest[i] = is_upper ? other : own[i];
+        largest[HALF + i] = is_upper ? own[i] : other;
+      }
+    }
+  }
+
   WS_INLINE int along_m(int i) const {
     const int warp = thread_index() % WARPGROUP_SIZE / WARP_SIZE;
     if constexpr (SHARES_MMA_TILE) return warp * 8 + lane_index() / 4;

@@ -1,6 +1,6 @@
 // The consumer warpgroups' side of the pipeline: multiplies stages as they arrive.
 #pragma once
-#include "gemm/sm_90a/packed.cuh"
+#include "gemm/sm_90a/packed_fp8.cuh"
 #include "gemm/tma/pipeline.cuh"
 
 // Waits for the next tile's first stage. False when there is none.
@@ -210,17 +210,20 @@ WS_INLINE void multiply_tile(Shared& shared, PipelineState& pipeline, const Tile
   const StageOperands first = StageOperands::of_first_stage(shared, acc.warpgroup);
   const auto multiply = [&](auto widths) {
     using Choice = decltype(widths);
-    if constexpr (Format::IS_PACKED)
-      decode_and_multiply<Format, Choice>(shared, pipeline, first.n_side, tile.rows, acc,
-                                          [&](uint32 stage) { release_stage(shared, stage); });
+    const auto release = [&](uint32 stage) { release_stage(shared, stage); };
+    if constexpr (is_fp8<typename Format::Decoded>)
+      decode_and_promote<Format, Choice::COLUMNS>(
+          shared, pipeline, first.n_side, held(scales_before(tile) + acc.row(0)), acc, release);
+    else if constexpr (Format::IS_PACKED)
+      decode_and_multiply<Format, Choice>(shared, pipeline, first.n_side, tile.rows, acc, release);
     else if constexpr (is_fp8<In>)
       multiply_and_promote(shared, pipeline, first, tile, acc);
     else
       multiply_in_place<Choice>(shared, pipeline, first, tile.rows, acc);
   };
   // A loop for each width makes the assembler copy accumulators, for which a high tile has no
-  // registers. Its k-blocks are long enough to hide a choice in each.
-  if constexpr (TILE_M <= 64)
+  // registers. Its k-blocks are long enough to hide a choice in each. FP8's are no operands.
+  if constexpr (TILE_M <= 64 || is_fp8<In>)
     Widths<>::choose(tile.rows, multiply);
   else
     multiply(Widths<>());

@@ -6,7 +6,7 @@
 static_assert(!IS_PACKED || (SWAPPED && wgmma::COLUMNS == TILE_M),
               "packed weights need a swapped tile that is one instruction wide");
 
-// A thread's weights of one stage.
+// A thread's weights of one slice of a stage.
 template <class Format>
 struct StageCodes {
   using Codes = typename Format::Codes;
@@ -15,14 +15,14 @@ struct StageCodes {
   Codes atoms[ATOMS];
 
   // `warp` counts within the warpgroup.
-  WS_INLINE StageCodes(const Stage& stage, int warpgroup, int warp) {
+  WS_INLINE StageCodes(const Stage& stage, int warpgroup, int warp, int slice = 0) {
     constexpr int PER_MATRIX = ceil_div(ATOMS, MATRICES),
                   MMA_TILE_ATOMS = wgmma::ROWS / packed::ATOM_ROWS;
     const int own = SHARES_MMA_TILE ? warp / 2 : warpgroup * PER_MATRIX * MMA_TILE_ATOMS + warp;
 #pragma unroll
     for (int i = 0; i < ATOMS; ++i)
-      atoms[i] =
-          Codes::of(stage.atoms<Format>(i / PER_MATRIX)[own + i % PER_MATRIX * MMA_TILE_ATOMS]);
+      atoms[i] = Codes::of(
+          stage.atoms<Format>(i / PER_MATRIX, slice)[own + i % PER_MATRIX * MMA_TILE_ATOMS]);
   }
 
   // The vote shows the assembler that the warp branches as one.

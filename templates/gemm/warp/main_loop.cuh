@@ -8,6 +8,7 @@
 struct ScaledSlice;
 static_assert(!USES_SCALED_MMA, "only gfx950 multiplies FP8 by MXFP4 in this loop");
 #endif
+static_assert(!is_fp8<WeightFormat::Decoded>, "only WGMMA takes weights that decode to FP8");
 
 constexpr int STAGES = ws::min(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");

@@ -13,7 +13,8 @@ import warpsmith
 from torch import Tensor
 from warpsmith import _native, ep
 from warpsmith._activations import Activation
-from warpsmith._torch import SCALE_BLOCK, Interleaved
+from warpsmith._torch import SCALE_BLOCK
+from warpsmith._weights import Interleaved
 from warpsmith.compat._ranks import join
 from warpsmith.compat._upstream import DEEP_GEMM, refuse, refuse_given
 
@@ -251,7 +252,7 @@ def _run(
     # Without a matrix for up, the first holds both.
     gate, up = (Interleaved(_block_fp8("l1_weights", l1), is_up) for is_up in (False, True))
     mlp: Any = gate, up, _block_fp8("l2_weights", l2), None, activation, None
-    layer = mlp, None, None, (buffer._exchange._native, (None, None, stats))
+    layer = mlp, None, None, None, (buffer._exchange._native, (None, None, stats))
     options = None, False
     if type(activation) not in buffer._prepared:
         _native.prepare(layer, None, y, options)

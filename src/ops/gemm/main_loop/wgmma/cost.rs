@@ -2,7 +2,7 @@
 
 use super::tilings;
 use crate::ops::{
-    format::STAGE_ROW_BYTES,
+    format::{Packing, STAGE_ROW_BYTES},
     gemm::{
         cost::{Constants, KBlock, Spread, only_if, overlapped},
         main_loop::tma,
@@ -51,11 +51,15 @@ fn multiply(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> [
     let parts = 2.0 * accumulators / widest;
     let width = if tiling.swapped { spread.multiplied } else { widest };
     // As in main_loop.cuh.
-    let choices = if tiling.is_flexible() && tiling.rows > 64 { 1.0 } else { 0.0 };
-    if let Some(decode) = shape.format.packing().map(|packing| packing.cost.time) {
-        let mma_tile = decode * c.decode_tile + c.decode_token * width;
+    let choices =
+        if tiling.is_flexible() && tiling.rows > 64 && !shape.dtype.is_fp8() { 1.0 } else { 0.0 };
+    if let Some(Packing { cost, .. }) = shape.format.packing() {
+        let tokens = cost.token_time * c.decode_token * width;
         let fixed = (c.decode + choices * c.decode_choice) / tiling.per_sm() as f32;
-        let alone = c.lone_decode + parts * decode * c.lone_decode_tile;
+        // An FP8 sum is awaited and added before the next tile is decoded.
+        let awaited = only_if(shape.dtype.is_fp8(), c.latency_fp8 + tokens);
+        let alone = c.lone_decode + parts * (cost.time * c.lone_decode_tile + awaited);
+        let mma_tile = cost.time * c.decode_tile + tokens;
         return [fixed + groups * parts * mma_tile, alone + choices * c.lone_decode_choice];
     }
     // A narrow instruction waits for shared memory, not for the arithmetic.

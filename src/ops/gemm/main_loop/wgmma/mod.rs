@@ -35,7 +35,8 @@ impl MainLoop for Wgmma {
     /// experts that is more than a sorted copy of the tokens takes.
     fn most_gathered_rows(&self, dtype: DType, is_packed: bool, channels: usize) -> Option<f32> {
         let (widest, memory_bound_rows) = match (is_packed, dtype.is_fp8()) {
-            (true, _) => (2560, 20.0),
+            (true, false) => (2560, 20.0),
+            (true, true) => (2560, 48.0),
             (false, true) => (3072, 192.0),
             (false, false) => (5120, 192.0),
         };

@@ -34,6 +34,7 @@ fn swapped(shape: &Shape) -> Vec<Tiling> {
     // FP8's loop is too long to compile in many widths, and decoding is slowed by a choice of them
     // unless the tile is high. So these have more heights, each of which can save a routed group a tile.
     let (rigid, flexible): (&[usize], &[usize]) = match (shape.dtype.is_fp8(), is_packed) {
+        (true, true) => (&[8, 16, 112, 128, 144], &[32, 64, 80, 96]),
         (true, _) if is_routed => (&[8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176], &[]),
         (true, _) => (&[8, 16, 32, 48, 64, 96, 128], &[]),
         (_, true) => (&[8, 80, 96, 112, 128, 144, 160], &[16, 32, 64, 160, 256]),
@@ -44,7 +45,10 @@ fn swapped(shape: &Shape) -> Vec<Tiling> {
     let mut all = Vec::new();
     for (rows, row_step) in heights {
         // Twice as many tiles without a split, which batch-invariant calls cannot have.
-        let is_narrow = is_packed && shape.epilogue.is_gated && shape.is_batch_invariant;
+        let is_narrow = is_packed
+            && !shape.dtype.is_fp8()
+            && shape.epilogue.is_gated
+            && shape.is_batch_invariant;
         for columns in [32, 64, 128, 256].into_iter().skip(usize::from(!is_narrow || rows > 128)) {
             let tiling = Tiling { swapped: true, row_step, ..Tiling::plain(rows, columns) };
             let may_split = rows <= 64 || rows <= 128 && rows.is_multiple_of(32);
@@ -136,6 +140,8 @@ fn registers(shape: &Shape, tiling: &Tiling) -> usize {
     };
     // Unrounded results stay in their registers while the channels' scales arrive.
     let channel_scales = if format.has_channel_scales() && shape.out.size() == 4 { 16 } else { 0 };
-    let decoded = format.packing().map_or(0, |it| it.cost.registers * accumulators / tiling.rows);
+    // Weights that decode to FP8 are held for one MMA tile at a time.
+    let pairs = if format.decodes_to_fp8() { tiling.rows } else { accumulators };
+    let decoded = format.packing().map_or(0, |it| it.cost.registers * pairs / tiling.rows);
     accumulators + decoded + partial + row_scales + block_scales + channel_scales
 }

@@ -1,4 +1,4 @@
-//! Which experts a quantised checkpoint keeps in 16 bits, by the patterns of its config.
+//! Which of a block's modules the patterns of a quantisation config name.
 //!
 //! This decides only which kernels are listed: a layer is loaded as its tensors are stored. So a
 //! pattern that cannot be judged quickly counts as a match.
@@ -7,13 +7,16 @@ use std::{collections::HashSet, sync::LazyLock};
 
 use regex_lite::{Regex, RegexBuilder, escape};
 
+use super::names::{self, Tensors};
+
 /// Once they no longer differ in a layer's or an expert's number.
 const MAX_PATTERNS: usize = 256;
 const MAX_PROGRAM_BYTES: usize = 16 << 10;
 /// Those that a pattern with a range or a choice of numbers is tried on.
 const LAYERS: usize = 128;
 const MAX_NUMBERED_PATTERNS: usize = 16;
-const ROOTS: [&str; 5] = ["model.", "model.language_model.", "language_model.model.", "mtp.", ""];
+const ROOTS: [&str; 6] =
+    ["model.", "model.language_model.", "language_model.model.", "backbone.", "mtp.", ""];
 
 /// Whose rule a pattern follows.
 #[derive(Clone, Copy, Debug)]
@@ -50,16 +53,27 @@ impl Matching {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Spared {
-    pub routed: bool,
-    pub shared: bool,
-}
+/// Whether it has the routed experts, the shared ones and the latent projections of some layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Modules(pub [bool; 3]);
 
-impl Spared {
-    pub const ALL: Self = Self { routed: true, shared: true };
+impl Modules {
+    pub const ALL: Self = Self([true; 3]);
+    pub const ROUTED: Self = Self([true, false, false]);
 
-    pub fn by(patterns: &[&str], matching: Matching) -> Self {
+    pub fn others(self) -> Self {
+        Self(self.0.map(|has_it| !has_it))
+    }
+
+    /// The kind of a module that is named in full, if it is one of a block's.
+    pub fn of_name(name: &str, tensors: &Tensors) -> Option<Self> {
+        let name = format!("{name}.");
+        let has = |stems: &[String]| stems.iter().any(|stem| name.contains(&format!(".{stem}.")));
+        Some(Self(stems_by_kind(tensors).each_ref().map(|it| has(it))))
+            .filter(|it| *it != Self::default())
+    }
+
+    pub fn matched(patterns: &[&str], matching: Matching, tensors: &Tensors) -> Self {
         static NUMBER: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"\.\d+([.\\*$]|$)").expect("it is a valid expression"));
         let mut distinct = HashSet::new();
@@ -70,7 +84,7 @@ impl Spared {
             }
         }
 
-        let (mut spared, mut numbered) = (Self::default(), 0);
+        let (mut found, mut numbered, stems) = (Self::default(), 0, stems_by_kind(tensors));
         for pattern in distinct {
             let tells_numbers_apart = pattern.contains(|letter| matches!(letter, '1'..='9' | '?'));
             let is_literal = !pattern.contains(['(', '[', '{', '?', '|']);
@@ -82,24 +96,36 @@ impl Spared {
             let Some(expression) = built.ok().filter(|_| numbered <= MAX_NUMBERED_PATTERNS) else {
                 return Self::ALL;
             };
-            let matches =
-                |stems| module_names(layers, stems).any(|name| expression.is_match(&name));
-            spared.routed = spared.routed || matches(["experts", "experts.0"]);
-            spared.shared = spared.shared || matches(["shared_experts", "shared_expert"]);
+            for (has_it, stems) in found.0.iter_mut().zip(&stems) {
+                *has_it =
+                    *has_it || module_names(layers, stems).any(|name| expression.is_match(&name));
+            }
         }
-        spared
+        found
     }
 }
 
-fn module_names(layers: usize, stems: [&'static str; 2]) -> impl Iterator<Item = String> {
-    let blocks = (0..layers).flat_map(|layer| {
-        ROOTS.map(|root| {
-            ["mlp", "block_sparse_moe"].map(|block| format!("{root}layers.{layer}.{block}"))
-        })
-    });
+/// What follows `layers.N.` in the names of each kind of module.
+fn stems_by_kind(Tensors { blocks, beside }: &Tensors) -> [Vec<String>; 3] {
+    let within = |stems: &[&str]| {
+        let each =
+            blocks.iter().flat_map(|block| stems.iter().map(move |stem| format!("{block}{stem}")));
+        let outside =
+            stems.iter().filter(|stem| beside.iter().any(|it| format!("{stem}.").starts_with(it)));
+        each.chain(outside.map(|&stem| stem.into())).collect()
+    };
+    let shared = names::SHARED.map(|prefix| prefix.trim_end_matches('.'));
+    [
+        within(&["experts", "experts.0", "moe"]),
+        within(&shared),
+        within(names::LATENT.as_flattened()),
+    ]
+}
+
+fn module_names(layers: usize, stems: &[String]) -> impl Iterator<Item = String> {
     let ends = ["", ".gate_proj", ".up_proj", ".down_proj", ".w1"];
-    blocks
-        .flatten()
-        .flat_map(move |block| stems.map(|stem| ends.map(|end| format!("{block}.{stem}{end}"))))
-        .flatten()
+    let roots = (0..layers).flat_map(|layer| ROOTS.map(|root| format!("{root}layers.{layer}")));
+    roots.flat_map(move |root| {
+        Vec::from_iter(stems.iter().flat_map(|stem| ends.map(|end| format!("{root}.{stem}{end}"))))
+    })
 }
