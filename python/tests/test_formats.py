@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import warpsmith
-from warpsmith import formats, moe, mxfp4
+from warpsmith import ep, formats, moe, mxfp4
 
 pytest.importorskip("transformers")
 import blocks  # noqa: E402
@@ -186,6 +186,22 @@ def test_a_checkpoint_takes_fp8_activations_on_request(torch, write, device, tmp
     )
     assert getattr(layer.experts.up, "activations", "e4m3fn") == "e4m3fn"
     assert_near(torch, block, [layer], 0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "fp8"), [("ct_int4_g32", None), ("modelopt_nvfp4", None), ("ct_mxfp4", True)]
+)
+def test_a_checkpoint_runs_over_ranks(torch, write, device, on_ranks, tmp_path, name, fp8):
+    block, config, tensors = checkpoint(write, name)
+    blocks.save(tmp_path, config, tensors)
+    x = torch.randn(2, 3, 128).bfloat16().to(device)
+
+    def rank(group):
+        exchange = ep.Exchange(group, experts=4, top_k=2, hidden=128, max_tokens=3, fused=False)
+        return moe.Layer.load(tmp_path, 0, exchange=exchange, fp8_activations=fp8)(x[group.rank])
+
+    got, expected = torch.cat(on_ranks(2, rank, device)).cpu(), block(x.cpu().flatten(0, 1))
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < (0.07 if fp8 else 0.01)
 
 
 def test_shared_experts_may_stay_in_16_bits(torch, write, device, tmp_path):

@@ -131,6 +131,42 @@ def test_clamps_are_found_by_what_they_do_and_parameters_stay_savable(torch, nam
     assert all(parameter.is_contiguous() for parameter in experts.parameters())
 
 
+@pytest.mark.parametrize("activation", ["ungated", "capped", "situ", "situ of the gate alone"])
+def test_the_activations_of_nemotron_step_and_kimi_are_found(torch, activation):
+    def situ(gate, up):
+        return (
+            2
+            * torch.tanh(gate / 2)
+            * gate.sigmoid()
+            * (up if "alone" in activation else 3 * torch.tanh(up / 3))
+        )
+
+    def capped(gate, up):
+        return torch.nn.functional.silu(gate).clamp(max=1.5) * up.clamp(-1.5, 1.5)
+
+    experts, given = (
+        experts_of(torch, "nemotron_h" if activation == "ungated" else "mixtral"),
+        tokens_for(torch, 9),
+    )
+    if activation != "ungated":
+        from transformers.integrations.moe import use_experts_implementation
+
+        @use_experts_implementation
+        class Experts(type(experts)):
+            def _apply_gate(self, both):
+                return (capped if activation == "capped" else situ)(*both.chunk(2, -1))
+
+            def forward(self, x, ids, weights):
+                hidden = self._apply_gate(torch.einsum("tsnk,tk->tsn", self.gate_up_proj[ids], x))
+                return torch.einsum("ts,tsnk,tsk->tn", weights, self.down_proj[ids], hidden)
+
+        experts.__class__ = Experts
+    eager = copy.deepcopy(experts).float()
+    eager.config._experts_implementation = "eager"
+    expected = eager(given[0].float(), *given[1:])
+    assert (experts(*given) - expected).norm() < 0.01 * expected.norm()
+
+
 def test_a_step_that_is_not_performed_is_refused_whatever_the_class_is_called(torch):
     from transformers.integrations.moe import use_experts_implementation
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._activations import Activation, ClampedSilu, LimitedSilu
+from ._activations import Activation, CappedSilu, ClampedSilu, LimitedSilu, Situ
 
 # Flags of transformers whose steps the layer performs.
 _PERFORMED = ("has_gate", "has_bias")
@@ -27,6 +27,8 @@ class Form(NamedTuple):
     interleaved: bool
 
     def apply(self, both: Tensor) -> Tensor:
+        if self.activation == "relu2":
+            return both.relu().square()
         gate, up = (both[..., ::2], both[..., 1::2]) if self.interleaved else both.chunk(2, -1)
         match self.activation:
             case ClampedSilu(alpha, limit):
@@ -34,6 +36,11 @@ class Form(NamedTuple):
                 return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
             case LimitedSilu(limit):
                 return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+            case CappedSilu(limit):
+                return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+            case Situ(beta, linear_beta):
+                up = up if math.isinf(linear_beta) else linear_beta * torch.tanh(up / linear_beta)
+                return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * up
             case "silu":
                 return functional.silu(gate) * up
             case name:
@@ -52,6 +59,10 @@ def form_of(experts: Any) -> Form:
     return _forms[key]
 
 
+def first_matrix(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
 def _fingerprint(module: Any) -> tuple[object, ...]:
     """All but the weights' values that could change what it computes."""
     settings = [
@@ -65,8 +76,6 @@ def _fingerprint(module: Any) -> tuple[object, ...]:
 
 def _probe(experts: Any) -> Form:
     kind = type(experts).__name__
-    if not getattr(experts, "has_gate", True):
-        raise NotImplementedError(f"Warpsmith's experts are gated, and those of {kind} are not")
     for flag, is_set in vars(experts).items():
         if flag.startswith("has_") and flag not in _PERFORMED and is_set is True:
             raise NotImplementedError(f"{kind} has a step that Warpsmith does not perform: {flag}")
@@ -78,15 +87,17 @@ def _probe(experts: Any) -> Form:
     pairs = torch.cartesian_prod(values, values)
     # Two channels tell halves from turns.
     both = torch.cat([pairs, pairs.roll(7, 0)], 1)
-    expected = double._apply_gate(both)
-    for form in _candidates(double._apply_gate):
-        if expected.shape == pairs.shape and form.apply(both).allclose(expected, 1e-5, 1e-6):
+    activate = double._apply_gate if experts.has_gate else double.act_fn
+    expected = activate(both)
+    for form in _candidates(activate) if experts.has_gate else [Form("relu2", False)]:
+        got = form.apply(both)
+        if expected.shape == got.shape and got.allclose(expected, 1e-5, 1e-6):
             break
     else:
         function = getattr(experts, "act_fn", experts)
         name = getattr(function, "__name__", type(function).__name__)
         raise NotImplementedError(
-            "Warpsmith's experts have SiLU, GELU, ClampedSilu or LimitedSilu, "
+            "Warpsmith's experts have SiLU with or without limits, GELU, Situ or ungated squared ReLU, "
             f"not {name} as {kind} applies it"
         )
     if not _computes_only(form, double, generator):
@@ -106,7 +117,11 @@ def _candidates(activate: Callable[[Tensor], Tensor]) -> Iterator[Form]:
     functions: list[Activation] = ["silu", "gelu", "gelu_tanh"]
     small = 2**-7
     if at(small, small) != 0:
-        functions.append(LimitedSilu(rounded(at(small, _HUGE) / at(small, small) * small)))
+        limit = rounded(at(small, _HUGE) / at(small, small) * small)
+        functions += [LimitedSilu(limit), CappedSilu(limit)]
+    if (beta := rounded(at(_HUGE, small**3) / small**3)) > 0:
+        linear_beta = rounded(at(_HUGE, _HUGE) / beta)
+        functions.append(Situ(beta, linear_beta if linear_beta < _HUGE / 2 else math.inf))
     if 0 < (share := at(small, 0.0) / small) < 1:
         alpha, limit = math.log(share / (1 - share)) / small, at(small, _HUGE) / at(small, 0.0) - 1
         functions.append(ClampedSilu(rounded(alpha), rounded(limit)))
@@ -163,7 +178,7 @@ def _computes_only(form: Form, experts: Any, generator: torch.Generator) -> bool
     weights = torch.rand(len(x), len(chosen), generator=generator, dtype=torch.float32) + 0.25
     expected = sum(
         weights[:, slot, None]
-        * product("down_proj", form.apply(product("gate_up_proj", x, it)), it)
+        * product("down_proj", form.apply(product(first_matrix(experts), x, it)), it)
         for slot, it in enumerate(chosen)
     )
     got = inspect.unwrap(own)(experts, x, torch.tensor([chosen] * len(x)), weights)

@@ -12,7 +12,7 @@ from ._activations import activation_of, name_and_constants
 from ._autograd import without_backward
 from ._calls import is_compiling
 from ._mlp import Mlp
-from ._probe import form_of
+from ._probe import first_matrix, form_of
 from .moe import Layer
 
 
@@ -29,21 +29,22 @@ def forward(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     name, constants, interleaved = _form(id(experts))
     if (dtype := experts.down_proj.dtype) not in (torch.bfloat16, torch.float16):
         raise ValueError(f"Warpsmith needs the model loaded as bfloat16 or float16, not {dtype}")
-    matrices = [experts.gate_up_proj, experts.down_proj]
-    biases = [experts.gate_up_proj_bias, experts.down_proj_bias] if experts.has_bias else []
+    names = first_matrix(experts), "down_proj"
+    matrices = [getattr(experts, it) for it in names]
+    biases = [getattr(experts, f"{it}_bias") for it in names if experts.has_bias]
 
     def compute() -> Tensor:
         slots, parts = ids, [it.mT if experts.is_transposed else it for it in matrices] + biases
         if parts[0].stride(-1) != 1 and not is_compiling():
             slots, parts = _only_chosen(ids, parts)
-        gate_up, down = (it if it.stride(-1) == 1 else it.contiguous() for it in parts[:2])
-        mlp = Mlp.fused(
-            gate_up,
-            down,
-            interleaved=interleaved,
-            biases=(parts[2], parts[3]) if biases else None,
-            activation=activation_of(name, constants),
-        )
+        first, down = (it if it.stride(-1) == 1 else it.contiguous() for it in parts[:2])
+        pair, activation = (parts[2], parts[3]) if biases else None, activation_of(name, constants)
+        if experts.has_gate:
+            mlp = Mlp.fused(
+                first, down, interleaved=interleaved, biases=pair, activation=activation
+            )
+        else:
+            mlp = Mlp(None, first, down, pair and (None, *pair), activation)
         return Layer(mlp)(x.to(dtype).contiguous(), slots, weights).to(x.dtype)
 
     return without_backward(compute, x, weights, *matrices, *biases)

@@ -62,7 +62,9 @@ struct Scorer {
 
   WS_INLINE float operator()(float logit) const {
     if constexpr (SCORING == Scoring::sigmoid) return sigmoid(logit);
-    if constexpr (SCORING == Scoring::sqrt_softplus) return square_root(softplus(logit));
+    // Far below zero the softplus is the exponential, which underflows long before its root does.
+    if constexpr (SCORING == Scoring::sqrt_softplus)
+      return logit < -20.0f ? exponential(0.5f * logit) : square_root(softplus(logit));
     return exponential(logit - largest) * reciprocal(total);
   }
 };

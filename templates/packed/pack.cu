@@ -25,7 +25,7 @@ columns = "int32"
 #include "formats/{{B_SCALES}}.cuh"
 #include "packed/pack.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) pack_codes({{arguments}}) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) pack_codes({{arguments}}) {
   const PackingSource<{{BITS}}, {{SCALE}}> from{
       codes, scales, zero_points, channel_scales, rows, columns, block_rows, block_columns};
   pack_atoms(from, matrices, packed);

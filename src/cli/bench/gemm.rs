@@ -13,7 +13,6 @@ use crate::{
         progress,
     },
     error::require,
-    mxfp4,
     ops::{
         Format, Scaling,
         gemm::{
@@ -21,6 +20,7 @@ use crate::{
             shape::{Grouping, Shape},
         },
     },
+    packed::Packed,
 };
 
 #[derive(clap::Args)]
@@ -45,8 +45,11 @@ pub(in crate::cli) struct Arguments {
     /// A gated GEMM with a result of the operands' type, as in an expert's first half.
     #[arg(long, requires = "m")]
     gated: bool,
-    /// MXFP4 weights. With --dtype fp8 they need sm_100a or gfx950.
-    #[arg(long, requires = "m")]
+    /// Packed weights, such as int4_g32, nvfp4 or mxfp8. With --dtype fp8, in their form for FP8.
+    #[arg(long, requires = "m", value_name = "NAME")]
+    format: Option<String>,
+    /// The same as --format mxfp4.
+    #[arg(long, requires = "m", conflicts_with = "format")]
     mxfp4: bool,
     /// One scale for each FP8 tensor, in place of block scales.
     #[arg(long, requires = "m")]
@@ -71,15 +74,19 @@ impl Arguments {
             let mut size = gemm::Size::new(machine, self.dtype, grouping, [groups, m, n, k]);
             let shape = &mut size.shape;
             shape.biased = self.biased;
-            if self.mxfp4 {
-                require!(self.dtype != DType::Fp16, "--mxfp4", "needs --dtype bf16 or fp8");
-                *shape = Shape { format: mxfp4::FORMAT, ..*shape }.settled();
-                require!(shape.has_instruction(), "--mxfp4", "needs --dtype bf16 on this device");
+            if let Some(name) = self.format.as_deref().or(self.mxfp4.then_some("mxfp4")) {
+                let half = if self.dtype.is_fp8() { DType::Bf16 } else { self.dtype };
+                let stored = Packed::named(name, half)?.format();
+                let format =
+                    if self.dtype.is_fp8() { stored.for_fp8(machine.target) } else { Some(stored) };
+                *shape = Shape { format: format.unwrap_or(stored), ..*shape }.settled();
+                let runs = format.is_some() && shape.has_instruction();
+                require!(runs, "--dtype", "must be bf16 for {name} on this device");
             }
             if self.per_tensor {
                 require!(self.dtype.is_fp8(), "--per-tensor", "needs --dtype fp8");
                 shape.a_scaling = Scaling::Row;
-                shape.format = if self.mxfp4 { mxfp4::FORMAT } else { Format::TENSOR };
+                shape.format = if shape.format.is_packed() { shape.format } else { Format::TENSOR };
             }
             if self.gated {
                 (shape.epilogue, shape.out) = (Epilogue::of("silu", true), shape.dtype);

@@ -12,7 +12,7 @@ use crate::{
     Operand, Result, Target,
     device::Argument,
     ops::gemm::main_loop::{self, WARP, WGMMA},
-    ops::{Scaling, Work},
+    ops::{Format, Scaling, Work, format},
     runtime::Step,
     testing::{assert_refused, imaginary, launches_of, strided},
     view::DeviceId,
@@ -220,35 +220,48 @@ fn any_shape() -> impl Strategy<Value = Shape> {
     let types =
         (prop::sample::select(vec![Bf16, E4m3fn]), prop::sample::select(vec![Bf16, Fp32, E4m3fn]));
     let sizes = (1..40_000usize, 1..3000usize, 1..1024usize);
-    (sizes, grouping, types, any::<[bool; 3]>(), prop::sample::select(&Target::ALL[..])).prop_map(
-        |(
-            (n, eights, groups),
-            grouping,
-            (dtype, out),
-            [gated, packed, is_batch_invariant],
-            target,
-        ): (_, _, (DType, DType), _, Target)| {
-            let native = |dtype: DType| if dtype.is_fp8() { target.fp8() } else { dtype };
-            let plain =
-                Shape::plain(target, main_loop::fastest(target), native(dtype), n, 8 * eights);
-            let shape = Shape {
-                groups: if grouping == Grouping::Dense { 1 } else { groups },
-                grouping,
-                out: native(out),
-                format: if packed && (dtype == Bf16 || plain.main_loop.has_scaled_mma(target)) {
-                    crate::mxfp4::FORMAT
-                } else {
-                    plain.format
-                },
-                out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
-                epilogue: if gated { Epilogue::of("silu", true) } else { Epilogue::default() },
-                is_batch_invariant,
-                role: super::shape::Role::Whole,
-                ..plain
-            };
-            shape.settled()
-        },
+    (
+        sizes,
+        grouping,
+        types,
+        (any::<[bool; 3]>(), any::<prop::sample::Index>()),
+        prop::sample::select(&Target::ALL[..]),
     )
+        .prop_map(
+            |(
+                (n, eights, groups),
+                grouping,
+                (dtype, out),
+                ([gated, packed, is_batch_invariant], which),
+                target,
+            ): (_, _, (DType, DType), _, Target)| {
+                let native = |dtype: DType| if dtype.is_fp8() { target.fp8() } else { dtype };
+                let plain =
+                    Shape::plain(target, main_loop::fastest(target), native(dtype), n, 8 * eights);
+                let suits = |it: &Format| match dtype.is_fp8() {
+                    true => it.for_fp8(target) == Some(*it),
+                    false => !it.decodes_to_fp8(),
+                };
+                let formats =
+                    Vec::from_iter(format::all().copied().filter(Format::is_packed).filter(suits));
+                let shape = Shape {
+                    groups: if grouping == Grouping::Dense { 1 } else { groups },
+                    grouping,
+                    out: native(out),
+                    format: if packed && !formats.is_empty() {
+                        *which.get(&formats)
+                    } else {
+                        plain.format
+                    },
+                    out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
+                    epilogue: if gated { Epilogue::of("silu", true) } else { Epilogue::default() },
+                    is_batch_invariant,
+                    role: super::shape::Role::Whole,
+                    ..plain
+                };
+                shape.settled()
+            },
+        )
 }
 
 proptest! {

@@ -51,8 +51,7 @@ fn multiply(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> [
     let parts = 2.0 * accumulators / widest;
     let width = if tiling.swapped { spread.multiplied } else { widest };
     // As in main_loop.cuh.
-    let choices =
-        if tiling.is_flexible() && tiling.rows > 64 && !shape.dtype.is_fp8() { 1.0 } else { 0.0 };
+    let choices = if tiling.is_flexible() && tiling.rows > 64 { 1.0 } else { 0.0 };
     if let Some(Packing { cost, .. }) = shape.format.packing() {
         let tokens = cost.token_time * c.decode_token * width;
         let fixed = (c.decode + choices * c.decode_choice) / tiling.per_sm() as f32;

@@ -34,7 +34,7 @@ fn swapped(shape: &Shape) -> Vec<Tiling> {
     // FP8's loop is too long to compile in many widths, and decoding is slowed by a choice of them
     // unless the tile is high. So these have more heights, each of which can save a routed group a tile.
     let (rigid, flexible): (&[usize], &[usize]) = match (shape.dtype.is_fp8(), is_packed) {
-        (true, true) => (&[8, 16, 112, 128, 144], &[32, 64, 80, 96]),
+        (true, true) => (&[8, 16], &[32, 64, 80, 96]),
         (true, _) if is_routed => (&[8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176], &[]),
         (true, _) => (&[8, 16, 32, 48, 64, 96, 128], &[]),
         (_, true) => (&[8, 80, 96, 112, 128, 144, 160], &[16, 32, 64, 160, 256]),
