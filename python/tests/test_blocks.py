@@ -17,10 +17,11 @@ GEMMA = {
 }
 # With the keys that their defaults lack, or that turn more of their block on.
 FAMILIES = dict.fromkeys(
-    """afmoe aria_text axk2 deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5_moe exaone_moe flex_olmo glm4_moe
-    glm4_moe_lite glm4v_moe_text glm5_next_text glm_moe_dsa gpt_oss granitemoe granitemoe_swa
-    hy_v3 hy_v4 jamba jetmoe kimi_linear laguna mellum mimo_v2_flash minimax minimax_m2 minimax_m3_vl_text
-    mistral4 mixtral olmoe openai_privacy_filter qwen2_moe qwen3_5_moe_text qwen3_moe qwen3_next
+    """afmoe aria_text axk2 deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5_moe exaone_moe
+    flex_olmo glm4_moe glm4_moe_lite glm4v_moe_text glm5_next_text glm_moe_dsa gpt_oss
+    granitemoe granitemoe_swa hy_v3 hy_v4 jamba jetmoe kimi_linear laguna mellum
+    mimo_v2_flash minimax minimax_m2 minimax_m3_vl_text mistral4 mixtral olmoe
+    openai_privacy_filter qwen2_moe qwen3_5_moe_text qwen3_moe qwen3_next
     qwen3_omni_moe_text qwen3_vl_moe_text solar_open""".split(),
     {},
 ) | {

@@ -97,7 +97,7 @@ def _probe(experts: Any) -> Form:
         function = getattr(experts, "act_fn", experts)
         name = getattr(function, "__name__", type(function).__name__)
         raise NotImplementedError(
-            "Warpsmith's experts have SiLU with or without limits, GELU, Situ or ungated squared ReLU, "
+            "Warpsmith's experts have SiLU, also with limits, GELU, Situ or ungated squared ReLU, "
             f"not {name} as {kind} applies it"
         )
     if not _computes_only(form, double, generator):

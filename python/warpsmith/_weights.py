@@ -119,7 +119,7 @@ def room_for(
 
 
 def folded(codes: Tensor, scales: Tensor, out: Quantized | None) -> Quantized:
-    """MXFP4 for Hopper's FP8 instructions, whose codes take the block scales into their exponents."""
+    """MXFP4 for Hopper's FP8 instructions, with the block scales in the codes' exponents."""
     out = room_for(codes, 2 * codes.shape[-1], "mxfp4_fp8", FP8, True, out)
     rounded = codes.new_zeros(1, dtype=torch().int32)
     _native.pack_codes((out.format, FP8), codes, scales, None, (out.scales, rounded), out.data)

@@ -1,8 +1,8 @@
 """Packs int4, NVFP4, MXFP8 and weight-only FP8 matrices for `gemm` and `moe.Mlp`.
 
 Each function takes one matrix as its checkpoint stores it, or several along a first dimension, with
-any strides. `dtype` is that of the activations, bfloat16 or float16. `out=weights.expert(e)` replaces
-one expert in place. MXFP4 has a module of its own.
+any strides. `dtype` is that of the activations, bfloat16 or float16. `out=weights.expert(e)`
+replaces one expert in place. MXFP4 has a module of its own.
 """
 
 from __future__ import annotations

@@ -20,6 +20,9 @@ use crate::{
 
 pub(super) const FLOATS: [DType; 3] = [Bf16, Fp16, Fp32];
 
+/// From the sides of both halves together, the shapes that one expert's tensor may have.
+type Shapes<'f> = &'f dyn Fn([usize; 2]) -> Vec<Vec<usize>>;
+
 /// How experts share a projection's tensors.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stacking {
@@ -139,13 +142,12 @@ impl<'c> Site<'c> {
         })
     }
 
-    /// Of a tensor with a matrix of so many `sides` for each half. `stored` gives the shapes that
-    /// one expert's may have, from the sides of both halves together.
+    /// Of a tensor with a matrix of so many `sides` for each half.
     fn cuts(
         &self,
         (end, types): (&str, &[DType]),
         [rows, columns]: [usize; 2],
-        (stored, order): (&dyn Fn([usize; 2]) -> Vec<Vec<usize>>, Order),
+        (stored, order): (Shapes<'_>, Order),
         (experts, axes): (&[usize], [Share; 2]),
     ) -> Result<Vec<Cut<'c>>> {
         let sides = [rows * self.matrices(), columns];

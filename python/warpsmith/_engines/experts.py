@@ -300,7 +300,7 @@ def _refusal(it: Settings) -> str | None:
     if isinstance(it.format, Coding) and (
         it.hidden % it.format.group or it.intermediate % it.format.group
     ):
-        return f"its sides of {it.hidden} and {it.intermediate} are no whole groups of {it.format.group}"
+        return f"groups of {it.format.group} do not divide {it.hidden} and {it.intermediate}"
     try:
         is_fnuz = _native.takes_fnuz("its weights", torch.empty(0, device=it.device))
     except (ValueError, _native.Error) as refusal:

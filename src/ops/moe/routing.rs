@@ -30,6 +30,7 @@ pub struct Routing<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a call must not allocate, and holds only one")]
 enum Source<'a> {
     Gate { weight: TensorView<'a>, bias: Option<TensorView<'a>>, router: Router<'a> },
     Given { ids: TensorView<'a>, weights: TensorView<'a>, invalid_ids: Option<TensorView<'a>> },
