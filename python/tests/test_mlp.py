@@ -110,14 +110,14 @@ def test_a_batch_invariant_layer_gives_a_token_the_same_bits_in_any_batch(torch,
         assert torch.equal(out[place], alone[0]), batch
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "gfx950"])
+@pytest.mark.parametrize("target", ["gfx942", "sm_100a", "gfx950"])
 def test_fp8_activations_meet_mxfp4_only_where_an_instruction_does_it(torch, target):
     if torch.cuda.is_available():
         pytest.skip("is for the emulator")
     warpsmith.emulate(target)
     codes, scales = mxfp4.quantize(torch.randn(24, 360))
     packed, a = mxfp4.pack(codes, scales).for_fp8(), warpsmith.quantize(torch.randn(9, 360))
-    if target == "sm_90a":
+    if target == "gfx942":
         with pytest.raises(
             ValueError, match="^b: is MXFP4 for FP8 activations, which needs gfx950"
         ):
@@ -161,7 +161,7 @@ def test_only_relu2_goes_without_a_gate(torch):
 def test_formats_and_activations_cross_by_name(torch):
     a, b = torch.randn(5, 64).bfloat16(), torch.randn(16, 64).bfloat16()
     packed = mxfp4.pack(*mxfp4.quantize(b))
-    with pytest.raises(ValueError, match='^format: must be mxfp4, not "int3"'):
-        warpsmith.gemm(a, packed._replace(format="int3"))
+    with pytest.raises(ValueError, match='^format: must be mxfp4, .* not "int3"'):
+        warpsmith.gemm(a, warpsmith.formats.Quantized(*packed[:3], "int3", "bf16"))
     with pytest.raises(ValueError, match="^activation: must be a name"):
         warpsmith.gemm(a, b, up=b, activation=(7.0,))

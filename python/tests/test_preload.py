@@ -38,7 +38,7 @@ def test_every_token_count_uses_preloaded_kernels(torch, config):
 
 
 def test_a_model_that_cannot_be_sharded_is_refused_by_file(torch, config):
-    with pytest.raises(ValueError, match=r"config\.json: has 6 experts, .* ep 4"):
-        warpsmith.preload(config, ep=4, device=torch.get_default_device())
+    with pytest.raises(ValueError, match=r"config\.json: has 6 experts, .* ep 7"):
+        warpsmith.preload(config, ep=7, device=torch.get_default_device())
     with pytest.raises(ValueError, match="^tp: "):
         warpsmith.preload(config, tp=-1)

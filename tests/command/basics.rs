@@ -35,9 +35,9 @@ fn wrong_calls_exit_with_2_and_failed_work_with_1() {
         ("prewarm --model @/Cargo.toml", 2, "not valid JSON"),
         ("prewarm @/examples/deepseek-v3.json", 2, "--model"),
         (
-            "prewarm --model @/examples/deepseek-v3.json --ep 7",
+            "prewarm --model @/examples/deepseek-v3.json --ep 300",
             2,
-            "256 experts, which do not divide by ep 7",
+            "256 experts, which are fewer than ep 300",
         ),
         ("prewarm --model @/examples/deepseek-v3.json --bundle /dev/null", 2, "plain file"),
         ("cache gc --max-bytes lots", 2, "number of bytes"),

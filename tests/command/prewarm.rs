@@ -36,6 +36,19 @@ fn a_missing_compiler_is_one_message_that_says_what_to_install() {
 }
 
 #[test]
+fn the_hiprtc_in_pytorchs_wheels_is_found() {
+    let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/.toolchain/llvm/lib/libhiprtc.so.6");
+    for file in ["torch/lib/libhiprtc.so", "_rocm_sdk_core/lib/libhiprtc.so.6"] {
+        let machine = Machine::new();
+        let (packages, library) = (machine.path("packages"), machine.path("packages").join(file));
+        fs::create_dir_all(library.parent().unwrap()).unwrap();
+        fs::copy(installed, &library).unwrap();
+        let report = text(&machine.with("PYTHONPATH", packages).run("doctor").stdout);
+        assert!(report.contains(library.to_str().unwrap()), "{report}");
+    }
+}
+
+#[test]
 fn a_cache_that_cannot_keep_the_kernels_fails_a_prewarm_but_not_its_bundle() {
     for (name, value, part) in [
         ("WARPSMITH_CACHE_DIR", "/dev/null/cache", "cannot be written"),
