@@ -119,12 +119,19 @@ pub(crate) fn checkout() -> Option<PathBuf> {
 
 const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
-/// Where NVIDIA's CUDA 13 and CUDA 12 wheels unpack.
+/// Where NVIDIA's CUDA 13 and CUDA 12 wheels unpack, and those that bring ROCm for PyTorch.
 fn wheels(packages: &Path) -> impl Iterator<Item = PathBuf> {
-    ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/nccl"]
+    ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/nccl", "_rocm_sdk_core", "torch"]
         .into_iter()
         .map(|wheel| packages.join(wheel))
         .filter(|wheel| wheel.is_dir())
+}
+
+/// The HIP runtime that this process has loaded already, such as PyTorch's.
+pub(crate) fn loaded_hip() -> Option<PathBuf> {
+    let is_runtime =
+        |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"libamdhip64.so");
+    loaded_files().into_iter().find(|file| file.file_name().is_some_and(is_runtime))
 }
 
 /// The libraries that this process has loaded, such as PyTorch's.

@@ -9,6 +9,7 @@ import warpsmith
 
 # So that ranks which are streams of one GPU do not queue behind each other.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("GPU_MAX_HW_QUEUES", "32")
 
 
 @pytest.fixture

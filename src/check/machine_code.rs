@@ -1,11 +1,11 @@
 //! What a built kernel's machine code must and must not hold.
 
-use super::Machine;
+use super::{Machine, cdna_order};
 use crate::{
     Target, cache::Entry, compiler::disassemble, ops::gemm::main_loop::WARP, template::Value,
 };
 
-/// A spill, a warning, or a missing instruction.
+/// A spill, a warning, a missing instruction, or a signal out of order.
 pub(super) fn flaw_of(entry: &Entry, machine: Machine) -> Option<String> {
     let made = &entry.description;
     let mut needed = Vec::new();
@@ -20,13 +20,16 @@ pub(super) fn flaw_of(entry: &Entry, machine: Machine) -> Option<String> {
         let is_short = matches!(made.parameters["K"], Value::Int(..16));
         needed.retain(|name| !(code.contains(name) || is_short && name.ends_with("dwordx4")));
     }
+    if machine.target.is_amd() && !made.kernel.starts_with("gemm") {
+        needed.extend(cdna_order::flaws(&disassemble(&entry.binary, machine.target).unwrap()));
+    }
     let is_sound = made.resources.spill_bytes == 0
         && !uses_stack(entry, machine.target)
         && made.warnings.is_empty()
         && needed.is_empty();
     (!is_sound).then(|| {
         format!(
-            "{} {}: {:?} {:?}, lacks {needed:?}",
+            "{} {}: {:?} {:?}, lacks or has {needed:?}",
             made.kernel,
             serde_json::json!(made.parameters),
             made.resources,

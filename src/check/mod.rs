@@ -1,5 +1,7 @@
 //! The conformance cases: one list for every device, against references on the CPU.
 
+#[cfg(test)]
+mod cdna_order;
 mod coded;
 pub(crate) mod collective;
 #[cfg(test)]

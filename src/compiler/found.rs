@@ -1,10 +1,14 @@
 //! The compilers that are installed.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
+use goblin::elf::Elf;
 use serde::{Deserialize, Serialize};
 
-use crate::locate::{Place, library_folders, prefixes, program_folders, variable};
+use crate::locate::{Place, library_folders, loaded_hip, prefixes, program_folders, variable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
@@ -35,7 +39,7 @@ impl Kind {
     fn files(self) -> &'static [&'static str] {
         match self {
             Self::Nvrtc => &["libnvrtc.so.13", "libnvrtc.so.12"],
-            Self::Hiprtc => &["libhiprtc.so.7", "libhiprtc.so.6"],
+            Self::Hiprtc => &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
             Self::Clang => &["clang-22"],
         }
     }
@@ -57,9 +61,12 @@ pub(crate) struct Found {
 pub(super) fn all() -> Vec<Found> {
     let prefixes = prefixes();
     let (libraries, programs) = (library_folders(&prefixes), program_folders(&prefixes));
+    // Another release's would bring a second copy of their common libraries into the process.
+    let beside_hip = loaded_hip().map(|file| (file.with_file_name(""), "the loaded HIP runtime"));
+    let for_hip = Vec::from_iter(beside_hip.into_iter().chain(libraries.iter().cloned()));
     let mut found: Vec<Found> = Vec::new();
     for (kind, folders) in
-        [(Kind::Nvrtc, &libraries), (Kind::Hiprtc, &libraries), (Kind::Clang, &programs)]
+        [(Kind::Nvrtc, &libraries), (Kind::Hiprtc, &for_hip), (Kind::Clang, &programs)]
     {
         let files_in = |(folder, origin): &Place| {
             kind.files().iter().map(|name| (folder.join(name), *origin)).collect::<Vec<_>>()
@@ -88,5 +95,8 @@ fn compiler_at(kind: Kind, named: &Path, origin: &'static str) -> Option<Found> 
         version.split('.').next()?.parse().ok()
     };
     let path = named.is_file().then(|| named.canonicalize().ok())??;
-    Some(Found { kind, major: version(&path).or_else(|| version(named))?, path, origin })
+    // PyTorch's wheels take the version out of the file's name.
+    let of_soname = || version(Elf::parse(&fs::read(&path).ok()?).ok()?.soname?.as_ref());
+    let major = version(&path).or_else(|| version(named)).or_else(of_soname)?;
+    Some(Found { kind, major, path, origin })
 }

@@ -96,8 +96,9 @@ pub(crate) type Binder = Box<dyn FnOnce(u64) -> Result<Mapping>>;
 pub(crate) trait Sharing {
     fn link(&self) -> Result<Link>;
 
-    /// Memory that `is_polled` is kept out of caches that other GPUs cannot see into.
-    fn create_shared(&self, bytes: usize, is_polled: bool) -> Result<(Mapping, Ticket)>;
+    /// Memory that `is_coherent` is kept out of caches that other GPUs cannot see into. HIP promises
+    /// nothing of any other memory that passes between running kernels.
+    fn create_shared(&self, bytes: usize, is_coherent: bool) -> Result<(Mapping, Ticket)>;
     fn map_shared(&self, ticket: &Ticket, bytes: usize) -> Result<Mapping>;
 
     /// One rank makes the object that stands for all copies, and every rank joins it.

@@ -56,7 +56,7 @@ impl Group {
         let view = TensorView::new(self.device().facts().id, 0, dtype, shape, None);
         let mut view = self.together(step, self.check_stream(stream).and(view))?;
         self.agree(step, &[("dtype", dtype.to_string()), ("shape", format!("{shape:?}"))])?;
-        let region = self.allocate(stream, view.span(), false, self.has_multicast())?;
+        let region = self.allocate(stream, view.span(), true, self.has_multicast())?;
         view.address = region.raw.copies[self.local_rank()];
         let mut registry = self.registry();
         registry.made += 1;
@@ -90,12 +90,12 @@ impl Group {
         &self,
         stream: &Stream,
         bytes: usize,
-        is_polled: bool,
+        is_coherent: bool,
         wants_multicast: bool,
     ) -> Result<Arc<Region>> {
         let (backend, rank) = (self.device().backend(), self.local_rank());
         let bytes = bytes.max(1).next_multiple_of(self.page_bytes());
-        let (own, ticket) = match backend.create_shared(bytes, is_polled) {
+        let (own, ticket) = match backend.create_shared(bytes, is_coherent) {
             Ok((own, ticket)) => (Some(own), Ok(ticket)),
             Err(error) => (None, Err(error)),
         };

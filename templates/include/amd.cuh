@@ -60,6 +60,13 @@ WS_INLINE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// A release covers only its own wave's writes. So each wave calls this before the barrier after
+// which one thread releases for the block.
+WS_INLINE void await_own_writes() {
+  // The vector memory counter reaches zero, and the others may be anything.
+  __builtin_amdgcn_s_waitcnt(0x0f70);
+}
+
 namespace ws {
 
 // Kernels of one stream never overlap here.
@@ -70,9 +77,19 @@ WS_INLINE void atomic_increment(int* counter) {
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+// The fence only starts the cache's write-back, and the compilers of ROCm 6 and 7 may not wait for
+// it.
 WS_INLINE void atomic_increment_release(int* counter) {
-  __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  await_own_writes();
+  atomic_increment(counter);
 }
+
+// Invalidations of the cache queue behind each other, so polls make none.
+WS_INLINE int poll_counter(const int* counter) {
+  return __hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+WS_INLINE void acquire_polled() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 
 WS_INLINE int load_acquire_gpu(const int* counter) {
   return __hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);

@@ -1,7 +1,7 @@
 // What CDNA kernels need to talk to other GPUs. The names and their meanings are those of
 // nvidia_system.cuh, but there is no multicast.
 #pragma once
-#include "include/types.cuh"
+#include "include/amd.cuh"
 
 constexpr int MAX_POLLED = 8;
 
@@ -22,8 +22,23 @@ WS_INLINE void store_relaxed(uint64* word, uint64 value) {
   __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+// The fence only starts the cache's write-back, and the compilers of ROCm 6 and 7 may not wait for
+// it.
 WS_INLINE void store_release(uint64* word, uint64 value) {
-  __hip_atomic_store(word, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  await_own_writes();
+  store_relaxed(word, value);
+}
+
+// An acquire invalidates the caches that the block shares, and invalidations queue behind each
+// other. So one wave makes one for all the words.
+WS_INLINE void acquire_word(const uint64*) {}
+WS_INLINE void acquire_block_words() {
+  sync_block();
+  if (thread_index() < WARP_SIZE) {
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+    await_own_writes();
+  }
 }
 
 WS_INLINE Vector<uint64, 2> load_relaxed(const Vector<uint64, 2>* pair) {

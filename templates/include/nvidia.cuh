@@ -113,7 +113,14 @@ WS_INLINE int load_acquire_gpu(const int* counter) {
   return count;
 }
 
+// Once the last poll has been acquired, the thread sees the writes that it has counted.
+WS_INLINE int poll_counter(const int* counter) { return load_acquire_gpu(counter); }
+WS_INLINE void acquire_polled() {}
+
 }  // namespace ws
+
+// A release after a barrier covers the whole block's writes here.
+WS_INLINE void await_own_writes() {}
 
 WS_INLINE uint32 shared_address(const void* shared) {
   return static_cast<uint32>(__cvta_generic_to_shared(shared));

@@ -45,6 +45,11 @@ WS_INLINE void store_release(uint64* word, uint64 value) {
   asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+// For a block that polls many words: a thread calls the first for each that it has seen, and then
+// all call the second. After the next barrier, the block sees what was released through the words.
+WS_INLINE void acquire_word(const uint64* word) { load_acquire(word); }
+WS_INLINE void acquire_block_words() {}
+
 // Each word of a pair moves whole, but the two may not move together.
 WS_INLINE Vector<uint64, 2> load_relaxed(const Vector<uint64, 2>* pair) {
   Vector<uint64, 2> words;

@@ -115,6 +115,7 @@ class Call {
   WS_INLINE bool sync_ranks() {
     const uint64 barrier = ++counts.at[1];
     const int peer = thread_index();
+    await_own_writes();
     sync_block();
     if (peer < RANKS) {
       store_release(&signals(peer).arrived[block_index()][rank], barrier);
@@ -135,6 +136,7 @@ class Call {
   // be in a later launch, which then counts as the same call.
   WS_INLINE void arrive(uint32 absent) const {
     const int peer = thread_index();
+    await_own_writes();
     sync_block();
     if (peer >= RANKS || absent >> peer & 1 || !is_sound) return;
     if (block_index() == 0) store_relaxed(entered(peer, rank), entry());
@@ -172,6 +174,8 @@ class Call {
       }
       is_missing[thread] = !is_sound || load_acquire(decision) >> thread & 1;
     }
+    acquire_block_words();
+    await_own_writes();
     sync_block();
     absent = ws::ballot(lane_index() <= RANKS && is_missing[lane_index()]);
     if (masked.data && !is_told && thread < RANKS && absent >> thread & 1) masked(thread) = 1;
@@ -266,7 +270,7 @@ class Call {
       return seen >= barrier ? awaited : peer;
     };
     if (!wait(poll, is_lenient)) return false;
-    load_acquire(arrived);
+    acquire_word(arrived);
     return true;
   }
 

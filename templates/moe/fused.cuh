@@ -58,8 +58,9 @@ struct Waves {
 
   // A block of a group that has failed may never come. The results then do not count.
   WS_INLINE void await(int wave, int count) const {
-    for (uint32 polls = 1; ws::load_acquire_gpu(counters + wave * PITCH) < count; ++polls)
+    for (uint32 polls = 1; ws::poll_counter(counters + wave * PITCH) < count; ++polls)
       if (polls % 64 == 0 && dispatch::ExchangeCall::has_failed(scratch, rank)) break;
+    ws::acquire_polled();
     sync_warp();
   }
 };
@@ -173,6 +174,7 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
   const auto run_first = [&](const dispatch::Fetcher& fetcher) {
     FirstHooks hooks = {NoHooks(), fetcher, fetched, multiplied, waves_to_fetch_at_once(fetcher)};
     fetcher.fetch(first_expert_of(hooks.first_late_wave));
+    await_own_writes();
     sync_block();
     // A warp with little to do in the GEMM waits for the block's writes to land.
     if (thread_index() == first::THREADS - 1) fetched.pass(0);

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <set>
+#include <utility>
 #include <vector>
 
 using Work = std::vector<std::function<void()>>;
@@ -31,7 +32,10 @@ thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
 thread_local int captures = 0;
 thread_local std::set<void*> imported;
 
-hipError_t verdict(bool holds) { return holds ? hipSuccess : hipErrorInvalidValue; }
+// As from ROCm 7 on, a later success does not clear it.
+thread_local hipError_t last_error = hipSuccess;
+
+hipError_t verdict(bool holds) { return holds ? hipSuccess : last_error = hipErrorInvalidValue; }
 
 hipError_t submit(hipStream_t stream, std::function<void()> work) {
   if (stream->device != current_device) return hipErrorInvalidDevice;
@@ -105,7 +109,7 @@ hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) {
 hipError_t hipHostUnregister(void*) { return hipSuccess; }
 hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return hipSuccess; }
 hipError_t hipDeviceSynchronize() { return hipSuccess; }
-hipError_t hipGetLastError() { return hipSuccess; }
+hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
 hipError_t hipDeviceGetPCIBusId(char* bus, int size, int device) {
   return verdict(snprintf(bus, size, "0000:0%d:00.0", device) > 0);

@@ -1,7 +1,7 @@
 //! LLVM's intrinsics for CDNA3 and CDNA4. A frame's operand 0 is the result.
 
 use super::{
-    Architecture, MEETING, Model, barrier, flushed, give, give_all, give_block,
+    Architecture, MEETING, Model, NO_EFFECT, barrier, flushed, give, give_all, give_block,
     matrix::{self, Format},
 };
 use crate::{
@@ -28,6 +28,8 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
 
         // CDNA ISA, "Program Flow Control": S_BARRIER counts the waves that have not ended.
         "s.barrier" => Warp(|machine, lanes| barrier::meet(machine, lanes[0], 0, 0, true)),
+        // Every access is complete at once here.
+        "s.waitcnt" => NO_EFFECT,
         // A wave moves in lockstep; here its lanes catch up with each other.
         "wave.barrier" => MEETING,
 

@@ -175,13 +175,7 @@ impl Api {
     pub fn installed() -> Result<&'static Self> {
         static API: OnceLock<Result<Api>> = OnceLock::new();
         let open = || {
-            let is_runtime = |file: &std::path::PathBuf| {
-                file.file_name()
-                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libamdhip64.so"))
-            };
-            let path = locate::loaded_files()
-                .into_iter()
-                .find(is_runtime)
+            let path = locate::loaded_hip()
                 .or_else(|| locate::library(&["libamdhip64.so.7", "libamdhip64.so.6"]));
             Self::open(&path.ok_or_else(|| {
                 Error::Unavailable(
@@ -210,6 +204,9 @@ impl Api {
         if status == SUCCESS {
             return Ok(());
         }
+        // From ROCm 7 on it would otherwise stay, and PyTorch's next launch would raise it again.
+        // SAFETY: the call has no preconditions.
+        unsafe { (self.hipGetLastError)() };
         // SAFETY: both give a static string for any status.
         let [words, name] = [self.hipGetErrorString, self.hipGetErrorName]
             .map(|get| unsafe { CStr::from_ptr(get(status)) }.to_string_lossy());

@@ -33,6 +33,16 @@ fn holding(memory: Arc<Mapping>) -> Mapping {
     Mapping::new(memory.address, [Release::new(move || drop(memory))])
 }
 
+/// HIP's own message says only that an argument is invalid.
+fn hinting(hint: &str) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::Device { call, message } => {
+            Error::Device { call, message: format!("{message}; {hint}") }
+        }
+        other => other,
+    }
+}
+
 /// A ticket's bytes. The process that made a handle cannot open it, and uses the address.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -70,14 +80,17 @@ impl Sharing for Hip {
         Ok(Link { gpu: Some(bus.into()), page_bytes: PAGE_BYTES, has_multicast: false })
     }
 
-    fn create_shared(&self, bytes: usize, is_polled: bool) -> Result<(Mapping, Ticket)> {
+    fn create_shared(&self, bytes: usize, is_coherent: bool) -> Result<(Mapping, Ticket)> {
         let (mut address, mut handle) = (ptr::null_mut(), IpcHandle([0; 64]));
-        let flags = if is_polled { api::UNCACHED } else { api::CACHED };
+        let flags = if is_coherent { api::UNCACHED } else { api::CACHED };
         // SAFETY: what is written outlives the calls, and the mapping alone frees the memory.
         let mapping = self.current(|api| unsafe {
             call!(api, hipExtMallocWithFlags(&mut address, bytes, flags))?;
             let mapping = self.mapping(address, |api, address| call!(api, hipFree(address)));
-            call!(api, hipIpcGetMemHandle(&mut handle, address)).map(|()| mapping)
+            let exported = call!(api, hipIpcGetMemHandle(&mut handle, address));
+            exported
+                .map(|()| mapping)
+                .map_err(hinting("some hosts need HSA_ENABLE_IPC_MODE_LEGACY=0"))
         })?;
         let (process, address, ordinal) = (*PROCESS, mapping.address, self.ordinal.into());
         let shared = Shared { handle: handle.0, process, address, ordinal };
@@ -98,7 +111,10 @@ impl Sharing for Hip {
         self.current(|api| unsafe {
             if shared.process != *PROCESS {
                 let handle = IpcHandle(shared.handle);
-                call!(api, hipIpcOpenMemHandle(&mut address, handle, api::LAZY_PEER_ACCESS))?;
+                call!(api, hipIpcOpenMemHandle(&mut address, handle, api::LAZY_PEER_ACCESS))
+                    .map_err(hinting(
+                        "HIP refuses ranks that have the same process id in different containers",
+                    ))?;
                 return Ok(self.mapping(address, |api, it| call!(api, hipIpcCloseMemHandle(it))));
             }
             if shared.ordinal != i64::from(self.ordinal) {

@@ -105,17 +105,20 @@ fn ranks_share_memory_within_a_process_and_between_processes() {
     let (first, second) = (stand_in(0).unwrap(), stand_in(1).unwrap());
     assert_ne!(first.link().unwrap().gpu, second.link().unwrap().gpu);
     // The stand-in fills uncached memory with ones.
-    for is_polled in [false, true] {
-        let (own, mut ticket) = first.create_shared(64, is_polled).unwrap();
+    for is_coherent in [false, true] {
+        let (own, mut ticket) = first.create_shared(64, is_coherent).unwrap();
         // SAFETY: the stand-in's memory is the host's.
-        assert_eq!(unsafe { *(own.address as *const u8) }, u8::from(is_polled));
+        assert_eq!(unsafe { *(own.address as *const u8) }, u8::from(is_coherent));
         assert_eq!(second.map_shared(&ticket, 64).unwrap().address, own.address);
 
         // As from another process. The stand-in refuses a handle that is open already.
         ticket.bytes[64] ^= 1;
         let opened = second.map_shared(&ticket, 64).unwrap();
         assert_eq!(opened.address, own.address);
-        assert!(second.map_shared(&ticket, 64).is_err());
+        let refusal = second.map_shared(&ticket, 64).err().unwrap().to_string();
+        assert!(refusal.contains("same process id"), "{refusal}");
+        // SAFETY: the call has no preconditions.
+        assert!(unsafe { (second.api.hipGetLastError)() } == api::SUCCESS, "an error was left set");
         drop(opened);
         second.map_shared(&ticket, 64).unwrap();
     }

@@ -81,8 +81,8 @@ impl Exchange {
         let side = if topology.is_one_node() { Ok(None) } else { Stream::beside_others(device) };
         let side = group.together("loading kernels", loaded.and(side))?;
 
-        let allocate = |(index, bytes)| group.allocate(stream, bytes, index == 0, false);
-        let regions = options.region_bytes(topology).into_iter().enumerate().map(allocate);
+        let allocate = |bytes| group.allocate(stream, bytes, true, false);
+        let regions = options.region_bytes(topology).into_iter().map(allocate);
         let regions = regions.collect::<Result<Vec<_>>>()?;
         let context = RankContext::new(group, options.sms, regions[0].raw, 0);
         let across = regions.get(2).map(|region| {

@@ -35,9 +35,14 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   const GroupTable table{groups, group_count, nullptr, group_count};
   TileScheduler scheduler{table, m, TILE_M};
   StaticSchedule<Hooks> schedule;
+  // A part of the fused layer then tells other blocks of its tiles.
+  const auto settle = [] {
+    await_own_writes();
+    sync_block();
+  };
   for (Tile tile; scheduler.next(schedule, tile);) {
     if (hooks.may_lack_rows(tile.group)) hooks.await_rows(tile.group);
-    hooks.begin_tile(tile, [] {});
+    hooks.begin_tile(tile, settle);
     epilogue.prepare(tile);
     Fragment acc = {};
     multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, acc);
@@ -58,5 +63,6 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
                                 tile.first_column, 0, tile.rows);
     sync_block();
   }
+  if constexpr (Hooks::IS_PART && !Hooks::IS_LAST) settle();
   hooks.end_tiles();
 }
