@@ -275,7 +275,12 @@ fn require_off(table: &Config, key: &str) -> Result<()> {
 }
 
 fn int4(table: &Config, keys: &[&str], has_zero_points: bool) -> Result<Format> {
-    let read = |it: &Value| int4::in_groups_of(it.as_u64()? as usize, has_zero_points);
+    let read = |it: &Value| {
+        int4::in_groups_of(
+            it.as_f64().filter(|size| size.fract() == 0.0)? as usize,
+            has_zero_points,
+        )
+    };
     table.optional(keys, "32, 64 or 128", read)?.ok_or_else(|| table.refuse(keys[0], "is missing"))
 }
 
@@ -336,7 +341,9 @@ fn compressed_group(group: &Config) -> Result<Scheme> {
     let is_grouped = matches!(strategy.as_deref(), Some("group" | "tensor_group"));
     require_off(&weights, "actorder")?;
     let in_groups = |wanted, formats: &[Format]| {
-        let read = |it: &Value| formats.iter().copied().find(|format| *it == format.block[1]);
+        let read = |it: &Value| {
+            formats.iter().copied().find(|format| it.as_f64() == Some(format.block[1] as f64))
+        };
         let found = weights.optional(&["group_size"], wanted, read)?;
         found.ok_or_else(|| weights.refuse("group_size", "is missing"))
     };

@@ -15,7 +15,10 @@ use crate::{
     jit::Variant,
     moe::Scoring,
     mxfp4,
-    ops::{Format, Work, format::nvfp4},
+    ops::{
+        Format, Work,
+        format::{int4, nvfp4},
+    },
     runtime::Step,
     testing::assert_refused,
     view::DeviceId,
@@ -123,6 +126,7 @@ fn each_family_has_its_own_routing_and_sizes() {
 #[test]
 fn a_quantisation_gives_each_format_that_a_layer_can_have() {
     let (block, none, row, tensor) = (Format::BLOCK, Format::UNSCALED, Format::ROW, Format::TENSOR);
+    let int4 = int4::in_groups_of(64, false).unwrap();
     let compressed = |kind: &str, strategy: &str| {
         let weights = json!({ "type": kind, "num_bits": 8, "strategy": strategy });
         json!({ "quant_method": "compressed-tensors", "config_groups": { "group_0": { "weights": weights } } })
@@ -139,6 +143,7 @@ fn a_quantisation_gives_each_format_that_a_layer_can_have() {
         (json!({ "quant_method": "fp8", "activation_scheme": "static" }), vec![(tensor, tensor)]),
         (modelopt(), vec![(tensor, tensor)]),
         (compressed("float", "channel"), vec![(row, row)]),
+        (json!({ "quant_method": "gptq", "group_size": 64.0 }), vec![(int4, int4)]),
         (sparing("model.layers.3.mlp.gate"), vec![(block, block)]),
         (sparing("model.layers.3.mlp.shared_expert_gate"), vec![(block, block)]),
         (sparing("model.layers.3.self_attn.o_proj"), vec![(block, block)]),
