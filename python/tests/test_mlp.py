@@ -110,17 +110,21 @@ def test_a_batch_invariant_layer_gives_a_token_the_same_bits_in_any_batch(torch,
         assert torch.equal(out[place], alone[0]), batch
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_100a", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942", "sm_100a", "gfx950"])
 def test_fp8_activations_meet_mxfp4_only_where_an_instruction_does_it(torch, target):
     if torch.cuda.is_available():
         pytest.skip("is for the emulator")
     warpsmith.emulate(target)
     codes, scales = mxfp4.quantize(torch.randn(24, 360))
-    packed, a = mxfp4.pack(codes, scales).for_fp8(), warpsmith.quantize(torch.randn(9, 360))
-    if target == "gfx942":
-        with pytest.raises(
-            ValueError, match="^b: is MXFP4 for FP8 activations, which needs gfx950"
-        ):
+    packed, a = mxfp4.pack(codes, scales), warpsmith.quantize(torch.randn(9, 360))
+    # On Hopper `for_fp8` would pack them anew.
+    packed = packed._replace(takes_fp8=True) if target == "sm_90a" else packed.for_fp8()
+    refusals = {
+        "sm_90a": "^b: is MXFP4 for FP8 activations, which needs gfx950",
+        "gfx942": "^b: .* packed weights take only 16-bit activations here",
+    }
+    if target in refusals:
+        with pytest.raises(ValueError, match=refusals[target]):
             warpsmith.gemm(a, packed)
         return
     tokens = a[0].double() * a[1].repeat_interleave(128, -1)[:, :360]

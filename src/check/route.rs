@@ -65,7 +65,9 @@ impl Rule {
             Scoring::SqrtSoftplus => (logit.max(0.0) + (-logit.abs()).exp().ln_1p()).sqrt(),
             _ => (logit - largest).exp() / total,
         };
-        logits.iter().map(score).collect()
+        // Scores are fp32, and one that underflows is zero.
+        let flushed = |score: f64| if score < f32::MIN_POSITIVE.into() { 0.0 } else { score };
+        logits.iter().map(score).map(flushed).collect()
     }
 
     /// The chosen experts, or `None` if the choice hangs on less than fp32 can tell apart.
@@ -158,6 +160,8 @@ fn run(
         3 if i % 2 == 0 => f64::NAN,
         4 => 0.5,
         5 => -200.0,
+        // Its exponential underflows, but not the root of that.
+        6 => -100.0,
         _ => logit,
     });
     let logits = Host::new(dtype, &random.shape, spoiled);

@@ -94,7 +94,7 @@ impl Checked<'_> {
             one_of(allowed),
             self.dtype(),
             if self.dtype() == DType::E4m3fn && allowed.contains(&DType::E4m3fnuz) {
-                "; `to_fnuz` converts it"
+                "; `to_fnuz` converts it, but packed weights take only 16-bit activations here"
             } else {
                 ""
             }
