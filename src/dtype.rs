@@ -34,10 +34,18 @@ pub enum DType {
     Uint32,
     /// A power of two whose exponent is a byte biased by 127, for scales. 255 is NaN.
     E8m0,
+    /// A byte that is 0 or 1. This and the following are only for your own kernels.
+    Bool,
+    /// A signed byte.
+    Int8,
+    /// A signed 16-bit integer.
+    Int16,
+    /// FP8 with five exponent and two mantissa bits: the upper byte of an fp16.
+    E5m2,
 }
 
 impl DType {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 15] = [
         Self::Bf16,
         Self::Fp16,
         Self::Fp32,
@@ -49,13 +57,18 @@ impl DType {
         Self::Uint8,
         Self::Uint32,
         Self::E8m0,
+        Self::Bool,
+        Self::Int8,
+        Self::Int16,
+        Self::E5m2,
     ];
 
     /// Bytes of one element.
     pub const fn size(self) -> usize {
         match self {
             Self::E4m3fn | Self::E4m3fnuz | Self::E4m3b15 | Self::Uint8 | Self::E8m0 => 1,
-            Self::Bf16 | Self::Fp16 => 2,
+            Self::Bool | Self::Int8 | Self::E5m2 => 1,
+            Self::Bf16 | Self::Fp16 | Self::Int16 => 2,
             Self::Fp32 | Self::Int32 | Self::Uint32 => 4,
             Self::Int64 => 8,
         }
@@ -75,6 +88,19 @@ impl DType {
             Self::Uint8 => "uint8",
             Self::Uint32 => "uint32",
             Self::E8m0 => "e8m0",
+            Self::Bool => "bool",
+            Self::Int8 => "int8",
+            Self::Int16 => "int16",
+            Self::E5m2 => "e5m2",
+        }
+    }
+
+    /// Whether a template has this type. They take the bytes of e8m0 as uint8.
+    pub(crate) const fn is_of_kernels(self, has_format_2: bool) -> bool {
+        match self {
+            Self::E8m0 => false,
+            Self::Bool | Self::Int8 | Self::Int16 | Self::E5m2 => has_format_2,
+            _ => true,
         }
     }
 
@@ -101,6 +127,10 @@ impl DType {
             Self::Int64 => bytes.copy_from_slice(&(value as i64).to_le_bytes()),
             Self::Uint8 => bytes[0] = value as u8,
             Self::Uint32 => bytes.copy_from_slice(&(value as u32).to_le_bytes()),
+            Self::Bool => bytes[0] = u8::from(value != 0.0),
+            Self::Int8 => bytes[0] = value as i8 as u8,
+            Self::Int16 => bytes.copy_from_slice(&(value as i16).to_le_bytes()),
+            Self::E5m2 => bytes[0] = encode_e5m2(value),
             Self::E8m0 if value.is_nan() => bytes[0] = 255,
             Self::E8m0 => bytes[0] = (value.abs().log2().round() + 127.0).min(254.0) as u8,
         }
@@ -120,7 +150,10 @@ impl DType {
             }
             Self::Int32 => read::<i32>(bytes).into(),
             Self::Int64 => read::<i64>(bytes) as f64,
-            Self::Uint8 => bytes[0].into(),
+            Self::Uint8 | Self::Bool => bytes[0].into(),
+            Self::Int8 => (bytes[0] as i8).into(),
+            Self::Int16 => read::<i16>(bytes).into(),
+            Self::E5m2 => f16::from_le_bytes([0, bytes[0]]).to_f64(),
             Self::Uint32 => read::<u32>(bytes).into(),
             Self::E8m0 if bytes[0] == 255 => f64::NAN,
             Self::E8m0 => (f64::from(bytes[0]) - 127.0).exp2(),
@@ -136,6 +169,12 @@ fn rounded_to_odd(value: f64) -> f32 {
         return nearest;
     }
     f32::from_bits((nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs())) | 1)
+}
+
+fn encode_e5m2(value: f64) -> u8 {
+    let size = value.abs().clamp(0.0, 57344.0);
+    let step = (size.max(2f64.powi(-14)).log2().floor() - 2.0).exp2();
+    f16::from_f64(((size / step).round_ties_even() * step).copysign(value)).to_le_bytes()[1]
 }
 
 /// As MSCCL++ defines it: through fp16, with ties away from zero. NaN becomes the largest value.
@@ -166,6 +205,7 @@ impl FromStr for DType {
             "float8_e4m3fnuz" | "fp8_e4m3fnuz" => "e4m3fnuz",
             "float8_e4m3b15" | "fp8_e4m3b15" => "e4m3b15",
             "float8_e8m0fnu" => "e8m0",
+            "float8_e5m2" | "fp8_e5m2" => "e5m2",
             "i32" => "int32",
             "u8" => "uint8",
             name => name,
@@ -206,6 +246,15 @@ mod tests {
             }
             assert_eq!([1.0 + step / 2.0, 1e300, 1e-300].map(rounded), [1.0, f64::INFINITY, 0.0]);
         }
+    }
+
+    #[test]
+    fn e5m2_keeps_its_codes_rounds_to_even_and_saturates() {
+        for code in (0..=255u8).filter(|code| code & 0x7c != 0x7c) {
+            assert_eq!(encode_e5m2(DType::E5m2.decode(&[code])), code);
+        }
+        assert_eq!([1.125, 1.375, -1e9].map(encode_e5m2), [0x3c, 0x3e, 0xfb]);
+        assert!(DType::E5m2.decode(&[encode_e5m2(f64::NAN)]).is_nan());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 /// The result of anything that can fail in Warpsmith.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. An op that returns any of these but `Device` has launched nothing.
+/// Why a call failed. An op that returns any of these but `Device` and `Assertion` has launched nothing.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -72,6 +72,10 @@ pub enum Error {
         /// What happened, naming the rank.
         message: String,
     },
+
+    /// An `assert` of your own kernel has failed. The text has its line and where it failed.
+    #[error("{0}")]
+    Assertion(String),
 
     /// The driver reported a failure.
     #[error("{call} failed: {message}")]

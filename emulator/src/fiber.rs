@@ -11,10 +11,11 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use crate::{
     Fault, Result,
-    abi::{Launch, Region, Team},
+    abi::{Launch, Region},
     lower::Kernel,
-    machine::{Flow, Machine},
+    machine::{Flow, Machine, Memory},
     memory::POLLS,
+    provenance,
     site::{Frame, Site},
     stacks::{Slab, Stacks},
 };
@@ -95,13 +96,13 @@ pub unsafe fn run(
     kernel: &Kernel,
     launch: &Launch,
     arguments: &[Region],
-    memory: (&[Region], &[Team]),
+    memory: Memory<'_>,
 ) -> Result<()> {
     let (threads, cluster) = (launch.threads as usize, launch.cluster as usize);
     let is_whole = threads.is_multiple_of(kernel.architecture.warp_size())
         && cluster > 0
         && launch.blocks.is_multiple_of(launch.cluster);
-    if !is_whole || threads == 0 || arguments.len() != kernel.parameter_count {
+    if !is_whole || threads == 0 || arguments.len() != kernel.parameters.len() {
         return Err(
             "the launch does not have whole warps, whole clusters and the kernel's arguments"
                 .into(),
@@ -113,9 +114,16 @@ pub unsafe fn run(
             kernel.max_threads
         ));
     }
+    let (declared, limit) = (kernel.static_shared_bytes, launch.static_shared_limit as usize);
+    if declared > limit {
+        return Err(format!("it needs {declared} bytes of shared memory, and the target has {limit}"));
+    }
+    let mut arguments = arguments.to_vec();
+    // SAFETY: the caller vouches for the arguments.
+    let _copies = kernel.is_traced.then(|| unsafe { provenance::tag_arguments(&mut arguments, memory.2) });
     let slots = (launch.resident_blocks.min(launch.blocks) as usize).next_multiple_of(cluster);
     let mut stacks = Stacks::new(slots * threads)?;
-    let mut machine = Machine::new(kernel, launch, arguments, memory, slots, stacks.regions())?;
+    let mut machine = Machine::new(kernel, launch, &arguments, memory, slots, stacks.regions())?;
     let addresses: Vec<u64> = arguments.iter().map(|argument| argument.address).collect();
     let mut scheduler = Scheduler {
         machine: &raw mut machine,

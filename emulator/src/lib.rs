@@ -14,6 +14,8 @@ mod machine;
 mod memory;
 mod models;
 mod nccl;
+mod provenance;
+mod races;
 mod site;
 mod stacks;
 
@@ -94,8 +96,9 @@ unsafe extern "C" fn warpsmith_emulator_run(
         let arguments = slice::from_raw_parts(launch.arguments, launch.argument_count);
         let regions = slice::from_raw_parts(launch.regions, launch.region_count);
         let teams = slice::from_raw_parts(launch.teams, launch.team_count);
+        let tensors = slice::from_raw_parts(launch.tensors, launch.tensor_count);
         let run = || {
-            fiber::run(kernel, launch, arguments, (regions, teams))
+            fiber::run(kernel, launch, arguments, (regions, teams, tensors))
                 .map_err(|fault| format!("kernel {}: {fault}", kernel.name))
         };
         reporting(&mut *message, run).is_some()

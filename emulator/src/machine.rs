@@ -5,10 +5,11 @@ use memmap2::MmapMut;
 
 use crate::{
     Result,
-    abi::{Launch, Region, Team},
+    abi::{Launch, Region, Team, Tensor},
     lower::Kernel,
     memory::POISON,
     models::{self, Model, amd, barrier, copy, tcgen05, wgmma},
+    races,
     site::{Frame, Site},
 };
 
@@ -25,6 +26,9 @@ pub enum Flow {
 /// Asynchronous work. It lands when the schedule says, which is mostly as late as it can.
 pub type Landing = Box<dyn FnOnce(&mut Machine<'_>) -> Result<()>>;
 
+/// What a launch may touch.
+pub type Memory<'a> = (&'a [Region], &'a [Team], &'a [Tensor]);
+
 pub struct Thread {
     pub block: usize,
     pub warp: usize,
@@ -34,6 +38,8 @@ pub struct Thread {
     pub is_live: bool,
     /// Its latest instruction, for the report of a deadlock.
     pub site: Option<&'static Site>,
+    /// Of that or of its latest access. See `Kernel::at_line`.
+    pub line: usize,
     pub copies: copy::ThreadState,
     pub cluster_phase: u64,
     pub tensor_loads: Vec<u32>,
@@ -45,6 +51,8 @@ pub struct Warp {
     /// Lanes that wait for the rest at an instruction of the whole warp.
     gathered: Vec<Frame>,
     pub products: wgmma::WarpState,
+    /// The `clock` when its lanes last met.
+    pub met_at: u32,
 }
 
 pub struct Block {
@@ -55,6 +63,7 @@ pub struct Block {
     pub live_warps: usize,
     pub barriers: barrier::BlockState,
     pub tensor_memory: tcgen05::BlockState,
+    pub races: races::BlockState,
 }
 
 /// Blocks, warps and threads are numbered by their slot, which a later block takes over.
@@ -63,7 +72,8 @@ pub struct Machine<'a> {
     pub launch: &'a Launch,
     pub regions: &'a [Region],
     pub teams: &'a [Team],
-    /// The arguments, and the tables from which AMD kernels read the grid.
+    pub tensors: &'a [Tensor],
+    /// The arguments, the kernel's constants, and the tables from which AMD kernels read the grid.
     pub constants: Vec<Region>,
     pub grid_tables: Box<amd::GridTables>,
     pub blocks: Vec<Block>,
@@ -78,6 +88,9 @@ pub struct Machine<'a> {
     pub progress: u64,
     /// A kernel that does is taken to end its waits by itself.
     pub watches_clock: bool,
+    /// Counts barriers.
+    pub clock: u32,
+    pub overwrites: Vec<races::Overwrite>,
     pub rng: Rng,
 }
 
@@ -87,7 +100,7 @@ impl<'a> Machine<'a> {
         kernel: &'a Kernel,
         launch: &'a Launch,
         arguments: &[Region],
-        (regions, teams): (&'a [Region], &'a [Team]),
+        (regions, teams, tensors): Memory<'a>,
         slots: usize,
         stack: impl Fn(usize) -> Region,
     ) -> Result<Self> {
@@ -103,6 +116,7 @@ impl<'a> Machine<'a> {
                 live_warps: 0,
                 barriers: Default::default(),
                 tensor_memory: Default::default(),
+                races: Default::default(),
             })
         };
         let thread = |slot: usize| Thread {
@@ -112,6 +126,7 @@ impl<'a> Machine<'a> {
             stack: stack(slot),
             is_live: false,
             site: None,
+            line: 0,
             copies: Default::default(),
             cluster_phase: 0,
             tensor_loads: Vec::new(),
@@ -122,7 +137,8 @@ impl<'a> Machine<'a> {
             launch,
             regions,
             teams,
-            constants: arguments.iter().copied().chain([grid_tables.region()]).collect(),
+            tensors,
+            constants: [arguments, &kernel.constants, &[grid_tables.region()]].concat(),
             grid_tables,
             blocks: (0..slots).map(block).collect::<Result<_>>()?,
             clusters: (0..slots / launch.cluster as usize).map(|_| Default::default()).collect(),
@@ -133,6 +149,8 @@ impl<'a> Machine<'a> {
             in_flight: Vec::new(),
             progress: 0,
             watches_clock: false,
+            clock: 0,
+            overwrites: Vec::new(),
             rng: Rng::with_seed(launch.seed),
         })
     }
@@ -154,6 +172,7 @@ impl<'a> Machine<'a> {
             (block.index, block.live_warps, block.barriers) =
                 (index, threads / warp_size, Default::default());
         }
+        (slot * size..(slot + 1) * size).for_each(|block| self.note_block_barrier(block));
         self.clusters[slot] = barrier::ClusterState::new(size * threads);
         let range = slot * size * threads..(slot + 1) * size * threads;
         for thread in &mut self.threads[range.clone()] {
@@ -166,7 +185,9 @@ impl<'a> Machine<'a> {
     }
 
     pub fn execute(&mut self, frame: Frame) -> Result<Flow> {
-        self.threads[frame.thread].site = Some(frame.site);
+        self.judge_overwrites()?;
+        let thread = &mut self.threads[frame.thread];
+        (thread.site, thread.line) = (Some(frame.site), frame.site.line);
         let model = match frame.site.model {
             Model::Thread(model) => return model(self, frame),
             Model::Warp(model) => model,
@@ -189,6 +210,7 @@ impl<'a> Machine<'a> {
         let mut lanes = [frame; models::MAX_WARP_SIZE];
         warp.gathered.drain(..).for_each(|lane| lanes[lane.thread % warp_size] = lane);
         let lanes = &lanes[..warp_size];
+        self.note_warp_barrier(index);
         if model(self, lanes)? == Flow::Continue {
             self.wake_warp(index);
         }
@@ -203,6 +225,7 @@ impl<'a> Machine<'a> {
 
     /// Says whether the thread was the last of its cluster.
     pub fn exit(&mut self, thread: usize) -> Result<bool> {
+        self.judge_overwrites()?;
         let state = &mut self.threads[thread];
         state.is_live = false;
         state.copies.check_drained()?;
@@ -226,7 +249,8 @@ impl<'a> Machine<'a> {
 
     pub fn describe(&self, thread: usize) -> String {
         let thread = &self.threads[thread];
-        format!("block {}, thread {}", self.blocks[thread.block].index, thread.index)
+        let (block, line) = (self.blocks[thread.block].index, self.kernel.at_line(thread.line));
+        format!("block {block}, thread {}{line}", thread.index)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Checks every access, and finds the host memory behind it.
 
-use crate::{Result, abi::Region, machine::Machine};
+use crate::{Result, abi::Region, machine::Machine, provenance::untagged};
 
 /// Where kernels see their block's shared memory. No host memory lies here, and the low 32 bits are
 /// zero, so that cutting an address to 32 bits gives the offset, as on a GPU.
@@ -10,8 +10,13 @@ pub const SHARED_BASE: u64 = 0x0100_0000_0000_0000;
 pub const WRITES: u64 = 1;
 /// A volatile or atomic load, by which a thread may be waiting for another.
 pub const POLLS: u64 = 2;
-/// The alignment that it needs lies above this bit.
+/// Any volatile or atomic access.
+pub const ORDERED: u64 = 4;
+/// A load or store of the kernel's own code, and not of an instruction's model. It has a line.
+pub const PLAIN: u64 = 8;
+/// The alignment that it needs lies above this bit, and the number of its line above that.
 pub const ALIGNMENT_SHIFT: u64 = 8;
+pub const LINE_SHIFT: u64 = 32;
 
 /// A cluster address holds its block's rank plus one from this bit on.
 pub const RANK_SHIFT: u32 = 24;
@@ -42,17 +47,40 @@ impl Machine<'_> {
         bytes: u64,
         flags: u64,
     ) -> Result<u64> {
-        let (alignment, writes) = ((flags >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
+        let (alignment, writes) = (u64::from(flags as u32 >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
+        let deed = if writes { "writes" } else { "reads" };
+        let (mut address, mut origin) = (address, None);
+        if self.kernel.is_traced {
+            self.judge_overwrites()?;
+            (address, origin) = untagged(address);
+            if flags & PLAIN != 0 {
+                self.threads[thread].line = (flags >> LINE_SHIFT) as usize;
+            }
+        }
         if address & (alignment - 1) != 0 {
             return Err(format!("accesses {address:#x}, which is not a multiple of {alignment}"));
         }
         self.progress += u64::from(writes);
         if address.wrapping_sub(SHARED_BASE - (1 << 32)) < 2 << 32 {
-            let place = SharedPlace {
-                block: self.threads[thread].block,
-                offset: address.wrapping_sub(SHARED_BASE) as usize,
-            };
-            return Ok(self.shared(place, bytes as usize)?.as_mut_ptr() as u64);
+            let (block, bytes) = (self.threads[thread].block, bytes as usize);
+            let place = SharedPlace { block, offset: address.wrapping_sub(SHARED_BASE) as usize };
+            if let Some(array) = origin.and_then(|index| self.kernel.shared_arrays.get(index)) {
+                array.check(place.offset, bytes)?;
+            }
+            let host = self.shared(place, bytes)?.as_mut_ptr() as u64;
+            match flags & (PLAIN | ORDERED) {
+                _ if !self.kernel.is_traced => {}
+                PLAIN => self.watch(thread, place, bytes, writes)?,
+                _ => self.note_block_barrier(block),
+            }
+            return Ok(host);
+        }
+        if let Some(tensor) = origin.and_then(|index| self.tensors.get(index)) {
+            if bytes == 0 || tensor.region.holds(address, bytes) {
+                return Ok(address);
+            }
+            let name = &self.kernel.parameters[tensor.argument];
+            return Err(format!("{deed} out of bounds, at {}", tensor.outside_at(name, address)));
         }
         let holds = |region: &Region| region.holds(address, bytes);
         if bytes == 0
@@ -62,10 +90,7 @@ impl Machine<'_> {
         {
             return Ok(address);
         }
-        Err(format!(
-            "{} {bytes} bytes out of bounds, at {address:#x}",
-            if writes { "writes" } else { "reads" }
-        ))
+        Err(format!("{deed} {bytes} bytes out of bounds, at {address:#x}"))
     }
 
     /// The block and offset of a 32-bit shared address, which may be another block's.

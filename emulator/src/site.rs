@@ -29,6 +29,8 @@ impl Operand {
 pub struct Site {
     /// The PTX opcode or the LLVM intrinsic.
     pub name: String,
+    /// See `Kernel::at_line`.
+    pub line: usize,
     pub model: Model,
     /// In the order of the instruction's text; for an intrinsic, its result and then its arguments.
     pub operands: Vec<Operand>,

@@ -1,23 +1,17 @@
-// clang-format off
 /* warpsmith
-format = 1
+format = 2
 kernel = "add"
 
 [parameters]
-T = { type = "dtype" }
+T = "dtype"
 BLOCK = { type = "int", min = 1 }
 
 [arguments]
-x = "Tensor<const T>"
-y = "Tensor<const T>"
-out = "Tensor<T>"
+x = "Tensor<const T>[N]"
+y = "Tensor<const T>[N]"
+out = "Tensor<T>[N]"
 */
-#include "include/tile.cuh"
-
-constexpr int BLOCK = {{BLOCK}};
-
-WS_KERNEL add({{arguments}}) {
-  // clang-format on
-  const int64 first = int64{BLOCK} * block_index();
-  tile::store(out, first, tile::load<BLOCK>(x, first) + tile::load<BLOCK>(y, first));
+WS_KERNEL {
+  const auto i = arange<BLOCK>(BLOCK * program_id());
+  store(out(i), load(x(i)) + load(y(i)));
 }

@@ -1,25 +1,21 @@
-// clang-format off
 /* warpsmith
-format = 1
+format = 2
 kernel = "softmax"
+about = "each block takes one row, of up to BLOCK columns"
 threads = "THREADS"
 
 [parameters]
-T = { type = "dtype", one_of = ["bf16", "fp16", "fp32"] }
-BLOCK = { type = "int", min = 1, max = 65536, about = "at least the length of a row" }
-THREADS = { type = "int", default = 256 }
+T = "dtype"
+BLOCK = { type = "int", min = 1 }
+THREADS = 256
 
 [arguments]
-x = "Tensor<const T>"
-out = "Tensor<T>"
+x = "Tensor<const T>[M, N]"
+out = "Tensor<T>[M, N]"
 */
-#include "include/tile.cuh"
-
-constexpr int BLOCK = {{BLOCK}};
-
-WS_KERNEL softmax({{arguments}}) {
-  // clang-format on
-  const auto row = tile::load<BLOCK>(x.row(block_index()), 0, -tile::infinity());
-  const auto powers = tile::map(exponential, row - tile::max(row));
-  tile::store(out.row(block_index()), 0, powers * reciprocal(tile::sum(powers)));
+WS_KERNEL {
+  const auto columns = arange<BLOCK>();
+  const auto row = load(x(program_id(), columns), true, -infinity);
+  const auto powers = exp(row - max(row));
+  store(out(program_id(), columns), powers * (1 / sum(powers)));
 }

@@ -163,6 +163,8 @@ pub fn with_layout<T>(
 
 fn dtype(raw: &DlTensor) -> Option<DType> {
     match (raw.type_code, raw.type_bits, raw.type_lanes) {
+        (0, 8, 1) => Some(DType::Int8),
+        (0, 16, 1) => Some(DType::Int16),
         (0, 32, 1) => Some(DType::Int32),
         (0, 64, 1) => Some(DType::Int64),
         (1, 8, 1) => Some(DType::Uint8),
@@ -170,8 +172,10 @@ fn dtype(raw: &DlTensor) -> Option<DType> {
         (2, 16, 1) => Some(DType::Fp16),
         (2, 32, 1) => Some(DType::Fp32),
         (4, 16, 1) => Some(DType::Bf16),
+        (6, 8, 1) => Some(DType::Bool),
         (10, 8, 1) => Some(DType::E4m3fn),
         (11, 8, 1) => Some(DType::E4m3fnuz),
+        (12, 8, 1) => Some(DType::E5m2),
         (14, 8, 1) => Some(DType::E8m0),
         _ => None,
     }

@@ -1,10 +1,12 @@
 //! GEMMs, and preparing their operands.
 
-use pyo3::{exceptions::PyValueError, intern, prelude::*, pybacked::PyBackedStr, types::PyString};
+use pyo3::{exceptions::PyValueError, intern, prelude::*, pybacked::PyBackedStr, types::{PyString, PyTuple}};
 use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
-    Count, Object, launch, record,
+    Count, Object,
+    kernel::{Epilogue, Given, Keywords, argument},
+    launch, record,
     tensor::{Options, leading_operand, operand, stream, view},
     to_python,
 };
@@ -27,21 +29,39 @@ pub fn activation(given: &Object<'_>) -> PyResult<Activation> {
 
 type Maybe<'py> = Option<Object<'py>>;
 
-/// `epilogue` is `up`, the activation and the two biases. `groups` is the tensor of `ends`,
+/// A user's epilogue, with its positional and named arguments.
+type Applied<'py> = (Bound<'py, Epilogue>, Bound<'py, PyTuple>, Keywords<'py>);
+
+/// `epilogue` is `up`, the activation, the two biases and the user's own. `groups` is the tensor of `ends`,
 /// `row_ids` and `counts`, in that order.
 #[pyfunction]
 pub fn gemm<'py>(
     a: &Object<'py>,
     b: &Object<'py>,
     out: &Object<'py>,
-    epilogue: (Maybe<'py>, Object<'py>, Maybe<'py>, Maybe<'py>),
+    epilogue: (Maybe<'py>, Object<'py>, Maybe<'py>, Maybe<'py>, Option<Applied<'py>>),
     groups: (Maybe<'py>, Maybe<'py>, Maybe<'py>),
     expected_rows: Option<Count>,
     options: Options,
 ) -> PyResult<()> {
     let (py, (rows, stream)) = (a.py(), leading_operand("a", a, options)?);
     let mut gemm = Gemm::new(rows, operand("b", b)?, operand("out", out)?);
-    let (up, function, bias, up_bias) = &epilogue;
+    let (up, function, bias, up_bias, own) = &epilogue;
+    let (given, arguments);
+    if let Some((epilogue, positional, named)) = own {
+        let epilogue = &epilogue.get().0;
+        given = Some(Given::sorted(|| epilogue.arguments(), positional, named)?);
+        let objects = given.iter().flat_map(|it| &it.objects);
+        arguments = (epilogue.arguments().zip(objects))
+            .map(|(name, it)| argument(name, it))
+            .collect::<PyResult<Vec<_>>>()?;
+        let settings = given.as_ref().map_or(&[][..], |it| &it.settings);
+        // SAFETY: the tensors live through the call. What the epilogue does is its author's to
+        // vouch for, as with a kernel.
+        gemm = unsafe { gemm.epilogue(epilogue, &arguments, settings) };
+    } else {
+        given = None;
+    }
     match (up, activation(function)?) {
         (Some(up), activation) => gemm = gemm.gated(operand("up", up)?, activation),
         // That is the default, and so means none.
@@ -69,7 +89,8 @@ pub fn gemm<'py>(
         }
     };
     launch(py, || gemm.run(&stream))?;
-    record(py, [out], || [a, b].into_iter().chain([up, bias, up_bias].into_iter().flatten()))
+    let others = [up, bias, up_bias].into_iter().flatten();
+    record(py, [out], || [a, b].into_iter().chain(others).chain(given.iter().flat_map(|it| &it.objects)))
 }
 
 #[pyfunction]

@@ -66,6 +66,10 @@ impl Group {
         (self.0.rank(), self.0.size(), self.0.nodes())
     }
 
+    fn max_blocks(&self) -> usize {
+        self.0.max_blocks()
+    }
+
     fn check(&self) -> PyResult<()> {
         self.0.check().map_err(to_python)
     }

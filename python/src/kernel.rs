@@ -17,7 +17,7 @@ use crate::{
     Object, Raised,
     group::Group,
     interruptibly, record,
-    tensor::{stream, view},
+    tensor::{any_rank, stream, view},
     to_python,
 };
 
@@ -55,6 +55,10 @@ impl Kernel {
         format!("{:?}", self.0)
     }
 
+    fn outline(&self) -> String {
+        self.0.outline()
+    }
+
     #[pyo3(signature = (grid, /, *positional, **named))]
     fn launch<'py>(
         &self,
@@ -62,33 +66,12 @@ impl Kernel {
         positional: &Bound<'py, PyTuple>,
         named: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<()> {
-        let named =
-            named.into_iter().flatten().map(|(key, it)| Ok((key.cast_into::<PyString>()?, it)));
-        let named = named.collect::<PyResult<Vec<_>>>()?;
-        let mut given: Vec<_> = positional.iter().map(Some).collect();
-        given.resize(given.len().max(self.0.arguments().len()), None);
-        let mut settings = Vec::new();
-        for (name, value) in &named {
-            let name = name.to_str()?;
-            match self.0.arguments().position(|known| known == name) {
-                None => settings.push((name, setting(name, value)?)),
-                Some(index) if given[index].is_none() => given[index] = Some(value.clone()),
-                Some(_) => return Err(PyTypeError::new_err(format!("{name}: is given twice"))),
-            }
-        }
-        if given.len() > self.0.arguments().len() || given.iter().any(Option::is_none) {
-            let names = self.0.arguments().collect::<Vec<_>>().join(", ");
-            let count = given.iter().flatten().count();
-            return Err(PyTypeError::new_err(format!(
-                "the kernel's arguments are {names}; it was given {count}"
-            )));
-        }
-
-        let pairs = || self.0.arguments().zip(given.iter().flatten());
-        let arguments =
-            pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
+        let named = keywords(named)?;
+        let Given { objects: given, settings } = Given::sorted(|| self.0.arguments(), positional, &named)?;
+        let pairs = || self.0.arguments().zip(&given);
+        let arguments = pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
         let stream = pairs().zip(&arguments).find_map(|((name, it), argument)| match argument {
-            Argument::Tensor(_) => Some(stream(name, it, None)),
+            Argument::Tensor(_) | Argument::Stack { .. } => Some(stream(name, it, None)),
             _ => Some(stream(name, it.cast::<Peers>().ok()?.get().tensor.bind(it.py()), None)),
         });
         let stream = stream.ok_or_else(|| {
@@ -107,10 +90,74 @@ impl Kernel {
         // for, as with any native code that a Python program loads.
         let launch = || unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) };
         interruptibly(grid.py(), launch)?.map_err(|error| raised.or(error))?;
-        let written = given.iter().flatten().zip(self.0.writes()).filter(|(_, writes)| *writes);
-        record(grid.py(), written.map(|(it, _)| without_peers(it)), || {
-            given.iter().flatten().map(without_peers)
-        })
+        let written = given.iter().zip(self.0.writes()).filter(|(_, writes)| *writes);
+        record(grid.py(), written.map(|(it, _)| without_peers(it)), || given.iter().map(without_peers))
+    }
+}
+
+#[pyclass(frozen, module = "warpsmith._native")]
+pub struct Epilogue(pub kernel::Epilogue);
+
+#[pymethods]
+impl Epilogue {
+    #[staticmethod]
+    fn open(path: PathBuf) -> PyResult<Self> {
+        kernel::Epilogue::open(path).map(Self).map_err(to_python)
+    }
+
+    #[staticmethod]
+    fn from_source(source: &str) -> PyResult<Self> {
+        kernel::Epilogue::from_source(source).map(Self).map_err(to_python)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+/// What a parameter calls the dtype that a framework calls `name`.
+#[pyfunction]
+pub fn dtype_name(name: &str) -> PyResult<String> {
+    name.parse::<DType>().map(|dtype| dtype.to_string()).map_err(to_python)
+}
+
+pub type Keywords<'py> = Vec<(Bound<'py, PyString>, Object<'py>)>;
+
+fn keywords<'py>(named: Option<&Bound<'py, PyDict>>) -> PyResult<Keywords<'py>> {
+    named.into_iter().flatten().map(|(key, it)| Ok((key.cast_into()?, it))).collect()
+}
+
+/// A call's arguments in the header's order, and its parameters.
+pub struct Given<'a, 'py> {
+    pub objects: Vec<Object<'py>>,
+    pub settings: Vec<(&'a str, Value)>,
+}
+
+impl<'a, 'py> Given<'a, 'py> {
+    pub fn sorted<'n, Names: ExactSizeIterator<Item = &'n str>>(
+        names: impl Fn() -> Names,
+        positional: &Bound<'py, PyTuple>,
+        named: &'a Keywords<'py>,
+    ) -> PyResult<Self> {
+        let mut given: Vec<_> = positional.iter().map(Some).collect();
+        given.resize(given.len().max(names().len()), None);
+        let mut settings = Vec::new();
+        for (name, value) in named {
+            let name = name.to_str()?;
+            match names().position(|known| known == name) {
+                None => settings.push((name, setting(name, value)?)),
+                Some(index) if given[index].is_none() => given[index] = Some(value.clone()),
+                Some(_) => return Err(PyTypeError::new_err(format!("{name}: is given twice"))),
+            }
+        }
+        let count = given.iter().flatten().count();
+        if count != names().len() || count != given.len() {
+            let names = Vec::from_iter(names()).join(", ");
+            return Err(PyTypeError::new_err(format!(
+                "the kernel's arguments are {names}; it was given {count}"
+            )));
+        }
+        Ok(Self { objects: given.into_iter().flatten().collect(), settings })
     }
 }
 
@@ -123,13 +170,16 @@ fn refuse(name: &str, wanted: &str, given: &Object<'_>) -> PyErr {
     PyTypeError::new_err(format!("{name}: must be {wanted}, not {kind}"))
 }
 
-fn argument<'a>(name: &str, given: &'a Object<'_>) -> PyResult<Argument<'a>> {
+pub fn argument<'a>(name: &str, given: &'a Object<'_>) -> PyResult<Argument<'a>> {
+    if given.is_none() {
+        return Ok(Argument::Absent);
+    }
     if given.is_instance_of::<PyInt>() {
         let too_large = |_| PyValueError::new_err(format!("{name}: must fit in 64 bits"));
         return given.extract().map(Argument::Int).map_err(too_large);
     }
     if !given.is_instance_of::<PyFloat>() && given.hasattr(intern!(given.py(), "__dlpack__"))? {
-        return view(name, given).map(Argument::Tensor);
+        return any_rank(name, given);
     }
     if let Ok(peers) = given.cast::<Peers>() {
         let Peers { group, tensor } = peers.get();

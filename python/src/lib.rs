@@ -21,7 +21,7 @@ use std::ffi::OsString;
 
 use pyo3::{
     create_exception,
-    exceptions::{PyRuntimeError, PyValueError},
+    exceptions::{PyAssertionError, PyRuntimeError, PyValueError},
     prelude::*,
 };
 
@@ -52,6 +52,7 @@ fn to_python(error: warpsmith::Error) -> PyErr {
         warpsmith::Error::Argument { .. }
         | warpsmith::Error::File { .. }
         | warpsmith::Error::Template { .. } => PyValueError::new_err(error.to_string()),
+        warpsmith::Error::Assertion(_) => PyAssertionError::new_err(error.to_string()),
         warpsmith::Error::Rank { rank, .. } => Python::attach(|py| {
             let raised = RankError::new_err(error.to_string());
             raised.value(py).setattr("rank", rank).err().unwrap_or(raised)
@@ -105,7 +106,7 @@ mod _native {
         ep::{Exchange, Half, exchange_bytes},
         gemm::{gemm, pack, quantize, to_fnuz},
         group::{Collectives, Group, Memory},
-        kernel::{Kernel, Peers},
+        kernel::{Epilogue, Kernel, Peers, dtype_name},
         model::{load, preload},
         moe::{
             combine, layer, masked_mlp, mlp, mlp_workspace_bytes, prepare, route, scatter, sort,

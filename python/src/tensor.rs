@@ -7,7 +7,7 @@ use pyo3::{
     pybacked::PyBackedStr,
     types::PyTuple,
 };
-use warpsmith::{DType, Device, Operand, Stream, TensorView, packed::Packed};
+use warpsmith::{DType, Device, Operand, Stream, TensorView, kernel::Argument, packed::Packed};
 
 use crate::{
     Count, Object, devices,
@@ -50,6 +50,22 @@ pub fn lasting_view(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<TensorVie
 
 pub fn view<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<TensorView<'py>> {
     lasting_view(name, tensor)
+}
+
+/// For users' kernels, which take a dimension more than a view has.
+pub fn any_rank<'py>(name: &str, tensor: &Bound<'py, PyAny>) -> PyResult<Argument<'py>> {
+    with_layout(name, tensor, |layout| match (layout.shape, layout.strides) {
+        ([count, shape @ ..], [stride, strides @ ..]) if shape.len() == MAX_RANK => {
+            let first = Layout { shape, strides, ..layout }.view(name)?;
+            Ok(Argument::Stack { first, count: *count as usize, stride: *stride as usize })
+        }
+        (shape, _) if shape.len() > MAX_RANK => Err(PyValueError::new_err(format!(
+            "{name}: may have {} dimensions, not {}",
+            MAX_RANK + 1,
+            shape.len()
+        ))),
+        _ => layout.view(name).map(Argument::Tensor),
+    })
 }
 
 /// A contiguous tensor of any shape, as a vector. Bytes can be taken as another `dtype` of that size.

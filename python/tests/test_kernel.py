@@ -1,6 +1,5 @@
-"""Users' kernels, the tile header and the tutorial."""
+"""Calling users' kernels, and the tiles of format 1."""
 
-import importlib.util
 import itertools
 import json
 import os
@@ -10,33 +9,17 @@ from pathlib import Path
 
 import pytest
 import warpsmith
+from language import EXAMPLES, example, kernel, target  # noqa: F401
 
-TUTORIAL = Path(__file__).parents[2] / "examples/tutorial"
+TUTORIAL = EXAMPLES / "tutorial"
+# The tutorial as it was written in that format.
+FORMAT_1 = Path(__file__).parents[2] / "tests/data/format-1-tutorial"
 TILES = warpsmith.Kernel(Path(__file__).with_name("tiles.cu"))
-
-
-@pytest.fixture(params=["gpu", "sm_90a", "sm_100a", "gfx942", "gfx950"])
-def target(request, torch):
-    request.getfixturevalue("gpu" if request.param == "gpu" else "cpu")
-    if request.param != "gpu":
-        warpsmith.emulate(request.param)
-    return request.param
 
 
 @pytest.fixture
 def tutorial(torch):
-    spec = importlib.util.spec_from_file_location("tutorial", TUTORIAL / "tutorial.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.mark.slow
-def test_the_tutorial_runs(torch, tutorial, target, capsys):
-    if target != "gpu" and torch.cuda.is_available():
-        pytest.skip("the tutorial takes the GPU")
-    tutorial.main(target)
-    assert capsys.readouterr().out.count("matches") == 4
+    return example("tutorial/tutorial.py")
 
 
 def test_the_tutorials_page_shows_its_files():
@@ -84,11 +67,12 @@ def test_tiles_mask_convert_and_reduce(
 
 
 @pytest.mark.parametrize("tile", [(16, 48, 32), (96, 32, 96)])
-def test_a_product_takes_any_strides_and_edges(torch, tutorial, target, tile):
+def test_a_product_takes_any_strides_and_edges(torch, target, tile):
     (m, n, k), options = tile, {"dtype": torch.float16}
     a, b = torch.randn(101, 100, **options), torch.randn(100, 53, **options).T
     whole = torch.full((102, 54), torch.nan, **options)
-    tutorial.MATMUL[-(-101 // m), -(-53 // n)](a, b, whole[:-1, :-1], slope=1, M=m, N=n, K=k)
+    matmul = warpsmith.Kernel(FORMAT_1 / "matmul.cu")
+    matmul[-(-101 // m), -(-53 // n)](a, b, whole[:-1, :-1], slope=1, M=m, N=n, K=k)
     torch.testing.assert_close(
         whole[:-1, :-1], (a.float() @ b.float().T).half(), atol=1e-3, rtol=1e-3
     )
@@ -106,11 +90,11 @@ def test_a_wrong_call_says_what_is_right(torch, tutorial):
         (lambda: add[1](x, x, x, BLOK=64), ValueError, '"BLOK"; it takes T or BLOCK'),
         (lambda: add[1](x, x, x), ValueError, "add.cu: parameter BLOCK is not set"),
         (lambda: add[1](x, x, x, BLOCK=64, T=torch.half), ValueError, "^x: must be fp16"),
-        (lambda: add[1](x, x, x.view(1, 1, 1, 8)), ValueError, "^out: may have 3 dimensions"),
+        (lambda: add[1](x, x, x.view(1, 1, 1, 8)), ValueError, r"^out: must have the shape \[N\]"),
         (lambda: add[-1](x, x, x, BLOCK=1024), ValueError, "^grid: must be one to three"),
         (lambda: add[1, 70000](x, x, x, BLOCK=1024), ValueError, "^grid: may be at most"),
         (lambda: add[lambda p: p["N"]](x, x, x, BLOCK=1024), KeyError, "N"),
-        (lambda: tutorial.PASS_ON[1](x, x), ValueError, "^inbox: must be a tensor with its group"),
+        (lambda: tutorial.ALL_REDUCE_NORM[1](x, x, x, 0), ValueError, "^x: must be a tensor with its group"),
         (lambda: warpsmith.Kernel("none.cu"), ValueError, "none.cu: No such file"),
     ]:
         with pytest.raises(kind, match=message):
@@ -142,7 +126,7 @@ if device == "cpu":
 matmul = warpsmith.Kernel.from_source(open({str(TUTORIAL / "matmul.cu")!r}).read())
 a, out = (torch.ones(16, n, dtype=torch.half, device=device) for n in (32, 16))
 seen = []
-matmul[lambda chosen: seen.append(chosen["M"]) or 1](a, a, out, 0.0)
+matmul[lambda chosen: seen.append(chosen["BM"]) or 1](a, a, out, 0.0)
 print(len(seen), seen[-1], out.eq(32).all().item())
 """
     manifest, bundle = tmp_path / "used.toml", tmp_path / "used.bundle"
@@ -164,3 +148,72 @@ def test_an_output_that_overlaps_itself_is_refused(torch):
         add[1](x, x, one.expand(64), BLOCK=64)
     add[1](one.expand(64), x, x, BLOCK=64)
     assert x.eq(2).all()
+
+
+def test_no_length_makes_a_variant_in_format_1(torch):
+    add = warpsmith.Kernel(FORMAT_1 / "add.cu")
+    loaded = set()
+    for length in (8, 3, 1, 0, 61):
+        x, whole = torch.randn(64)[:length], torch.zeros(64)
+        add[1](x, x, whole[:length], BLOCK=64)
+        assert torch.equal(whole, torch.nn.functional.pad(2 * x, (0, 64 - length)))
+        loaded.add(warpsmith.stats().compiled + warpsmith.stats().cached)
+    assert len(loaded) == 1
+
+
+def test_a_bucket_is_tuned_once(torch):
+    fill = warpsmith.Kernel.from_source("""/* warpsmith
+format = 2
+kernel = "fill"
+[parameters]
+BLOCK = "int"
+[arguments]
+x = "Tensor<fp32>[N]"
+[autotune]
+buckets = ["N"]
+configurations = [{ BLOCK = 64 }, { BLOCK = 256 }]
+*/
+WS_KERNEL { store(x(arange<BLOCK>(BLOCK * program_id())), load(x(arange<BLOCK>(BLOCK * program_id()))) + 1); }""")
+    asked = []
+    for length in (513, 700, 1024):
+        x = torch.zeros(length)
+        asked.clear()
+        fill[lambda chosen: asked.append(1) or -(-len(x) // chosen["BLOCK"])](x)  # noqa: B023
+        assert x.eq(1).all() and (length == 513 or len(asked) == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_kernels_and_epilogues_are_traced_whole(torch, tutorial, backend):
+    scale = kernel(
+        "x: T[M, N]; bias: const T[N]?; factor: fp32; negates: bool",
+        """const auto i = arange<N>();
+        store(x(program_id(), i), (negates ? -factor : factor) * load(x(program_id(), i)) + load(bias(i)));""",
+        T="dtype",
+        N="int",
+    )
+
+    def model(a, b):
+        hidden = tutorial.matmul(a + 1, b, 0.5)
+        scale[lambda it: len(a) * it["N"] // 32](hidden, None, factor=0.25, negates=True, T=a.dtype)
+        return warpsmith.gemm(hidden, b, epilogue=tutorial.RELU2(residual=hidden)) * 2
+
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    b = torch.randn(32, 32).bfloat16()
+    for rows in (5, 70, 140):
+        a = torch.randn(rows, 32).bfloat16()
+        assert torch.equal(compiled(a, b), model(a, b))
+
+
+@pytest.mark.slow
+def test_a_kernel_with_peers_is_traced_whole(torch, tutorial):
+    (group,) = warpsmith.Group.of_threads([torch.empty(0).device])
+    x, weight = group.zeros((3, 64), dtype=torch.float32).normal_(), torch.randn(64)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def normed(x):
+        out = torch.empty_like(x)
+        tutorial.all_reduce_norm(group, x, weight, out)
+        return out
+
+    torch.testing.assert_close(normed(x), torch.nn.functional.rms_norm(x, [64], weight, 1e-6))

@@ -12,13 +12,14 @@ from ._activations import *  # noqa: F403
 from ._collectives import Collectives
 from ._gemm import gemm, pack, quantize, to_fnuz
 from ._group import Group
-from ._kernel import Kernel
+from ._kernel import Epilogue, Kernel
 from ._native import Error, RankError, __version__
 from ._preload import Stats, preload, stats
 from ._support import why_unsupported
 
 __all__ = [
     "Collectives",
+    "Epilogue",
     "Error",
     "Group",
     "Kernel",

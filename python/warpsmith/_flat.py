@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._activations import activation_of
-from ._links import Link, linked
+from ._links import Held, Link, TracedPeers, linked
 from ._router import Router
 from ._weights import Packed, Quantized
 
@@ -55,7 +55,13 @@ class Flat:
         if isinstance(value, Link):
             self.written.append(value.order)
             return f"['link', {self.add(value.number)}, ['written']]"
-        if isinstance(value, Router):
+        if isinstance(value, torch.dtype):
+            return repr(str(value))
+        if isinstance(value, Held):
+            return f"['held', {self.add(value.number)}]"
+        if isinstance(value, TracedPeers):
+            kind = "peers"
+        elif isinstance(value, Router):
             kind, value = "router", [getattr(value, name) for name in _ROUTER_FIELDS]
         elif not isinstance(value, (tuple, list)):
             raise TypeError(f"a {type(value).__name__} cannot be passed under torch.compile")
@@ -91,6 +97,10 @@ def nested(structure: str, **leaves: Sequence[Any]) -> Any:
                 return Router(**dict(zip(_ROUTER_FIELDS, items, strict=True)))
             case "link":
                 return linked[items[0]]
+            case "held":
+                return linked[items[0]]._native
+            case "peers":
+                return items[0].peers(items[1])
         return next(remaining[kind])
 
     return build(_parsed(structure))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ._activations import Activation, ClampedSilu, LimitedSilu  # noqa: F401
 from ._allocate import new_operand, padded, result_type
 from ._calls import calls
+from ._kernel import AppliedEpilogue
 from ._torch import Operand, torch, values_of
 from ._weights import Packed, Quantized, Weights
 
@@ -25,6 +26,7 @@ def gemm(
     up: Weights | None = None,
     up_bias: Tensor | None = None,
     activation: Activation = "silu",
+    epilogue: AppliedEpilogue | None = None,
     ends: Tensor | None = None,
     row_ids: Tensor | None = None,
     counts: Tensor | None = None,
@@ -48,6 +50,8 @@ def gemm(
         up: A second matrix like `b`, which makes the result `activation(a @ b.mT) * (a @ up.mT)`.
         activation: Without `up`, "relu2" applies to the result itself. The others need `up`.
         up_bias: Its bias, if `b` has one.
+        epilogue: An `Epilogue` of your own that has been called with its arguments. It follows the
+            bias and the activation.
         ends: For `b` of [groups, N, K]: int32 [groups], where each group's rows of `a` end.
         row_ids: Or int32 [M], each row's group or -1. It is fastest when groups start at
             multiples of 128 rows.
@@ -65,8 +69,10 @@ def gemm(
         out = new_operand(values, shape, out_dtype or result_type(values))
     elif out_dtype is not None and values_of("out", out).dtype != out_dtype:
         raise ValueError(f"out: must have out_dtype, {out_dtype}")
-    epilogue, groups = (up, activation, bias, up_bias), (ends, row_ids, counts)
-    calls().gemm(a, b, out, epilogue, groups, expected_rows, (sms, batch_invariant))
+    if epilogue is not None and not isinstance(epilogue, AppliedEpilogue):
+        raise TypeError("epilogue: must be an Epilogue that has been called, as in RELU2(residual)")
+    ending, groups = (up, activation, bias, up_bias, epilogue), (ends, row_ids, counts)
+    calls().gemm(a, b, out, ending, groups, expected_rows, (sms, batch_invariant))
     return out
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
+from ._calls import is_compiling
+from ._links import TracedPeers, link
 from ._torch import require_counts
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Group:
         size: The number of ranks.
         nodes: The number of nodes. Each has the same number of consecutive ranks.
         device: This rank's device.
+        max_blocks: The most blocks of a `Kernel` that waits for other ranks.
     """
 
     def __init__(
@@ -60,7 +63,8 @@ class Group:
     def _adopt(self, native: _native.Group, like: torch.Tensor) -> None:
         self._native, self._like = native, like
         self.rank, self.size, self.nodes = native.rank_size_and_nodes()
-        self.device = like.device
+        self.device, self.max_blocks = like.device, native.max_blocks()
+        self._link = link(self, like)
 
     def check(self) -> None:
         """Raises the RankError that made a kernel give up, if one has.
@@ -85,6 +89,8 @@ class Group:
 
     def peers(self, tensor: torch.Tensor) -> object:
         """A tensor of `zeros`, or a part of one, as the `Peers` argument of a `Kernel`."""
+        if is_compiling():
+            return TracedPeers(self._link, tensor)
         return _native.Peers(self._native, tensor)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Lets a PyTorch op, which takes only tensors and numbers, find an object of several ranks."""
+"""Lets a PyTorch op, which takes only tensors and numbers, find one of the package's objects."""
 
 from __future__ import annotations
 
@@ -17,11 +17,28 @@ class Link(NamedTuple):
     order: Tensor
 
 
+class Held(NamedTuple):
+    """An object whose calls need no order of their own, such as a kernel."""
+
+    number: int
+
+
+class TracedPeers(NamedTuple):
+    """What `Group.peers` gives under torch.compile."""
+
+    group: Link
+    tensor: Tensor
+
+
 linked: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers = itertools.count(2)
 
 
-def link(owner: object, like: Tensor) -> Link:
+def hold(owner: object) -> Held:
     number = next(_numbers)
     linked[number] = owner
-    return Link(number, like.new_empty(1))
+    return Held(number)
+
+
+def link(owner: object, like: Tensor) -> Link:
+    return Link(hold(owner).number, like.new_empty(1))

@@ -16,7 +16,7 @@ from ._autograd import forbid_traced_backward
 from ._flat import Flat, Written, nested
 
 
-def _op(name: str, run: Callable[..., None], writes: Sequence[int]) -> Callable[..., None]:
+def as_op(name: str, run: Callable[..., None], writes: Sequence[int]) -> Callable[..., None]:
     """All ops have one schema. `writes` has the places of the arguments that `run` writes to."""
 
     def implementation(
@@ -93,16 +93,16 @@ def _collective(name: str, owner: Any, input: Any, out: Tensor, dtype: str | Non
     owner._launch(name, out if input is None else input, out, dtype)
 
 
-gemm = _op("gemm", _native.gemm, writes=[2])
-quantize = _op("quantize", _native.quantize, writes=[1])
-pack = _op("pack", _native.pack, writes=[1])
-to_fnuz = _op("to_fnuz", _native.to_fnuz, writes=[1])
-route = _op("route", _native.route, writes=[3, 4])
-sort = _op("sort", _native.sort, writes=[1, 2, 3])
-scatter = _op("scatter", _native.scatter, writes=[2])
-combine = _op("combine", _native.combine, writes=[4])
-mlp = _op("mlp", _mlp, writes=[2, 3])
-masked_mlp = _op("masked_mlp", _masked_mlp, writes=[3, 4])
-_layer = _op("layer", _run_layer, writes=[4, 5])
-collective = _op("collective", _collective, writes=[3])
-barrier = _op("barrier", lambda owner: owner._native.barrier(owner._group._like), writes=[])
+gemm = as_op("gemm", _native.gemm, writes=[2])
+quantize = as_op("quantize", _native.quantize, writes=[1])
+pack = as_op("pack", _native.pack, writes=[1])
+to_fnuz = as_op("to_fnuz", _native.to_fnuz, writes=[1])
+route = as_op("route", _native.route, writes=[3, 4])
+sort = as_op("sort", _native.sort, writes=[1, 2, 3])
+scatter = as_op("scatter", _native.scatter, writes=[2])
+combine = as_op("combine", _native.combine, writes=[4])
+mlp = as_op("mlp", _mlp, writes=[2, 3])
+masked_mlp = as_op("masked_mlp", _masked_mlp, writes=[3, 4])
+_layer = as_op("layer", _run_layer, writes=[4, 5])
+collective = as_op("collective", _collective, writes=[3])
+barrier = as_op("barrier", lambda owner: owner._native.barrier(owner._group._like), writes=[])

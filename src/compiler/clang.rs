@@ -65,7 +65,7 @@ pub(super) fn compile(
             command.args(["-Wno-unknown-cuda-version", &format!("--cuda-gpu-arch={target}")]);
         }
         if platform.output == Output::Bitcode {
-            command.args(["-emit-llvm", "-c"]);
+            command.args(["-emit-llvm", "-c"]).args(super::tracing_options(source));
         }
         // The prefix keeps a file whose name starts with a dash from being read as an option.
         let output = output_of(command.arg(Path::new(".").join(&source.file)).args(["-o", "-"]))?;

@@ -5,6 +5,7 @@ mod disassemble;
 pub(crate) mod found;
 mod resources;
 mod rtc;
+mod summary;
 pub(crate) mod worker;
 
 use std::{
@@ -35,6 +36,12 @@ pub(crate) const OPTIONS: [&str; 1] = ["-std=c++17"];
 
 /// The first with `--minimal`, which shortens the compile of a small kernel.
 const OLDEST_NVRTC: (u32, u32) = (12, 4);
+
+/// For bitcode in which the emulator can name a fault's argument and line.
+fn tracing_options(source: &Source) -> &'static [&'static str] {
+    const ALL: [&str; 3] = ["-gline-tables-only", "-fdebug-compilation-dir=.", "-DWS_EMULATED"];
+    if source.is_traced { &ALL } else { &[] }
+}
 
 /// The error for when no compiler of `found` serves `platform`.
 pub(crate) fn none_serves(platform: Platform, found: &[Compiler]) -> Error {
@@ -121,7 +128,7 @@ impl Refusal {
                 file: bound.template.path(),
                 target: platform.target.to_string(),
                 parameters: bound.describe(),
-                log,
+                log: summary::with_summary(log),
             },
         }
     }
@@ -226,7 +233,10 @@ impl Compiler {
             Kind::Clang => clang::compile(&self.found.path, source, platform),
             Kind::Nvrtc | Kind::Hiprtc => {
                 let library = *self.library()?;
-                let (source, options) = (source.clone(), self.rtc_options(&library, platform));
+                let (source, mut options) = (source.clone(), self.rtc_options(&library, platform));
+                if platform.output == Output::Bitcode {
+                    options.extend(tracing_options(&source).iter().map(|it| it.to_string()));
+                }
                 interrupt::abandonable(move |flag| {
                     library.compile(&source, &options, platform.output, flag)
                 })?

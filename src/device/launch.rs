@@ -52,6 +52,20 @@ pub(crate) struct RawPeers {
     pub own: RawTensor,
 }
 
+/// The language's `RawArray`, and after it what only the emulator reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct RawArray {
+    pub address: u64,
+    pub shape: [u64; 4],
+    pub strides: [u64; 4],
+    pub alignment: u32,
+    pub map_steps: [i32; 2],
+    /// The kernel's structure has padding here.
+    pub rank: u32,
+    pub span: u64,
+}
+
 impl From<TensorView<'_>> for RawView {
     fn from(view: TensorView<'_>) -> Self {
         let strides = view.steps().map(|step| step as u64);
@@ -135,6 +149,7 @@ pub(crate) enum Argument {
     View(RawView),
     Tensor(RawTensor),
     Peers(RawPeers),
+    Array(RawArray),
     Symmetric(RawSymmetric),
     /// `None` for a map that this launch does not use.
     TensorMap(Option<TensorMap>),
@@ -165,6 +180,7 @@ impl Argument {
             Self::View(view) => of(view, SPAN),
             Self::Tensor(tensor) => of(tensor, SPAN),
             Self::Peers(peers) => of(peers, SPAN),
+            Self::Array(array) => of(array, SPAN),
             Self::Symmetric(all) => of(all, SPAN),
             Self::TensorMap(_) => None,
         }

@@ -13,7 +13,7 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use self::launch::{
-    Argument, Grid, RawPeers, RawSymmetric, RawTensor, RawView, TensorMap,
+    Argument, Grid, RawArray, RawPeers, RawSymmetric, RawTensor, RawView, TensorMap,
 };
 use crate::{Error, Result, Target, error::one_of, platform::Platform, view::DeviceId};
 

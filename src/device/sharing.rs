@@ -19,7 +19,7 @@ pub(crate) struct Ticket {
     pub descriptor: Option<OwnedFd>,
 }
 
-pub(super) fn host_failure(error: impl Into<io::Error>) -> Error {
+pub(crate) fn host_failure(error: impl Into<io::Error>) -> Error {
     Error::Device { call: "mmap", message: error.into().to_string() }
 }
 

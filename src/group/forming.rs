@@ -131,6 +131,7 @@ impl Group {
             rail: Some(rail),
             status,
             regions: Mutex::default(),
+            signal_pad: Default::default(),
         }));
         group.together("connecting the nodes", Ok(())).map(|()| group)
     }
@@ -175,6 +176,7 @@ impl Group {
             rail: None,
             status: Arc::new(Status::new(device)?),
             regions: Mutex::default(),
+            signal_pad: Default::default(),
         })))
     }
 }

@@ -56,6 +56,7 @@ impl Group {
         let view = TensorView::new(self.device().facts().id, 0, dtype, shape, None);
         let mut view = self.together(step, self.check_stream(stream).and(view))?;
         self.agree(step, &[("dtype", dtype.to_string()), ("shape", format!("{shape:?}"))])?;
+        self.make_signal_pad(stream)?;
         let region = self.allocate(stream, view.span(), true, self.has_multicast())?;
         view.address = region.raw.copies[self.local_rank()];
         let mut registry = self.registry();

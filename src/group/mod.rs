@@ -7,6 +7,7 @@ pub(crate) mod launcher;
 mod memory;
 mod mesh;
 mod rail;
+mod signal_pad;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,7 @@ mod watchdog;
 use std::{
     fmt,
     ops::Range,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -97,6 +98,7 @@ struct Member {
     rail: Option<Rail>,
     status: Arc<Status>,
     regions: Mutex<Registry>,
+    signal_pad: OnceLock<Arc<Region>>,
 }
 
 impl Group {

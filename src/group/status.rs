@@ -66,6 +66,7 @@ impl Status {
             3 => "brought more tokens than max_tokens".into(),
             4 => "was sent more rows than its capacity".into(),
             5 => "has more tokens for one node than node_capacity".into(),
+            8 => "named a rank or a slot that does not exist in a signal or a wait".into(),
             INTERRUPTED => "was interrupted in a call".into(),
             _ if culprit == reporter => return Some(cut_off(culprit, lost)),
             _ => return Some(silent(culprit, reporter, lost)),

@@ -27,7 +27,7 @@ impl Occasion {
         let candidates = autotune.map(|it| it.candidates(candidate)).unwrap_or_default();
         let platform = Platform { target, output: Output::MachineCode, driver: None };
         let (_, first) = identify(candidates.first().unwrap_or(candidate), platform)?;
-        let table = autotune.map(|it| (&it.key, &it.configurations));
+        let table = autotune.map(|it| ([&it.key[..], &it.buckets].concat(), &it.configurations));
         let terms = json!([first, table, self.gpu, self.key]).to_string();
         Ok(Id::from_bytes(blake3::derive_key("warpsmith choice id, version 1", terms.as_bytes())))
     }

@@ -21,7 +21,7 @@ use crate::{
     Target,
     cache::partial_file,
     sync::locked,
-    template::{Bound, Home, Value},
+    template::{Bound, Home, Template, Value},
 };
 
 const HEADING: &str =
@@ -63,23 +63,27 @@ impl Recorder {
 
 fn table(bound: &Bound<'_>, target: Target, chosen_for: Option<&Occasion>) -> String {
     let template = bound.template;
-    let (key, name) = match &template.home {
-        Home::BuiltIn => ("template", template.name().to_owned()),
-        Home::Text(text) => ("source", text.clone()),
-        Home::Folder(_) => {
-            let path = PathBuf::from(template.path());
-            ("file", std::path::absolute(&path).unwrap_or(path).display().to_string())
-        }
+    let naming = |template: &Template, [file, source]: [&str; 2]| {
+        let (key, name) = match &template.home {
+            Home::BuiltIn => ("template", template.name().to_owned()),
+            Home::Text(text) => (source, text.clone()),
+            Home::Folder(_) => {
+                let path = PathBuf::from(template.path());
+                (file, std::path::absolute(&path).unwrap_or(path).display().to_string())
+            }
+        };
+        format!("{key} = {}\n", toml::Value::from(name))
     };
+    let epilogue = template.epilogue().map(|it| naming(it, ["epilogue", "epilogue_source"]));
+    let names = naming(template, ["file", "source"]) + &epilogue.unwrap_or_default();
     // Names and words are identifiers, which JSON and TOML spell alike.
     let pair = |(name, value): (&String, &Value)| format!("{name} = {}", json!(value));
     let parameters = bound.values.iter().map(pair).collect::<Vec<_>>().join(", ");
-    let name = toml::Value::from(name);
     let choice = chosen_for.map_or(String::new(), |Occasion { gpu, key }| {
         format!("chosen_for = {{ gpu = {}, key = {key:?} }}\n", toml::Value::from(gpu.as_str()))
     });
     format!(
-        "{TABLE_START}{key} = {name}\ntarget = \"{target}\"\n{choice}parameters = {{ {parameters} }}\n"
+        "{TABLE_START}{names}target = \"{target}\"\n{choice}parameters = {{ {parameters} }}\n"
     )
 }
 

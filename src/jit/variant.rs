@@ -42,6 +42,10 @@ impl Variant {
         Self::new(template, own)
     }
 
+    pub fn settings(&self) -> &[(&'static str, Value)] {
+        &self.settings
+    }
+
     pub fn setting(&self, name: &str) -> Option<&Value> {
         self.settings.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::{Kernel, Parameters, call::Call, variant::Loaded};
 use crate::{
     DType, Error, Result, Stream, Tensor,
-    device::{Argument, RawTensor},
+    device::{Argument, RawArray, RawTensor, RawView},
     fork, interrupt,
     jit::{
         BUDGET, Occasion,
         tune::{self, Contest},
     },
-    template::{ArgumentType, Bound},
+    template::Bound,
 };
 
 /// One timing is the best of so many launches.
@@ -87,7 +87,7 @@ impl Kernel {
         });
         let mut verdict = Ok(0);
         device.backend().beside_capture(&mut || {
-            verdict = Trials::new(self, stream, call).and_then(|trials| trials.winner(&entrants));
+            verdict = Trials::new(stream, call).and_then(|trials| trials.winner(&entrants));
         });
         let Entrant { bound, loaded, extents } = entrants.swap_remove(verdict?);
         tracing::info!("tuned {name} for {:?}: {}", occasion.key, bound.describe());
@@ -120,26 +120,20 @@ struct Duplicate {
 }
 
 impl<'a> Trials<'a> {
-    fn new(kernel: &Kernel, stream: &'a Stream, call: &Call) -> Result<Self> {
+    fn new(stream: &'a Stream, call: &Call) -> Result<Self> {
         let (mut arguments, mut copies) = (call.arguments.clone(), Vec::new());
-        for (argument, declared) in
-            arguments.iter_mut().zip(kernel.template.header.arguments.values())
-        {
-            if let Argument::View(view) | Argument::Tensor(RawTensor { view, .. }) = argument
-                && matches!(declared, ArgumentType::Elements { is_const: false, .. })
-                && view.span > 0
+        for (index, argument) in arguments.iter_mut().enumerate() {
+            if let Argument::View(RawView { address, span, .. })
+            | Argument::Tensor(RawTensor { view: RawView { address, span, .. }, .. })
+            | Argument::Array(RawArray { address, span, .. }) = argument
+                && call.written.unbounded_shr(index as u32) & 1 == 1
+                && *span > 0
             {
-                let memory =
-                    Tensor::unfilled(stream, DType::Uint8, &[(view.span + ALIGNMENT) as usize])?;
+                let memory = Tensor::unfilled(stream, DType::Uint8, &[(*span + ALIGNMENT) as usize])?;
                 let start = memory.view().address;
-                let to = start + view.address.wrapping_sub(start) % ALIGNMENT;
-                copies.push(Duplicate {
-                    from: view.address,
-                    to,
-                    bytes: view.span as usize,
-                    _memory: memory,
-                });
-                view.address = to;
+                let to = start + address.wrapping_sub(start) % ALIGNMENT;
+                copies.push(Duplicate { from: *address, to, bytes: *span as usize, _memory: memory });
+                *address = to;
             }
         }
         Ok(Self { stream, arguments, copies, failures: Vec::new() })

@@ -43,11 +43,13 @@ pub(super) struct Loaded {
 pub(super) fn check(bound: &Bound<'_>, target: Target) -> Result<usize> {
     bound.template.check_target(target)?;
     let (threads, warp, shared) =
-        (bound.threads() as usize, target.warp_size(), target.shared_bytes());
+        (bound.threads(target) as usize, target.warp_size(), target.shared_bytes());
     let message = if !(1..=MAX_THREADS).contains(&threads) || !threads.is_multiple_of(warp) {
         format!(
             "threads must be a multiple of {warp} up to {MAX_THREADS} on {target}, not {threads}"
         )
+    } else if bound.template.header.is_plain() && !threads.is_power_of_two() {
+        format!("a block must have a power of two of warps, not {}", threads / warp)
     } else if bound.shared_bytes() as usize > shared {
         format!("shared_bytes may be {shared} on {target}, not {}", bound.shared_bytes())
     } else {

@@ -1,5 +1,7 @@
 //! A manifest's `[[gemm]]`.
 
+use std::path::Path;
+
 use serde_json::Value as Json;
 
 use super::imaginary::Imaginary;
@@ -7,6 +9,7 @@ use crate::{
     Activation, DType, Error, Gemm, Groups, Operand, Result,
     config::Config,
     error::one_of,
+    kernel::{Epilogue, Value, epilogue::Applied},
     ops::{
         Format, Scaling, Work, format,
         gemm::{epilogue::FUNCTIONS, shape::Grouping},
@@ -27,10 +30,23 @@ pub(super) struct GemmTable {
     activation: Option<Activation>,
     is_gated: bool,
     is_biased: bool,
+    epilogue: Option<Epilogue>,
+    epilogue_parameters: Vec<(String, Value)>,
+}
+
+/// The one that a table names by its file, which is relative to `folder`, or by its text.
+pub(super) fn epilogue(table: &Config, folder: &Path) -> Result<Option<Epilogue>> {
+    let file = table.optional(&["epilogue"], "a path", Json::as_str)?;
+    match (file, table.optional(&["epilogue_source"], "a template's text", Json::as_str)?) {
+        (None, None) => Ok(None),
+        (Some(file), None) => Epilogue::open(folder.join(file)).map(Some),
+        (None, Some(text)) => Epilogue::from_source(text).map(Some),
+        _ => Err(table.refuse_whole("may have an epilogue or an epilogue_source, not both")),
+    }
 }
 
 impl GemmTable {
-    pub fn read(table: &Config) -> Result<Self> {
+    pub fn read(table: &Config, folder: &Path) -> Result<Self> {
         table.only(&[
             "n",
             "k",
@@ -44,6 +60,9 @@ impl GemmTable {
             "gated",
             "bias",
             "out_scales",
+            "epilogue",
+            "epilogue_source",
+            "epilogue_parameters",
             "target",
             "max_tokens",
         ])?;
@@ -90,7 +109,20 @@ impl GemmTable {
             }
             None => (1, Grouping::Dense),
         };
+        let (epilogue, mut epilogue_parameters) = (epilogue(table, folder)?, Vec::new());
+        if let Some(parameters) = table.section("epilogue_parameters")? {
+            if epilogue.is_none() {
+                return Err(table.refuse("epilogue", "is missing"));
+            }
+            for name in parameters.keys() {
+                let read = |value: &Json| serde_json::from_value::<Value>(value.clone()).ok();
+                let value = parameters.optional(&[name], "a whole number, true, false or a word", read)?;
+                epilogue_parameters.extend(value.map(|value| (name.to_owned(), value)));
+            }
+        }
         Ok(Self {
+            epilogue,
+            epilogue_parameters,
             n: table.count(&["n"])?,
             k: table.count(&["k"])?,
             groups,
@@ -136,6 +168,11 @@ impl GemmTable {
             } else {
                 gemm.ungated(activation)
             };
+        }
+        let settings = self.epilogue_parameters.iter().map(|(name, it)| (name.as_str(), it.clone()));
+        let settings = Vec::from_iter(settings);
+        if let Some(epilogue) = &self.epilogue {
+            gemm = gemm.with_epilogue(Applied { epilogue, arguments: None, settings: &settings });
         }
         let list = |length| memory.tensor(DType::Int32, &[length]);
         match grouping {

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value as Json;
 
-use super::{MAX_RANKS, MAX_TOKENS, Model, gemm_table::GemmTable};
+use super::{MAX_RANKS, MAX_TOKENS, Model, gemm_table::{self, GemmTable}};
 use crate::{
     Error, Result, Target,
     cache::Entry,
@@ -63,10 +63,11 @@ impl List {
     fn add(&mut self, from: &Config, target: Target, bound: Bound<'static>) -> Result<()> {
         let address = std::ptr::from_ref(bound.template).addr();
         let template = *self.templates.entry(address).or_insert_with(|| {
-            let home = match &bound.template.home {
+            let home = match &bound.template.epilogue().unwrap_or(bound.template).home {
                 Home::Text(text) => text.clone(),
                 _ => bound.template.path(),
             };
+            let home = format!("{} {home}", bound.template.name());
             self.homes.insert_full(home).0
         });
         self.variants.insert((target, template, bound.describe()), bound);
@@ -162,7 +163,7 @@ impl List {
             self.add_model(&model, &given.over(table, &defaults)?)?;
         }
         for table in &gemms {
-            let (gemm, options) = (GemmTable::read(table)?, given.over(table, &defaults)?);
+            let (gemm, options) = (GemmTable::read(table, folder)?, given.over(table, &defaults)?);
             for target in options.targets() {
                 let plan = |work: &mut Work| {
                     work.is_batch_invariant = options.is_batch_invariant;
@@ -177,7 +178,7 @@ impl List {
             self.add_collectives(table, &given.over(table, &defaults)?)?;
         }
         for table in &kernels {
-            table.only(&["template", "file", "source", "parameters", "target", "chosen_for"])?;
+            table.only(&["template", "file", "source", "parameters", "target", "chosen_for", "epilogue", "epilogue_source"])?;
             // Its parameters may suit only the targets that it names, so no others replace them.
             let mut targets = targets(table)?;
             if targets.is_empty() {
@@ -245,6 +246,12 @@ impl List {
                 Box::leak(Box::new(Template::of_text(text).map_err(refuse)?))
             }
             _ => return Err(table.refuse_whole("needs either a template, a file or a source")),
+        };
+        let template = match gemm_table::epilogue(table, folder)? {
+            None => template,
+            Some(epilogue) => epilogue.on(template).ok_or_else(|| {
+                table.refuse("template", "must be gemm or gemm_warp to have an epilogue")
+            })?,
         };
         let occasion = table.section("chosen_for")?.as_ref().map(occasion).transpose()?;
 

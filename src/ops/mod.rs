@@ -11,7 +11,7 @@ pub(crate) mod gemm;
 pub mod moe;
 mod operand;
 pub(crate) mod pack;
-mod recent;
+pub(crate) mod recent;
 mod rules;
 mod signal;
 mod work;

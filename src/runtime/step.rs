@@ -83,7 +83,9 @@ impl Launch {
             && declared.zip(&self.arguments).all(|pair| {
                 matches!(
                     pair,
-                    (ArgumentType::Int32, Argument::Int32(_))
+                    (ArgumentType::Int32 | ArgumentType::Bool, Argument::Int32(_))
+                        | (ArgumentType::Int64, Argument::Int64(_))
+                        | (ArgumentType::Array(_), Argument::Array(_))
                         | (ArgumentType::Fp32, Argument::Fp32(_))
                         | (ArgumentType::Elements { form: Form::View, .. }, Argument::View(_))
                         | (ArgumentType::Symmetric, Argument::Symmetric(_))

@@ -3,17 +3,20 @@
 use indexmap::{IndexMap, IndexSet};
 use serde::Deserialize;
 
-use super::{ArgumentType, Bound, Form, Value, value::Parameter};
+use super::{ArgumentType, Bound, Extent, Value, value::Parameter};
 use crate::error::one_of;
 
 const MAX_CONFIGURATIONS: usize = 256;
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Autotune {
-    /// Arguments whose values, or shapes, each get a choice of their own.
+    /// Arguments and extents whose values, or shapes, each get a choice of their own.
     #[serde(default)]
     pub key: Vec<String>,
+    /// More of those, which count only by the next power of two.
+    #[serde(default)]
+    pub buckets: Vec<String>,
     /// Once validated, all set the same parameters.
     pub configurations: Vec<IndexMap<String, Value>>,
 }
@@ -24,29 +27,31 @@ impl Autotune {
         &mut self,
         parameters: &mut IndexMap<String, Parameter>,
         arguments: &IndexMap<String, ArgumentType>,
+        extents: &IndexSet<String>,
     ) -> Result<(), String> {
         if !(1..=MAX_CONFIGURATIONS).contains(&self.configurations.len()) {
             return Err(format!("needs 1 to {MAX_CONFIGURATIONS} configurations"));
         }
-        let can_be_key = |name: &String| {
-            use ArgumentType::{Elements, Int32, Int64};
-            matches!(arguments.get(name), Some(Int32 | Int64 | Elements { .. }))
-        };
-        if let Some(name) = self.key.iter().find(|name| !can_be_key(name)) {
-            let known = one_of(arguments.keys().filter(|name| can_be_key(name)));
-            return Err(format!("a key is an integer or tensor argument ({known}), not {name:?}"));
+        let numeric = arguments.iter().filter(|(_, argument)| **argument != ArgumentType::Fp32);
+        let known = Vec::from_iter(numeric.map(|(name, _)| name).chain(extents));
+        if let Some(name) = self.key.iter().chain(&self.buckets).find(|it| !known.contains(it)) {
+            let known = one_of(known);
+            return Err(format!(
+                "a key is an extent, or an integer or tensor argument ({known}), not {name:?}"
+            ));
         }
         let tuned: IndexSet<String> =
             self.configurations.iter().flat_map(IndexMap::keys).cloned().collect();
         for (name, argument) in arguments {
-            match argument {
-                ArgumentType::Elements { form: Form::Peers, .. } => {
-                    return Err(format!("trials would reach other ranks through {name}"));
-                }
-                ArgumentType::Elements { element, .. } if tuned.contains(element) => {
-                    return Err(format!("{element} is the type of {name}, and cannot be tuned"));
-                }
-                _ => {}
+            if argument.is_peers() {
+                return Err(format!("trials would reach other ranks through {name}"));
+            }
+            if let Some(element) = argument.element().filter(|it| tuned.contains(*it)) {
+                return Err(format!("{element} is the type of {name}, and cannot be tuned"));
+            }
+            let mut extents = argument.array().into_iter().flat_map(|array| &array.extents);
+            if let Some(it) = extents.find(|it| matches!(it, Extent::Named(it) if tuned.contains(it))) {
+                return Err(format!("{it} is an extent of {name}, and cannot be tuned"));
             }
         }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use super::{Home, Template, files};
 
 /// Tests parse every built-in template, so this cannot fail in a release.
-fn parse(name: &str) -> Template {
+pub(super) fn parse(name: &str) -> Template {
     let text = files::text(name).expect("the template is embedded");
     Template::parse(name, text, Home::BuiltIn).expect("a built-in template is well formed")
 }

@@ -59,3 +59,8 @@ fn with_choices(block: &str) -> String {
         format!("{text}one_of = {:?}{rest}", Vec::from_iter(stems))
     })
 }
+
+/// Whether a compiler's name for a file is one of Warpsmith's own.
+pub(crate) fn is_built_in_file(name: &str) -> bool {
+    FILES.contains_key(name) || name == "language/entry.cuh"
+}

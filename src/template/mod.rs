@@ -1,10 +1,13 @@
 //! Kernel templates: declared parameters, their checks, and rendering to source.
 
+mod argument;
 mod autotune;
 pub(crate) mod builtin;
+mod dialect;
+mod entry;
 mod files;
 mod header;
-mod includes;
+mod lexer;
 mod part;
 mod pieces;
 mod render;
@@ -24,12 +27,19 @@ use indexmap::IndexMap;
 
 pub use self::value::Value;
 pub(crate) use self::{
+    argument::{ArgumentType, Array, Extent, Form, Layout, MAX_RANK},
     autotune::Autotune,
-    header::{ArgumentType, Form, Header, Layout},
+    files::is_built_in_file,
+    header::Header,
     source::Source,
     value::is_identifier,
 };
-use self::{part::Part, render::Parsed};
+use self::{
+    dialect::Uses,
+    lexer::Mention,
+    part::Part,
+    render::Parsed,
+};
 use crate::{
     Error, Result, Target,
     error::{one_of, require},
@@ -37,6 +47,9 @@ use crate::{
 };
 
 const MAX_FILE_BYTES: usize = 1 << 20;
+const MAX_HEADERS: usize = 128;
+/// Of a kernel's tensors, so many can have a tensor map.
+const MAX_MAPPED: usize = 8;
 
 /// Where a template comes from.
 #[derive(Debug)]
@@ -66,8 +79,11 @@ pub(crate) struct Template {
     /// What is wrong with it shows when it is rendered.
     body: Result<Parsed, String>,
     parts: Vec<Part>,
-    /// Whether its function is written with the header's name and `{{arguments}}`.
+    /// Whether it defines its function in the way that gives it the header's arguments.
     pub follows_header: bool,
+    pub uses: Uses,
+    /// A bit for each argument that a pipeline might load by TMA.
+    mapped: u64,
 }
 
 /// A template with a checked value for each parameter, in the order declared.
@@ -81,10 +97,46 @@ impl Template {
     fn parse(file: &str, text: &str, home: Home) -> Result<Self> {
         let (header, body) = Header::split(text)
             .map_err(|message| Error::Template { file: home.shown(file), message })?;
-        let unspaced: String = body.split_whitespace().collect();
-        let follows_header = unspaced.contains(&format!("{}({{{{arguments}}}})", header.kernel));
-        let body = Parsed::new(&body);
-        Ok(Self { file: file.into(), home, header, body, parts: Vec::new(), follows_header })
+        let unspaced = |text: &str| String::from_iter(text.split_whitespace());
+        let follows_header = unspaced(&body).contains(&unspaced(&header.opening()));
+        let (parsed, parts, uses) = (header.parse_body(&body), Vec::new(), Uses::default());
+        let mut template =
+            Self { file: file.into(), home, header, body: parsed, parts, follows_header, uses, mapped: 0 };
+        if !template.is_built_in() {
+            template.uses = Uses::of(template.with_own_headers(body).iter().map(String::as_str));
+        }
+        if template.header.is_plain() && template.uses.has("pipeline") {
+            let suits = |it: &Array| it.is_const && !it.is_peers && it.extents.len() >= 2;
+            let arguments = template.header.arguments.values().enumerate();
+            let suited = arguments.filter(|(_, it)| it.array().is_some_and(suits)).take(MAX_MAPPED);
+            template.mapped = suited.map(|(index, _)| 1 << index).sum();
+        }
+        Ok(template)
+    }
+
+    /// `body`, and the text of each header of the user's that it reaches. What is wrong with one of
+    /// those shows when it is rendered.
+    fn with_own_headers(&self, body: String) -> Vec<String> {
+        let (mut files, mut next) = (vec![(self.file.clone(), body)], 0);
+        while let Some((file, text)) = files.get(next).cloned() {
+            for mention in lexer::mentions(&text) {
+                if let Mention::Named(place) = mention
+                    && let Ok(name) = self.resolve(&file, &text[place])
+                    && files.len() <= MAX_HEADERS
+                    && files.iter().all(|(known, _)| *known != name)
+                    && let Some(Ok(text)) = self.own_header(&name).map(|it| text::read(&it, MAX_FILE_BYTES))
+                {
+                    files.push((name, text));
+                }
+            }
+            next += 1;
+        }
+        files.into_iter().map(|(_, text)| text).collect()
+    }
+
+    /// Whether a tensor map follows the argument at `index`.
+    pub fn is_mapped(&self, index: usize, target: Target) -> bool {
+        target == Target::Sm90a && self.mapped >> index & 1 == 1
     }
 
     /// Reads a user's template. Its includes are looked up beside it, then among the built-ins.
@@ -107,12 +159,17 @@ impl Template {
     }
 
     pub fn is_built_in(&self) -> bool {
-        matches!(self.home, Home::BuiltIn)
+        matches!(self.home, Home::BuiltIn) && self.epilogue().is_none()
+    }
+
+    /// The template that its errors are most likely in: a GEMM's epilogue, or else itself.
+    fn authored(&self) -> &Self {
+        self.epilogue().unwrap_or(self)
     }
 
     /// The file as its author knows it.
     pub fn path(&self) -> String {
-        self.home.shown(&self.file)
+        self.authored().home.shown(&self.authored().file)
     }
 
     pub fn check_target(&self, target: Target) -> Result<()> {
@@ -121,7 +178,7 @@ impl Template {
                 let message = format!("is written for {}, not for {target}", one_of(targets));
                 Err(Error::Template { file: self.path(), message })
             }
-            _ => Ok(()),
+            _ => self.epilogue().map_or(Ok(()), |epilogue| epilogue.check_target(target)),
         }
     }
 
@@ -154,7 +211,7 @@ impl Template {
 
     /// A header that lies beside a user's template.
     fn own_header(&self, name: &str) -> Option<PathBuf> {
-        let Home::Folder(folder) = &self.home else { return None };
+        let Home::Folder(folder) = &self.authored().home else { return None };
         Some(folder.join(name)).filter(|it| it.is_file())
     }
 }
@@ -172,8 +229,14 @@ impl Bound<'_> {
         self.size(self.template.header.shared_bytes.as_ref())
     }
 
-    pub fn threads(&self) -> u32 {
-        self.size(Some(&self.template.header.threads))
+    pub fn threads(&self, target: Target) -> u32 {
+        let (header, warp) = (&self.template.header, target.warp_size() as u32);
+        match (&header.threads, &header.warps) {
+            (Some(threads), _) => self.size(Some(threads)),
+            (None, Some(warps)) => self.size(Some(warps)).saturating_mul(warp),
+            (None, None) if header.is_plain() => 4 * warp,
+            (None, None) => 256,
+        }
     }
 
     /// `declared` is a number, or the name of a parameter.

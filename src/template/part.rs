@@ -4,7 +4,10 @@
 //! `PART/header` gives that header as the part's values render it, so two parts of one template
 //! can lie side by side in two namespaces.
 
-use super::{ArgumentType, Bound, Template};
+use super::{ArgumentType, Bound, Template, builtin};
+
+/// The part of a GEMM that is a user's.
+const EPILOGUE: &str = "epilogue";
 
 #[derive(Debug)]
 pub(crate) struct Part {
@@ -32,6 +35,15 @@ impl Template {
             (prefixed(key), argument)
         }));
         self
+    }
+
+    /// A built-in GEMM that ends with a user's `epilogue`.
+    pub fn with_epilogue(&self, epilogue: &'static Self) -> Self {
+        builtin::parse(&self.file).with_part(EPILOGUE, epilogue)
+    }
+
+    pub fn epilogue(&self) -> Option<&'static Self> {
+        self.parts.first().filter(|part| part.name == EPILOGUE).map(|part| part.template)
     }
 
     /// What this template calls a parameter of its part number `part`.

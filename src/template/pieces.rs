@@ -10,6 +10,9 @@ use handlebars::{
 
 use super::render::{MARK, at};
 
+/// The usual cause of an error in the syntax.
+const BRACES: &str = "; where C++ needs two braces, write `{ {`, or use format 2";
+
 /// Names the tag that stands for a piece.
 const STAND_IN: &str = "warpsmith_piece_";
 
@@ -137,7 +140,7 @@ impl Parser {
 
     fn compile(&mut self, text: &str, lines: &[usize]) -> Result<Template, String> {
         let mut template = Template::compile(text).map_err(|error| {
-            at(error.pos().and_then(|(line, _)| lines.get(line - 1).copied()), error.reason())
+            at(error.pos().and_then(|(line, _)| lines.get(line - 1).copied()), format!("{}{BRACES}", error.reason()))
         })?;
         self.restore(&mut template, lines);
         Ok(template)

@@ -6,13 +6,12 @@ use handlebars::Context;
 use serde_json::json;
 
 use super::{
-    ArgumentType, Bound, Form, Layout, MAX_FILE_BYTES, Value, files,
-    includes::{Mention, mentions},
+    ArgumentType, Bound, Form, Layout, MAX_FILE_BYTES, MAX_HEADERS, Template, Value, files,
+    lexer::{Mention, mentions},
     render::Parsed,
 };
 use crate::{DType, Error, Result, Target, text};
 
-const MAX_HEADERS: usize = 128;
 /// Of all headers together, once they are rendered.
 const MAX_HEADER_BYTES: usize = 16 << 20;
 
@@ -23,6 +22,8 @@ pub(crate) struct Source {
     pub text: String,
     /// The headers that `text` reaches, rendered, by the names that include them.
     pub headers: BTreeMap<String, String>,
+    /// Whether it is a user's kernel, for which the emulator keeps lines and names.
+    pub is_traced: bool,
 }
 
 impl Source {
@@ -45,8 +46,7 @@ impl Bound<'_> {
         let template = self.template;
         template.check_target(target)?;
         let values = self.context(target);
-        let text = self.render_file(&template.file, &template.body, &values)?;
-        let (text, wanted) = self.with_includes(&template.file, text, template.is_built_in())?;
+        let (text, wanted) = self.main_file(target, &values)?;
         let mut headers = self.render_headers(wanted, &values, &BTreeMap::new())?;
 
         // The parts share the headers that the whole has included for itself.
@@ -70,13 +70,46 @@ impl Bound<'_> {
             }
         }
         headers.append(&mut of_parts);
-        Ok(Source { file: template.file.clone(), text, headers })
+        let is_traced = !matches!(template.home, super::Home::BuiltIn);
+        Ok(Source { file: template.authored().file.clone(), text, headers, is_traced })
+    }
+
+    /// The text that the compiler starts with, and the headers that it names.
+    fn main_file(&self, target: Target, values: &Context) -> Result<(String, Vec<String>)> {
+        let template = self.template;
+        let text = self.render_file(&template.file, &template.body, values)?;
+        let is_built_in = matches!(template.home, super::Home::BuiltIn);
+        let (text, mut wanted) = self.with_includes(&template.file, text, is_built_in)?;
+        if let Some(epilogue) = self.epilogue() {
+            let (own, more) = epilogue.main_file(target, values)?;
+            let (function, file) = (epilogue.epilogue_function(target), &template.file);
+            let whole = format!("{own}namespace ws_internal {{\n{function}#line 1 \"{file}\"\n{text}\n}}\n");
+            return Ok((whole, [wanted, more].concat()));
+        }
+        if is_built_in {
+            return Ok((text, wanted));
+        }
+        if !template.header.is_plain() {
+            let names = template.header.arguments.keys().map(String::as_str);
+            return Ok((text + &super::entry::names_for_emulator(names), wanted));
+        }
+        wanted.push("language/language.cuh".into());
+        let entry = if template.header.is_epilogue { String::new() } else { self.entry(target) };
+        Ok((self.enclosed(&text) + &entry, wanted))
+    }
+
+    fn epilogue(&self) -> Option<Bound<'static>> {
+        self.template.epilogue().map(|_| self.template.parts[0].bound(self))
     }
 
     fn context(&self, target: Target) -> Context {
-        let mut values = json!(self.values);
+        if self.template.header.is_plain() {
+            return self.language_values(target).into();
+        }
+        let mut values = self.epilogue().map_or(json!({}), |it| it.language_values(target));
+        self.values.iter().for_each(|(name, value)| values[name] = json!(value));
         values["arguments"] = self.signature(false).into();
-        values["threads"] = self.threads().into();
+        values["threads"] = self.threads(target).into();
         values["aligned_bytes"] = self.aligned_bytes().into();
         values["target"] = target.name().into();
         values["vendor"] = target.vendor().into();
@@ -101,7 +134,7 @@ impl Bound<'_> {
     }
 
     /// A type, or the parameter that holds one.
-    fn dtype(&self, element: &str) -> Option<DType> {
+    pub(super) fn dtype(&self, element: &str) -> Option<DType> {
         self.values.get(element).map_or(element.into(), Value::to_string).parse().ok()
     }
 
@@ -118,7 +151,7 @@ impl Bound<'_> {
     }
 
     fn refuse(&self, file: &str, message: String) -> Error {
-        Error::Template { file: self.template.home.shown(file), message }
+        Error::Template { file: self.template.authored().home.shown(file), message }
     }
 
     fn render_file(
@@ -150,7 +183,7 @@ impl Bound<'_> {
             }
             // The compiler reports a missing header with its line, unless an #if skips it.
             let own = template.own_header(&name).map(|path| text::read(&path, MAX_FILE_BYTES));
-            let own = own.transpose()?.map(|text| Parsed::new(&text));
+            let own = own.transpose()?.map(|text| template.authored().header.parse_body(&text));
             let Some(parsed) = own.as_ref().or_else(|| files::header(&name)) else { continue };
             let rendered = self.render_file(&name, parsed, values)?;
             bytes += rendered.len();
@@ -184,7 +217,7 @@ impl Bound<'_> {
                 Mention::Named(place) => {
                     let written = &text[place.clone()];
                     if !names.contains_key(written) {
-                        names.insert(written, self.resolve(file, written)?);
+                        names.insert(written, self.template.resolve(file, written)?);
                     }
                     (place, names[written].as_str())
                 }
@@ -206,35 +239,21 @@ impl Bound<'_> {
         Ok((rewritten + &text[copied..], names.into_values().collect()))
     }
 
-    /// From the template's folder, among the built-ins, or beside the `file` that includes it.
-    fn resolve(&self, file: &str, written: &str) -> Result<String> {
-        let parts = Vec::from_iter(written.split('/').filter(|part| !matches!(*part, "" | ".")));
-        if written.starts_with('/') || written.contains('\\') || parts.contains(&"..") {
-            let problem = format!(
-                "includes {written:?} by a path that does not lead straight down from its folder"
-            );
-            return Err(self.refuse(file, problem));
-        }
-        let (name, is_own) =
-            (parts.join("/"), |name: &String| self.template.own_header(name).is_some());
-        let is_found =
-            !written.starts_with("./") && (is_own(&name) || files::header(&name).is_some());
-        let beside = file
-            .rsplit_once('/')
-            .filter(|_| !is_found)
-            .map(|(folder, _)| format!("{folder}/{name}"));
-        Ok(beside.filter(is_own).unwrap_or(name))
-    }
-
     /// The kernel's C++ parameter list, so that it cannot differ from the declaration.
     fn signature(&self, by_reference: bool) -> String {
+        let arguments = self.template.header.arguments.iter();
+        Vec::from_iter(arguments.map(|(name, it)| self.declare(name, it, by_reference))).join(", ")
+    }
+
+    pub(super) fn declare(&self, name: &str, argument: &ArgumentType, by_reference: bool) -> String {
         let (constant, by) = if by_reference { ("", "&") } else { ("__grid_constant__ ", "") };
-        let declare = |(name, argument): (&String, &ArgumentType)| match argument {
-            ArgumentType::Int32 => format!("const int {name}"),
+        match argument {
+            ArgumentType::Int32 | ArgumentType::Bool => format!("const int {name}"),
             ArgumentType::Int64 => format!("const long long {name}"),
             ArgumentType::Fp32 => format!("const float {name}"),
             ArgumentType::TensorMap => format!("const {constant}TensorMap{by} {name}"),
             ArgumentType::Symmetric => format!("const {constant}Symmetric{by} {name}"),
+            ArgumentType::Array(_) => format!("const ::ws_internal::language::RawArray{by} {name}"),
             ArgumentType::Elements { form, element, is_const } => {
                 let dtype = self.dtype(element).map_or("void", DType::name);
                 let qualifier = if *is_const { "const " } else { "" };
@@ -245,13 +264,37 @@ impl Bound<'_> {
                 match form {
                     Form::View => format!("const View<{inside}>{by} {name}"),
                     Form::Tensor => format!("const Tensor<{inside}>{by} {name}"),
-                    Form::Peers => {
-                        format!("const {constant}Peers<{inside}>{by} {name}")
-                    }
+                    Form::Peers => format!("const {constant}Peers<{inside}>{by} {name}"),
                 }
             }
-        };
-        self.template.header.arguments.iter().map(declare).collect::<Vec<_>>().join(", ")
+        }
+    }
+}
+
+impl Template {
+    /// From the template's folder, among the built-ins, or beside the `file` that includes it.
+    pub(super) fn resolve(&self, file: &str, written: &str) -> Result<String> {
+        let refuse = |message| Error::Template { file: self.authored().home.shown(file), message };
+        let parts = Vec::from_iter(written.split('/').filter(|part| !matches!(*part, "" | ".")));
+        if written.starts_with('/') || written.contains('\\') || parts.contains(&"..") {
+            let problem = format!(
+                "includes {written:?} by a path that does not lead straight down from its folder"
+            );
+            return Err(refuse(problem));
+        }
+        let (name, is_own) =
+            (parts.join("/"), |name: &String| self.own_header(name).is_some());
+        let is_found =
+            !written.starts_with("./") && (is_own(&name) || files::header(&name).is_some());
+        let beside = file
+            .rsplit_once('/')
+            .filter(|_| !is_found)
+            .map(|(folder, _)| format!("{folder}/{name}"));
+        let name = beside.filter(is_own).unwrap_or(name);
+        if self.authored().header.is_plain() && files::header(&name).is_some() {
+            return Err(refuse(format!("includes {name:?}, but format 2 has the language without that")));
+        }
+        Ok(name)
     }
 }
 

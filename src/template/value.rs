@@ -2,7 +2,8 @@
 
 use std::{borrow::Cow, fmt};
 
-use serde::{Deserialize, Serialize};
+use indexmap::IndexMap;
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{DType, error::one_of};
 
@@ -92,20 +93,62 @@ pub(crate) struct Parameter {
     pub max: Option<i64>,
     pub multiple_of: Option<i64>,
     pub one_of: Option<Vec<Value>>,
+    /// Those that format 2 has added, too.
+    #[serde(skip)]
+    pub takes_any_dtype: bool,
+}
+
+/// A header's `[parameters]`. Each is a table, or for short its type or its default.
+pub(super) fn declarations<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<IndexMap<String, Parameter>, D::Error> {
+    struct Declared(Parameter);
+    struct Forms;
+
+    impl<'de> de::Visitor<'de> for Forms {
+        type Value = Parameter;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a table, a type such as \"int\", a whole number, true or false")
+        }
+
+        fn visit_i64<E>(self, default: i64) -> Result<Parameter, E> {
+            Ok(Parameter::plain(Kind::Int, Some(Value::Int(default))))
+        }
+
+        fn visit_bool<E>(self, default: bool) -> Result<Parameter, E> {
+            Ok(Parameter::plain(Kind::Bool, Some(default.into())))
+        }
+
+        fn visit_str<E: de::Error>(self, kind: &str) -> Result<Parameter, E> {
+            Ok(Parameter::plain(Kind::deserialize(de::value::StrDeserializer::new(kind))?, None))
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Parameter, A::Error> {
+            Parameter::deserialize(de::value::MapAccessDeserializer::new(table))
+        }
+    }
+
+    impl<'de> Deserialize<'de> for Declared {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            deserializer.deserialize_any(Forms).map(Self)
+        }
+    }
+
+    let declared = IndexMap::<String, Declared>::deserialize(deserializer)?;
+    Ok(declared.into_iter().map(|(name, it)| (name, it.0)).collect())
 }
 
 impl Parameter {
+    fn plain(kind: Kind, default: Option<Value>) -> Self {
+        let (about, [min, max, multiple_of]) = (String::new(), [None; 3]);
+        Self { kind, about, default, min, max, multiple_of, one_of: None, takes_any_dtype: false }
+    }
+
     /// The first of `words` is its default.
     pub fn choice(about: String, words: &[Value]) -> Self {
-        Self {
-            kind: Kind::Choice,
-            about,
-            default: words.first().cloned(),
-            min: None,
-            max: None,
-            multiple_of: None,
-            one_of: Some(words.into()),
-        }
+        let first = words.first().cloned();
+        Self { about, one_of: Some(words.into()), ..Self::plain(Kind::Choice, first) }
     }
 
     /// Checks the declaration itself, and spells its dtypes the usual way.
@@ -151,9 +194,8 @@ impl Parameter {
     fn typed(&self, value: &Value) -> Option<Value> {
         match (self.kind, value) {
             (Kind::Int, Value::Int(_)) | (Kind::Bool, Value::Bool(_)) => Some(value.clone()),
-            // Kernels have no such type, and take its bytes as uint8.
             (Kind::Dtype, Value::Word(word)) => {
-                word.parse::<DType>().ok().filter(|it| *it != DType::E8m0).map(Value::from)
+                word.parse::<DType>().ok().filter(|it| it.is_of_kernels(self.takes_any_dtype)).map(Value::from)
             }
             (Kind::Choice, Value::Word(word)) if is_identifier(word) => Some(value.clone()),
             _ => None,
@@ -169,7 +211,8 @@ impl Parameter {
             (Kind::Bool, _) => "true or false".to_owned(),
             (Kind::Int, Some(step)) => format!("a multiple of {step}"),
             (Kind::Int, None) => "a whole number".to_owned(),
-            _ => "a dtype".to_owned(),
+            _ if self.takes_any_dtype => "a dtype".to_owned(),
+            _ => "a dtype of format 1".to_owned(),
         };
         rule.extend(self.min.map(|min| format!(" from {min}")));
         rule.extend(self.max.map(|max| format!(" up to {max}")));

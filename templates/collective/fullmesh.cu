@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) fullmesh({{arguments}}) {
   // The slices of an all-reduce share its `bytes`; those of a reduce-scatter have that many each.
   const int64 pitch = input.stride[1];
   const auto slice = [&](const uint8* start, int owner) {
-    const int size = gathers ? clamp(bytes - owner * pitch, 0, pitch) : bytes;
+    const int size = gathers ? ws::clamp(bytes - owner * pitch, 0, pitch) : bytes;
     return Span<4>(start + owner * pitch, size);
   };
   // For each sender, a block has a box of `chunk` vectors for terms and another for sums.

@@ -22,7 +22,7 @@ WS_INLINE void lay_out(Layout& layout, const StagingBuffers& staging, uint32 abs
   const auto length = [&](int sender, int index) {
     return absent >> sender & 1
                ? 0
-               : clamp(staging.lengths_at(rank, sender)[index], 0, staging.max_tokens);
+               : ws::clamp(staging.lengths_at(rank, sender)[index], 0, staging.max_tokens);
   };
   if (thread_index() < RANKS) layout.tokens[thread_index()] = length(thread_index(), EXPERTS);
 #pragma unroll 1

@@ -24,7 +24,7 @@ WS_INLINE void copy_to_area(View<const Element> rows, View<const int64> runs, in
   for (int expert = thread_index(); expert < LOCAL_EXPERTS; expert += thread_count()) {
     const int64 last = runs(expert, RANKS - 1);
     const bool counts = expert_pitch != 0 || expert == LOCAL_EXPERTS - 1;
-    starts[expert] = counts ? clamp(first_of(last) + length_of(last), 0, capacity) : 0;
+    starts[expert] = counts ? ws::clamp(first_of(last) + length_of(last), 0, capacity) : 0;
   }
   sync_block();
   if (thread_index() < WARP_SIZE) counts_to_starts<LOCAL_EXPERTS>(starts);

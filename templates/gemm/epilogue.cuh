@@ -4,6 +4,7 @@
 //   ROWS, COLUMNS          how many distinct rows and columns this thread holds
 //   row(r), column(c)      where they lie in the tile
 //   column_offset(c)       column(c) - column(0), which is the same in every thread
+//   row_offset(r)          likewise
 //   at(matrix, r, c)       the sum there, for the gate (0) or up (1) matrix
 //   max_along_rows(v, s)   makes v[r] the largest over all threads that share row r
 //   is_row_leader()      true in one of the threads that share a row
@@ -30,8 +31,10 @@ struct Epilogue {
   const int32* sources;
   int token_count;
 
-  // Called before a tile is multiplied, so that its biases are at hand afterwards.
-  WS_INLINE void prepare(const Tile& tile) const {
+  // Called before a tile is multiplied, so that what it needs is at hand afterwards.
+  template <class Fragment, class Hooks>
+  WS_INLINE void prepare(Fragment&& acc, const Tile& tile, const Hooks& hooks) const {
+    if constexpr (Hooks::HAS_EPILOGUE) hooks.template finish<true>(acc, tile);
     if constexpr (BIASED) {
       // The lanes of a warp go through the tile's width in strides of a memory sector.
       const int column = ws::min(tile.first_column + lane_index() * 8 % TILE_N, N - 1);
@@ -41,14 +44,15 @@ struct Epilogue {
   }
 
   // Leaves the result in matrix 0.
-  template <class Fragment>
-  WS_INLINE void apply(Fragment& acc, const Tile& tile, float* scratch) const {
+  template <class Fragment, class Hooks>
+  WS_INLINE void apply(Fragment& acc, const Tile& tile, float* scratch, const Hooks& hooks) const {
     if constexpr (A_SCALES == Scales::row) scale_rows(acc, tile);
     if (BIASED && bias_type != BIAS_CONTIGUOUS_FP32)
       finish_columns<false>(acc, tile);
     else if constexpr (SCALES_COLUMNS || BIASED)
       finish_columns<true>(acc, tile);
-    if constexpr (GATED || UNGATED) apply_activation(acc);
+    if constexpr ((GATED || UNGATED) && !Hooks::JOINS_GATE) apply_activation(acc);
+    if constexpr (Hooks::HAS_EPILOGUE) hooks.template finish<false>(acc, tile);
     if constexpr (WRITES_SCALES) requantize(acc, tile, scratch);
     if constexpr (is_fp8<Out> && !WRITES_SCALES) divide(acc, out_scales(0));
   }
@@ -61,7 +65,7 @@ struct Epilogue {
 #pragma unroll
     for (int r = 0; r < Fragment::ROWS; ++r) {
       int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
-      if (sources) row = clamp(sources[row], 0, token_count - 1);
+      if (sources) row = ws::clamp(sources[row], 0, token_count - 1);
       const float scale = scale_at(a_scales, tile.batch(), row, 0);
 #pragma unroll
       for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i)

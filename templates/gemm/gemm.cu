@@ -53,10 +53,17 @@ a_scales_are_mapped = "int32"
 out_is_aligned = "int32"
 */
 #include "gemm/tma/block.cuh"
+{{#if epilogue}}
+#include "gemm/user_epilogue.cuh"
+{{/if}}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
-  NoHooks alone;
-  run_gemm(memory, alone, {{names}});
+  {{#if epilogue}}
+  UserHooks hooks{ {}, { {{epilogue.names}} } };
+  {{else}}
+  NoHooks hooks;
+  {{/if}}
+  run_gemm(memory, hooks, {{names}});
 }
 // clang-format on

@@ -31,12 +31,19 @@ up = "View<const DTYPE>"
 out_is_aligned = "int32"
 */
 #include "gemm/warp/block.cuh"
+{{#if epilogue}}
+#include "gemm/user_epilogue.cuh"
+{{/if}}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gemm_warp({{arguments}}) {
   extern __shared__ __align__(1024) uint8 memory[];
   ws::pdl_launch_dependents();
   ws::pdl_wait();
-  NoHooks alone;
-  run_gemm(memory, alone, {{names}});
+  {{#if epilogue}}
+  UserHooks hooks{ {}, { {{epilogue.names}} } };
+  {{else}}
+  NoHooks hooks;
+  {{/if}}
+  run_gemm(memory, hooks, {{names}});
 }
 // clang-format on

@@ -10,6 +10,8 @@ struct NoHooks {
   static constexpr bool IS_FIRST = true, IS_LAST = true;
   // Whether each row of results goes to `address_of(row)` in place of `out`. Null drops the row.
   static constexpr bool SCATTERS = false;
+  // Whether `finish` applies a user's epilogue, and whether that takes the activation's place.
+  static constexpr bool HAS_EPILOGUE = false, JOINS_GATE = false;
   // Registers that the spare warps need beyond a producer's. The consumer warps give them up.
   static constexpr int SPARE_REGISTERS = 0;
 

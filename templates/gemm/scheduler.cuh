@@ -111,9 +111,9 @@ class TileScheduler {
     const int entry = window + lane_index();
     group_start = group_rows = 0;
     if (entry < table.length) {
-      group_id = table.ids ? clamp(table.ids[entry], 0, table.group_count - 1) : entry;
-      if (GROUPING == Grouping::ends && entry > 0) group_start = clamp(groups(entry - 1), 0, m);
-      group_rows = clamp(groups(entry), group_start, m) - group_start;
+      group_id = table.ids ? ws::clamp(table.ids[entry], 0, table.group_count - 1) : entry;
+      if (GROUPING == Grouping::ends && entry > 0) group_start = ws::clamp(groups(entry - 1), 0, m);
+      group_rows = ws::clamp(groups(entry), group_start, m) - group_start;
     }
     tiles_through = ws::shuffle(tiles_through, WARP_SIZE - 1) +
                     ws::inclusive_scan(ceil_div(group_rows, CLUSTER_M));
@@ -138,7 +138,7 @@ class TileScheduler {
     // at the edge moves back, and writes the same bits as its neighbour where they overlap.
     const bool has_rows = row < span.rows && column < N;
     if constexpr (USES_TMA && GROUPING == Grouping::dense)
-      row = clamp(ceil_div(m, 4) * 4 - height, 0, row);
+      row = ws::clamp(ceil_div(m, 4) * 4 - height, 0, row);
     if constexpr (MOVES_COLUMNS) column = ws::min(column, N - TILE_N);
     // The second block of a pair can lie past the edge. It still loads its share.
     const int rows = has_rows ? ws::min(span.rows - row, height) : 0;

@@ -24,7 +24,7 @@ WS_INLINE uint32 doubled(uint32 code) { return 0xc8643210 >> code % 8 * 4 & 15; 
 
 // The code whose value is nearest to that of `code` over 2^binades. A tie goes towards zero.
 WS_INLINE uint32 shrunk(uint32 code, int binades) {
-  const int shift = clamp(binades, 0, 5);
+  const int shift = ws::clamp(binades, 0, 5);
   uint32 nearest = 0;
   while (nearest < 7 && (doubled(nearest) + doubled(nearest + 1)) << shift < 2 * doubled(code))
     ++nearest;

@@ -1,8 +1,8 @@
-// The arguments that know their shape. docs/tiles.md describes them.
+// The arguments that know their shape. docs/format-1.md describes them.
 #pragma once
 #include "include/types.cuh"
 
-// How rows lie. Aligned ones are contiguous, and start and end at multiples of 16 bytes.
+// How rows lie. Aligned ones are contiguous, and start at multiples of 16 bytes.
 enum class TensorLayout { aligned, contiguous, strided };
 
 // Up to three dimensions; one with fewer has leading extents of 1.

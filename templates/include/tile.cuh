@@ -1,5 +1,5 @@
-// Arrays that the threads of a block hold between them, so that a kernel is written for a block and
-// runs on every target. docs/tiles.md describes them.
+// The tiles of format 1: arrays that the threads of a block hold between them. docs/format-1.md
+// describes them.
 #pragma once
 #include "include/fp8.cuh"
 #include "include/tensor.cuh"
@@ -86,10 +86,10 @@ WS_INLINE Wide<T> element(T number, int) {
 // `f` of the elements at each place. The `rest` are tiles of the same kind, or numbers.
 template <class F, class T, class Layout, class... Rest>
 WS_INLINE auto map(F f, const Tile<T, Layout>& first, const Rest&... rest) {
-  Tile<decltype(f(first.at[0], element<Layout>(rest, 0)...)), Layout> result;
+  Tile<decltype(f(first.at[0], element<Layout>(rest, 0)...)), Layout> result = {};
 #pragma unroll
   for (int i = 0; i < Layout::COUNT; ++i)
-    result.at[i] = f(first.at[i], element<Layout>(rest, i)...);
+    if (Layout::holds(i)) result.at[i] = f(first.at[i], element<Layout>(rest, i)...);
   return result;
 }
 
@@ -163,7 +163,7 @@ class Window {
   const Range rows, columns;
 };
 
-// Elements that one access can move: a run of an aligned tensor is all inside it, or all outside.
+// Elements that one access can move, if they are all inside the tensor or all outside.
 template <class T, TensorLayout ROWS, int RUN>
 constexpr int VECTOR =
     ROWS == TensorLayout::aligned && RUN * sizeof(T) >= 4 ? ws::min(RUN, 16 / sizeof(T)) : 1;
@@ -248,9 +248,8 @@ WS_INLINE Tile<Wide<T>, Layout> load_like(const Tile<Like, Layout>&, const Tenso
                                           int64 row, int64 column, Wide<T> other = 0) {
   constexpr int WIDE = VECTOR<T, ROWS, Layout::RUN>;
   const Window<T, ROWS> window(x, row, column, Layout::first_row(), Layout::first_column());
-  // The compiler mostly sees which it is.
-  return column % WIDE == 0 ? load_vectors<WIDE, Layout>(window, other)
-                            : load_vectors<1, Layout>(window, other);
+  return (column | x.columns()) % WIDE == 0 ? load_vectors<WIDE, Layout>(window, other)
+                                            : load_vectors<1, Layout>(window, other);
 }
 
 template <int N, class T, TensorLayout ROWS>
@@ -263,7 +262,7 @@ WS_INLINE void store(const Tensor<T, ROWS>& x, int64 row, int64 column,
                      const Tile<From, Layout>& tile) {
   constexpr int WIDE = VECTOR<T, ROWS, Layout::RUN>;
   const Window<T, ROWS> window(x, row, column, Layout::first_row(), Layout::first_column());
-  if (column % WIDE == 0)
+  if ((column | x.columns()) % WIDE == 0)
     store_vectors<WIDE>(window, tile);
   else
     store_vectors<1>(window, tile);

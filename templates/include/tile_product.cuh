@@ -1,4 +1,4 @@
-// A tile of a matrix product, on the tensor cores of every target. docs/tiles.md describes it.
+// A tile of a matrix product, on the tensor cores of every target. docs/format-1.md describes it.
 #pragma once
 #include "include/tile.cuh"
 // clang-format off
@@ -57,9 +57,8 @@ struct Staged {
       const int index = round * THREADS + thread_index();
       const int row = index / VECTORS, first = index % VECTORS * TERMS;
       Vector<T, TERMS> terms = {};
-      if constexpr (LAYOUT == TensorLayout::aligned) {
-        if (row < ROWS && window.covers(row, first))
-          terms = ::load<TERMS, T>(window.at(row, first));
+      if (LAYOUT == TensorLayout::aligned && window.covers(row, first + TERMS - 1)) {
+        if (row < ROWS) terms = ::load<TERMS, T>(window.at(row, first));
       } else {
 #pragma unroll
         for (int i = 0; i < TERMS; ++i)

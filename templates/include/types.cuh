@@ -117,11 +117,11 @@ namespace ws {
 // Names that a user's kernel might also define live here.
 WS_CONSTEXPR int min(int a, int b) { return a < b ? a : b; }
 WS_CONSTEXPR int max(int a, int b) { return a > b ? a : b; }
+WS_CONSTEXPR int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 }  // namespace ws
 
 WS_CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
-WS_CONSTEXPR int clamp(int x, int low, int high) { return ws::min(ws::max(x, low), high); }
 
 // The largest power of two that divides `x`, up to `limit`.
 WS_CONSTEXPR int power_of_two_factor(int x, int limit) { return ws::min(x & -x, limit); }

@@ -138,7 +138,7 @@ struct SecondHooks : NoHooks {
 
   template <class Settle>
   WS_INLINE void begin_tile(const second::Tile& tile, Settle) const {
-    prefetch(origins + tile.first_row + clamp(tile.rows - 1, 0, 8 * lane_index()));
+    prefetch(origins + tile.first_row + ws::clamp(tile.rows - 1, 0, 8 * lane_index()));
   }
 
   // In a group that has failed, `origins` may hold anything.

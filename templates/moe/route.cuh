@@ -160,7 +160,7 @@ WS_INLINE void route_token(int token, RouteScratch& scratch, {{references}}) {
     expert = choose(keys);
   } else if (lane < TOP_K) {
     const int row = read_index(&token_ids(token), token_ids_are_wide);
-    expert = clamp(table(clamp(row, 0, table_rows - 1), lane), 0, EXPERTS - 1);
+    expert = ws::clamp(table(ws::clamp(row, 0, table_rows - 1), lane), 0, EXPERTS - 1);
   }
   float weight = lane < TOP_K ? score(widen(logits(token, expert))) : 0.0f;
   // The small term keeps a row whose scores all underflow from dividing zero by zero.

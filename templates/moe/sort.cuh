@@ -185,7 +185,7 @@ struct Sorter {
       for (int i = 0; i < BATCH; ++i) {
         const int range = ((first + i * THREADS) >> log2_warp_slots) - block_index() * WARPS + 1;
         if (is_expert(batch[i]))
-          ws::atomic_increment_shared(&shared.counts[clamp(range, 0, RANGES - 1)][batch[i]]);
+          ws::atomic_increment_shared(&shared.counts[ws::clamp(range, 0, RANGES - 1)][batch[i]]);
       }
     }
     sync_block();

@@ -1,23 +1,25 @@
 //! Turns a GPU's bitcode into host code that calls the emulator for all that a GPU would do.
 
+mod lines;
 mod ptx;
 mod rewrite;
 
-use std::{ffi::CStr, ptr, sync::LazyLock};
+use std::{ffi::{CStr, CString}, ptr, sync::LazyLock};
 
 use inkwell::{
     GlobalVisibility, OptimizationLevel,
     attributes::AttributeLoc,
     context::Context,
-    llvm_sys::{execution_engine::LLVMExecutionEngineGetErrMsg, support::LLVMAddSymbol},
+    llvm_sys::{execution_engine::{LLVMExecutionEngineGetErrMsg, LLVMGetGlobalValueAddress}, support::LLVMAddSymbol},
     memory_buffer::MemoryBuffer,
     module::{Linkage, Module},
     passes::PassBuilderOptions,
     targets::{CodeModel, InitializationConfig, RelocMode, Target, TargetMachine},
-    values::FunctionValue,
+    types::AnyTypeEnum,
+    values::{ArrayValue, FunctionValue, GlobalValue},
 };
 
-use crate::{Result, models::Architecture};
+use crate::{Result, abi::Region, models::Architecture, provenance::SharedArray};
 
 /// Takes the address of each argument.
 pub type Entry = unsafe extern "C" fn(arguments: *const u64);
@@ -26,11 +28,27 @@ pub struct Kernel {
     pub name: String,
     pub architecture: Architecture,
     pub entry: Entry,
-    pub parameter_count: usize,
+    /// Their names, which only a traced kernel has.
+    pub parameters: Vec<String>,
     /// In a block.
     pub max_threads: usize,
     /// Dynamic shared memory starts here, after the static variables.
     pub static_shared_bytes: usize,
+    /// In the order of their addresses.
+    pub shared_arrays: Vec<SharedArray>,
+    /// Its strings and tables.
+    pub constants: Vec<Region>,
+    /// Whether it is a user's, whose bitcode has lines and names.
+    pub is_traced: bool,
+    lines: Vec<String>,
+}
+
+impl Kernel {
+    /// For a message, from the number that an access or a site has.
+    pub fn at_line(&self, number: usize) -> String {
+        let line = number.checked_sub(1).and_then(|index| self.lines.get(index));
+        line.map_or(String::new(), |line| format!(" ({line})"))
+    }
 }
 
 const ENTRY: &str = "warpsmith.entry";
@@ -76,9 +94,14 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
         .ok_or("its bitcode does not define it")?;
 
     let max_threads = launch_bound(kernel).unwrap_or(MAX_THREADS);
+    let mut parameters = argument_names(&module);
+    parameters.resize(kernel.count_params() as usize, String::new());
     keep_only(&module, name, &machine)?;
-    let static_shared_bytes = rewrite::for_host(&module, kernel, ENTRY, architecture)?;
-    let parameter_count = kernel.count_params() as usize;
+    let is_traced = kernel.get_subprogram().is_some();
+    let (shared_arrays, lines) = rewrite::for_host(&module, kernel, ENTRY, architecture, is_traced)?;
+    module.strip_debug_info();
+    let static_shared_bytes = shared_arrays.last().map_or(0, |it| it.offset + it.bytes.unwrap_or(0));
+    let constants = export_constants(&module);
 
     let engine = module
         .create_jit_execution_engine(OptimizationLevel::None)
@@ -92,6 +115,11 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
             return Err(CStr::from_ptr(message).to_string_lossy().trim().into());
         }
     }
+    let region = |(name, bytes): (CString, u64)| {
+        // SAFETY: the engine is alive, and the name ends in NUL.
+        Region { address: unsafe { LLVMGetGlobalValueAddress(engine.as_mut_ptr(), name.as_ptr()) }, bytes }
+    };
+    let constants = constants.into_iter().map(|(name, kind)| region((name, machine.get_target_data().get_abi_size(&kind)))).collect();
     std::mem::forget((engine, module));
     // SAFETY: `rewrite` gave the function this type.
     let entry = unsafe { std::mem::transmute::<usize, Entry>(address) };
@@ -99,10 +127,34 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
         name: name.into(),
         architecture,
         entry,
-        parameter_count,
+        parameters,
         max_threads,
         static_shared_bytes,
+        shared_arrays,
+        constants,
+        is_traced,
+        lines,
     })
+}
+
+/// The renderer adds them to a user's source.
+fn argument_names(module: &Module<'_>) -> Vec<String> {
+    let text = module.get_global("ws_arguments").and_then(|global| global.get_initializer());
+    let text = text.and_then(|it| ArrayValue::try_from(it).ok()).filter(|it| it.is_const_string());
+    let bytes = text.as_ref().and_then(ArrayValue::as_const_string).unwrap_or_default();
+    String::from_utf8_lossy(bytes).split([' ', '\0']).map(String::from).collect()
+}
+
+/// Gives each constant a name by which its address can be found.
+fn export_constants<'a>(module: &Module<'a>) -> Vec<(CString, AnyTypeEnum<'a>)> {
+    let constants = module.get_globals().filter(|it| it.is_constant() && !it.is_declaration());
+    let export = |(index, global): (usize, GlobalValue<'a>)| {
+        global.set_name(&format!("warpsmith.constant.{index}"));
+        global.set_linkage(Linkage::External);
+        global.set_visibility(GlobalVisibility::Default);
+        (global.get_name().into(), global.get_value_type())
+    };
+    constants.enumerate().map(export).collect()
 }
 
 /// What `__launch_bounds__` gave. AMD's attribute is a range.

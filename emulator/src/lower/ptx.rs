@@ -55,6 +55,9 @@ pub fn parse(
             _ => instructions.push(tokens),
         }
     }
+    if instructions.is_empty() {
+        instructions.push(vec![crate::models::EMPTY]);
+    }
     let [tokens] = &instructions[..] else {
         return Err(format!("an asm statement must hold one instruction, unlike `{text}`"));
     };

@@ -9,24 +9,26 @@ use inkwell::{
     values::{AsValueRef, FunctionValue},
 };
 
-use super::ptx;
+use super::{lines::Lines, ptx};
 use crate::{
     Result, fiber,
     memory::{self, SHARED_BASE},
     models::{self, Architecture},
+    provenance::{SharedArray, tagged},
     site::{Input, MAX_WORDS, Operand, Site},
 };
 
 const SHARED_ADDRESS_SPACE: u32 = 3;
 const UNNAMED: *const c_char = c"".as_ptr();
 
-/// Rewrites `module` and adds the function `entry`. Gives the bytes of static shared memory.
+/// Rewrites `module` and adds the function `entry`. Gives the shared variables and the lines.
 pub fn for_host(
     module: &Module<'_>,
     kernel: FunctionValue<'_>,
     entry: &str,
     architecture: Architecture,
-) -> Result<usize> {
+    is_traced: bool,
+) -> Result<(Vec<SharedArray>, Vec<String>)> {
     let builder = module.get_context().create_builder();
     let pointer = module.get_context().ptr_type(Default::default());
     let entry = module.add_function(
@@ -44,15 +46,16 @@ pub fn for_host(
             builder: builder.as_mut_ptr(),
             layout: LLVMGetModuleDataLayout(module),
             architecture,
+            lines: Lines::default(),
         };
-        let static_bytes = rewriter.place_shared_variables();
+        let shared = rewriter.place_shared_variables(is_traced);
         for function in chain(LLVMGetFirstFunction(module), LLVMGetNextFunction) {
             if LLVMIsDeclaration(function) == 0 {
                 rewriter.rewrite_function(function)?;
             }
         }
         rewriter.define_entry(entry.as_value_ref(), kernel.as_value_ref());
-        Ok(static_bytes)
+        Ok((shared, rewriter.lines.0.take()))
     }
 }
 
@@ -82,6 +85,7 @@ struct Rewriter {
     builder: LLVMBuilderRef,
     layout: LLVMTargetDataRef,
     architecture: Architecture,
+    lines: Lines,
 }
 
 // Each body is LLVM calls from end to end, sound for the one reason that `for_host` gives.
@@ -108,13 +112,14 @@ impl Rewriter {
 
     /// Gives each shared variable an address in a range that no host memory has. Accesses to it
     /// are sent on to the running block's own copy.
-    unsafe fn place_shared_variables(&self) -> usize {
+    unsafe fn place_shared_variables(&self, is_traced: bool) -> Vec<SharedArray> {
         let mut shared = chain(LLVMGetFirstGlobal(self.module), LLVMGetNextGlobal);
         shared.retain(|&global| {
             LLVMGetPointerAddressSpace(LLVMTypeOf(global)) == SHARED_ADDRESS_SPACE
         });
-        shared.sort_by_key(|&global| LLVMIsDeclaration(global));
-        let mut used = 0u64;
+        // The most aligned come first, as a compiler has them, or padding could pass the limit.
+        shared.sort_by_key(|&it| (LLVMIsDeclaration(it), std::cmp::Reverse(LLVMGetAlignment(it))));
+        let (mut used, mut arrays) = (0u64, Vec::new());
         for global in shared {
             let is_dynamic = LLVMIsDeclaration(global) != 0;
             used = used.next_multiple_of(if is_dynamic {
@@ -122,18 +127,16 @@ impl Rewriter {
             } else {
                 16.max(LLVMGetAlignment(global).into())
             });
-            LLVMReplaceAllUsesWith(
-                global,
-                LLVMConstIntToPtr(self.number(SHARED_BASE + used), LLVMTypeOf(global)),
-            );
-            used += if is_dynamic {
-                0
-            } else {
-                LLVMABISizeOfType(self.layout, LLVMGlobalGetValueType(global))
-            };
+            let address = SHARED_BASE + used;
+            let address = if is_traced { tagged(address, arrays.len()) } else { address };
+            LLVMReplaceAllUsesWith(global, LLVMConstIntToPtr(self.number(address), LLVMTypeOf(global)));
+            let size = || LLVMABISizeOfType(self.layout, LLVMGlobalGetValueType(global)) as usize;
+            let (name, bytes) = (text(global, LLVMGetValueName2), (!is_dynamic).then(size));
+            arrays.push(SharedArray { name: SharedArray::name_in(&name), offset: used as usize, bytes });
+            used += bytes.unwrap_or(0) as u64;
             LLVMDeleteGlobal(global);
         }
-        used as usize
+        arrays
     }
 
     unsafe fn rewrite_function(&self, function: LLVMValueRef) -> Result<()> {
@@ -155,30 +158,31 @@ impl Rewriter {
             let size_of = |value| self.number(LLVMStoreSizeOfType(self.layout, LLVMTypeOf(value)));
             let aligned =
                 || u64::from(LLVMGetAlignment(instruction).min(16)) << memory::ALIGNMENT_SHIFT;
+            let is_ordered = || LLVMGetVolatile(instruction) != 0 || LLVMGetOrdering(instruction) as u32 != 0;
             match LLVMGetInstructionOpcode(instruction) {
                 LLVMOpcode::LLVMLoad => {
-                    let polls = LLVMGetVolatile(instruction) != 0
-                        || LLVMGetOrdering(instruction) as u32 != 0;
                     self.guard(
                         instruction,
                         0,
                         size_of(instruction),
-                        aligned() | if polls { memory::POLLS } else { 0 },
+                        aligned() | if is_ordered() { memory::POLLS | memory::ORDERED } else { 0 },
                     );
                 }
-                LLVMOpcode::LLVMStore => self.guard(
-                    instruction,
-                    1,
-                    size_of(LLVMGetOperand(instruction, 0)),
-                    aligned() | memory::WRITES,
-                ),
+                LLVMOpcode::LLVMStore => {
+                    let order = if is_ordered() { memory::ORDERED } else { 0 };
+                    let bytes = size_of(LLVMGetOperand(instruction, 0));
+                    self.guard(instruction, 1, bytes, aligned() | memory::WRITES | order);
+                }
                 LLVMOpcode::LLVMAtomicRMW | LLVMOpcode::LLVMAtomicCmpXchg => {
                     self.guard(
                         instruction,
                         0,
                         size_of(LLVMGetOperand(instruction, 1)),
-                        aligned() | memory::WRITES,
+                        aligned() | memory::WRITES | memory::ORDERED,
                     );
+                }
+                LLVMOpcode::LLVMSDiv | LLVMOpcode::LLVMUDiv | LLVMOpcode::LLVMSRem | LLVMOpcode::LLVMURem => {
+                    self.spare_host_from_zero(instruction);
                 }
                 LLVMOpcode::LLVMCall => replaced.extend(self.rewrite_call(instruction, words)?),
                 _ => {}
@@ -186,6 +190,16 @@ impl Rewriter {
         }
         replaced.into_iter().for_each(|instruction| LLVMInstructionEraseFromParent(instruction));
         Ok(())
+    }
+
+    /// A GPU gives some number for a division by zero, and the host would end the process.
+    unsafe fn spare_host_from_zero(&self, division: LLVMValueRef) {
+        let (divisor, kind) = (LLVMGetOperand(division, 1), LLVMTypeOf(division));
+        if LLVMIsConstant(divisor) == 0 && LLVMGetTypeKind(kind) == LLVMTypeKind::LLVMIntegerTypeKind {
+            let is_zero = LLVMBuildIsNull(self.builder, divisor, UNNAMED);
+            let other = LLVMBuildSelect(self.builder, is_zero, LLVMConstInt(kind, 1, 0), divisor, UNNAMED);
+            LLVMSetOperand(division, 1, other);
+        }
     }
 
     /// Has the emulator check and translate the pointer that is an instruction's `operand`.
@@ -204,6 +218,7 @@ impl Rewriter {
         }
         // A thread's own variables and the module's constants are the host's already.
         if LLVMIsAAllocaInst(base).is_null() && LLVMIsAGlobalVariable(base).is_null() {
+            let flags = flags | memory::PLAIN | self.lines.of(instruction) << memory::LINE_SHIFT;
             let address = self.call_host(
                 fiber::access as *const (),
                 &mut [self.address_of(pointer), bytes, self.number(flags)],
@@ -242,7 +257,7 @@ impl Rewriter {
             if !name.starts_with("llvm.memset") {
                 self.guard(call, 1, bytes, 0);
             }
-        } else if name == "llvm.trap" {
+        } else if name == "llvm.trap" || name == models::INDEX_IS_OUTSIDE {
             return self.call_model(call, words, Some(name));
         } else if !name.starts_with("llvm.")
             && (LLVMIsAFunction(callee).is_null() || LLVMIsDeclaration(callee) != 0)
@@ -322,6 +337,7 @@ impl Rewriter {
         })?;
         let site = Site {
             name: statement.opcode,
+            line: self.lines.of(call) as usize,
             model,
             operands: statement.operands,
             results: statement.results,

@@ -87,10 +87,11 @@ pub fn meet(
 }
 
 pub fn release_if_complete(machine: &mut Machine<'_>, block: usize, id: usize) {
-    let block = &mut machine.blocks[block];
-    let barrier = &mut block.barriers.named[id];
-    if barrier.arrived >= if barrier.expected == 0 { block.live_warps } else { barrier.expected } {
+    let state = &mut machine.blocks[block];
+    let barrier = &mut state.barriers.named[id];
+    if barrier.arrived >= if barrier.expected == 0 { state.live_warps } else { barrier.expected } {
         let mut sleepers = std::mem::take(barrier).sleepers;
+        machine.note_block_barrier(block);
         machine.rng.shuffle(&mut sleepers);
         sleepers.into_iter().for_each(|warp| machine.wake_warp(warp));
     }
@@ -213,6 +214,7 @@ pub fn update(
         (barrier.pending, barrier.parity) = (barrier.expected, barrier.parity ^ 1);
         let sleepers = std::mem::take(&mut barrier.sleepers);
         machine.ready.extend(sleepers);
+        machine.note_block_barrier(place.block);
     }
     Ok(())
 }

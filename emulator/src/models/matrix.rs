@@ -111,3 +111,26 @@ pub fn shared_operand(
     }
     Ok(values)
 }
+
+/// The same for an MN-major operand of 16 bits ("Canonical Layouts"): a row of memory has 64 of the
+/// operand's rows for one k, and the leading offset leads to the next 64.
+pub fn transposed_operand(
+    machine: &mut Machine<'_>,
+    block: usize,
+    descriptor: u64,
+    format: Format,
+    first: usize,
+    count: usize,
+) -> Result<Vec<f32>> {
+    let field = |bit: u32| ((descriptor >> bit & 0x3fff) << 4) as usize;
+    let (start, leading, eight_rows) = (field(0), field(16), field(32));
+    let mut values = vec![0.0; count * DEPTH_BYTES / 2];
+    for (k, values) in values.chunks_mut(count).enumerate() {
+        for (row, values) in (first..).step_by(8).zip(values.chunks_mut(8)) {
+            let offset = start + row / 64 * leading + row % 64 * 2 + k / 8 * eight_rows + k % 8 * 128;
+            let bytes = machine.shared(SharedPlace { block, offset: swizzled(offset, 128) }, 16)?;
+            format.decode(bytes, |index, value| values[index] = value);
+        }
+    }
+    Ok(values)
+}

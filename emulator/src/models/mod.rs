@@ -2,6 +2,7 @@
 //! An opcode is matched whole, so a form that nobody has modelled is refused instead of guessed.
 
 pub mod amd;
+mod atomic;
 pub mod barrier;
 pub mod copy;
 mod matrix;
@@ -13,10 +14,15 @@ pub mod wgmma;
 use crate::{
     Result,
     machine::{Flow, Machine},
-    site::Frame,
+    provenance::untagged,
+    site::{Frame, Input},
 };
 
 pub const MAX_WARP_SIZE: usize = 64;
+/// What language/tensor.cuh calls with a tensor's address and four indices.
+pub const INDEX_IS_OUTSIDE: &str = "ws_index_is_outside";
+/// Stands for an asm statement with no instruction, which only pins its operands.
+pub const EMPTY: &str = "(empty)";
 
 #[derive(Clone, Copy)]
 pub enum Model {
@@ -55,11 +61,15 @@ impl Architecture {
 }
 
 pub fn find(opcode: &str, architecture: Architecture) -> Option<Model> {
-    if opcode == "llvm.trap" {
-        return Some(Model::Thread(|_, _| Err("traps".into())));
+    match opcode {
+        "llvm.trap" => return Some(Model::Thread(|_, _| Err("traps".into()))),
+        INDEX_IS_OUTSIDE => return Some(Model::Thread(refuse_index)),
+        EMPTY => return Some(Model::Thread(|_, frame| keep(&[frame]))),
+        _ => {}
     }
     let common = || {
-        [nvidia::find, barrier::find, copy::find, system::find].iter().find_map(|find| find(opcode))
+        let all = [nvidia::find, barrier::find, copy::find, system::find, atomic::find];
+        all.iter().find_map(|find| find(opcode))
     };
     match architecture {
         Architecture::Hopper => common().or_else(|| wgmma::find(opcode)),
@@ -73,6 +83,24 @@ pub fn find(opcode: &str, architecture: Architecture) -> Option<Model> {
 const NO_EFFECT: Model = Model::Thread(|_, _| Ok(Flow::Continue));
 /// The same, for those that the whole warp must reach together.
 const MEETING: Model = Model::Warp(|_, _| Ok(Flow::Continue));
+
+fn refuse_index(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let indices = [2, 3, 4, 5].map(|operand| frame.u64(operand) as i64);
+    let place = match untagged(frame.u64(1)).1.and_then(|index| machine.tensors.get(index)) {
+        Some(tensor) => tensor.outside(&machine.kernel.parameters[tensor.argument], indices),
+        None => format!("{indices:?} of a tensor that is empty, left out or another rank's"),
+    };
+    Err(format!("indexes out of bounds, at {place}"))
+}
+
+/// For an instruction that names registers, and leaves them as they are.
+fn keep(lanes: &[Frame]) -> Result<Flow> {
+    for (frame, &result) in lanes.iter().flat_map(|it| it.site.results.iter().map(move |of| (it, of))) {
+        let words = if let Input::Words(_, count) = result.input { count } else { 0 };
+        (0..words).for_each(|word| frame.write(result, word, frame.read(result, word)));
+    }
+    Ok(Flow::Continue)
+}
 
 /// Sets an instruction's first operand.
 fn give(frame: Frame, value: u32) -> Result<Flow> {

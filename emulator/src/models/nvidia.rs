@@ -28,6 +28,8 @@ pub fn find(opcode: &str) -> Option<Model> {
 
         // "Floating-Point Instructions" and "Integer Arithmetic Instructions"
         "max.f32" => Thread(|_, f| give(f, f.f32(1).max(f.f32(2)).to_bits())),
+        "min.f32" => Thread(|_, f| give(f, f.f32(1).min(f.f32(2)).to_bits())),
+        "rsqrt.approx.f32" => Thread(|_, f| give(f, f.f32(1).sqrt().recip().to_bits())),
         "abs.f32" => Thread(|_, f| give(f, f.f32(1).abs().to_bits())),
         "ex2.approx.ftz.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
         "lg2.approx.f32" => Thread(|_, f| give(f, f.f32(1).log2().to_bits())),
@@ -69,6 +71,9 @@ pub fn find(opcode: &str) -> Option<Model> {
 
         // "Data Movement and Conversion Instructions: cvt". The first source is the upper half.
         "cvt.f32.f16" => Thread(|_, f| give(f, f16::from_bits(f.u32(1) as u16).to_f32().to_bits())),
+        "cvt.rmi.f32.f32" => Thread(|_, f| give(f, f.f32(1).floor().to_bits())),
+        "cvt.rpi.f32.f32" => Thread(|_, f| give(f, f.f32(1).ceil().to_bits())),
+        "cvt.rni.f32.f32" => Thread(|_, f| give(f, f.f32(1).round_ties_even().to_bits())),
         "cvt.rn.bf16x2.f32" => Thread(|_, f| {
             pack(f, 16, |x| if x.is_nan() { 0x7fff } else { bf16::from_f32(x).to_bits() })
         }),
@@ -112,11 +117,15 @@ pub fn find(opcode: &str) -> Option<Model> {
         "red.relaxed.cta.shared.add.s32" => Thread(|machine, f| {
             add(machine, f, SHARED_BASE + u64::from(f.u32(0)), 1).map(|_| Flow::Continue)
         }),
+        "atom.acq_rel.cta.shared.add.u32" => {
+            Thread(|machine, f| give(f, add(machine, f, SHARED_BASE + u64::from(f.u32(1)), 2)?))
+        }
         "mapa.shared::cluster.u32" => Thread(|_, f| {
             give(f, f.u32(1) & ((1 << RANK_SHIFT) - 1) | (f.u32(2) + 1) << RANK_SHIFT)
         }),
 
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(load_matrices),
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => Warp(load_transposed_matrices),
         "stmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(store_matrices),
         "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => Warp(store_transposed_matrices),
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" => {
@@ -205,7 +214,20 @@ fn load_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     Ok(Flow::Continue)
 }
 
-/// "stmatrix": the reverse.
+/// With ".trans", the lanes 4c to 4c + 3 get column c instead.
+fn load_transposed_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
+    let mut pairs = [[0u32; 4]; 32];
+    for (index, lane) in lanes.iter().enumerate() {
+        let (elements, row) = (matrix_row(machine, lane, 4)?.as_flattened(), index % 8);
+        for (column, element) in elements.as_chunks().0.iter().enumerate() {
+            pairs[4 * column + row / 2][index / 8] |= u32::from(u16::from_le_bytes(*element)) << (row % 2 * 16);
+        }
+    }
+    lanes.iter().zip(pairs).for_each(|(lane, own)| (0..4).for_each(|i| lane.set(i, own[i])));
+    Ok(Flow::Continue)
+}
+
+/// "stmatrix": the reverse of "ldmatrix".
 fn store_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     for (index, lane) in lanes.iter().enumerate() {
         for (word, owner) in matrix_row(machine, lane, 0)?.iter_mut().zip(&lanes[index % 8 * 4..]) {

@@ -4,7 +4,7 @@
 use std::{collections::VecDeque, mem};
 
 use super::{
-    MEETING, Model, TOKEN,
+    Model, TOKEN, keep,
     matrix::{self, DEPTH_BYTES, Format},
     token_number,
 };
@@ -16,7 +16,7 @@ use crate::{
 
 pub fn find(opcode: &str) -> Option<Model> {
     Some(match opcode {
-        "wgmma.fence.sync.aligned" => MEETING,
+        "wgmma.fence.sync.aligned" => Model::Warp(|_, lanes| keep(lanes)),
         "wgmma.commit_group.sync.aligned" => Model::Warp(|machine, lanes| {
             let state = state(machine, lanes);
             state.batches.push_back(mem::take(&mut state.open));
@@ -55,6 +55,8 @@ struct Product {
     b: u64,
     format: Format,
     accumulates: bool,
+    /// For `a` and `b`: whether K runs down the rows of its memory.
+    is_transposed: [bool; 2],
 }
 
 enum Tall {
@@ -99,14 +101,16 @@ fn start(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     let (b, accumulates) = (first.u64(at), first.u32(at + 1) != 0);
     let options: Vec<u32> =
         (at + 2..first.site.operands.len()).map(|operand| first.u32(operand)).collect();
-    if !matches!(options[..], [1, 1] | [1, 1, 0] | [1, 1, 0, 0])
-        || b >> 62 != 1
-        || matches!(a, Tall::Descriptor(a) if a >> 62 != 1)
-    {
-        return Err(
-            "negates, transposes or uses another swizzle than 128 bytes, which has no model".into(),
-        );
-    }
+    let is_transposed = match (&a, &options[..], format.size()) {
+        (_, [1, 1], 1) => Some([false; 2]),
+        (Tall::Registers(_), &[1, 1, b], 2) => Some([false, b == 1]),
+        (Tall::Descriptor(_), &[1, 1, a, b], 2) => Some([a == 1, b == 1]),
+        _ => None,
+    };
+    let is_swizzled = b >> 62 == 1 && !matches!(a, Tall::Descriptor(a) if a >> 62 != 1);
+    let is_transposed = is_transposed
+        .filter(|_| is_swizzled)
+        .ok_or("negates, or uses another swizzle than 128 bytes, which has no model")?;
 
     let state = state(machine, lanes);
     let is_pending = |sums: &usize| {
@@ -132,7 +136,7 @@ fn start(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
             state.sums[free] = Some(values);
             free
         });
-    state.open.push(Product { sums, a, b, format, accumulates });
+    state.open.push(Product { sums, a, b, format, accumulates, is_transposed });
     for frame in lanes {
         (0..registers)
             .for_each(|register| frame.set(register, TOKEN | (sums << 8 | register) as u32));
@@ -146,16 +150,15 @@ fn wait(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
         batches.drain(..batches.len().saturating_sub(lanes[0].u32(0) as usize)).collect();
     let (block, first_row) =
         (machine.threads[thread].block, machine.threads[thread].index / 32 % 4 * 16);
-    for Product { sums, a, b, format, accumulates } in due.into_iter().flatten() {
+    for Product { sums, a, b, format, accumulates, is_transposed } in due.into_iter().flatten() {
+        let [read_a, read_b] = is_transposed.map(|it| if it { matrix::transposed_operand } else { matrix::shared_operand });
         let mut values = state(machine, lanes).sums[sums].take().unwrap_or_default();
         let columns = values.len() / 16;
         let a = match a {
-            Tall::Descriptor(a) => {
-                matrix::shared_operand(machine, block, a, format, first_row, 16)?
-            }
+            Tall::Descriptor(a) => read_a(machine, block, a, format, first_row, 16)?,
             Tall::Registers(values) => values,
         };
-        let b = matrix::shared_operand(machine, block, b, format, 0, columns)?;
+        let b = read_b(machine, block, b, format, 0, columns)?;
         if !accumulates {
             values.fill(0.0);
         }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 /// Changes whenever anything here does, or the library's other functions.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// Room for an error's text and its closing NUL.
 pub type Message = [c_char; 1024];
@@ -14,6 +14,20 @@ pub type Message = [c_char; 1024];
 pub struct Region {
     pub address: u64,
     pub bytes: u64,
+}
+
+/// A tensor argument, for reports on users' kernels.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Tensor {
+    /// Which argument it is, and where in that its address lies.
+    pub argument: usize,
+    pub address_offset: usize,
+    pub region: Region,
+    /// It has the last so many dimensions. A view has none, as its shape is not known.
+    pub rank: usize,
+    pub shape: [u64; 4],
+    pub strides: [u64; 4],
 }
 
 /// Multicast addresses, and where the ranks' copies start. A zero ends the copies.
@@ -49,6 +63,8 @@ pub struct Launch {
     pub threads: u32,
     pub cluster: u32,
     pub shared_bytes: u32,
+    /// The most that the kernel may declare besides.
+    pub static_shared_limit: u32,
     /// Blocks that run at one time; later ones start as these end.
     pub resident_blocks: u32,
     /// Shuffles the schedule.
@@ -60,6 +76,8 @@ pub struct Launch {
     pub region_count: usize,
     pub teams: *const Team,
     pub team_count: usize,
+    pub tensors: *const Tensor,
+    pub tensor_count: usize,
     /// Asked now and then, on the launch's thread. True ends the launch with a fault.
     pub is_interrupted: extern "C" fn() -> bool,
 }

@@ -1,6 +1,6 @@
 //! Hands a launch to the emulator's library.
 
-use std::ptr;
+use std::{mem::offset_of, ptr};
 
 use super::{
     Emulator, SMS,
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    device::{Argument, Function, Grid, RawPeers, RawSymmetric, RawTensor, TensorMap},
+    device::{Argument, Function, Grid, RawArray, RawPeers, RawSymmetric, RawTensor, TensorMap},
 };
 
 impl Emulator {
@@ -42,6 +42,9 @@ impl Emulator {
                 Argument::View(view) | Argument::Tensor(RawTensor { view, .. }) => {
                     regions.push(Region { address: view.address, bytes: view.span })
                 }
+                Argument::Array(RawArray { address, span: bytes, .. }) => {
+                    regions.push(Region { address, bytes })
+                }
                 Argument::Peers(RawPeers { copies, ranks, own, .. }) => {
                     let present = copies.into_iter().take(ranks as usize);
                     regions.extend(present.map(|address| Region { address, bytes: own.view.span }));
@@ -55,6 +58,7 @@ impl Emulator {
                 _ => {}
             }
         }
+        let tensors = Vec::from_iter(arguments.iter().enumerate().filter_map(described));
         let extents = [grid.blocks, grid.layers[0], grid.layers[1]];
         let blocks = u32::try_from(extents.iter().product::<usize>())
             .map_err(|_| Error::argument("grid", "must have under 2^32 blocks on the emulator"))?;
@@ -64,6 +68,7 @@ impl Emulator {
             threads: grid.threads as u32,
             cluster: grid.cluster as u32,
             shared_bytes: function.shared_bytes,
+            static_shared_limit: self.facts.platform.target.static_shared_bytes() as u32,
             resident_blocks: (2 * SMS) as u32,
             seed: self.seed,
             arguments: places.as_ptr(),
@@ -72,6 +77,8 @@ impl Emulator {
             region_count: regions.len(),
             teams: teams.as_ptr(),
             team_count: teams.len(),
+            tensors: tensors.as_ptr(),
+            tensor_count: tensors.len(),
             is_interrupted,
         };
         let mut message = [0; 1024];
@@ -79,6 +86,22 @@ impl Emulator {
         let succeeded = unsafe { (self.run)(function.handle.0 as _, &launch, &mut message) };
         if succeeded { Ok(()) } else { Err(failure(&message)) }
     }
+}
+
+fn described((argument, given): (usize, &Argument)) -> Option<abi::Tensor> {
+    let padded = |first, [a, b, c]: [u64; 3]| [first, a, b, c];
+    let (address_offset, address, bytes, rank, shape, strides) = match *given {
+        Argument::View(view) => (0, view.address, view.span, 0, [1; 4], [0; 4]),
+        Argument::Tensor(RawTensor { shape, view }) => {
+            let rank = 3 - shape[..2].iter().take_while(|&&extent| extent == 1).count();
+            let (shape, strides) = (padded(1, shape), padded(0, view.strides));
+            (offset_of!(RawTensor, view), view.address, view.span, rank, shape, strides)
+        }
+        Argument::Array(it) => (0, it.address, it.span, it.rank as usize, it.shape, it.strides),
+        _ => return None,
+    };
+    let region = Region { address, bytes };
+    Some(abi::Tensor { argument, address_offset, region, rank, shape, strides })
 }
 
 extern "C" fn is_interrupted() -> bool {

@@ -20,7 +20,11 @@ use self::{
     tiling::Tiling,
 };
 use super::{Operand, Work, recent::Key};
-use crate::{DType, Result, Stream, TensorView};
+use crate::{
+    DType, Result, Stream, TensorView,
+    error::require,
+    kernel::{self, Argument, Value, epilogue::Applied},
+};
 
 /// Which matrix of `b` each row of `a` is multiplied by. The tensors are int32 and are read on the
 /// device, so a graph replays with new values. No value in them can lead outside a tensor.
@@ -62,6 +66,7 @@ pub struct Gemm<'a> {
     b: Operand<'a>,
     up: Option<Operand<'a>>,
     activation: Option<Activation>,
+    epilogue: Option<Applied<'a>>,
     /// Of `b` and of `up`.
     biases: [Option<TensorView<'a>>; 2],
     out: Operand<'a>,
@@ -101,6 +106,7 @@ impl<'a> Gemm<'a> {
             b: b.into(),
             up: None,
             activation: None,
+            epilogue: None,
             biases: [None; 2],
             out: out.into(),
             groups: None,
@@ -144,6 +150,25 @@ impl<'a> Gemm<'a> {
         Self { biases: [self.biases[0], Some(bias.into())], ..self }
     }
 
+    /// Ends the GEMM with your own function, after any bias and activation. One whose header says
+    /// `gated` takes the activation's place. `arguments` and `settings` are as for a kernel.
+    ///
+    /// # Safety
+    /// The epilogue must read only the memory of `arguments`, and write none. One that reaches its
+    /// tensors only through `load` does so.
+    pub unsafe fn epilogue(
+        self,
+        epilogue: &'a kernel::Epilogue,
+        arguments: &'a [Argument<'a>],
+        settings: &'a [(&'a str, Value)],
+    ) -> Self {
+        self.with_epilogue(Applied { epilogue, arguments: Some(arguments), settings })
+    }
+
+    pub(crate) fn with_epilogue(self, epilogue: Applied<'a>) -> Self {
+        Self { epilogue: Some(epilogue), ..self }
+    }
+
     /// Puts the GEMM on `stream`, compiling its kernel if this is the first use.
     pub fn run(&self, stream: &Stream) -> Result<()> {
         Work::run_remembered(stream, |key| self.describe(key), |work| self.plan(work))
@@ -156,6 +181,7 @@ impl<'a> Gemm<'a> {
             b,
             up,
             activation,
+            epilogue,
             biases,
             out,
             groups,
@@ -180,7 +206,8 @@ impl<'a> Gemm<'a> {
             role,
             groups_are_ready,
         ));
-        key.value(activation.map(Activation::identity));
+        key.value((activation.map(Activation::identity), epilogue.is_some()));
+        epilogue.iter().for_each(|it| it.describe(key));
         [Some(a), Some(b), up.as_ref(), Some(out)].into_iter().for_each(|it| key.operand(it));
         let tensors =
             [&biases[0], &biases[1], tile_counter, sources, group_ids].map(Option::as_ref);
@@ -207,11 +234,12 @@ impl<'a> Gemm<'a> {
 
     pub(crate) fn plan(&self, work: &mut Work) -> Result<()> {
         if self.b.values.dtype() == DType::Fp32 {
+            require!(self.epilogue.is_none(), "epilogue", "does not apply to fp32 weights");
             return fp32::plan(self, work);
         }
         let main_loop = main_loop::choose(work);
         let problem = self.check(work, main_loop)?;
-        if self.tiling.is_none() && fp32::plan_for_few_rows(work, &problem) {
+        if self.tiling.is_none() && self.epilogue.is_none() && fp32::plan_for_few_rows(work, &problem) {
             return Ok(());
         }
         run::plan(work, &problem, self.tiling)

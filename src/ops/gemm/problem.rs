@@ -9,6 +9,7 @@ use super::{
 use crate::{
     DType, Error, Result, TensorView,
     error::require,
+    kernel,
     ops::{Operand, ROW_ALIGNMENT, Scaling, Work, operand::Matrix, rules::Checked},
 };
 
@@ -26,6 +27,7 @@ pub(super) struct Problem<'a> {
     pub groups: Option<Checked<'a>>,
     pub biases: [Option<TensorView<'a>>; 2],
     pub epilogue: Epilogue,
+    pub user_epilogue: Option<kernel::epilogue::Checked<'a>>,
     pub links: Links<'a>,
 }
 
@@ -125,8 +127,11 @@ impl<'a> Gemm<'a> {
             let is_written = out.scales.scaling == Scaling::Block;
             scales.apart_from(inputs.filter(|_| is_written).chain([&values]))?;
         }
-        let is_plain = out.scales.given.is_none() && biases[0].is_none();
-        require!(k > 0 || is_plain, a_name, "must have K above 0 for a bias or an FP8 result");
+        let is_plain = out.scales.given.is_none() && biases[0].is_none() && self.epilogue.is_none();
+        require!(k > 0 || is_plain, a_name, "must have K above 0 for a bias, an epilogue or an FP8 result");
+        let place = (work.device(), work.target);
+        let user_epilogue = self.epilogue.map(|it| it.check(place, [groups, m, n], up.is_some()));
+        let user_epilogue = user_epilogue.transpose()?;
 
         let capacity =
             if grouping == Grouping::Masked { m as f32 } else { m as f32 / groups.max(1) as f32 };
@@ -168,6 +173,6 @@ impl<'a> Gemm<'a> {
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
         let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, links })
+        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, user_epilogue, links })
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     Result,
     device::{Argument, Grid, Rows},
     error::require,
+    jit::Variant,
     ops::{
         MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work, bias,
         operand::{Matrix, Scales},
@@ -35,11 +36,17 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         "weights",
         "are MXFP4 for FP8 activations, which gave wrong results in a trial on this device; use bf16 ones"
     );
+    let user = problem.user_epilogue.as_ref();
+    let finished = |variant: Cow<'static, Variant>| match user {
+        Some(epilogue) => epilogue.variant(&variant).map(Cow::Owned),
+        None => Ok(variant),
+    };
     if work.is_listing() && !shape.is_part() {
-        work.could_choose(
-            plan::candidates(shape, *rows_per_group).iter().map(|choice| &choice.variant),
-        );
+        for choice in plan::candidates(shape, *rows_per_group) {
+            work.could_choose([&*finished(Cow::Borrowed(&choice.variant))?].into_iter());
+        }
     }
+    let variant = finished(variant)?;
 
     // Group sizes are on the device, so the grid is sized for the most tiles that they could make.
     let (cluster_rows, cluster_columns) = tiling.cluster_tile();
@@ -78,7 +85,8 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     let cluster = tiling.cluster();
     let clusters = tiles.clamp(1, tiling.resident_clusters(work.sms, block.per_sm));
     let grid = Grid { cluster, ..Grid::new(clusters * cluster, block.threads) };
-    work.launch(variant, grid, block.arguments.into_iter().chain(common));
+    let own = user.map(|epilogue| epilogue.arguments(&variant)).into_iter().flatten();
+    work.launch(variant, grid, block.arguments.into_iter().chain(common).chain(own));
     Ok(())
 }
 

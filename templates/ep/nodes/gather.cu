@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_gather({{arguments}}) {
   if (!(halves & RECEIVE)) return;
   const auto buffer_from = [&](int origin) { return NodeBuffer{inbox.row(origin), node_capacity}; };
   for (int origin = thread_index(); origin < NODES; origin += thread_count())
-    counts[origin] = clamp(*buffer_from(origin).count(), 0, node_capacity);
+    counts[origin] = ws::clamp(*buffer_from(origin).count(), 0, node_capacity);
   if (!call.await_arrivals(missing, absent, {}, waited)) return;
 
   constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE);

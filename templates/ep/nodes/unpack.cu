@@ -31,7 +31,7 @@ struct NodeBuffers {
     return {inbox.at[sender % NODE_SIZE] + sender / NODE_SIZE * inbox.pitch, capacity};
   }
   WS_INLINE int length(int sender, int expert) const {
-    return clamp(from(sender).lengths()[expert], 0, max_tokens);
+    return ws::clamp(from(sender).lengths()[expert], 0, max_tokens);
   }
 
   WS_INLINE int rank() const { return own_rank; }
@@ -56,7 +56,7 @@ WS_INLINE void lay_out(Layout& layout, const NodeBuffers& buffers, bool has_gaps
     if (expert < LOCAL_EXPERTS)
       layout.starts[sender][expert] = buffers.length(sender, first_expert + expert);
     else
-      layout.tokens[sender] = clamp(*buffers.from(sender).count(), 0, buffers.capacity);
+      layout.tokens[sender] = ws::clamp(*buffers.from(sender).count(), 0, buffers.capacity);
   }
   sync_block();
 #pragma unroll 1

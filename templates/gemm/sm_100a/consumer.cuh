@@ -128,7 +128,7 @@ WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Sto
     const Tile tile = shared.loop.tiles[buffers.stage];
     if (tile.rows < 0) break;
     store.prepare(tile, hooks);
-    epilogue.prepare(tile);
+    epilogue.prepare(Finished{warpgroup}, tile, hooks);
     Finished acc{warpgroup};
 #pragma unroll 1
     for (int round = 0; round < K_BLOCKS / ROUND_K_BLOCKS; ++round) {
@@ -136,7 +136,7 @@ WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Sto
       pipeline.advance_by(ROUND_K_BLOCKS);
       buffers.advance();
     }
-    epilogue.apply(acc, tile, shared.row_maxima);
+    epilogue.apply(acc, tile, shared.row_maxima, hooks);
     store.write(acc, tile, shared.staging, hooks);
     sync_warp();
   }

@@ -34,6 +34,7 @@ struct Finished {
   WS_INLINE float& at(int matrix, int, int c) { return values[matrix][c]; }
   WS_INLINE int row(int) const { return thread_index() % WARPGROUP_SIZE; }
   WS_INLINE int column(int c) const { return warpgroup * COLUMNS + c; }
+  static WS_INLINE constexpr int row_offset(int) { return 0; }
   static WS_INLINE constexpr int column_offset(int c) { return c; }
   WS_INLINE bool is_row_leader() const { return warpgroup == 0; }
 

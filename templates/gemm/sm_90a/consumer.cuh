@@ -24,13 +24,13 @@ WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Sto
       skip_tile(shared, pipeline);
       continue;
     }
-    epilogue.prepare(tile);
+    epilogue.prepare(Finished{warpgroup}, tile, hooks);
     Accumulator acc{warpgroup};
     multiply_tile(shared, pipeline, tile, acc);
 
     Finished share = gather_split(shared, acc, tile, exchange_phase);
     if (Finished::team_rows(tile, warpgroup) > 0) {
-      epilogue.apply(share, tile, shared.row_maxima);
+      epilogue.apply(share, tile, shared.row_maxima, hooks);
       store.write(share, tile, shared.staging, hooks);
     }
     // The lanes part ways while storing. Joining them here lets the assembler keep the pipeline's

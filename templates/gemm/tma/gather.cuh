@@ -16,7 +16,7 @@ struct Sources {
 
   // Rows past the tile's last repeat it, which costs less than a guard on each copy.
   WS_INLINE uint32 of(const Tile& tile, int row) const {
-    return clamp(tokens[tile.first_row + ws::min(row, tile.rows - 1)], 0, token_count - 1);
+    return ws::clamp(tokens[tile.first_row + ws::min(row, tile.rows - 1)], 0, token_count - 1);
   }
 };
 
@@ -41,7 +41,7 @@ class GatheredRows {
     if constexpr (TAKES_PART) {
       constexpr int TAIL = int64{K} * sizeof(In) - int64{K_BLOCKS - 1} * ROW_BYTES;
       const bool is_whole = TAIL == ROW_BYTES || k_block < K_BLOCKS - 1;
-      const int bytes = is_whole ? 16 : clamp(TAIL - offset(), 0, 16);
+      const int bytes = is_whole ? 16 : ws::clamp(TAIL - offset(), 0, 16);
       // The host keeps this within 32 bits.
       const uint32 pitch = fresh(sources.rows.stride[1] * sizeof(In));
       const uint32 place = opaque(shared_address(shared.stages[stage].a) + in_stage);

@@ -43,10 +43,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   for (Tile tile; scheduler.next(schedule, tile);) {
     if (hooks.may_lack_rows(tile.group)) hooks.await_rows(tile.group);
     hooks.begin_tile(tile, settle);
-    epilogue.prepare(tile);
     Fragment acc = {};
+    epilogue.prepare(acc, tile, hooks);
     multiply_tile(reinterpret_cast<Stage*>(memory), operands, tile, acc);
-    epilogue.apply(acc, tile, reinterpret_cast<float*>(memory));
+    epilogue.apply(acc, tile, reinterpret_cast<float*>(memory), hooks);
     // Addresses that were worked out before the loop would take registers from the GEMM.
     const int first_column = fresh(acc.column(0));
 #pragma unroll

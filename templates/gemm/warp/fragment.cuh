@@ -31,6 +31,9 @@ struct Fragment {
     return first_row() + r / atom::ROWS * 16 + atom::row(r % atom::ROWS);
   }
   static WS_INLINE int column(int c) { return first_column() + c / 4 * 16 + atom::column(c % 4); }
+  static WS_INLINE constexpr int row_offset(int r) {
+    return r / atom::ROWS * 16 + atom::row_offset(r % atom::ROWS);
+  }
   static WS_INLINE constexpr int column_offset(int c) {
     return c / 4 * 16 + atom::column_offset(c % 4);
   }

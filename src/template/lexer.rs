@@ -1,4 +1,5 @@
-//! Finds the files that a user's source names, as the preprocessor does.
+//! Finds the words and numbers of a user's source, and the files that it names, as the preprocessor
+//! does.
 
 use std::ops::Range;
 
@@ -9,6 +10,13 @@ pub(super) enum Mention {
     Named(Range<usize>),
     /// The file is left to a macro, or is embedded. These are the bytes of the directive's word.
     Opaque(Range<usize>),
+}
+
+/// With its bytes in the source.
+pub(super) enum Token {
+    File(Mention),
+    Word(Range<usize>),
+    Number(Range<usize>),
 }
 
 /// Bytes of source, in which a backslash joins a line to the next.
@@ -83,6 +91,21 @@ impl Cursor<'_> {
             .map_or(rest.len(), |at| at + end.len());
     }
 
+    /// Its digits may be parted by apostrophes, and its exponent may have a sign.
+    fn skip_number(&mut self) -> usize {
+        let (mut last, mut end) = (b'0', self.at);
+        loop {
+            let is_sign = |byte| b"+-".contains(&byte) && b"eEpP".contains(&last);
+            let mut ahead = *self;
+            let next = match ahead.eat(b"'") {
+                true => ahead.next_if(is_word),
+                false => ahead.next_if(|byte| is_word(byte) || byte == b'.' || is_sign(byte)),
+            };
+            let Some(byte) = next else { return end };
+            (*self, last, end) = (ahead, byte, ahead.at);
+        }
+    }
+
     /// What follows the directive or the operator at `word`.
     fn file(&mut self, word: Range<usize>) -> Mention {
         self.skip_blanks();
@@ -97,36 +120,48 @@ impl Cursor<'_> {
     }
 }
 
-pub(super) fn mentions(text: &str) -> Vec<Mention> {
-    let (mut cursor, mut found, mut starts_line) =
-        (Cursor { bytes: text.as_bytes(), at: 0 }, Vec::new(), true);
-    loop {
-        cursor.skip_blanks();
-        let is_directive = starts_line && (cursor.eat(b"#") || cursor.eat(b"%:"));
-        cursor.skip_blanks();
-        let (start, word) = (cursor.at, cursor.word());
-        let place = start..cursor.at;
-        starts_line = false;
-        match &word[..] {
-            b"include" | b"include_next" | b"import" if is_directive => {
-                found.push(cursor.file(place))
+pub(super) fn tokens(text: &str) -> impl Iterator<Item = Token> {
+    let (mut cursor, mut starts_line) = (Cursor { bytes: text.as_bytes(), at: 0 }, true);
+    std::iter::from_fn(move || {
+        loop {
+            cursor.skip_blanks();
+            let is_directive = starts_line && (cursor.eat(b"#") || cursor.eat(b"%:"));
+            cursor.skip_blanks();
+            starts_line = false;
+            let (start, mut ahead) = (cursor.at, cursor);
+            ahead.eat(b".");
+            if ahead.next_if(|byte| byte.is_ascii_digit()).is_some() {
+                return Some(Token::Number(start..cursor.skip_number()));
             }
-            b"embed" if is_directive => found.push(Mention::Opaque(place)),
-            b"__has_include" | b"__has_include_next" | b"__has_embed" => {
-                cursor.skip_blanks();
-                found.extend(cursor.eat(b"(").then(|| cursor.file(place)));
+            let word = cursor.word();
+            let place = start..cursor.at;
+            match &word[..] {
+                b"include" | b"include_next" | b"import" if is_directive => {
+                    return Some(Token::File(cursor.file(place)));
+                }
+                b"embed" if is_directive => return Some(Token::File(Mention::Opaque(place))),
+                b"__has_include" | b"__has_include_next" | b"__has_embed" => {
+                    cursor.skip_blanks();
+                    if cursor.eat(b"(") {
+                        return Some(Token::File(cursor.file(place)));
+                    }
+                }
+                b"R" | b"LR" | b"uR" | b"UR" | b"u8R" if cursor.eat(b"\"") => {
+                    cursor.skip_raw_literal();
+                }
+                [] => match cursor.next_if(|_| true)? {
+                    quote @ (b'"' | b'\'') => cursor.skip_literal(quote),
+                    byte => starts_line = byte == b'\n',
+                },
+                _ => return Some(Token::Word(place)),
             }
-            b"R" | b"LR" | b"uR" | b"UR" | b"u8R" if cursor.eat(b"\"") => cursor.skip_raw_literal(),
-            // An apostrophe may part a number's digits.
-            [b'0'..=b'9', ..] => while cursor.eat(b"'") && !cursor.word().is_empty() {},
-            [] => match cursor.next_if(|_| true) {
-                Some(quote @ (b'"' | b'\'')) => cursor.skip_literal(quote),
-                Some(byte) => starts_line = byte == b'\n',
-                None => return found,
-            },
-            _ => {}
         }
-    }
+    })
+}
+
+pub(super) fn mentions(text: &str) -> Vec<Mention> {
+    let file = |token| if let Token::File(mention) = token { Some(mention) } else { None };
+    tokens(text).filter_map(file).collect()
 }
 
 #[cfg(test)]
