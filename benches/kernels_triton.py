@@ -19,7 +19,11 @@ def matmul(
 ) -> None:
     """With a residual it squares what is positive, and else it leaks by `slope`."""
     row, column = tl.swizzle2d(
-        tl.program_id(0) // tl.cdiv(n, BN), tl.program_id(0) % tl.cdiv(n, BN), tl.cdiv(m, BM), tl.cdiv(n, BN), 8
+        tl.program_id(0) // tl.cdiv(n, BN),
+        tl.program_id(0) % tl.cdiv(n, BN),
+        tl.cdiv(m, BM),
+        tl.cdiv(n, BN),
+        8,
     )
     left = tl.make_block_ptr(a, (m, k), (k, 1), (row * BM, 0), (BM, 64), (1, 0))
     right = tl.make_block_ptr(b, (k, n), (1, k), (0, column * BN), (64, BN), (0, 1))
@@ -102,7 +106,7 @@ def norm_quant(
     epsilon: float,
     H: tl.constexpr,
 ) -> None:
-    channels = tl.reshape(tl.arange(0, H), (H // 128, 128))
+    channels = 128 * tl.arange(0, H // 128)[:, None] + tl.arange(0, 128)[None, :]
     places = tl.program_id(0) * H + channels
     gain = tl.load(weight + channels)
     hidden = tl.load(x + places).to(tl.float32) + tl.load(residual + places)

@@ -85,15 +85,6 @@ impl Target {
         }
     }
 
-    /// The most that a kernel can declare by itself. NVIDIA allows over 48 KiB only with an
-    /// architecture's own instructions (PTX ISA, "Shared State Space").
-    pub const fn static_shared_bytes(self) -> usize {
-        match self {
-            Self::Sm90a | Self::Sm100a | Self::Gfx942 | Self::Gfx950 => self.shared_bytes(),
-            _ => 48 << 10,
-        }
-    }
-
     /// The multiprocessors of its usual product, for which candidate tilings are picked.
     pub const fn nominal_sms(self) -> usize {
         match self {

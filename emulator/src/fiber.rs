@@ -114,13 +114,17 @@ pub unsafe fn run(
             kernel.max_threads
         ));
     }
-    let (declared, limit) = (kernel.static_shared_bytes, launch.static_shared_limit as usize);
-    if declared > limit {
-        return Err(format!("it needs {declared} bytes of shared memory, and the target has {limit}"));
+    let (needed, limit) =
+        (kernel.static_shared_bytes + launch.shared_bytes as usize, launch.shared_limit);
+    if kernel.is_traced && needed > limit as usize {
+        return Err(format!(
+            "it needs {needed} bytes of shared memory, and the target has {limit}"
+        ));
     }
     let mut arguments = arguments.to_vec();
     // SAFETY: the caller vouches for the arguments.
-    let _copies = kernel.is_traced.then(|| unsafe { provenance::tag_arguments(&mut arguments, memory.2) });
+    let _copies =
+        kernel.is_traced.then(|| unsafe { provenance::tag_arguments(&mut arguments, memory.2) });
     let slots = (launch.resident_blocks.min(launch.blocks) as usize).next_multiple_of(cluster);
     let mut stacks = Stacks::new(slots * threads)?;
     let mut machine = Machine::new(kernel, launch, &arguments, memory, slots, stacks.regions())?;

@@ -41,6 +41,7 @@ pub struct Thread {
     /// Of that or of its latest access. See `Kernel::at_line`.
     pub line: usize,
     pub copies: copy::ThreadState,
+    pub is_in_pipeline: bool,
     pub cluster_phase: u64,
     pub tensor_loads: Vec<u32>,
 }
@@ -128,6 +129,7 @@ impl<'a> Machine<'a> {
             site: None,
             line: 0,
             copies: Default::default(),
+            is_in_pipeline: false,
             cluster_phase: 0,
             tensor_loads: Vec::new(),
         };

@@ -47,7 +47,8 @@ impl Machine<'_> {
         bytes: u64,
         flags: u64,
     ) -> Result<u64> {
-        let (alignment, writes) = (u64::from(flags as u32 >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
+        let (alignment, writes) =
+            (u64::from(flags as u32 >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
         let deed = if writes { "writes" } else { "reads" };
         let (mut address, mut origin) = (address, None);
         if self.kernel.is_traced {

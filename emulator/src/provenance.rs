@@ -37,7 +37,9 @@ pub unsafe fn tag_arguments(arguments: &mut [Region], tensors: &[Tensor]) -> Vec
     for (index, (tensor, Copied(copy))) in tensors.iter().zip(&mut copies).enumerate() {
         let argument = &mut arguments[tensor.argument];
         // SAFETY: the caller vouches for it.
-        let bytes = unsafe { std::slice::from_raw_parts(argument.address as *const u8, argument.bytes as usize) };
+        let bytes = unsafe {
+            std::slice::from_raw_parts(argument.address as *const u8, argument.bytes as usize)
+        };
         copy[..bytes.len()].copy_from_slice(bytes);
         // A kernel may ask whether the address is null.
         if tensor.region.address != 0 {
@@ -67,7 +69,8 @@ impl Tensor {
         let (mut axes, mut indices) = ([0, 1, 2, 3], [0; 4]);
         axes.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
         for axis in axes.into_iter().filter(|&axis| self.strides[axis] > 0) {
-            (indices[axis], left) = (left / self.strides[axis] as i64, left % self.strides[axis] as i64);
+            (indices[axis], left) =
+                (left / self.strides[axis] as i64, left % self.strides[axis] as i64);
         }
         indices[3] += left;
         self.outside(name, indices)
@@ -89,7 +92,8 @@ impl SharedArray {
             let digits = symbol[at..].bytes().take_while(u8::is_ascii_digit).count();
             let (length, rest) = symbol[at..].split_at(digits);
             let (name, after) = rest.split_at_checked(length.parse().ok()?)?;
-            (after.is_empty() || after == "E" || after.starts_with(['_', '.']) && after.len() <= 3).then_some(name)
+            (after.is_empty() || after == "E" || after.starts_with(['_', '.']) && after.len() <= 3)
+                .then_some(name)
         });
         own.filter(|_| symbol.starts_with("_Z")).unwrap_or(symbol).into()
     }

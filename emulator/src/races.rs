@@ -52,19 +52,32 @@ impl Machine<'_> {
         if self.overwrites.is_empty() {
             return Ok(());
         }
-        let has_changed = |it: &Overwrite| self.blocks[it.place.block].shared[it.place.offset] != it.before;
-        std::mem::take(&mut self.overwrites).into_iter().find(has_changed).map_or(Ok(()), |it| Err(it.fault))
+        let has_changed =
+            |it: &Overwrite| self.blocks[it.place.block].shared[it.place.offset] != it.before;
+        std::mem::take(&mut self.overwrites)
+            .into_iter()
+            .find(has_changed)
+            .map_or(Ok(()), |it| Err(it.fault))
     }
 
-    pub fn watch(&mut self, thread: usize, place: SharedPlace, bytes: usize, writes: bool) -> Result<()> {
+    pub fn watch(
+        &mut self,
+        thread: usize,
+        place: SharedPlace,
+        bytes: usize,
+        writes: bool,
+    ) -> Result<()> {
         let (own, warp_size) = (&self.threads[thread], self.warp_size());
         let now = Access { time: self.clock, thread: own.index as u16, line: own.line as u16 };
         let (block, warp_met_at) = (&mut self.blocks[place.block], self.warps[own.warp].met_at);
         let (state, kernel) = (&mut block.races, self.kernel);
         let met_at = state.met_at;
-        let shares_warp = |other: &Access| usize::from(other.thread) / warp_size == own.index / warp_size;
+        let shares_warp =
+            |other: &Access| usize::from(other.thread) / warp_size == own.index / warp_size;
         let races = |other: &Access| {
-            other.thread != now.thread && other.time >= met_at && !(shares_warp(other) && other.time < warp_met_at)
+            other.thread != now.thread
+                && other.time >= met_at
+                && !(shares_warp(other) && other.time < warp_met_at)
         };
         let fault = |offset: usize, other: &Access, deed: &str| {
             let array = kernel.shared_arrays.iter().rfind(|it| it.offset <= offset);
@@ -87,7 +100,8 @@ impl Machine<'_> {
                 }
                 // A reader of another warp is the harder one to be ordered with.
                 let [latest, earlier] = history.reads;
-                let keeps = latest.thread == now.thread || (shares_warp(&latest) && !shares_warp(&earlier) && races(&earlier));
+                let keeps = latest.thread == now.thread
+                    || (shares_warp(&latest) && !shares_warp(&earlier) && races(&earlier));
                 history.reads = [now, if keeps { earlier } else { latest }];
                 continue;
             }
@@ -95,8 +109,13 @@ impl Machine<'_> {
                 return Err(fault(offset, read, "read"));
             }
             if races(&history.write) {
-                let (before, fault) = (block.shared[offset], fault(offset, &history.write, "written"));
-                self.overwrites.push(Overwrite { place: SharedPlace { offset, ..place }, before, fault });
+                let (before, fault) =
+                    (block.shared[offset], fault(offset, &history.write, "written"));
+                self.overwrites.push(Overwrite {
+                    place: SharedPlace { offset, ..place },
+                    before,
+                    fault,
+                });
             }
             history.write = now;
         }

@@ -1,4 +1,6 @@
-"""A call of each example kernel on random data, with PyTorch's result. Without a GPU they are emulated.
+"""A call of each example kernel on random data, with PyTorch's result.
+
+Without a GPU they are emulated.
 
 The sizes here are small and uneven. benches/kernels.py times the same calls at large ones.
 """
@@ -140,7 +142,11 @@ def rope(tokens: int = 5, q_heads: int = 6, k_heads: int = 2, channels: int = 12
 
     arguments = q, k, v, torch.cat([turns.real, turns.imag], -1), positions, slots, *caches
     return Case(
-        kernel("rope"), lambda _: tokens, arguments, lambda: (q.copy_(first_q), caches.zero_()), check
+        kernel("rope"),
+        lambda _: tokens,
+        arguments,
+        lambda: (q.copy_(first_q), caches.zero_()),
+        check,
     )
 
 
@@ -167,7 +173,9 @@ def layer_norm_backward(rows: int = 7, columns: int = 520, blocks: int = 3) -> C
             close(got, expected)
 
     arguments = x, dy, weight, mean.detach().flatten(), rstd.detach().flatten(), dx, shares
-    return Case(kernel("layer_norm_backward"), lambda _: blocks, arguments, poison(dx, shares), check)
+    return Case(
+        kernel("layer_norm_backward"), lambda _: blocks, arguments, poison(dx, shares), check
+    )
 
 
 def cumsum(rows: int = 3, columns: int = 2501) -> Case:

@@ -26,7 +26,8 @@ WS_KERNEL {
     const auto input = load(x(row, columns)), gradient = load(dy(row, columns));
     const float inverse = load(rstd(row));
     const auto normed = (input - load(mean(row))) * inverse, pulled = gain * gradient;
-    store(dx(row, columns), (pulled - normed * (sum(normed * pulled) / N) - sum(pulled) / N) * inverse);
+    store(dx(row, columns),
+          (pulled - normed * (sum(normed * pulled) / N) - sum(pulled) / N) * inverse);
     d_weight += gradient * normed;
     d_bias += gradient;
   }

@@ -92,7 +92,9 @@ def main(target: str = "sm_90a") -> None:
     check("relu2", torch.as_tensor(result), (product + residual).relu().square())
 
     q, k, v = halves(3, 2, 200, 64)
-    expected = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    expected = functional.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), is_causal=True
+    )
     check("attention", attention(q, k, v), expected, 1e-2)
 
     parts, outs, weight = halves(2, 5, 512), halves(2, 5, 512), halves(512)

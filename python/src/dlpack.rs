@@ -70,6 +70,10 @@ fn exchange_of(kind: &Bound<'_, PyType>) -> Option<&'static Exchange> {
     }
 }
 
+pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(exchange(object).is_some() || object.hasattr(intern!(object.py(), "__dlpack__"))?)
+}
+
 /// A tensor, before its device and rank have been accepted.
 pub struct Layout<'a> {
     pub kind: i32,

@@ -1,6 +1,12 @@
 //! GEMMs, and preparing their operands.
 
-use pyo3::{exceptions::PyValueError, intern, prelude::*, pybacked::PyBackedStr, types::{PyString, PyTuple}};
+use pyo3::{
+    exceptions::PyValueError,
+    intern,
+    prelude::*,
+    pybacked::PyBackedStr,
+    types::{PyString, PyTuple},
+};
 use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
@@ -90,7 +96,9 @@ pub fn gemm<'py>(
     };
     launch(py, || gemm.run(&stream))?;
     let others = [up, bias, up_bias].into_iter().flatten();
-    record(py, [out], || [a, b].into_iter().chain(others).chain(given.iter().flat_map(|it| &it.objects)))
+    record(py, [out], || {
+        [a, b].into_iter().chain(others).chain(given.iter().flat_map(|it| &it.objects))
+    })
 }
 
 #[pyfunction]

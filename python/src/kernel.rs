@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
-    intern,
     prelude::*,
     types::{PyBool, PyDict, PyFloat, PyInt, PyString, PyTuple},
 };
@@ -15,6 +14,7 @@ use warpsmith::{
 
 use crate::{
     Object, Raised,
+    dlpack::is_tensor,
     group::Group,
     interruptibly, record,
     tensor::{any_rank, stream, view},
@@ -67,9 +67,11 @@ impl Kernel {
         named: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<()> {
         let named = keywords(named)?;
-        let Given { objects: given, settings } = Given::sorted(|| self.0.arguments(), positional, &named)?;
+        let Given { objects: given, settings } =
+            Given::sorted(|| self.0.arguments(), positional, &named)?;
         let pairs = || self.0.arguments().zip(&given);
-        let arguments = pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
+        let arguments =
+            pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
         let stream = pairs().zip(&arguments).find_map(|((name, it), argument)| match argument {
             Argument::Tensor(_) | Argument::Stack { .. } => Some(stream(name, it, None)),
             _ => Some(stream(name, it.cast::<Peers>().ok()?.get().tensor.bind(it.py()), None)),
@@ -91,7 +93,9 @@ impl Kernel {
         let launch = || unsafe { self.0.launch(&stream, grid_of, &arguments, &settings) };
         interruptibly(grid.py(), launch)?.map_err(|error| raised.or(error))?;
         let written = given.iter().zip(self.0.writes()).filter(|(_, writes)| *writes);
-        record(grid.py(), written.map(|(it, _)| without_peers(it)), || given.iter().map(without_peers))
+        record(grid.py(), written.map(|(it, _)| without_peers(it)), || {
+            given.iter().map(without_peers)
+        })
     }
 }
 
@@ -178,7 +182,7 @@ pub fn argument<'a>(name: &str, given: &'a Object<'_>) -> PyResult<Argument<'a>>
         let too_large = |_| PyValueError::new_err(format!("{name}: must fit in 64 bits"));
         return given.extract().map(Argument::Int).map_err(too_large);
     }
-    if !given.is_instance_of::<PyFloat>() && given.hasattr(intern!(given.py(), "__dlpack__"))? {
+    if !given.is_instance_of::<PyFloat>() && is_tensor(given)? {
         return any_rank(name, given);
     }
     if let Ok(peers) = given.cast::<Peers>() {

@@ -127,3 +127,19 @@ def on_ranks(torch):
         return results
 
     return run
+
+
+def _on(*targets):
+    @pytest.fixture(params=["gpu", *targets])
+    def fixture(request, torch):
+        request.getfixturevalue("gpu" if request.param == "gpu" else "cpu")
+        if request.param != "gpu":
+            warpsmith.emulate(request.param)
+        return request.param
+
+    return fixture
+
+
+# Most of the kernel language knows a target only by the width of its warps.
+vendor = _on("sm_90a", "gfx942")
+target = _on("sm_90a", "sm_100a", "gfx942", "gfx950")

@@ -1,18 +1,17 @@
-"""Kernels of format 2 from a few lines, and the targets to run them on."""
+"""Kernels of format 2 from a few lines."""
 
 import importlib.util
 import json
 import sys
 from pathlib import Path
 
-import pytest
 import warpsmith
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def source(arguments, body, *, header="", kind="kernel", helpers="", **parameters):
-    """`arguments` are `name: type`, parted by semicolons. A tensor's type is short: `const T[M]`."""
+    """`arguments` are `name: type`, parted by semicolons. A tensor is just `const T[M]`."""
     lines = ["/* warpsmith", "format = 2", f'{kind} = "tested"', header, "[parameters]"]
     lines += [f"{name} = {json.dumps(value)}" for name, value in parameters.items()]
     lines.append("[arguments]")
@@ -38,19 +37,3 @@ def example(path):
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
-
-
-def _on(*targets):
-    @pytest.fixture(params=["gpu", *targets])
-    def fixture(request, torch):
-        request.getfixturevalue("gpu" if request.param == "gpu" else "cpu")
-        if request.param != "gpu":
-            warpsmith.emulate(request.param)
-        return request.param
-
-    return fixture
-
-
-# Most of the language knows a target only by the width of its warps.
-vendor = _on("sm_90a", "gfx942")
-target = _on("sm_90a", "sm_100a", "gfx942", "gfx950")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import warpsmith
-from language import kernel, source, vendor  # noqa: F401
+from language import kernel, source
 
 # Where `source` puts the first line of a body, if there is one argument and no parameter.
 LINE = 11
@@ -69,14 +69,25 @@ SHARED = "__shared__ int first[256], second[256]; const int i = thread_index();\
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("\nx.element(0, 70) = 1;", r"indexes out of bounds, at x\[0, 70\]; its shape is \[3, 70\]"),
         (
-            SHARED + "second[i] = i; first[i + 200] = i; sync_block(); store(x(0, 0), first[201] + second[1]);",
+            "\nx.element(0, 70) = 1;",
+            r"indexes out of bounds, at x\[0, 70\]; its shape is \[3, 70\]",
+        ),
+        (
+            SHARED
+            + "second[i] = i; first[i + 200] = i; sync_block();"
+            + "store(x(0, 0), first[201] + second[1]);",
             r"accesses byte \d+ of the shared array `first` out of bounds; it has 1024",
         ),
         (
             SHARED + "first[i] = i; x.element(0, i % 64) = first[(i + 64) % THREADS];",
-            rf"of the shared array `first`, which thread \d+ has \w+ \(tested.cu, line {LINE + 1}\).*a race",
+            rf"of the shared array `first`, which thread \d+ has \w+ "
+            rf"\(tested.cu, line {LINE + 1}\).*a race",
+        ),
+        (
+            "const auto place = x(arange<8>(), range<32>(0, 64));\n"
+            "for (auto outer : pipeline<2>(place)) for (auto inner : pipeline<2>(place)) {}",
+            "starts a pipeline within another",
         ),
         (SHARED + "first[0] = i; sync_block(); store(x(0, 0), first[0]);", "has written .* a race"),
     ],
@@ -118,7 +129,7 @@ WS_KERNEL overrun({{arguments}}) { y(0, 0) = x(3, 5); }""")
         ("load(x(arange<4>()), 0.5);", "a load takes a mask first"),
         ("max(1.5, 2.5);", "max reduces one tile"),
         ("sum<1>(arange<4>());", "the tile has no such axis"),
-        ("expf(1);", "only CUDA has this function"),
+        ("expf(1);", "only CUDA has this name"),
         ("dot(zeros<16, 32, bf16>(), zeros<16, 32, bf16>());", "dot takes M by K and K by N"),
     ],
 )
@@ -128,7 +139,9 @@ def test_a_compile_error_starts_with_its_sentence(torch, vendor, body, sentence)
     assert str(raised.value).splitlines()[1].startswith(f"tested.cu, line {LINE}: {sentence}")
 
 
-@pytest.mark.parametrize("body", ["narrow<bf16>(1, 2);", "lane_index();", "float4 v;", "atomicAdd(0, 1);"])
+@pytest.mark.parametrize(
+    "body", ["narrow<bf16>(1, 2);", "lane_index();", "float4 v;", "atomicAdd(0, 1);"]
+)
 def test_internal_and_cudas_names_are_not_the_users(torch, vendor, body):
     with pytest.raises(warpsmith.Error, match="does not compile"):
         kernel("x: fp32[N]", body)[1](torch.zeros(4))
@@ -139,7 +152,11 @@ def test_a_call_that_breaks_the_header_is_refused(torch):
     product, a, out = kernel(arguments, "", T="dtype", N="int"), torch.ones(3, 4), torch.ones(3, 2)
     for given, parameters, message in [
         ((a[0], a, out, True), {}, "a: must have the shape [M, K], not [4]"),
-        ((a, a[:, :2], out, True), {}, "b: must have the shape [N, K], where K is 4 as in a, not [3, 2]"),
+        (
+            (a, a[:, :2], out, True),
+            {},
+            "b: must have the shape [N, K], where K is 4 as in a, not [3, 2]",
+        ),
         ((a, a, a, True), {}, "out: must have the shape [M, 2], not [3, 4]"),
         ((a, a, out, True), {"N": 5}, "where N is 5 in this call"),
         ((a, a, out, 2), {}, "flag: must be true or false, not 2"),
@@ -165,7 +182,11 @@ def test_a_call_that_breaks_the_header_is_refused(torch):
         ("format = 2", "format = 2\nshared_bytes = 8", "has no `shared_bytes`"),
         ("[parameters]", '[parameters]\nA = "float"', "unknown variant `float`"),
         ("WS_KERNEL {", "WS_KERNEL tested() {", "must define its kernel as WS_KERNEL {"),
-        ("WS_KERNEL {", '#include "include/tile.cuh"\nWS_KERNEL {', "has the language without that"),
+        (
+            "WS_KERNEL {",
+            '#include "include/tile.cuh"\nWS_KERNEL {',
+            "has the language without that",
+        ),
         ("return;", "threadIdx.x;", f"line {LINE}: `threadIdx` is not for every target"),
     ],
 )
@@ -182,3 +203,11 @@ def test_a_header_beside_the_kernel_is_of_its_dialect(torch, tmp_path, capfd):
     (tmp_path / "own.cu").write_text(text)
     warpsmith.Kernel(tmp_path / "own.cu")[1](torch.zeros(1))
     assert capfd.readouterr().out.endswith(": size 4 3\n")
+
+
+def test_too_much_shared_memory_is_refused_with_both_sizes(torch, vendor):
+    body = "for (auto step : pipeline<2>(x(arange<512>(), range<128>(0, 1)))) {}"
+    with pytest.raises(
+        warpsmith.Error, match=r"it needs 26\d+ bytes of shared memory, and the target"
+    ):
+        kernel("x: const fp32[_, _]", body)[1](torch.zeros(1, 1))

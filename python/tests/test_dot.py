@@ -1,7 +1,7 @@
 """`dot` and `pipeline`, and the examples, against PyTorch."""
 
 import pytest
-from language import example, kernel, target  # noqa: F401
+from language import example, kernel
 
 
 def close(torch, got, expected):
@@ -41,7 +41,8 @@ def test_a_pipelined_product_of_any_operands(torch, target, dtype, tile, warps, 
         "a: const T[_, _, _, _]; b: const T[_, _]; out: fp32[_, _]; depth: int32",
         f"""const auto rows = arange<M>(M * program_id(0)); const auto columns = arange<N>();
         const auto k = range<K>(0, depth); auto acc = accumulator<M, N>();
-        for (auto [step, x, y] : pipeline<{stages}>({left[1]}, {right[1]})) dot({left[0]}, {right[0]}, acc);
+        for (auto [step, x, y] : pipeline<{stages}>({left[1]}, {right[1]}))
+          dot({left[0]}, {right[0]}, acc);
         store(out(rows, columns), acc);""",
         header=f"warps = {warps}",
         T="dtype",
@@ -58,7 +59,9 @@ def test_a_pipelined_product_of_any_operands(torch, target, dtype, tile, warps, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "m"), [("float16", 64), ("bfloat16", 32), ("float8_e4m3fn", 128)])
+@pytest.mark.parametrize(
+    ("dtype", "m"), [("float16", 64), ("bfloat16", 32), ("float8_e4m3fn", 128)]
+)
 def test_operands_in_registers_and_sums_that_are_read_in_between(torch, target, dtype, m):
     a, b = small(torch, m, 64, dtype=dtype), small(torch, 64, 64, dtype=dtype)
     out, largest = torch.full((3, m, 64), torch.nan), torch.zeros(64)

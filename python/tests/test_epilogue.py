@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import warpsmith
-from language import EXAMPLES, epilogue, target  # noqa: F401
+from language import EXAMPLES, epilogue
 from warpsmith import formats, mxfp4
 
 MIXED = epilogue(
@@ -88,7 +88,11 @@ def test_what_an_epilogue_cannot_do_is_refused(torch):
         return warpsmith.gemm(a, b, epilogue=own)
 
     for call, kind, message in [
-        (lambda: run(relu2(a)), ValueError, r"\[M, N\], where N is 16 as in the GEMM, not \[16, 64"),
+        (
+            lambda: run(relu2(a)),
+            ValueError,
+            r"\[M, N\], where N is 16 as in the GEMM, not \[16, 64",
+        ),
         (lambda: run(relu2()), TypeError, "arguments are residual; it was given 0"),
         (lambda: run(relu2), TypeError, "has been called"),
         (lambda: run(relu2(a[:, :16]), a.float()), ValueError, "does not apply to fp32 weights"),
@@ -122,6 +126,7 @@ print(warpsmith.gemm(a, a, epilogue=warpsmith.Epilogue({str(path)!r})(a)).eq(288
     variables = {**os.environ, "WARPSMITH_CACHE_DIR": tmp_path / "cache"}
     command = [sys.executable, "-m", "warpsmith", "prewarm", "--json"]
     listed, used = (
-        json.loads(subprocess.check_output([*command, it], env=variables)) for it in (written, recorded)
+        json.loads(subprocess.check_output([*command, it], env=variables))
+        for it in (written, recorded)
     )
     assert listed["compiled"] > 0 and (used["compiled"], used["cached"]) == (0, 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import warpsmith
-from language import EXAMPLES, example, kernel, target  # noqa: F401
+from language import EXAMPLES, example, kernel
 
 TUTORIAL = EXAMPLES / "tutorial"
 # The tutorial as it was written in that format.
@@ -94,7 +94,11 @@ def test_a_wrong_call_says_what_is_right(torch, tutorial):
         (lambda: add[-1](x, x, x, BLOCK=1024), ValueError, "^grid: must be one to three"),
         (lambda: add[1, 70000](x, x, x, BLOCK=1024), ValueError, "^grid: may be at most"),
         (lambda: add[lambda p: p["N"]](x, x, x, BLOCK=1024), KeyError, "N"),
-        (lambda: tutorial.ALL_REDUCE_NORM[1](x, x, x, 0), ValueError, "^x: must be a tensor with its group"),
+        (
+            lambda: tutorial.ALL_REDUCE_NORM[1](x, x, x, 0),
+            ValueError,
+            "^x: must be a tensor with its group",
+        ),
         (lambda: warpsmith.Kernel("none.cu"), ValueError, "none.cu: No such file"),
     ]:
         with pytest.raises(kind, match=message):
@@ -173,7 +177,7 @@ x = "Tensor<fp32>[N]"
 buckets = ["N"]
 configurations = [{ BLOCK = 64 }, { BLOCK = 256 }]
 */
-WS_KERNEL { store(x(arange<BLOCK>(BLOCK * program_id())), load(x(arange<BLOCK>(BLOCK * program_id()))) + 1); }""")
+WS_KERNEL { const auto own = x(arange<BLOCK>(BLOCK * program_id())); store(own, load(own) + 1); }""")
     asked = []
     for length in (513, 700, 1024):
         x = torch.zeros(length)
@@ -188,7 +192,8 @@ def test_kernels_and_epilogues_are_traced_whole(torch, tutorial, backend):
     scale = kernel(
         "x: T[M, N]; bias: const T[N]?; factor: fp32; negates: bool",
         """const auto i = arange<N>();
-        store(x(program_id(), i), (negates ? -factor : factor) * load(x(program_id(), i)) + load(bias(i)));""",
+        store(x(program_id(), i),
+              (negates ? -factor : factor) * load(x(program_id(), i)) + load(bias(i)));""",
         T="dtype",
         N="int",
     )

@@ -4,12 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import warpsmith
-from language import EXAMPLES, kernel, vendor  # noqa: F401
+from language import EXAMPLES, kernel
 
 RING = kernel(
     "inbox: Peers<int32>[BLOCKS, 64]; count: Peers<int32>[1]",
     """const auto i = arange<64>();
-    const int next = (inbox.rank + 1) % inbox.ranks, previous = (inbox.rank + inbox.ranks - 1) % inbox.ranks;
+    const int next = (inbox.rank + 1) % inbox.ranks;
+    const int previous = (inbox.rank + inbox.ranks - 1) % inbox.ranks;
     const auto own = load(inbox(program_id(), i));
     barrier(inbox);
     store(inbox.of(next)(program_id(), i), own + inbox.rank + i);
@@ -40,7 +41,10 @@ def test_the_fused_all_reduce_replays_in_graphs(torch, gpu):
     groups = warpsmith.Group.of_threads(["cuda"] * 4)
     with ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(lambda it: it.zeros((100, 7168), dtype=torch.bfloat16), groups))
-    graphs, streams = [torch.cuda.CUDAGraph() for _ in groups], [torch.cuda.Stream() for _ in groups]
+    graphs, streams = (
+        [torch.cuda.CUDAGraph() for _ in groups],
+        [torch.cuda.Stream() for _ in groups],
+    )
     for group, graph, x, out in zip(groups, graphs, parts, outs, strict=True):
         with torch.cuda.graph(graph):
             reduce[group.max_blocks](group.peers(x), weight, out, 1e-6)
@@ -59,7 +63,10 @@ def test_the_fused_all_reduce_replays_in_graphs(torch, gpu):
     ("peer", "message"), [(1, "rank 1 kept rank 0 waiting"), (2, "rank 0 named a rank or a slot")]
 )
 def test_a_wait_in_vain_fails_the_group(torch, vendor, peer, message):
-    waits = kernel("x: Peers<int32>[2]; peer: int32", "store(x(0), 1 + wait(x, peer)); store(x(1), 1 + barrier(x));")
+    waits = kernel(
+        "x: Peers<int32>[2]; peer: int32",
+        "store(x(0), 1 + wait(x, peer)); store(x(1), 1 + barrier(x));",
+    )
     groups = warpsmith.Group.of_threads([torch.empty(0).device] * 2, deadline=0.2)
     with ThreadPoolExecutor(2) as pool:
         x, _ = pool.map(lambda it: it.zeros(2, dtype=torch.int32), groups)

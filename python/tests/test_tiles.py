@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import warpsmith
-from language import kernel, vendor  # noqa: F401
+from language import kernel
 
 COPY = kernel(
     "x: const T[_, _, _, _]; out: OUT[_, _, _]; row: int32; column: int32; limit: int32",
@@ -58,7 +58,9 @@ def test_one_variant_copies_any_strides_and_edges(torch, vendor, dtype, out_dtyp
 @pytest.mark.parametrize(("rows", "columns", "warps"), [(5, 37, 4), (64, 8, 2), (3, 2600, 8)])
 def test_reductions_and_scans_go_along_either_axis(torch, vendor, rows, columns, warps):
     x = torch.randint(-50, 50, (rows, columns)).float()
-    wide, down, across = (torch.full(it, torch.nan) for it in [(5, *x.shape), (4, rows), (3, columns)])
+    wide, down, across = (
+        torch.full(it, torch.nan) for it in [(5, *x.shape), (4, rows), (3, columns)]
+    )
     whole, top = torch.zeros(5), torch.zeros(2, rows, 3)
     kernel(
         "x: const fp32[R, C]; wide: fp32[5, R, C]; down: fp32[4, R]; across: fp32[3, C];"
@@ -110,7 +112,8 @@ def test_tiles_of_ids_gather_and_scatter_and_are_masked(torch, vendor):
     kernel(
         "x: const fp32[9, 40]; ids: const int32[6]; picks: const int64[6, 12]; rows: fp32[6, 40];"
         "scattered: fp32[9, 40]; picked: fp32[6, 12]; paired: fp32[6]",
-        """const auto six = arange<6>(); const auto c = arange<40>(); const auto own = load(ids(six));
+        """const auto six = arange<6>(); const auto c = arange<40>();
+        const auto own = load(ids(six));
         const auto gathered = load(x(own, c), true, -5);
         store(rows(six, c), gathered);
         store(scattered(own, c), gathered * 2);
@@ -189,7 +192,8 @@ def test_operators_follow_cpp_and_no_name_is_a_trap(torch, vendor):
         for (const auto part : range<4>(1, 13)) total += load(a(part));
         store(out(8, i), sum(total));
         for_each([&](int64 at) { seen.element(at) += 1; }, i);""",
-        helpers="WS_INLINE int exp(int x) { return 10 * x; } WS_INLINE int widen(int x) { return x; }",
+        helpers="WS_INLINE int exp(int x) { return 10 * x; }"
+        "WS_INLINE int widen(int x) { return x; }",
         FAST=True,
     )[1](a, b, out, seen, True)
     i, quotient = torch.arange(13), a.div(b, rounding_mode="trunc")
@@ -222,7 +226,8 @@ def test_random_numbers_are_philox(torch, vendor):
     words, floats = torch.zeros(3, dtype=torch.int64), torch.zeros(2, 8192)
     kernel(
         "words: int64[3]; floats: fp32[2, 8192]",
-        """store(words(0), randint(0, 0)); store(words(arange<2>(1)), randint(7, arange<2>(1ll << 32)));
+        """store(words(0), randint(0, 0));
+        store(words(arange<2>(1)), randint(7, arange<2>(1ll << 32)));
         for (const auto i : range<512>(0, 8192)) {
           store(floats(0, i), rand(5, i)); store(floats(1, i), randn(5, i));
         }""",
@@ -231,7 +236,10 @@ def test_random_numbers_are_philox(torch, vendor):
     def philox(key, offset):
         counter = [offset % 2**32, offset >> 32, 0, 0]
         for turn in range(10):
-            (h0, l0), (h1, l1) = divmod(0xD2511F53 * counter[0], 2**32), divmod(0xCD9E8D57 * counter[2], 2**32)
+            (h0, l0), (h1, l1) = (
+                divmod(0xD2511F53 * counter[0], 2**32),
+                divmod(0xCD9E8D57 * counter[2], 2**32),
+            )
             k0, k1 = (key + turn * 0x9E3779B9) % 2**32, turn * 0xBB67AE85 % 2**32
             counter = [h1 ^ counter[1] ^ k0, l1, h0 ^ counter[3] ^ k1, l0]
         return counter[0]
@@ -257,7 +265,9 @@ def test_atomics_on_tiles_lose_nothing(torch, vendor, dtype):
     )[3](values, ids, out)
     of_bins = values.float() * (ids == torch.arange(5)[:, None, None])
     added = (of_bins * (torch.arange(40) != 3)).sum((1, 2))
-    assert torch.equal(out.float(), torch.stack([added, of_bins.amax((1, 2)), of_bins.amin((1, 2))]))
+    assert torch.equal(
+        out.float(), torch.stack([added, of_bins.amax((1, 2)), of_bins.amin((1, 2))])
+    )
 
 
 def test_an_atomic_on_one_element_is_the_blocks_and_makes_a_lock(torch, vendor):
@@ -265,7 +275,8 @@ def test_an_atomic_on_one_element_is_the_blocks_and_makes_a_lock(torch, vendor):
     tickets, before = torch.zeros(6, dtype=torch.int32), torch.zeros(6, 2, dtype=torch.int32)
     counts = torch.zeros(2, dtype=torch.int32)
     kernel(
-        "state: int32[5]; total: fp32[300]; tickets: int32[6]; counts: int32[2]; before: int32[6, 2]",
+        "state: int32[5]; total: fp32[300]; tickets: int32[6];"
+        "counts: int32[2]; before: int32[6, 2]",
         """store(tickets(program_id()), atomic_add(state(1), 1));
         while (atomic_cas(state(0), 0, 1) != 0) {}
         store(total(arange<300>()), load(total(arange<300>())) + 1);
@@ -279,7 +290,7 @@ def test_an_atomic_on_one_element_is_the_blocks_and_makes_a_lock(torch, vendor):
 
 
 def test_optional_tensors_and_choices_and_tensors_of_no_dimensions(torch, vendor):
-    scale = warpsmith.Kernel.from_source('''/* warpsmith
+    scale = warpsmith.Kernel.from_source("""/* warpsmith
 format = 2
 kernel = "scale"
 [parameters]
@@ -293,7 +304,7 @@ WS_KERNEL {
   const auto i = arange<8>();
   const auto shift = MODE.add ? load(bias(i)) : -load(bias(i));
   store(x(i), load(x(i)) * load(factor(), true, 1) + shift + (bias ? 100 : x.size(0)));
-}''')
+}""")
     x, bias = torch.ones(2, 5)
     scale[1](x, None, None)
     assert x.eq(6).all()

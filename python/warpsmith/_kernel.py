@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -47,7 +48,8 @@ class Kernel:
         self._native, self._held, self._outline = native, hold(self), json.loads(native.outline())
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
-        if is_compiling():
+        # Every call comes through here, so `is_compiling` is spelt out.
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
             from ._traced_kernel import launch
 
             return partial(launch, self, grid)

@@ -38,7 +38,8 @@ impl Wanted<'_> {
         let made = &entry.description;
         made.id == *self.id
             && made.kernel == self.bound.template.name()
-            && made.dynamic_shared_bytes == self.bound.shared_bytes()
+            && (made.dynamic_shared_bytes == self.bound.shared_bytes()
+                || self.bound.template.header.is_plain())
             && self.platform.loads(made.min_driver)
             && !self.refused.contains(&entry.binary)
     }

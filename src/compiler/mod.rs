@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     disassemble::{disassemble, disassembler},
-    resources::Resources,
+    resources::{Resources, dynamic_shared_bytes},
 };
 use self::{
     found::{Found, Kind},

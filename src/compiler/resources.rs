@@ -67,9 +67,24 @@ impl Resources {
     }
 }
 
+/// What the pipelines of a kernel of format 2 need. Each leaves a symbol whose name has its bytes,
+/// as only C++ knows them and NVRTC 12 allows no more than 48 KiB to be declared.
+pub(crate) fn dynamic_shared_bytes(binary: &[u8]) -> u32 {
+    const MARK: &[u8] = b"ws_dynamic_sharedILi";
+    let marks = binary.windows(MARK.len()).enumerate().filter(|(_, window)| *window == MARK);
+    let bytes = |(at, _)| {
+        let digits = binary[at + MARK.len()..].split(|byte| !byte.is_ascii_digit()).next()?;
+        str::from_utf8(digits).ok()?.parse().ok()
+    };
+    marks.filter_map(bytes).max().unwrap_or(0)
+}
+
 /// The lines of a successful compile's log that an author should see.
 pub(super) fn warnings(log: &str) -> Vec<String> {
-    let matters = |line: &&str| line.contains("warning") || line.contains("Performance Loss");
+    let matters = |line: &&str| {
+        (line.contains("warning") && !line.starts_with("Remark"))
+            || line.contains("Performance Loss")
+    };
     log.lines().filter(matters).map(|line| line.replace(char::is_control, " ")).collect()
 }
 

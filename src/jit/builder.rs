@@ -280,6 +280,18 @@ impl Builder {
             None => compiler.compile(kernel, source, platform),
         });
         let compiled = compiled.map_err(|refusal| refusal.of(bound, platform))?;
+        let mut dynamic_shared_bytes = bound.shared_bytes();
+        if bound.template.header.is_plain() {
+            dynamic_shared_bytes = compiler::dynamic_shared_bytes(&compiled.binary);
+            let needed =
+                dynamic_shared_bytes as usize + compiled.resources.static_shared_bytes as usize;
+            let limit = platform.target.shared_bytes();
+            if needed > limit {
+                let why =
+                    format!("it needs {needed} bytes of shared memory, and the target has {limit}");
+                return Err(compiler::Refusal::Source(why).of(bound, platform));
+            }
+        }
         let took = started.elapsed();
         {
             let mut stats = locked(&self.stats);
@@ -296,7 +308,7 @@ impl Builder {
             compiler: compiled.compiler,
             compiler_fingerprint: compiler.fingerprint.clone(),
             min_driver: compiler.min_driver(),
-            dynamic_shared_bytes: bound.shared_bytes(),
+            dynamic_shared_bytes,
             resources: compiled.resources,
             warnings: compiled.warnings,
         };

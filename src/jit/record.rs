@@ -82,9 +82,7 @@ fn table(bound: &Bound<'_>, target: Target, chosen_for: Option<&Occasion>) -> St
     let choice = chosen_for.map_or(String::new(), |Occasion { gpu, key }| {
         format!("chosen_for = {{ gpu = {}, key = {key:?} }}\n", toml::Value::from(gpu.as_str()))
     });
-    format!(
-        "{TABLE_START}{names}target = \"{target}\"\n{choice}parameters = {{ {parameters} }}\n"
-    )
+    format!("{TABLE_START}{names}target = \"{target}\"\n{choice}parameters = {{ {parameters} }}\n")
 }
 
 impl Record {

@@ -61,7 +61,8 @@ impl<'a> Strided<'a> {
     /// What the addresses of all its rows are multiples of, or 0 if the rows are not contiguous.
     fn alignment(&self) -> usize {
         let size = self.view.dtype().size();
-        let bits = self.steps[..3].iter().fold(self.view.address as usize, |all, it| all | (it * size));
+        let bits =
+            self.steps[..3].iter().fold(self.view.address as usize, |all, it| all | (it * size));
         if self.steps[3] > 1 || (self.steps[3] == 0 && self.extents[3] > 1) {
             return 0;
         }

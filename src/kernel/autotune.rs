@@ -129,10 +129,16 @@ impl<'a> Trials<'a> {
                 && call.written.unbounded_shr(index as u32) & 1 == 1
                 && *span > 0
             {
-                let memory = Tensor::unfilled(stream, DType::Uint8, &[(*span + ALIGNMENT) as usize])?;
+                let memory =
+                    Tensor::unfilled(stream, DType::Uint8, &[(*span + ALIGNMENT) as usize])?;
                 let start = memory.view().address;
                 let to = start + address.wrapping_sub(start) % ALIGNMENT;
-                copies.push(Duplicate { from: *address, to, bytes: *span as usize, _memory: memory });
+                copies.push(Duplicate {
+                    from: *address,
+                    to,
+                    bytes: *span as usize,
+                    _memory: memory,
+                });
                 *address = to;
             }
         }

@@ -90,13 +90,15 @@ impl Call {
             header.arguments.keys().cloned().collect::<Vec<_>>().join(", "),
             arguments.len()
         );
-        let key = Key { device, given: given(template, settings)?, layouts: Vec::new(), tuning: None };
+        let key =
+            Key { device, given: given(template, settings)?, layouts: Vec::new(), tuning: None };
         let lowered = Vec::with_capacity(arguments.len() + 4);
         let call = Self { key, arguments: lowered, written: 0, max_blocks: usize::MAX };
         let of_gemm = |name| known.iter().find(|it| it.0 == name).map(|it| (it.1, "the GEMM"));
         let extents = header.extents.iter().map(of_gemm).collect();
         let mut checker = Checker { template, target, call, extents };
-        for (index, ((name, declared), given)) in header.arguments.iter().zip(arguments).enumerate() {
+        for (index, ((name, declared), given)) in header.arguments.iter().zip(arguments).enumerate()
+        {
             checker.admit(index, name, declared, *given)?;
         }
         let autotune = header.autotune.as_ref();
@@ -121,13 +123,19 @@ impl Call {
     }
 }
 
+/// For the few short names of a header, this takes a fraction of the time of hashing one.
+fn position<'a>(names: impl IntoIterator<Item = &'a String>, name: &str) -> Option<usize> {
+    names.into_iter().position(|it| it == name)
+}
+
 /// By parameter, what `settings` say.
 fn given(template: &Template, settings: &[(&str, Value)]) -> Result<Vec<Option<Value>>> {
     let parameters = &template.header.parameters;
     // The layouts come last among the parameters.
-    let (mut given, settable) = (vec![None; parameters.len()], parameters.len() - shaped(template).count());
+    let (mut given, settable) =
+        (vec![None; parameters.len()], parameters.len() - shaped(template).count());
     for (name, value) in settings {
-        let index = parameters.get_index_of(*name).filter(|&index| index < settable);
+        let index = position(parameters.keys(), name).filter(|&index| index < settable);
         let index = index.ok_or_else(|| {
             let known = one_of(parameters.keys().take(settable));
             let known = if settable == 0 { "none" } else { &known };
@@ -209,7 +217,12 @@ impl<'t> Checker<'t> {
         Ok(())
     }
 
-    fn admit_elements(&mut self, name: &str, declared: &ArgumentType, tensor: &Strided<'_>) -> Result<()> {
+    fn admit_elements(
+        &mut self,
+        name: &str,
+        declared: &ArgumentType,
+        tensor: &Strided<'_>,
+    ) -> Result<()> {
         let (device, view, dtype) = (self.call.key.device, tensor.view, tensor.view.dtype());
         require!(
             !declared.is_written() || !tensor.overlaps_itself(),
@@ -219,19 +232,21 @@ impl<'t> Checker<'t> {
             tensor.strides()
         );
         require!(
-            view.device == device || (device == DeviceId::Imaginary && self.template.header.is_epilogue),
+            view.device == device
+                || (device == DeviceId::Imaginary && self.template.header.is_epilogue),
             name,
             "must be on {device}, as the stream is, not on {}",
             view.device
         );
         require!(
-            tensor.is_empty() || (view.address != 0 && view.address.is_multiple_of(dtype.size() as u64)),
+            tensor.is_empty()
+                || (view.address != 0 && view.address.is_multiple_of(dtype.size() as u64)),
             name,
             "must have an address that is a multiple of its elements' size, not {:#x}",
             view.address
         );
         let element = declared.element().unwrap_or_default();
-        let Some(index) = self.template.header.parameters.get_index_of(element) else {
+        let Some(index) = position(self.template.header.parameters.keys(), element) else {
             let is_right = element == dtype.name() || element.parse::<DType>()? == dtype;
             require!(is_right, name, "must be {element}, not {dtype}");
             return Ok(());
@@ -248,7 +263,10 @@ impl<'t> Checker<'t> {
     /// The first tensor to have a named extent sets it.
     fn admit_shape(&mut self, name: &'t str, array: &Array, shape: &[usize]) -> Result<()> {
         let refuse = |why: String| {
-            Error::argument(name, format!("must have the shape {}{why}, not {shape:?}", array.shape()))
+            Error::argument(
+                name,
+                format!("must have the shape {}{why}, not {shape:?}", array.shape()),
+            )
         };
         if shape.len() != array.extents.len() {
             return Err(refuse(String::new()));
@@ -256,15 +274,17 @@ impl<'t> Checker<'t> {
         let header = &self.template.header;
         for (extent, &given) in array.extents.iter().zip(shape) {
             match extent {
-                Extent::Fixed(fixed) if *fixed as usize != given => return Err(refuse(String::new())),
+                Extent::Fixed(fixed) if *fixed as usize != given => {
+                    return Err(refuse(String::new()));
+                }
                 Extent::Any | Extent::Fixed(_) => {}
                 Extent::Named(own) => {
-                    if let Some(index) = header.extents.get_index_of(own) {
+                    if let Some(index) = position(&header.extents, own) {
                         let (set, owner) = *self.extents[index].get_or_insert((given, name));
                         if set != given {
                             return Err(refuse(format!(", where {own} is {set} as in {owner}")));
                         }
-                    } else if let Some(index) = header.parameters.get_index_of(own) {
+                    } else if let Some(index) = position(header.parameters.keys(), own) {
                         let set = self.call.key.given[index].get_or_insert(given.into());
                         if *set != given.into() {
                             return Err(refuse(format!(", where {own} is {set} in this call")));
@@ -277,7 +297,11 @@ impl<'t> Checker<'t> {
     }
 
     fn push_array(&mut self, index: usize, array: &Array, tensor: Option<Strided<'_>>) {
-        let absent = RawArray { map_steps: [-1; 2], rank: array.extents.len() as u32, ..RawArray::default() };
+        let absent = RawArray {
+            map_steps: [-1; 2],
+            rank: array.extents.len() as u32,
+            ..RawArray::default()
+        };
         let mut raw = tensor.map_or(absent, |tensor| tensor.raw());
         let map = self.template.is_mapped(index, self.target).then(|| {
             let (map, steps) = tensor?.map()?;
@@ -293,7 +317,11 @@ impl<'t> Checker<'t> {
         let pad = group.signal_pad().ok_or_else(|| not_symmetric(name))?;
         let copies = RawSymmetric { span: view.span() as u64, ..copies(name, group, view)? };
         let numbers = [group.rank(), group.size(), group.deadline().as_millis() as usize];
-        self.call.arguments.extend([device::Argument::from(copies), pad.into(), group.status_view().into()]);
+        self.call.arguments.extend([
+            device::Argument::from(copies),
+            pad.into(),
+            group.status_view().into(),
+        ]);
         self.call.arguments.extend(numbers.map(device::Argument::from));
         if self.template.uses.has("peers") {
             self.call.max_blocks = self.call.max_blocks.min(group.max_blocks());

@@ -45,8 +45,13 @@ impl Epilogue {
 
     /// `gemm` with this epilogue, if it is a GEMM that takes one.
     pub(crate) fn on(&self, gemm: &'static Template) -> Option<&'static Template> {
-        let index = [&*builtin::GEMM, &*builtin::GEMM_WARP].iter().position(|it| std::ptr::eq(*it, gemm))?;
-        Some(self.gemms[index].get_or_init(|| Box::leak(Box::new(gemm.with_epilogue(self.template)))))
+        let index = [&*builtin::GEMM, &*builtin::GEMM_WARP]
+            .iter()
+            .position(|it| std::ptr::eq(*it, gemm))?;
+        Some(
+            self.gemms[index]
+                .get_or_init(|| Box::leak(Box::new(gemm.with_epilogue(self.template)))),
+        )
     }
 }
 
@@ -74,6 +79,11 @@ pub(crate) struct Checked<'a> {
 }
 
 impl<'a> Applied<'a> {
+    /// Whether it takes a tensor that is likely to be as large as the result.
+    pub fn has_matrices(&self) -> bool {
+        self.epilogue.template.header.arrays().any(|(_, array)| array.extents.len() >= 2)
+    }
+
     pub fn describe(&self, key: &mut Key) {
         key.value((std::ptr::from_ref(self.epilogue.template).addr(), self.settings));
         for argument in self.arguments.unwrap_or_default() {
@@ -99,7 +109,12 @@ impl<'a> Applied<'a> {
         has_up: bool,
     ) -> Result<Checked<'a>> {
         let template = self.epilogue.template;
-        require!(has_up || !template.header.gated, "up", "is needed by the epilogue {}", template.name());
+        require!(
+            has_up || !template.header.gated,
+            "up",
+            "is needed by the epilogue {}",
+            template.name()
+        );
         template.check_target(target)?;
         let (bound, arguments) = match self.arguments {
             Some(arguments) => {

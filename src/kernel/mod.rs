@@ -70,7 +70,9 @@ fn require_kind(template: &Template, is_epilogue: bool) -> Result<()> {
         _ if !template.follows_header => {
             format!("must define its kernel as {}", header.opening())
         }
-        _ if is_epilogue && ["report", "dot", "pipeline", "atomics"].iter().any(|it| template.uses.has(it)) => {
+        _ if is_epilogue
+            && ["report", "dot", "pipeline", "atomics"].iter().any(|it| template.uses.has(it)) =>
+        {
             "is an epilogue, and so cannot print, assert, multiply matrices or use atomics".into()
         }
         _ => return Ok(()),
@@ -117,8 +119,10 @@ impl Kernel {
     #[doc(hidden)]
     pub fn outline(&self) -> String {
         let header = &self.template.header;
-        let defaults = header.parameters.iter().filter_map(|(name, it)| Some((name, it.default.as_ref()?)));
-        let is_parameter = |name: &str| header.parameters.contains_key(name).then(|| name.to_owned());
+        let defaults =
+            header.parameters.iter().filter_map(|(name, it)| Some((name, it.default.as_ref()?)));
+        let is_parameter =
+            |name: &str| header.parameters.contains_key(name).then(|| name.to_owned());
         let arguments = header.arguments.iter().map(|(name, it)| {
             let extents = it.array().into_iter().flat_map(|array| &array.extents);
             let extents = Vec::from_iter(extents.map(|extent| is_parameter(&extent.to_string())));

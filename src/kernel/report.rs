@@ -108,8 +108,11 @@ impl Log {
         let failure = first.map(|it| {
             let place = it.element().unwrap_or(format!("thread {}", it.thread));
             let (line, what, block) = (it.line, it.message(), it.block());
-            let more = if failed > 1 { format!(", and {} more times", failed - 1) } else { "".into() };
-            Error::Assertion(format!("{file}, line {line}: `{what}` failed in {block}, {place}{more}"))
+            let more =
+                if failed > 1 { format!(", and {} more times", failed - 1) } else { "".into() };
+            Error::Assertion(format!(
+                "{file}, line {line}: `{what}` failed in {block}, {place}{more}"
+            ))
         });
         (text, failure.map_or(Ok(()), Err))
     }

@@ -15,6 +15,11 @@ fn tutorial(name: &str) -> Kernel {
     Kernel::open(format!("{}/examples/tutorial/{name}.cu", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
+fn of_format_1(name: &str) -> Kernel {
+    let root = env!("CARGO_MANIFEST_DIR");
+    Kernel::open(format!("{root}/tests/data/format-1-tutorial/{name}.cu")).unwrap()
+}
+
 fn launch(
     kernel: &Kernel,
     stream: &Stream,
@@ -39,11 +44,17 @@ fn tiles_compile_to_wide_loads_and_tensor_cores_without_spills() {
         let builder = Builder::with_compilers(Disk::new(None), compilers);
         let [wide, product] =
             if target.is_amd() { ["global_load_dwordx4", "v_mfma"] } else { ["LDG.E.128", "HMMA"] };
+        let fastest = if target == Sm90a { "HGMMA" } else { product };
+        let small_product = vec![ty(DType::Bf16), ("BN", 128.into())];
         for (kernel, settings, instruction) in [
             (tutorial("softmax"), vec![ty(DType::Fp32), ("BLOCK", 4096.into())], wide),
-            (tutorial("matmul"), vec![ty(DType::Bf16)], product),
+            (tutorial("all_reduce_norm"), vec![ty(DType::Bf16), ("H", 4096.into())], wide),
+            (tutorial("matmul"), small_product.clone(), fastest),
+            (tutorial("attention"), vec![ty(DType::Fp16), ("D", 64.into())], fastest),
+            (of_format_1("softmax"), vec![ty(DType::Fp32), ("BLOCK", 4096.into())], wide),
+            (of_format_1("matmul"), vec![ty(DType::Bf16)], product),
             (stored(), vec![("N", 64.into())], product),
-            (tutorial("pass_on"), vec![ty(DType::Int64)], wide),
+            (of_format_1("pass_on"), vec![ty(DType::Int64)], wide),
             (tiles(), sized(DType::Int64, DType::Fp16), wide),
             (tiles(), sized(DType::Fp32, DType::E4m3fn), wide),
         ] {
@@ -58,14 +69,14 @@ fn tiles_compile_to_wide_loads_and_tensor_cores_without_spills() {
 }
 
 #[test]
-fn tensors_choose_the_variant_and_a_users_kernel_never_starts_early() {
+fn in_format_1_alignment_chooses_the_variant_and_a_kernel_never_starts_early() {
     let (device, record) = recorder(Builder::shared().clone(), Target::Sm90a);
     let stream = Stream::new(&device).unwrap();
     let x = Tensor::zeros(&stream, DType::Fp16, &[64]).unwrap();
     let part = |range| Argument::from(x.view().slice(0, range).unwrap());
     // Each call opens the template anew, which loads nothing twice.
     for (range, loads) in [(0..64, 1), (1..9, 2), (8..24, 2), (0..7, 2)] {
-        launch(&tutorial("add"), &stream, &[part(range); 3], &[("BLOCK", 64.into())]).unwrap();
+        launch(&of_format_1("add"), &stream, &[part(range); 3], &[("BLOCK", 64.into())]).unwrap();
         assert_eq!(record.lock().unwrap().loaded.len(), loads);
     }
     let launches = &record.lock().unwrap().launches;
@@ -75,7 +86,7 @@ fn tensors_choose_the_variant_and_a_users_kernel_never_starts_early() {
 #[test]
 fn a_wrong_call_is_refused_by_name() {
     let (stream, add) =
-        (Stream::new(&Device::imaginary("gfx942").unwrap()).unwrap(), tutorial("add"));
+        (Stream::new(&Device::imaginary("gfx942").unwrap()).unwrap(), of_format_1("add"));
     let [x, ints] = [DType::Fp32, DType::Int32].map(|it| Tensor::zeros(&stream, it, &[8]).unwrap());
     let (x, ints, block) = (x.view().into(), ints.view().into(), ("BLOCK", Value::from(64)));
     let call =
@@ -95,7 +106,7 @@ fn a_wrong_call_is_refused_by_name() {
 
     let settings = [("BLOCK", 8.into()), ("THREADS", 32.into())];
     assert_refused(
-        launch(&tutorial("softmax"), &stream, &[x; 2], &settings),
+        launch(&of_format_1("softmax"), &stream, &[x; 2], &settings),
         "/",
         "multiple of 64",
     );

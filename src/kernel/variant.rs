@@ -37,6 +37,7 @@ pub(super) struct Loaded {
     pub parameters: Parameters,
     function: Function,
     threads: usize,
+    may_overlap: bool,
 }
 
 /// The threads of a block, if the target can run such a block.
@@ -72,7 +73,13 @@ impl Loaded {
         let loaded = |(bound, threads): (&Bound<'_>, Result<usize>)| {
             let (threads, function) =
                 (threads?, functions.next().expect("each that fits was loaded")?);
-            Ok(Self { parameters: Parameters(bound.values.clone()), function, threads })
+            let may_overlap = bound.template.header.starts_early();
+            Ok(Self {
+                parameters: Parameters(bound.values.clone()),
+                function,
+                threads,
+                may_overlap,
+            })
         };
         bounds.iter().zip(checks).map(loaded).collect()
     }
@@ -101,7 +108,8 @@ impl Loaded {
         if extents.contains(&0) {
             return Ok(());
         }
-        let grid = Grid { layers, may_overlap: false, ..Grid::new(blocks, self.threads) };
+        let grid =
+            Grid { layers, may_overlap: self.may_overlap, ..Grid::new(blocks, self.threads) };
         // SAFETY: the function is this device's, and the caller vouches for the arguments.
         unsafe { device.backend().launch(stream.handle(), self.function, grid, arguments) }
     }

@@ -116,7 +116,8 @@ impl GemmTable {
             }
             for name in parameters.keys() {
                 let read = |value: &Json| serde_json::from_value::<Value>(value.clone()).ok();
-                let value = parameters.optional(&[name], "a whole number, true, false or a word", read)?;
+                let value =
+                    parameters.optional(&[name], "a whole number, true, false or a word", read)?;
                 epilogue_parameters.extend(value.map(|value| (name.to_owned(), value)));
             }
         }
@@ -169,7 +170,8 @@ impl GemmTable {
                 gemm.ungated(activation)
             };
         }
-        let settings = self.epilogue_parameters.iter().map(|(name, it)| (name.as_str(), it.clone()));
+        let settings =
+            self.epilogue_parameters.iter().map(|(name, it)| (name.as_str(), it.clone()));
         let settings = Vec::from_iter(settings);
         if let Some(epilogue) = &self.epilogue {
             gemm = gemm.with_epilogue(Applied { epilogue, arguments: None, settings: &settings });

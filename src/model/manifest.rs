@@ -7,7 +7,10 @@ use std::{
 
 use serde_json::Value as Json;
 
-use super::{MAX_RANKS, MAX_TOKENS, Model, gemm_table::{self, GemmTable}};
+use super::{
+    MAX_RANKS, MAX_TOKENS, Model,
+    gemm_table::{self, GemmTable},
+};
 use crate::{
     Error, Result, Target,
     cache::Entry,
@@ -178,7 +181,16 @@ impl List {
             self.add_collectives(table, &given.over(table, &defaults)?)?;
         }
         for table in &kernels {
-            table.only(&["template", "file", "source", "parameters", "target", "chosen_for", "epilogue", "epilogue_source"])?;
+            table.only(&[
+                "template",
+                "file",
+                "source",
+                "parameters",
+                "target",
+                "chosen_for",
+                "epilogue",
+                "epilogue_source",
+            ])?;
             // Its parameters may suit only the targets that it names, so no others replace them.
             let mut targets = targets(table)?;
             if targets.is_empty() {

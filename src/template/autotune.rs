@@ -50,7 +50,9 @@ impl Autotune {
                 return Err(format!("{element} is the type of {name}, and cannot be tuned"));
             }
             let mut extents = argument.array().into_iter().flat_map(|array| &array.extents);
-            if let Some(it) = extents.find(|it| matches!(it, Extent::Named(it) if tuned.contains(it))) {
+            if let Some(it) =
+                extents.find(|it| matches!(it, Extent::Named(it) if tuned.contains(it)))
+            {
                 return Err(format!("{it} is an extent of {name}, and cannot be tuned"));
             }
         }

@@ -18,7 +18,9 @@ fn joined(items: impl IntoIterator<Item = String>) -> String {
 /// Bitcode for AMD does not keep the names of a kernel's arguments.
 pub(super) fn names_for_emulator<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let names = Vec::from_iter(names).join(" ");
-    format!("\n#ifdef WS_EMULATED\nextern \"C\" __attribute__((device, used)) const char ws_arguments[] = \"{names}\";\n#endif\n")
+    format!(
+        "\n#ifdef WS_EMULATED\nextern \"C\" __attribute__((device, used)) const char ws_arguments[] = \"{names}\";\n#endif\n"
+    )
 }
 
 impl Bound<'_> {
@@ -35,7 +37,7 @@ impl Bound<'_> {
             "vendor": target.vendor(),
             "threads": self.threads(target),
             "longest_run": if first.is_some_and(|it| it.size() <= 2) { 8 } else { 4 },
-            "static_shared_bytes": target.static_shared_bytes(),
+            "shared_limit": target.shared_bytes(),
             "uses": {
                 "headers": Vec::from_iter(headers),
                 "names": Vec::from_iter(uses.functions()),
@@ -54,7 +56,9 @@ impl Bound<'_> {
                 (Kind::Choice, chosen) => {
                     let words = parameter.one_of.iter().flatten();
                     let members = joined(words.map(|it| format!("{it} = {}", it == chosen)));
-                    format!("struct ws_{name} {{ bool {members}; }};\nconstexpr ws_{name} {name}{{}};\n")
+                    format!(
+                        "struct ws_{name} {{ bool {members}; }};\nconstexpr ws_{name} {name}{{}};\n"
+                    )
                 }
                 (_, &Value::Int(number)) if i32::try_from(number).is_err() => {
                     format!("constexpr int64 {name} = {}ull;\n", number as u64)
@@ -72,7 +76,8 @@ impl Bound<'_> {
             ArgumentType::Bool => format!("bool {name}"),
             _ => format!("float {name}"),
         });
-        let declared = declared.chain(header.extents.iter().map(|it| format!("const long long {it}")));
+        let declared =
+            declared.chain(header.extents.iter().map(|it| format!("const long long {it}")));
         let opening = if header.is_epilogue {
             let up = if header.gated { "up" } else { "" };
             let own = format!(
@@ -106,25 +111,31 @@ impl Bound<'_> {
             }
         }
         let mut opening = String::new();
+        if template.header.starts_early() {
+            opening +=
+                "  ::ws_internal::ws::pdl_launch_dependents();\n  ::ws_internal::ws::pdl_wait();\n";
+        }
         if template.uses.has("report") {
             raw.push("const ::ws_internal::View<::ws_internal::uint8> ws_log".into());
-            opening = format!("  {LANGUAGE}::open_log(ws_log.data);\n");
+            opening += &format!("  {LANGUAGE}::open_log(ws_log.data);\n");
         }
         let raw = joined(raw);
         let names = raw.split(", ").filter_map(|declared| declared.rsplit(' ').next());
-        names_for_emulator(names) + &format!(
-            "namespace ws_internal::entry {{\nextern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{opening}  ::tile::kernel::ws_body({});\n}}\n}}\n",
-            self.threads(target),
-            template.name(),
-            raw,
-            joined(self.passed(target)),
-        )
+        names_for_emulator(names)
+            + &format!(
+                "namespace ws_internal::entry {{\nextern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{opening}  ::tile::kernel::ws_body({});\n}}\n}}\n",
+                self.threads(target),
+                template.name(),
+                raw,
+                joined(self.passed(target)),
+            )
     }
 
     /// What gemm/user_epilogue.cuh calls.
     pub(super) fn epilogue_function(&self, target: Target) -> String {
         let header = &self.template.header;
-        let members = header.arguments.iter().map(|(name, it)| self.declare(name, it, true) + ";\n");
+        let members =
+            header.arguments.iter().map(|(name, it)| self.declare(name, it, true) + ";\n");
         let own = "ws_acc, ws_up, ws_rows, ws_columns, ws_group".to_owned();
         format!(
             "struct UserEpilogue {{\nstatic constexpr bool ws_IS_GATED = {};\n{}template <class Sums, class Rows, class Columns>\nWS_INLINE auto operator()(const Sums& ws_acc, const Sums& ws_up, const Rows& ws_rows, const Columns& ws_columns, int ws_group) const {{\n  return ::tile::kernel::ws_body({});\n}}\n}};\n",
@@ -145,25 +156,27 @@ impl Bound<'_> {
     /// The body's arguments, from those that the host passes.
     fn passed(&self, target: Target) -> impl Iterator<Item = String> {
         let header = &self.template.header;
-        let arguments = header.arguments.iter().enumerate().map(move |(index, (name, argument))| {
-            let Some(array) = argument.array() else { return name.clone() };
-            let is_mapped = self.template.is_mapped(index, target);
-            let map = if is_mapped { format!("&ws_map_{name}") } else { "nullptr".into() };
-            let extent = |(axis, extent): (usize, &Extent)| match extent {
-                Extent::Fixed(number) if !array.is_optional => format!("{number}ll"),
-                Extent::Named(name) if !array.is_optional => self.extent(name),
-                _ => shape_of(name, array, axis),
-            };
-            let extents = array.extents.iter().enumerate().map(extent);
-            let (class, tensor) =
-                (self.class_of(array), joined([name.clone(), map].into_iter().chain(extents)));
-            if !array.is_peers {
-                return format!("{class}({tensor})");
-            }
-            let ranks = format!("ws_rank_{name}, ws_ranks_{name}");
-            let link = format!("ws_pads_{name}, ws_status_{name}.data, {ranks}, ws_deadline_{name}");
-            format!("{class}{{ {{{tensor}}}, {ranks}, ws_copies_{name}, {{{link}}} }}")
-        });
+        let arguments =
+            header.arguments.iter().enumerate().map(move |(index, (name, argument))| {
+                let Some(array) = argument.array() else { return name.clone() };
+                let is_mapped = self.template.is_mapped(index, target);
+                let map = if is_mapped { format!("&ws_map_{name}") } else { "nullptr".into() };
+                let extent = |(axis, extent): (usize, &Extent)| match extent {
+                    Extent::Fixed(number) if !array.is_optional => format!("{number}ll"),
+                    Extent::Named(name) if !array.is_optional => self.extent(name),
+                    _ => shape_of(name, array, axis),
+                };
+                let extents = array.extents.iter().enumerate().map(extent);
+                let (class, tensor) =
+                    (self.class_of(array), joined([name.clone(), map].into_iter().chain(extents)));
+                if !array.is_peers {
+                    return format!("{class}({tensor})");
+                }
+                let ranks = format!("ws_rank_{name}, ws_ranks_{name}");
+                let link =
+                    format!("ws_pads_{name}, ws_status_{name}.data, {ranks}, ws_deadline_{name}");
+                format!("{class}{{ {{{tensor}}}, {ranks}, ws_copies_{name}, {{{link}}} }}")
+            });
         arguments.chain(header.extents.iter().map(|name| self.extent(name)))
     }
 

@@ -83,6 +83,12 @@ impl Header {
         self.format >= 2
     }
 
+    /// Whether the kernel waits for the previous one itself, before any of the user's code, and so
+    /// can be launched under it. Early blocks could take the room that another rank still needs.
+    pub fn starts_early(&self) -> bool {
+        self.is_plain() && !self.arguments.values().any(ArgumentType::is_peers)
+    }
+
     /// How a body must start its function.
     pub fn opening(&self) -> String {
         match (self.is_plain(), self.is_epilogue) {
@@ -138,9 +144,11 @@ impl Header {
                 return Err(format!("argument {name}: {element:?} is no dtype or dtype parameter"));
             }
         }
-        for (key, size) in
-            [("shared_bytes", &self.shared_bytes), ("threads", &self.threads), ("warps", &self.warps)]
-        {
+        for (key, size) in [
+            ("shared_bytes", &self.shared_bytes),
+            ("threads", &self.threads),
+            ("warps", &self.warps),
+        ] {
             match size {
                 None | Some(Value::Int(0..)) => {}
                 Some(Value::Word(name)) if is(name, Kind::Int) => {}
@@ -169,7 +177,8 @@ impl Header {
 
     fn validate_format_2(&mut self) -> Result<(), String> {
         for (name, argument) in &self.arguments {
-            self.validate_argument(name, argument).map_err(|rule| format!("argument {name} {rule}"))?;
+            self.validate_argument(name, argument)
+                .map_err(|rule| format!("argument {name} {rule}"))?;
         }
         let named = self.arrays().flat_map(|(_, array)| &array.extents).filter_map(|it| match it {
             Extent::Named(name) if !self.parameters.contains_key(name) => Some(name.clone()),
@@ -195,7 +204,9 @@ impl Header {
             || self.arrays().count() > MAX_TENSORS
             || peers > MAX_PEERS
         {
-            format!("it may have {MAX_ARGUMENTS} arguments, of which {MAX_TENSORS} are tensors and {MAX_PEERS} Peers")
+            format!(
+                "it may have {MAX_ARGUMENTS} arguments, of which {MAX_TENSORS} are tensors and {MAX_PEERS} Peers"
+            )
         } else {
             return Ok(());
         };

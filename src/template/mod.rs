@@ -34,12 +34,7 @@ pub(crate) use self::{
     source::Source,
     value::is_identifier,
 };
-use self::{
-    dialect::Uses,
-    lexer::Mention,
-    part::Part,
-    render::Parsed,
-};
+use self::{dialect::Uses, lexer::Mention, part::Part, render::Parsed};
 use crate::{
     Error, Result, Target,
     error::{one_of, require},
@@ -100,8 +95,16 @@ impl Template {
         let unspaced = |text: &str| String::from_iter(text.split_whitespace());
         let follows_header = unspaced(&body).contains(&unspaced(&header.opening()));
         let (parsed, parts, uses) = (header.parse_body(&body), Vec::new(), Uses::default());
-        let mut template =
-            Self { file: file.into(), home, header, body: parsed, parts, follows_header, uses, mapped: 0 };
+        let mut template = Self {
+            file: file.into(),
+            home,
+            header,
+            body: parsed,
+            parts,
+            follows_header,
+            uses,
+            mapped: 0,
+        };
         if !template.is_built_in() {
             template.uses = Uses::of(template.with_own_headers(body).iter().map(String::as_str));
         }
@@ -124,7 +127,8 @@ impl Template {
                     && let Ok(name) = self.resolve(&file, &text[place])
                     && files.len() <= MAX_HEADERS
                     && files.iter().all(|(known, _)| *known != name)
-                    && let Some(Ok(text)) = self.own_header(&name).map(|it| text::read(&it, MAX_FILE_BYTES))
+                    && let Some(Ok(text)) =
+                        self.own_header(&name).map(|it| text::read(&it, MAX_FILE_BYTES))
                 {
                     files.push((name, text));
                 }

@@ -140,7 +140,10 @@ impl Parser {
 
     fn compile(&mut self, text: &str, lines: &[usize]) -> Result<Template, String> {
         let mut template = Template::compile(text).map_err(|error| {
-            at(error.pos().and_then(|(line, _)| lines.get(line - 1).copied()), format!("{}{BRACES}", error.reason()))
+            at(
+                error.pos().and_then(|(line, _)| lines.get(line - 1).copied()),
+                format!("{}{BRACES}", error.reason()),
+            )
         })?;
         self.restore(&mut template, lines);
         Ok(template)

@@ -83,7 +83,9 @@ impl Bound<'_> {
         if let Some(epilogue) = self.epilogue() {
             let (own, more) = epilogue.main_file(target, values)?;
             let (function, file) = (epilogue.epilogue_function(target), &template.file);
-            let whole = format!("{own}namespace ws_internal {{\n{function}#line 1 \"{file}\"\n{text}\n}}\n");
+            let whole = format!(
+                "{own}namespace ws_internal {{\n{function}#line 1 \"{file}\"\n{text}\n}}\n"
+            );
             return Ok((whole, [wanted, more].concat()));
         }
         if is_built_in {
@@ -245,7 +247,12 @@ impl Bound<'_> {
         Vec::from_iter(arguments.map(|(name, it)| self.declare(name, it, by_reference))).join(", ")
     }
 
-    pub(super) fn declare(&self, name: &str, argument: &ArgumentType, by_reference: bool) -> String {
+    pub(super) fn declare(
+        &self,
+        name: &str,
+        argument: &ArgumentType,
+        by_reference: bool,
+    ) -> String {
         let (constant, by) = if by_reference { ("", "&") } else { ("__grid_constant__ ", "") };
         match argument {
             ArgumentType::Int32 | ArgumentType::Bool => format!("const int {name}"),
@@ -282,8 +289,7 @@ impl Template {
             );
             return Err(refuse(problem));
         }
-        let (name, is_own) =
-            (parts.join("/"), |name: &String| self.own_header(name).is_some());
+        let (name, is_own) = (parts.join("/"), |name: &String| self.own_header(name).is_some());
         let is_found =
             !written.starts_with("./") && (is_own(&name) || files::header(&name).is_some());
         let beside = file
@@ -292,7 +298,9 @@ impl Template {
             .map(|(folder, _)| format!("{folder}/{name}"));
         let name = beside.filter(is_own).unwrap_or(name);
         if self.authored().header.is_plain() && files::header(&name).is_some() {
-            return Err(refuse(format!("includes {name:?}, but format 2 has the language without that")));
+            return Err(refuse(format!(
+                "includes {name:?}, but format 2 has the language without that"
+            )));
         }
         Ok(name)
     }

@@ -58,8 +58,8 @@ fn a_value_that_breaks_its_rule_is_refused_by_name() {
 #[test]
 fn a_faulty_header_is_refused_with_its_cause() {
     for (from, to, part) in [
-        ("format = 1", "format = 2", "has format 2"),
-        ("format = 1", "", "needs the line `format = 1`"),
+        ("format = 1", "format = 3", "has format 3"),
+        ("format = 1", "", "needs the line `format = 2`"),
         ("min = 8", "minimum = 8", "line 5: unknown field `minimum`"),
         ("\"int32\"", "\"size_t\"", "line 11: an argument is"),
         ("const T", "const U", "argument x: \"U\" is no dtype"),

@@ -194,9 +194,11 @@ impl Parameter {
     fn typed(&self, value: &Value) -> Option<Value> {
         match (self.kind, value) {
             (Kind::Int, Value::Int(_)) | (Kind::Bool, Value::Bool(_)) => Some(value.clone()),
-            (Kind::Dtype, Value::Word(word)) => {
-                word.parse::<DType>().ok().filter(|it| it.is_of_kernels(self.takes_any_dtype)).map(Value::from)
-            }
+            (Kind::Dtype, Value::Word(word)) => word
+                .parse::<DType>()
+                .ok()
+                .filter(|it| it.is_of_kernels(self.takes_any_dtype))
+                .map(Value::from),
             (Kind::Choice, Value::Word(word)) if is_identifier(word) => Some(value.clone()),
             _ => None,
         }

@@ -68,9 +68,14 @@ class TileScheduler {
   // form a rough square and find their operands in the L2 cache.
   static constexpr int BAND = ceil_div(2048, CLUSTER_M);
 
+  // A user's epilogue may read what the result replaces, so each place must be worked out once.
+  // clang-format off
+  static constexpr bool MAY_OVERLAP = USES_TMA{{#if epilogue}} && false{{/if}};
+  // clang-format on
+
   // Scale blocks and 16-byte stores must stay aligned, and each run of row ids finds its own rows.
   static constexpr bool MOVES_COLUMNS =
-      USES_TMA && N > TILE_N&& N % TILE_N != 0 && !IS_PACKED && !WRITES_SCALES &&
+      MAY_OVERLAP && N > TILE_N&& N % TILE_N != 0 && !IS_PACKED && !WRITES_SCALES &&
       GROUPING != Grouping::row_ids &&
       N % power_of_two_factor(TILE_N, B_BLOCK_ROWS > 1 ? SCALE_BLOCK : 16) == 0;
 
@@ -137,7 +142,7 @@ class TileScheduler {
     // TMA takes several times as long over a row outside the tensor as over one inside. So a tile
     // at the edge moves back, and writes the same bits as its neighbour where they overlap.
     const bool has_rows = row < span.rows && column < N;
-    if constexpr (USES_TMA && GROUPING == Grouping::dense)
+    if constexpr (MAY_OVERLAP && GROUPING == Grouping::dense)
       row = ws::clamp(ceil_div(m, 4) * 4 - height, 0, row);
     if constexpr (MOVES_COLUMNS) column = ws::min(column, N - TILE_N);
     // The second block of a pair can lie past the edge. It still loads its share.

@@ -71,8 +71,8 @@ WS_INLINE void for_each_width(const F& f) {
 namespace types {
 
 template <int M, int N>
-class Accumulator
-    : public Value<Kind::accumulator, fp32, typename Bands<M, N>::Rows, typename Bands<M, N>::Columns> {
+class Accumulator : public Value<Kind::accumulator, fp32, typename Bands<M, N>::Rows,
+                                 typename Bands<M, N>::Columns> {
   using B = Bands<M, N>;
   using Sums = TileIn<fp32, B>;
   friend struct Products;

@@ -70,9 +70,9 @@ WS_INLINE auto atomically(const P& place, const Act& act, const Mask& mask, cons
   } else {
     using Rows = typename L::Rows;
     using Columns = typename L::Columns;
-    const auto before = act_on_each(Window<L, P>(place), act, fit<L>(oriented<P>(mask)),
-                                    fit<L>(cast<T>(oriented<P>(first))),
-                                    fit<L>(cast<T>(oriented<P>(rest)))...);
+    const auto before =
+        act_on_each(Window<L, P>(place), act, fit<L>(oriented<P>(mask)),
+                    fit<L>(cast<T>(oriented<P>(first))), fit<L>(cast<T>(oriented<P>(rest)))...);
     // Only the owners have the values, and passing them on would wait for every atomic. So that is
     // left to a caller who uses them.
     if constexpr ((Rows::THREAD_BITS | Columns::THREAD_BITS) == THREADS - 1)
@@ -136,14 +136,18 @@ WS_INLINE auto atomic_cas(const P& place, const Expected& expected, const X& val
 template <int BINS, class X>
 WS_INLINE auto histogram(const X& x) {
   static_assert(!is_same<Wide<ElementOf<X>>, fp32>, "histogram takes whole numbers");
-  using L = Usual<Absent, Free<BINS>>;
-  using Bins = typename L::Columns;
+  // Without runs, a warp that adds them to a tensor touches few lines of the cache.
+  using Bins = typename Blocked<1, BINS, 1>::Columns;
+  using L = Layout<Absent, Bins>;
   const auto values = to_tile(x);
   int* const counts = scratch<int, BINS>();
   for (int bin = thread_index(); bin < BINS; bin += THREADS) counts[bin] = 0;
   sync_block();
-  for_each([&](int64 bin) { if (bin >= 0 && bin < BINS) ws::atomic_increment_shared(counts + bin); },
-           values);
+  for_each(
+      [&](int64 bin) {
+        if (bin >= 0 && bin < BINS) ws::atomic_increment_shared(counts + bin);
+      },
+      values);
   sync_block();
   TileIn<int, L> tile;
 #pragma unroll

@@ -10,8 +10,8 @@ using LeftLayout =
     Layout<typename Bands<M, N>::Rows,
            AxisOf<K, WARP_SIZE == 32 ? 4 / sizeof(T) : 4, 4, atom::FIRST_ROW_LANE, 1, 1, 1>>;
 
-// The words of one instruction's operand, for 16 rows and the k-th slice of K. On AMD the terms come
-// in the order of the sums' columns, which is as good as any since both operands have it.
+// The words of one instruction's operand, for 16 rows and the k-th slice of K. On AMD the terms
+// come in the order of the sums' columns, which is as good as any since both operands have it.
 template <class T, bool IS_RIGHT>
 struct Words {
   static constexpr int COUNT = sizeof(atom::Operand<T>) / 4, EACH = 4 / sizeof(T);
@@ -28,8 +28,9 @@ struct Words {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const int c = k * SLICE / 4 + word_of(i) * EACH;
-      words.at[i] =
-          c < Terms::COUNT ? tile.held.words[tile.index(band * atom::ROWS + row_of(i), c) / EACH] : 0;
+      words.at[i] = c < Terms::COUNT
+                        ? tile.held.words[tile.index(band * atom::ROWS + row_of(i), c) / EACH]
+                        : 0;
     }
     return words;
   }
@@ -44,8 +45,9 @@ struct Words {
     if constexpr (!IS_TRANSPOSED || sizeof(T) == 2) {
       // Eight lanes give the rows of each word's matrix, as they lie in memory.
       const int i = lane_index() / 8, line = lane_index() % 8;
-      const void* const own = &shared.template at<1>(row + 8 * row_of(i) + (IS_TRANSPOSED ? 0 : line),
-                                                     k * SLICE + word_of(i) * SLICE / 2 + (IS_TRANSPOSED ? line : 0));
+      const void* const own =
+          &shared.template at<1>(row + 8 * row_of(i) + (IS_TRANSPOSED ? 0 : line),
+                                 k * SLICE + word_of(i) * SLICE / 2 + (IS_TRANSPOSED ? line : 0));
       return vendor::load_matrices<IS_TRANSPOSED>(own);
     }
 #endif
@@ -84,8 +86,9 @@ struct Products {
             bit_cast<atom::Operand<T>>(Words<T, true>::of(b, Own::first_column() + column, k));
 #pragma unroll
         for (int band = 0; band < Own::BANDS; ++band)
-          atom::multiply(reinterpret_cast<atom::Accumulators&>(acc.sums[band][column / 4 * atom::ROWS]),
-                         left[band], right);
+          atom::multiply(
+              reinterpret_cast<atom::Accumulators&>(acc.sums[band][column / 4 * atom::ROWS]),
+              left[band], right);
       }
     }
   }
@@ -117,7 +120,8 @@ struct Products {
       for (int i = 0; i < K / SLICE * Own::BANDS; ++i) {
         const int band = i % Own::BANDS, k = i / Own::BANDS;
         for_each_width<Own::WIDTH>([&](int first, auto width) {
-          warpgroup::Instruction<decltype(width)::VALUE>::template multiply<T, decltype(is_down)::VALUE, B::IS_TRANSPOSED>(
+          warpgroup::Instruction<decltype(width)::VALUE>::template multiply<
+              T, decltype(is_down)::VALUE, B::IS_TRANSPOSED>(
               acc.sums[band] + first / 2, left(band, k), right(first, k * SLICE), adds || k > 0);
         });
       }

@@ -32,8 +32,8 @@ template <class T>
 __device__ const T& some();
 
 template <class T>
-constexpr bool is_narrow_float = is_same<T, bf16> || is_same<T, fp16> || is_fp8<T> ||
-                                 is_same<T, e4m3b15> || is_same<T, e5m2>;
+constexpr bool is_narrow_float =
+    is_same<T, bf16> || is_same<T, fp16> || is_fp8<T> || is_same<T, e4m3b15> || is_same<T, e5m2>;
 template <class T>
 constexpr bool is_narrow = sizeof(T) < 4 && !is_same<T, bool>;
 

@@ -85,12 +85,13 @@ class Feed {
   }
 #endif
 
-  // For the whole block. Until `land`, AMD holds the vectors in registers and NVIDIA needs the buffer.
+  // For the whole block. Until `land`, AMD holds the vectors in registers and NVIDIA needs the
+  // buffer.
   WS_INLINE void start(int step, const Buffer& to) {
     const Own now = at(step);
     const W window(now);
     if constexpr (IS_COPY && !SUITS_TMA) {
-      if (window.is_wide()) {
+      if (__builtin_expect(window.is_wide(), true)) {
         for_each_run([&](int run, int r, int c) {
           const bool has = window.has(r, c);
           const void* const from = window.template at<RUN>(r, c);
@@ -124,7 +125,8 @@ class Feed {
   }
 
   static WS_INLINE Bits<T, RUN>& run_at(const Buffer& to, int r, int c) {
-    return to.template at<RUN>(Rows::first() + Rows::offset(r), Columns::first() + Columns::offset(c));
+    return to.template at<RUN>(Rows::first() + Rows::offset(r),
+                               Columns::first() + Columns::offset(c));
   }
 
   // Only ids need the loop to be unrolled, since they lie in registers.
@@ -145,7 +147,7 @@ class Feed {
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
         Bits<Source, 1> bits{};
-        if (window.covers(r, c, i)) bits = *window.template at<1>(r, c, i);
+        vendor::load_if(window.covers(r, c, i), window.template at<1>(r, c, i), bits);
         run.held.template set_bits<1>(i, bits);
       }
       run_at(to, r, c) = converted<T>(run).held.template bits<RUN>(0);

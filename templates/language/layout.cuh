@@ -2,6 +2,9 @@
 // columns. Threads that differ only in bits of their index which neither axis uses hold copies.
 #pragma once
 #include "language/elements.cuh"
+// clang-format off
+#include "language/{{vendor}}.cuh"
+// clang-format on
 
 namespace language {
 
@@ -11,6 +14,9 @@ constexpr int THREADS = {{threads}};
 constexpr int LONGEST_RUN = {{longest_run}};
 // clang-format on
 constexpr int BLOCK_WARPS = THREADS / WARP_SIZE;
+
+WS_INLINE int thread_index() { return vendor::thread(); }
+WS_INLINE int lane_index() { return vendor::thread() % WARP_SIZE; }
 
 WS_CONSTEXPR int next_power_of_two(int x) {
   int power = 1;
@@ -34,8 +40,8 @@ struct Axis {
   static constexpr int THREAD_BITS = (LANES - 1) * LANE_STEP | (WARPS - 1) * WARP_STEP * WARP_SIZE;
   static constexpr bool IS_FREE = false, IS_FRAGMENT = false, IS_REHEARSAL = false;
 
-  static WS_INLINE int lane() { return thread_index() / LANE_STEP % LANES; }
-  static WS_INLINE int warp() { return thread_index() / (WARP_STEP * WARP_SIZE) % WARPS; }
+  static WS_INLINE int lane() { return vendor::thread() / LANE_STEP % LANES; }
+  static WS_INLINE int warp() { return vendor::thread() / (WARP_STEP * WARP_SIZE) % WARPS; }
   // The position of a thread's i-th element is first() + offset(i).
   static WS_INLINE int first() { return (warp() * INNER * LANES + lane()) * RUN; }
   static WS_CONSTEXPR int offset(int i) {
@@ -93,10 +99,10 @@ struct Blocked {
 
 // The usual layout for a shape. A column lies as a row of its length does.
 template <class Rows, class Columns, int R = Rows::SIZE, int C = Columns::SIZE>
-using Usual = Layout<Either<is_same<Rows, Absent>, Absent,
-                            Either<C == 1, typename Blocked<1, R>::Columns,
-                                   typename Blocked<R, C>::Rows>>,
-                     Either<is_same<Columns, Absent>, Absent, typename Blocked<R, C>::Columns>>;
+using Usual =
+    Layout<Either<is_same<Rows, Absent>, Absent,
+                  Either<C == 1, typename Blocked<1, R>::Columns, typename Blocked<R, C>::Rows>>,
+           Either<is_same<Columns, Absent>, Absent, typename Blocked<R, C>::Columns>>;
 
 // The axes as they are, unless one is free or they need the same threads.
 template <class Rows, class Columns>
@@ -123,7 +129,7 @@ WS_INLINE T* scratch() {
   return reinterpret_cast<T*>(scratch_of_size<next_power_of_two(COUNT * sizeof(T))>());
 }
 
-WS_INLINE int64 program_id(int axis = 0) { return block_index(axis); }
+WS_INLINE int64 program_id(int axis = 0) { return vendor::block(axis); }
 WS_INLINE int64 num_programs(int axis = 0) { return block_count(axis); }
 
 }  // namespace language

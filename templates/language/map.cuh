@@ -6,9 +6,10 @@ namespace language {
 
 // The longer axis. Of equal ones it is the first, unless that leaves more open.
 template <class A, class B>
-using Longer = Either<(B::SIZE > A::SIZE) || (B::SIZE == A::SIZE && (A::IS_FREE || is_same<A, Absent>) &&
-                                              !is_same<B, Absent>),
-                      B, A>;
+using Longer =
+    Either<(B::SIZE > A::SIZE) ||
+               (B::SIZE == A::SIZE && (A::IS_FREE || is_same<A, Absent>) && !is_same<B, Absent>),
+           B, A>;
 
 template <class First, class... Rest>
 struct Shape : Layout<RowsOf<First>, ColumnsOf<First>> {};
@@ -25,10 +26,11 @@ struct Leader {
 template <class Whole, class First, class... Rest>
 struct Leader<Whole, First, Rest...> {
   static constexpr int R = Whole::Rows::SIZE, C = Whole::Columns::SIZE;
-  using Type = Either<is_in_registers<First> && RowsOf<First>::SIZE == R && ColumnsOf<First>::SIZE == C,
-                      Layout<Either<R == 1, typename Whole::Rows, RowsOf<First>>,
-                             Either<C == 1, typename Whole::Columns, ColumnsOf<First>>>,
-                      typename Leader<Whole, Rest...>::Type>;
+  using Type =
+      Either<is_in_registers<First> && RowsOf<First>::SIZE == R && ColumnsOf<First>::SIZE == C,
+             Layout<Either<R == 1, typename Whole::Rows, RowsOf<First>>,
+                    Either<C == 1, typename Whole::Columns, ColumnsOf<First>>>,
+             typename Leader<Whole, Rest...>::Type>;
 };
 
 template <class... X>
@@ -65,7 +67,8 @@ WS_INLINE auto map_pure(const F& f, const X&... x) {
   if constexpr ((is_number<X> && ...)) {
     return f(convert<Wide<X>>(x)...);
   } else if constexpr (((is_number<X> || Of<X>::KIND == Kind::range ||
-                         Of<X>::KIND == Kind::formula) && ...)) {
+                         Of<X>::KIND == Kind::formula) &&
+                        ...)) {
     return formula<ResultOf<F, X...>, typename Shape<X...>::Rows, typename Shape<X...>::Columns>(
         [f, x...](auto layout) {
           using L = decltype(layout);
@@ -134,8 +137,9 @@ WS_CONSTEXPR bool can_take() {
 template <class T, class Rows, class Columns>
 template <class Other>
 WS_INLINE Tile<T, Rows, Columns>& types::Tile<T, Rows, Columns>::operator=(const Other& other) {
-  static_assert(can_take<T, ElementOf<Other>>(),
-                "this tile's type cannot hold the value; cast<fp32> the tile where it is first set");
+  static_assert(
+      can_take<T, ElementOf<Other>>(),
+      "this tile's type cannot hold the value; cast<fp32> the tile where it is first set");
   held = converted<T>(broadcast<Layout<Rows, Columns>>(other)).held;
   return *this;
 }

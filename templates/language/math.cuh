@@ -29,9 +29,7 @@ WS_INLINE float log(float x) {
   return x > 0.5f && x < 2 ? s * series : vendor::log2(x) * 0.69314718f;
 }
 
-WS_INLINE float log2(float x) {
-  return x > 0.5f && x < 2 ? log(x) * 1.44269504f : vendor::log2(x);
-}
+WS_INLINE float log2(float x) { return x > 0.5f && x < 2 ? log(x) * 1.44269504f : vendor::log2(x); }
 
 // sin(x + quarters pi / 2). With pi / 2 in three parts, the remainder keeps its digits.
 WS_INLINE float shifted_sine(float x, int quarters) {

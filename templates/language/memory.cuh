@@ -16,14 +16,15 @@ WS_INLINE auto read_vectors(const W& window, const Mask& mask,
   for (int i = 0; i < tile.COUNT; i += V) {
     const int r = i / W::Columns::COUNT, c = i % W::Columns::COUNT;
     auto bits = tile.held.template bits<V>(i);
-    if (window.has(r, c) & mask(r, c)) bits = *window.template at<V>(r, c);
+    vendor::load_if(window.has(r, c) & mask(r, c), window.template at<V>(r, c), bits);
     tile.held.template set_bits<V>(i, bits);
   }
   return tile;
 }
 
 // Moves each vector's elements down by one, and puts what `last` gives for it on top. A loop that
-// is not unrolled can so go through them. Unrolled, this rare path would be most of a kernel's code.
+// is not unrolled can so go through them. Unrolled, this rare path would be most of a kernel's
+// code.
 template <int V, class Values, class Last>
 WS_INLINE void shift_vectors(Values& tile, const Last& last) {
 #pragma unroll
@@ -39,23 +40,29 @@ WS_INLINE Values read_unaligned(const W& window, const Mask& mask, Values tile) 
 #pragma unroll 1
   for (int j = 0; j < W::WIDE; ++j)
     shift_vectors<W::WIDE>(tile, [&](int r, int c, auto bits) {
-      if (W::Columns::holds(c) & window.covers(r, c, j) & mask(r, c))
-        bits = *window.template at<1>(r, c, j);
+      vendor::load_if(W::Columns::holds(c) & window.covers(r, c, j) & mask(r, c),
+                      window.template at<1>(r, c, j), bits);
       return bits;
     });
   return tile;
 }
 
-// Four lanes of an NVIDIA accumulator hold two columns of every eight. If each holds eight neighbours
-// of every 32 instead, it can move 16 bytes at once.
-template <class T, class Columns>
-constexpr bool HAS_SHORT_RUNS =
-    sizeof(T) == 2 && Columns::RUN == 2 && Columns::LANES == 4 && Columns::LANE_STEP == 1 &&
-    Columns::SIZE % (32 * Columns::WARPS) == 0 && (Columns::WARPS == 1 || Columns::INNER % 4 == 0);
+// Four lanes of an NVIDIA accumulator hold two columns of every eight. If each holds eight
+// neighbours of every 32 instead, it can move 16 bytes at once. This is that axis, or void.
+template <class Columns>
+struct LongRuns {
+  using Type =
+      Either<Columns::RUN == 2 && Columns::LANES == 4 && Columns::LANE_STEP == 1 &&
+                 Columns::SIZE % (32 * Columns::WARPS) == 0 &&
+                 (Columns::WARPS == 1 || Columns::INNER % 4 == 0),
+             AxisOf<Columns::SIZE, 8, 4, 1, Columns::INNER / 4, Columns::WARPS, Columns::WARP_STEP>,
+             void>;
+};
 
 template <class Columns>
-using WithLongRuns =
-    AxisOf<Columns::SIZE, 8, 4, 1, Columns::INNER / 4, Columns::WARPS, Columns::WARP_STEP>;
+using WithLongRuns = typename LongRuns<Columns>::Type;
+template <class T, class Columns>
+constexpr bool HAS_SHORT_RUNS = sizeof(T) == 2 && !is_same<WithLongRuns<Columns>, void>;
 
 // From either of those axes to the other.
 template <class To, class T, class Rows, class Columns>
@@ -108,7 +115,7 @@ WS_INLINE auto read_tile(const P& place, const Mask& mask, const Other& other) {
     // What is inside the tensor can be read, wanted or not.
     constexpr bool IS_BY_ROW = ColumnsOf<Mask>::SIZE == 1;
     const auto by_row = [&](int r, int) { return !IS_BY_ROW || each(r, 0); };
-    if (window.is_wide())
+    if (__builtin_expect(window.is_wide(), true))
       tile = read_vectors<W::WIDE>(window, by_row, others);
     else
       tile = read_unaligned(window, by_row, others);
@@ -127,7 +134,8 @@ WS_INLINE auto load(const P& place, const Mask& mask = true, const Other& other 
   using L = Common<FirstIndex<P>, LastIndex<P>>;
   using Columns = typename L::Columns;
   if constexpr (is_one_element<P>) {
-    static_assert(is_number<Mask> && is_number<Other>, "one element takes one mask and one `other`");
+    static_assert(is_number<Mask> && is_number<Other>,
+                  "one element takes one mask and one `other`");
     Wide<Element> value = convert<Wide<Element>>(other);
     if (place.base.is_inside && mask) value = convert<Wide<Element>>(*place.base.data);
     return value;
@@ -145,8 +153,8 @@ WS_INLINE void write_vectors(const W& window, const Values& tile, const Mask& ma
 #pragma unroll
   for (int i = 0; i < tile.COUNT; i += V) {
     const int r = i / W::Columns::COUNT, c = i % W::Columns::COUNT;
-    if (window.has(r, c) & mask.get(r, c))
-      *window.template at<V>(r, c) = tile.held.template bits<V>(i);
+    vendor::store_if(window.has(r, c) & mask.get(r, c), window.template at<V>(r, c),
+                     tile.held.template bits<V>(i));
   }
 }
 
@@ -155,8 +163,8 @@ WS_INLINE void write_unaligned(const W& window, Values tile, const Mask& mask) {
 #pragma unroll 1
   for (int j = 0; j < W::WIDE; ++j)
     shift_vectors<W::WIDE>(tile, [&](int r, int c, auto bits) {
-      if (W::Columns::holds(c) & window.covers(r, c, j) & mask.get(r, 0))
-        *window.template at<1>(r, c, j) = bits;
+      vendor::store_if(W::Columns::holds(c) & window.covers(r, c, j) & mask.get(r, 0),
+                       window.template at<1>(r, c, j), bits);
       return bits;
     });
 }
@@ -175,7 +183,8 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
   using T = typename W::T;
   using Columns = typename W::Columns;
   constexpr int RUN = Columns::RUN, V = W::WIDE;
-  const auto own = reinterpret_cast<Bits<T, 1>*>(runs_of_threads<RUN * sizeof(T)>()) + thread_index() * RUN;
+  const auto own =
+      reinterpret_cast<Bits<T, 1>*>(runs_of_threads<RUN * sizeof(T)>()) + thread_index() * RUN;
 #pragma unroll
   for (int i = 0; i < tile.COUNT; i += RUN) {
     const int r = i / Columns::COUNT, c = i % Columns::COUNT;
@@ -187,8 +196,8 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
     for (int j = 0; j < RUN; ++j) {
       const int further = j * WARP_SIZE - lane_index() * (RUN - 1);
       const bool holds = Columns::first() + Columns::offset(c) + further < Columns::SIZE;
-      if (holds & window.covers(r, c, further) & mask.get(r, 0))
-        *window.template at<1>(r, c, further) = own[further];
+      vendor::store_if(holds & window.covers(r, c, further) & mask.get(r, 0),
+                       window.template at<1>(r, c, further), own[further]);
     }
     sync_warp();
   }
@@ -238,7 +247,7 @@ WS_INLINE void write_tile(const P& place, const Tile<T, Rows, Columns>& tile, co
       for (int i = 0; i < wanted.COUNT; ++i)
         is_wide &= wanted.held.get(i) == wanted.held.get(i / W::WIDE * W::WIDE);
     }
-    if (is_wide)
+    if (__builtin_expect(is_wide, true))
       write_vectors<W::WIDE>(window, tile, wanted);
     else if constexpr (ColumnsOf<Mask>::SIZE > 1)
       write_vectors<1>(window, tile, wanted);
@@ -258,7 +267,8 @@ WS_INLINE void store(const P& place, const X& values, const Mask& mask = true) {
   using L = typename Destination<P, Plain<decltype(stored)>>::Type;
   using Columns = typename L::Columns;
   const auto tile = broadcast<L>(stored);
-  if constexpr (Window<L, P>::HAS_RUNS && HAS_SHORT_RUNS<Element, Columns> && ColumnsOf<Mask>::SIZE == 1)
+  if constexpr (Window<L, P>::HAS_RUNS && HAS_SHORT_RUNS<Element, Columns> &&
+                ColumnsOf<Mask>::SIZE == 1)
     write_tile(place, transposed_in_quads<WithLongRuns<Columns>>(tile), oriented<P>(mask));
   else
     write_tile(place, tile, oriented<P>(mask));

@@ -5,17 +5,17 @@
 
 namespace vendor {
 
-#define WS_SCOPED(operation, ...)                                                           \
-  if constexpr (IS_SYSTEM)                                                                  \
-    asm volatile("atom.relaxed.sys." operation " %0, [%1], " __VA_ARGS__ : "memory");       \
-  else                                                                                      \
+#define WS_SCOPED(operation, ...)                                                     \
+  if constexpr (IS_SYSTEM)                                                            \
+    asm volatile("atom.relaxed.sys." operation " %0, [%1], " __VA_ARGS__ : "memory"); \
+  else                                                                                \
     asm volatile("atom.relaxed.gpu." operation " %0, [%1], " __VA_ARGS__ : "memory")
 
-#define WS_ATOMIC(name, T, operation, kind)                   \
-  template <bool IS_SYSTEM>                                   \
-  WS_INLINE T name(T* at, T value) {                 \
-    WS_SCOPED(operation, "%0;" : "+" kind(value) : "l"(at));  \
-    return value;                                             \
+#define WS_ATOMIC(name, T, operation, kind)                  \
+  template <bool IS_SYSTEM>                                  \
+  WS_INLINE T name(T* at, T value) {                         \
+    WS_SCOPED(operation, "%0;" : "+" kind(value) : "l"(at)); \
+    return value;                                            \
   }
 
 // clang-format off

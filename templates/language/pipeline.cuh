@@ -6,12 +6,31 @@
 #pragma once
 #include "language/feed.cuh"
 
+// The emulator supplies this, and stops a thread that enters a second pipeline.
+#ifdef WS_EMULATED
+extern "C" __device__ void ws_in_pipeline(int);
+#else
+WS_INLINE void ws_in_pipeline(int) {}
+#endif
+
 namespace language {
 
-// What a block can declare, less a little for reductions.
+// What a block can have, less a little for reductions.
 // clang-format off
-constexpr int PIPELINE_BYTES = {{static_shared_bytes}} - 2048;
+constexpr int PIPELINE_BYTES = {{shared_limit}} - 2048;
 // clang-format on
+
+// All pipelines use the dynamic shared memory, as they do not nest. src/compiler/resources.rs
+// learns its size from the names of these variables.
+template <int BYTES>
+__device__ __attribute__((used)) char ws_dynamic_shared = 0;
+
+template <int BYTES>
+WS_INLINE uint8* dynamic_shared() {
+  extern __shared__ __align__(1024) uint8 stages[];
+  static_cast<void>(&ws_dynamic_shared<BYTES>);
+  return stages;
+}
 
 namespace types {
 
@@ -45,7 +64,8 @@ struct Feeds<STAGES, OFFSET, P, Others...> {
   Feed<P> feed;
   Rest rest;
 
-  WS_INLINE explicit Feeds(const P& place, const Others&... others) : feed(place), rest{others...} {}
+  WS_INLINE explicit Feeds(const P& place, const Others&... others)
+      : feed(place), rest{others...} {}
 
   static WS_INLINE Buffer buffer(uint8* memory, uint32 step) {
     return Buffer(memory + OFFSET + (Feed<P>::ADVANCES ? step % STAGES * Buffer::BYTES : 0));
@@ -59,7 +79,8 @@ struct Feeds<STAGES, OFFSET, P, Others...> {
 
   template <class... Parts>
   static WS_INLINE auto tiles(uint8* memory, int step, bool* is_being_read, const Parts&... parts) {
-    return Rest::tiles(memory, step, is_being_read, parts..., Buffer(buffer(memory, step).bytes, is_being_read));
+    return Rest::tiles(memory, step, is_being_read, parts...,
+                       Buffer(buffer(memory, step).bytes, is_being_read));
   }
 };
 
@@ -78,6 +99,7 @@ class Pipeline {
   WS_INLINE Pipeline(const Steps<N>& range, const Places&... places)
       : feeds(places...), first(range.start), steps((range.stop - range.start + N - 1) / N) {
     feeds.for_each(memory(), 0, [&](auto& feed, auto) { is_all_mapped &= feed.is_mapped(); });
+    ws_in_pipeline(true);
     set_up_barriers();
 #pragma unroll 1
     for (int ahead = 0; ahead < AHEAD; ++ahead) start<true>(ahead);
@@ -96,6 +118,7 @@ class Pipeline {
     Transfer::await<0>();
     sync_block();
     end_barriers();
+    ws_in_pipeline(false);
   }
 
   struct Iterator {
@@ -105,17 +128,15 @@ class Pipeline {
     WS_INLINE auto operator*() const {
       own.await_boxes(own.step);
       own.has_product = false;
-      return All::tiles(memory(), own.step, &own.has_product, arange<N>(own.first + int64{own.step} * N));
+      return All::tiles(memory(), own.step, &own.has_product,
+                        arange<N>(own.first + int64{own.step} * N));
     }
   };
   WS_INLINE Iterator begin() { return {*this}; }
   WS_INLINE int end() const { return steps; }
 
  private:
-  static WS_INLINE uint8* memory() {
-    __shared__ __align__(1024) uint8 stages[All::END];
-    return stages;
-  }
+  static WS_INLINE uint8* memory() { return dynamic_shared<All::END>(); }
 
   WS_INLINE void advance() {
     if (has_product)
@@ -127,7 +148,7 @@ class Pipeline {
       land<false>(step + 1);
       sync_block();
       start<false>(step + 2);
-    } else if (is_all_mapped) {
+    } else if (__builtin_expect(is_all_mapped, (Feed<Places>::SUITS_TMA && ...))) {
       if (step + AHEAD < steps) hand_over(step + AHEAD);
     } else {
       // One barrier says that the next step is there, and that the oldest buffer is free.
@@ -195,9 +216,10 @@ class Pipeline {
   // The last warp to finish with a buffer has it filled for the `next` step.
   WS_INLINE void hand_over(int next) {
     sync_warp();
-    uint32 before = 0;
-    if (lane_index() == 0) before = vendor::count_in_block(&stage_of(next).finished);
-    if (ws::shuffle(before, 0) % BLOCK_WARPS == BLOCK_WARPS - 1 && elected()) start_boxes(next, false);
+    uint32* const finished = &stage_of(next).finished;
+    const bool is_last =
+        elected() && vendor::count_in_block(finished) % BLOCK_WARPS == BLOCK_WARPS - 1;
+    if (ws::ballot(is_last) != 0 && elected()) start_boxes(next, false);
     sync_warp();
   }
 
@@ -209,9 +231,12 @@ class Pipeline {
   WS_INLINE void start_boxes(int next, bool is_first) {
     if constexpr (MAY_MAP) {
       Barrier& filled = stage_of(next).filled;
-      const auto is_due = [&](auto& feed) { return (feed.ADVANCES || is_first) && feed.is_mapped(); };
+      const auto is_due = [&](auto& feed) {
+        return (feed.ADVANCES || is_first) && feed.is_mapped();
+      };
       int bytes = 0;
-      feeds.for_each(memory(), next, [&](auto& feed, auto to) { bytes += is_due(feed) * to.BYTES; });
+      feeds.for_each(memory(), next,
+                     [&](auto& feed, auto to) { bytes += is_due(feed) * to.BYTES; });
       filled.arrive_expecting(bytes);
       feeds.for_each(memory(), next, [&](auto& feed, const auto& to) {
         if (is_due(feed)) feed.load_boxes(next, to, filled);

@@ -11,7 +11,8 @@ WS_INLINE Vector<uint32, 4> philox(uint64 seed, uint64 offset) {
   for (uint32 round = 0; round < 10; ++round) {
     const uint64 left = uint64{0xd2511f53} * a, right = uint64{0xcd9e8d57} * c;
     a = static_cast<uint32>(right >> 32) ^ b ^ (static_cast<uint32>(seed) + round * 0x9e3779b9);
-    c = static_cast<uint32>(left >> 32) ^ d ^ (static_cast<uint32>(seed >> 32) + round * 0xbb67ae85);
+    c = static_cast<uint32>(left >> 32) ^ d ^
+        (static_cast<uint32>(seed >> 32) + round * 0xbb67ae85);
     b = right;
     d = left;
   }

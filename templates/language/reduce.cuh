@@ -6,7 +6,8 @@ namespace language {
 
 constexpr int EVERY_AXIS = -3;
 
-// Calls `along_columns` with the tile turned so that AXIS is its columns, and turns the result back.
+// Calls `along_columns` with the tile turned so that AXIS is its columns, and turns the result
+// back.
 template <int AXIS, class X, class F>
 WS_INLINE auto along(const X& x, const F& along_columns) {
   constexpr int RANK = is_same<RowsOf<X>, Absent> ? 1 : 2;

@@ -48,7 +48,8 @@ WS_INLINE auto exchanged(const Tile<T, FromRows, FromColumns>& from) {
       for (int i = 0; i < from.COUNT; i += WRITTEN) {
         const int r = i / FromColumns::COUNT, c = i % FromColumns::COUNT;
         const uint32 at = place(FromRows::first() + FromRows::offset(r),
-                                FromColumns::first() + FromColumns::offset(c)) - start;
+                                FromColumns::first() + FromColumns::offset(c)) -
+                          start;
         if (is_owner<FromRows, FromColumns>() && FromRows::holds(r) && FromColumns::holds(c) &&
             (PASSES == 1 || at < PASS))
           *reinterpret_cast<Bits<T, WRITTEN>*>(bytes + at) = from.held.template bits<WRITTEN>(i);
@@ -73,8 +74,8 @@ template <class X, class L>
 using Fitted = Layout<Either<RowsOf<X>::SIZE == 1, RowsOf<X>, typename L::Rows>,
                       Either<ColumnsOf<X>::SIZE == 1, ColumnsOf<X>, typename L::Columns>>;
 
-// A tile that broadcasts to the layout L without moving. Functions with rules return `auto`: they are
-// then instantiated at once, so that an error leads back to the user's line.
+// A tile that broadcasts to the layout L without moving. Functions with rules return `auto`: they
+// are then instantiated at once, so that an error leads back to the user's line.
 template <class L, class X>
 WS_INLINE auto fit(const X& x) {
   using Own = Fitted<X, L>;

@@ -76,15 +76,17 @@ WS_INLINE void at_each_place(const F& f, const X&... x) {
   } else {
     using L = Common<X...>;
     constexpr bool IS_VECTOR = is_same<typename L::Rows, Absent>;
-    for_each(f, Range<typename L::Rows, Unit>(-IS_VECTOR), Range<Absent, typename L::Columns>(0), x...);
+    for_each(f, Range<typename L::Rows, Unit>(-IS_VECTOR), Range<Absent, typename L::Columns>(0),
+             x...);
   }
 }
 
 template <int LENGTH, class... X>
 WS_INLINE void print(const char (&text)[LENGTH], const X&... x) {
   static_assert(sizeof...(X) <= MAX_PRINTED, "print takes at most six values");
-  at_each_place([&](int row, int column, auto... values) { add_record(0, text, row, column, values...); },
-                x...);
+  at_each_place(
+      [&](int row, int column, auto... values) { add_record(0, text, row, column, values...); },
+      x...);
 }
 
 template <int LENGTH, class X>
@@ -96,7 +98,8 @@ WS_INLINE void check(int line, const char (&text)[LENGTH], const X& condition) {
 }
 
 template <int WRITTEN, int LENGTH, class X>
-WS_INLINE void check(int line, const char (&)[WRITTEN], const X& condition, const char (&text)[LENGTH]) {
+WS_INLINE void check(int line, const char (&)[WRITTEN], const X& condition,
+                     const char (&text)[LENGTH]) {
   check(line, text, condition);
 }
 

@@ -14,7 +14,8 @@ namespace types {
 
 // R and C are those of the memory. With IS_TRANSPOSED it is seen as C by R.
 template <class T, int R, int C, bool IS_TRANSPOSED_ = false>
-struct Shared : Value<Kind::formula, T, Free<IS_TRANSPOSED_ ? C : R>, Free<IS_TRANSPOSED_ ? R : C>> {
+struct Shared
+    : Value<Kind::formula, T, Free<IS_TRANSPOSED_ ? C : R>, Free<IS_TRANSPOSED_ ? R : C>> {
   static constexpr bool IS_TRANSPOSED = IS_TRANSPOSED_;
   static constexpr int PANEL_PITCH = ceil_div(R, 8) * 8 * PANEL_BYTES;
   static constexpr int PANELS = ceil_div(C * sizeof(T), PANEL_BYTES), BYTES = PANELS * PANEL_PITCH;

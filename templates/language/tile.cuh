@@ -7,9 +7,10 @@ namespace language {
 
 // What COUNT neighbouring elements are moved as.
 template <class T, int COUNT, int BYTES = sizeof(T) * COUNT>
-using Bits = Either<BYTES == 1, uint8,
-                    Either<BYTES == 2, uint16,
-                           Either<is_narrow<T>, Vector<uint32, (BYTES + 3) / 4>, Vector<T, COUNT>>>>;
+using Bits =
+    Either<BYTES == 1, uint8,
+           Either<BYTES == 2, uint16,
+                  Either<is_narrow<T>, Vector<uint32, (BYTES + 3) / 4>, Vector<T, COUNT>>>>;
 
 // Memory holds a bool as a byte.
 template <class T>
@@ -21,7 +22,8 @@ namespace types {
 
 template <class T, int COUNT, bool IS_PACKED = is_narrow<T>>
 struct Registers {
-  T at[COUNT];
+  // AMD's compiler would keep a struct of one bool in memory.
+  T at[COUNT + (COUNT == 1 && is_same<T, bool>)];
 
   WS_INLINE T get(int i) const { return at[i]; }
   WS_INLINE T raw(int i) const { return at[i]; }
@@ -96,7 +98,8 @@ struct Registers<T, COUNT, true> {
     } else {
 #pragma unroll
       for (int j = i / EACH; j < (i + V) / EACH; ++j)
-        words[j] = words[j] >> WIDTH | (j + 1 < (i + V) / EACH ? words[j + 1] : top) << (32 - WIDTH);
+        words[j] = words[j] >> WIDTH | (j + 1 < (i + V) / EACH ? words[j + 1] : top)
+                                           << (32 - WIDTH);
     }
   }
 };

@@ -26,12 +26,12 @@ template <int WIDTH>
 struct Instruction;
 
 // Only the 16-bit forms can transpose.
-#define WS_FOR_EACH_TYPE(form)                                       \
-  if constexpr (is_same<T, bf16>)                                    \
-    form("k16.f32.bf16.bf16", true);                                 \
-  else if constexpr (is_same<T, fp16>)                               \
-    form("k16.f32.f16.f16", true);                                   \
-  else                                                               \
+#define WS_FOR_EACH_TYPE(form)         \
+  if constexpr (is_same<T, bf16>)      \
+    form("k16.f32.bf16.bf16", true);   \
+  else if constexpr (is_same<T, fp16>) \
+    form("k16.f32.f16.f16", true);     \
+  else                                 \
     form("k32.f32.e4m3.e4m3", false)
 #define WS_IF_true(text) text
 #define WS_IF_false(text)

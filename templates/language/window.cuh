@@ -19,7 +19,8 @@ WS_INLINE auto first_index(const P& place) {
 template <class P>
 WS_INLINE auto last_index(const P& place) {
   using Index = typename P::Last::Index;
-  if constexpr (P::First::AXIS >= 0 && Of<Index>::KIND == Kind::range && ColumnsOf<Index>::SIZE == 1)
+  if constexpr (P::First::AXIS >= 0 && Of<Index>::KIND == Kind::range &&
+                ColumnsOf<Index>::SIZE == 1)
     return Range<Absent, RowsOf<Index>>(place.last.index.start);
   else
     return place.last.index;
@@ -111,8 +112,7 @@ struct Window {
   template <int V>
   WS_INLINE Bits<T, V>* at(int r, int c, int further = 0) const {
     const int64 step = V > 1 ? 1 : place.last.stride;
-    // The compiler would spread a vector's address over its words, and then move them one by one.
-    const int64 row = opaque_wide((first.origin + first.offset(r, c)) * place.first.stride + last.origin * step);
+    const int64 row = (first.origin + first.offset(r, c)) * place.first.stride + last.origin * step;
     const auto element = place.base.data + row + (last.offset(r, c) + further) * step;
     return reinterpret_cast<Bits<T, V>*>(const_cast<Plain<typename P::Element>*>(element));
   }

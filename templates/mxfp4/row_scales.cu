@@ -41,8 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_row_scales({{argumen
     for (int column = lane_index(); column < columns; column += WARP_SIZE) {
       const int lack = -folded::height(scales(matrix, row, column / 2 / BLOCK_BYTES), row_scale);
       const uint32 code = codes(matrix, row, column / 2) >> column % 2 * 4 & 7;
-      rounds |=
-          folded::doubled(folded::shrunk(code, lack)) << ws::clamp(lack, 0, 5) != folded::doubled(code);
+      rounds |= folded::doubled(folded::shrunk(code, lack)) << ws::clamp(lack, 0, 5) !=
+                folded::doubled(code);
     }
     const bool is_rounded = ws::ballot(rounds) != 0 && row_scale == row_scale;
     if (lane_index() == 0) {

@@ -12,6 +12,7 @@ struct Slices {
   WS_INLINE int vectors() const { return ceil_div(bytes, Span<4>::VECTOR_BYTES); }
 
   WS_INLINE Span<4> operator[](int slice) const {
-    return Span<4>(start + slice * pitch, total ? ws::clamp(total - slice * pitch, 0, bytes) : bytes);
+    return Span<4>(start + slice * pitch,
+                   total ? ws::clamp(total - slice * pitch, 0, bytes) : bytes);
   }
 };

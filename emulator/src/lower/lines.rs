@@ -21,15 +21,25 @@ impl Lines {
         // SAFETY: each handle comes from the one before and is not null, and LLVM gives a name's length.
         let own = unsafe {
             let innermost = present(LLVMInstructionGetDebugLoc(instruction));
-            iter::successors(innermost, |&it| present(LLVMDILocationGetInlinedAt(it))).find_map(|place| {
-                let (file, mut length) = (present(LLVMDIScopeGetFile(LLVMDILocationGetScope(place)))?, 0);
-                let start = LLVMDIFileGetFilename(file, &mut length);
-                let path = String::from_utf8_lossy(slice::from_raw_parts(start.cast(), length as usize));
-                // hipRTC has the files in a temporary folder, under input/ or include/.
-                let name = path.split_once("comgr-").and_then(|it| it.1.splitn(3, '/').nth(2));
-                let (name, line) = (name.unwrap_or(&path).trim_start_matches("./"), LLVMDILocationGetLine(place));
-                (line > 0 && !BUILT_IN.iter().any(|it| name.starts_with(it))).then(|| format!("{name}, line {line}"))
-            })
+            iter::successors(innermost, |&it| present(LLVMDILocationGetInlinedAt(it))).find_map(
+                |place| {
+                    let (file, mut length) =
+                        (present(LLVMDIScopeGetFile(LLVMDILocationGetScope(place)))?, 0);
+                    let start = LLVMDIFileGetFilename(file, &mut length);
+                    let path = String::from_utf8_lossy(slice::from_raw_parts(
+                        start.cast(),
+                        length as usize,
+                    ));
+                    // hipRTC has the files in a temporary folder, under input/ or include/.
+                    let name = path.split_once("comgr-").and_then(|it| it.1.splitn(3, '/').nth(2));
+                    let (name, line) = (
+                        name.unwrap_or(&path).trim_start_matches("./"),
+                        LLVMDILocationGetLine(place),
+                    );
+                    (line > 0 && !BUILT_IN.iter().any(|it| name.starts_with(it)))
+                        .then(|| format!("{name}, line {line}"))
+                },
+            )
         };
         let Some(own) = own else { return 0 };
         let mut all = self.0.borrow_mut();

@@ -4,13 +4,20 @@ mod lines;
 mod ptx;
 mod rewrite;
 
-use std::{ffi::{CStr, CString}, ptr, sync::LazyLock};
+use std::{
+    ffi::{CStr, CString},
+    ptr,
+    sync::LazyLock,
+};
 
 use inkwell::{
     GlobalVisibility, OptimizationLevel,
     attributes::AttributeLoc,
     context::Context,
-    llvm_sys::{execution_engine::{LLVMExecutionEngineGetErrMsg, LLVMGetGlobalValueAddress}, support::LLVMAddSymbol},
+    llvm_sys::{
+        execution_engine::{LLVMExecutionEngineGetErrMsg, LLVMGetGlobalValueAddress},
+        support::LLVMAddSymbol,
+    },
     memory_buffer::MemoryBuffer,
     module::{Linkage, Module},
     passes::PassBuilderOptions,
@@ -98,9 +105,11 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
     parameters.resize(kernel.count_params() as usize, String::new());
     keep_only(&module, name, &machine)?;
     let is_traced = kernel.get_subprogram().is_some();
-    let (shared_arrays, lines) = rewrite::for_host(&module, kernel, ENTRY, architecture, is_traced)?;
+    let (shared_arrays, lines) =
+        rewrite::for_host(&module, kernel, ENTRY, architecture, is_traced)?;
     module.strip_debug_info();
-    let static_shared_bytes = shared_arrays.last().map_or(0, |it| it.offset + it.bytes.unwrap_or(0));
+    let static_shared_bytes =
+        shared_arrays.last().map_or(0, |it| it.offset + it.bytes.unwrap_or(0));
     let constants = export_constants(&module);
 
     let engine = module
@@ -117,9 +126,13 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
     }
     let region = |(name, bytes): (CString, u64)| {
         // SAFETY: the engine is alive, and the name ends in NUL.
-        Region { address: unsafe { LLVMGetGlobalValueAddress(engine.as_mut_ptr(), name.as_ptr()) }, bytes }
+        let address = unsafe { LLVMGetGlobalValueAddress(engine.as_mut_ptr(), name.as_ptr()) };
+        Region { address, bytes }
     };
-    let constants = constants.into_iter().map(|(name, kind)| region((name, machine.get_target_data().get_abi_size(&kind)))).collect();
+    let constants = constants
+        .into_iter()
+        .map(|(name, kind)| region((name, machine.get_target_data().get_abi_size(&kind))))
+        .collect();
     std::mem::forget((engine, module));
     // SAFETY: `rewrite` gave the function this type.
     let entry = unsafe { std::mem::transmute::<usize, Entry>(address) };

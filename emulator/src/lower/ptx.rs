@@ -1,5 +1,5 @@
 //! Reads an inline PTX statement. It holds one instruction, perhaps with a predicate `p` that is
-//! set from an operand before it or copied to one after it.
+//! set from an operand before it or copied to one after it. An `@p` becomes the last operand.
 
 use crate::{
     Result,
@@ -61,8 +61,12 @@ pub fn parse(
     let [tokens] = &instructions[..] else {
         return Err(format!("an asm statement must hold one instruction, unlike `{text}`"));
     };
-    let (mut opcode, mut operands) = (tokens[0].to_owned(), Vec::new());
-    for &token in &tokens[1..] {
+    let (mut opcode, rest) = match &tokens[..] {
+        ["@p", opcode, rest @ ..] => (format!("@p {opcode}"), [rest, &["p"]].concat()),
+        all => (all[0].to_owned(), all[1..].to_vec()),
+    };
+    let mut operands = Vec::new();
+    for token in rest {
         if token.starts_with('%') {
             // A special register is part of what the instruction is.
             opcode = format!("{opcode} {token}");

@@ -129,10 +129,17 @@ impl Rewriter {
             });
             let address = SHARED_BASE + used;
             let address = if is_traced { tagged(address, arrays.len()) } else { address };
-            LLVMReplaceAllUsesWith(global, LLVMConstIntToPtr(self.number(address), LLVMTypeOf(global)));
+            LLVMReplaceAllUsesWith(
+                global,
+                LLVMConstIntToPtr(self.number(address), LLVMTypeOf(global)),
+            );
             let size = || LLVMABISizeOfType(self.layout, LLVMGlobalGetValueType(global)) as usize;
             let (name, bytes) = (text(global, LLVMGetValueName2), (!is_dynamic).then(size));
-            arrays.push(SharedArray { name: SharedArray::name_in(&name), offset: used as usize, bytes });
+            arrays.push(SharedArray {
+                name: SharedArray::name_in(&name),
+                offset: used as usize,
+                bytes,
+            });
             used += bytes.unwrap_or(0) as u64;
             LLVMDeleteGlobal(global);
         }
@@ -158,7 +165,8 @@ impl Rewriter {
             let size_of = |value| self.number(LLVMStoreSizeOfType(self.layout, LLVMTypeOf(value)));
             let aligned =
                 || u64::from(LLVMGetAlignment(instruction).min(16)) << memory::ALIGNMENT_SHIFT;
-            let is_ordered = || LLVMGetVolatile(instruction) != 0 || LLVMGetOrdering(instruction) as u32 != 0;
+            let is_ordered =
+                || LLVMGetVolatile(instruction) != 0 || LLVMGetOrdering(instruction) as u32 != 0;
             match LLVMGetInstructionOpcode(instruction) {
                 LLVMOpcode::LLVMLoad => {
                     self.guard(
@@ -181,7 +189,10 @@ impl Rewriter {
                         aligned() | memory::WRITES | memory::ORDERED,
                     );
                 }
-                LLVMOpcode::LLVMSDiv | LLVMOpcode::LLVMUDiv | LLVMOpcode::LLVMSRem | LLVMOpcode::LLVMURem => {
+                LLVMOpcode::LLVMSDiv
+                | LLVMOpcode::LLVMUDiv
+                | LLVMOpcode::LLVMSRem
+                | LLVMOpcode::LLVMURem => {
                     self.spare_host_from_zero(instruction);
                 }
                 LLVMOpcode::LLVMCall => replaced.extend(self.rewrite_call(instruction, words)?),
@@ -195,9 +206,12 @@ impl Rewriter {
     /// A GPU gives some number for a division by zero, and the host would end the process.
     unsafe fn spare_host_from_zero(&self, division: LLVMValueRef) {
         let (divisor, kind) = (LLVMGetOperand(division, 1), LLVMTypeOf(division));
-        if LLVMIsConstant(divisor) == 0 && LLVMGetTypeKind(kind) == LLVMTypeKind::LLVMIntegerTypeKind {
+        if LLVMIsConstant(divisor) == 0
+            && LLVMGetTypeKind(kind) == LLVMTypeKind::LLVMIntegerTypeKind
+        {
             let is_zero = LLVMBuildIsNull(self.builder, divisor, UNNAMED);
-            let other = LLVMBuildSelect(self.builder, is_zero, LLVMConstInt(kind, 1, 0), divisor, UNNAMED);
+            let other =
+                LLVMBuildSelect(self.builder, is_zero, LLVMConstInt(kind, 1, 0), divisor, UNNAMED);
             LLVMSetOperand(division, 1, other);
         }
     }
@@ -257,7 +271,9 @@ impl Rewriter {
             if !name.starts_with("llvm.memset") {
                 self.guard(call, 1, bytes, 0);
             }
-        } else if name == "llvm.trap" || name == models::INDEX_IS_OUTSIDE {
+        } else if ["llvm.trap", models::INDEX_IS_OUTSIDE, models::IN_PIPELINE]
+            .contains(&name.as_str())
+        {
             return self.call_model(call, words, Some(name));
         } else if !name.starts_with("llvm.")
             && (LLVMIsAFunction(callee).is_null() || LLVMIsDeclaration(callee) != 0)

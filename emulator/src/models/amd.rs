@@ -57,7 +57,9 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
 
         // "Vector ALU Operations": V_EXP_F32, V_RSQ_F32, V_RCP_F32, V_MED3_F32 and V_CVT_PK_FP8_F32.
         "exp2.f32" => Thread(|_, f| give(f, flushed(f.f32(1).exp2()))),
-        "rsq.f32" => Thread(|_, f| give(f, f32::from_bits(flushed(f.f32(1))).sqrt().recip().to_bits())),
+        "rsq.f32" => {
+            Thread(|_, f| give(f, f32::from_bits(flushed(f.f32(1))).sqrt().recip().to_bits()))
+        }
         "rcp.f32" => Thread(|_, f| give(f, flushed(f.f32(1).recip()))),
         "fmed3.f32" => Thread(|_, f| give(f, median([1, 2, 3].map(|i| f.f32(i))).to_bits())),
         // What rounds past the largest value becomes NaN.

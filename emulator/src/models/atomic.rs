@@ -31,7 +31,8 @@ fn parse(opcode: &str) -> Option<(u64, Change)> {
     let change: Change = match operation {
         "add.s32" | "add.u32" | "add.u64" => |old, x, _| old.wrapping_add(x),
         "add.f32" => |old, x, _| {
-            let [old, x] = [old, x].map(|bits| f32::from_bits(flushed(f32::from_bits(bits as u32))));
+            let [old, x] =
+                [old, x].map(|bits| f32::from_bits(flushed(f32::from_bits(bits as u32))));
             flushed(old + x).into()
         },
         "max.s32" => |old, x, _| (old as i32).max(x as i32) as u64,
@@ -44,7 +45,9 @@ fn parse(opcode: &str) -> Option<(u64, Change)> {
         "or.b32" | "or.b64" => |old, x, _| old | x,
         "xor.b32" | "xor.b64" => |old, x, _| old ^ x,
         "exch.b32" | "exch.b64" => |_, x, _| x,
-        "cas.b16" | "cas.b32" | "cas.b64" => |old, expected, x| if old == expected { x } else { old },
+        "cas.b16" | "cas.b32" | "cas.b64" => {
+            |old, expected, x| if old == expected { x } else { old }
+        }
         _ => return None,
     };
     Some((operation[operation.len() - 2..].parse::<u64>().ok()? / 8, change))
@@ -52,13 +55,15 @@ fn parse(opcode: &str) -> Option<(u64, Change)> {
 
 fn run(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
     let (bytes, change) = parse(&frame.site.name).ok_or("runs an unknown atomic")?;
-    let at = machine.translate(frame.thread, frame.u64(1), bytes, WRITES | bytes << ALIGNMENT_SHIFT)?;
+    let at =
+        machine.translate(frame.thread, frame.u64(1), bytes, WRITES | bytes << ALIGNMENT_SHIFT)?;
     let next = |old: u64| change(old, frame.u64(2), frame.u64(3));
     macro_rules! update {
         ($atomic:ty) => {{
             // SAFETY: `translate` has found that many aligned, writable bytes.
             let word = unsafe { <$atomic>::from_ptr(at as _) };
-            let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, SeqCst, |old| Some(next(old.into()) as _));
+            let (Ok(old) | Err(old)) =
+                word.fetch_update(SeqCst, SeqCst, |old| Some(next(old.into()) as _));
             u64::from(old)
         }};
     }

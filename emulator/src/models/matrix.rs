@@ -127,7 +127,8 @@ pub fn transposed_operand(
     let mut values = vec![0.0; count * DEPTH_BYTES / 2];
     for (k, values) in values.chunks_mut(count).enumerate() {
         for (row, values) in (first..).step_by(8).zip(values.chunks_mut(8)) {
-            let offset = start + row / 64 * leading + row % 64 * 2 + k / 8 * eight_rows + k % 8 * 128;
+            let offset =
+                start + row / 64 * leading + row % 64 * 2 + k / 8 * eight_rows + k % 8 * 128;
             let bytes = machine.shared(SharedPlace { block, offset: swizzled(offset, 128) }, 16)?;
             format.decode(bytes, |index, value| values[index] = value);
         }

@@ -7,6 +7,7 @@ pub mod barrier;
 pub mod copy;
 mod matrix;
 mod nvidia;
+mod predicated;
 mod system;
 pub mod tcgen05;
 pub mod wgmma;
@@ -21,6 +22,8 @@ use crate::{
 pub const MAX_WARP_SIZE: usize = 64;
 /// What language/tensor.cuh calls with a tensor's address and four indices.
 pub const INDEX_IS_OUTSIDE: &str = "ws_index_is_outside";
+/// What language/pipeline.cuh calls with 1 as one starts, and with 0 as it ends.
+pub const IN_PIPELINE: &str = "ws_in_pipeline";
 /// Stands for an asm statement with no instruction, which only pins its operands.
 pub const EMPTY: &str = "(empty)";
 
@@ -64,11 +67,13 @@ pub fn find(opcode: &str, architecture: Architecture) -> Option<Model> {
     match opcode {
         "llvm.trap" => return Some(Model::Thread(|_, _| Err("traps".into()))),
         INDEX_IS_OUTSIDE => return Some(Model::Thread(refuse_index)),
+        IN_PIPELINE => return Some(Model::Thread(note_pipeline)),
         EMPTY => return Some(Model::Thread(|_, frame| keep(&[frame]))),
         _ => {}
     }
     let common = || {
-        let all = [nvidia::find, barrier::find, copy::find, system::find, atomic::find];
+        let all =
+            [nvidia::find, barrier::find, copy::find, system::find, atomic::find, predicated::find];
         all.iter().find_map(|find| find(opcode))
     };
     match architecture {
@@ -93,9 +98,19 @@ fn refuse_index(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
     Err(format!("indexes out of bounds, at {place}"))
 }
 
+fn note_pipeline(machine: &mut Machine<'_>, frame: Frame) -> Result<Flow> {
+    let (is_in, starts) = (&mut machine.threads[frame.thread].is_in_pipeline, frame.u32(1) != 0);
+    match std::mem::replace(is_in, starts) && starts {
+        true => Err("starts a pipeline within another, whose shared memory it would take".into()),
+        false => Ok(Flow::Continue),
+    }
+}
+
 /// For an instruction that names registers, and leaves them as they are.
 fn keep(lanes: &[Frame]) -> Result<Flow> {
-    for (frame, &result) in lanes.iter().flat_map(|it| it.site.results.iter().map(move |of| (it, of))) {
+    for (frame, &result) in
+        lanes.iter().flat_map(|it| it.site.results.iter().map(move |of| (it, of)))
+    {
         let words = if let Input::Words(_, count) = result.input { count } else { 0 };
         (0..words).for_each(|word| frame.write(result, word, frame.read(result, word)));
     }

@@ -220,7 +220,8 @@ fn load_transposed_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Resul
     for (index, lane) in lanes.iter().enumerate() {
         let (elements, row) = (matrix_row(machine, lane, 4)?.as_flattened(), index % 8);
         for (column, element) in elements.as_chunks().0.iter().enumerate() {
-            pairs[4 * column + row / 2][index / 8] |= u32::from(u16::from_le_bytes(*element)) << (row % 2 * 16);
+            pairs[4 * column + row / 2][index / 8] |=
+                u32::from(u16::from_le_bytes(*element)) << (row % 2 * 16);
         }
     }
     lanes.iter().zip(pairs).for_each(|(lane, own)| (0..4).for_each(|i| lane.set(i, own[i])));

@@ -151,7 +151,8 @@ fn wait(machine: &mut Machine<'_>, lanes: &[Frame]) -> Result<Flow> {
     let (block, first_row) =
         (machine.threads[thread].block, machine.threads[thread].index / 32 % 4 * 16);
     for Product { sums, a, b, format, accumulates, is_transposed } in due.into_iter().flatten() {
-        let [read_a, read_b] = is_transposed.map(|it| if it { matrix::transposed_operand } else { matrix::shared_operand });
+        let [read_a, read_b] = is_transposed
+            .map(|it| if it { matrix::transposed_operand } else { matrix::shared_operand });
         let mut values = state(machine, lanes).sums[sums].take().unwrap_or_default();
         let columns = values.len() / 16;
         let a = match a {

@@ -63,8 +63,8 @@ pub struct Launch {
     pub threads: u32,
     pub cluster: u32,
     pub shared_bytes: u32,
-    /// The most that the kernel may declare besides.
-    pub static_shared_limit: u32,
+    /// The most that a block may have, with what the kernel declares.
+    pub shared_limit: u32,
     /// Blocks that run at one time; later ones start as these end.
     pub resident_blocks: u32,
     /// Shuffles the schedule.

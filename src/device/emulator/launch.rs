@@ -68,7 +68,7 @@ impl Emulator {
             threads: grid.threads as u32,
             cluster: grid.cluster as u32,
             shared_bytes: function.shared_bytes,
-            static_shared_limit: self.facts.platform.target.static_shared_bytes() as u32,
+            shared_limit: self.facts.platform.target.shared_bytes() as u32,
             resident_blocks: (2 * SMS) as u32,
             seed: self.seed,
             arguments: places.as_ptr(),

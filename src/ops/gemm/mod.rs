@@ -239,7 +239,10 @@ impl<'a> Gemm<'a> {
         }
         let main_loop = main_loop::choose(work);
         let problem = self.check(work, main_loop)?;
-        if self.tiling.is_none() && self.epilogue.is_none() && fp32::plan_for_few_rows(work, &problem) {
+        if self.tiling.is_none()
+            && self.epilogue.is_none()
+            && fp32::plan_for_few_rows(work, &problem)
+        {
             return Ok(());
         }
         run::plan(work, &problem, self.tiling)

@@ -128,7 +128,11 @@ impl<'a> Gemm<'a> {
             scales.apart_from(inputs.filter(|_| is_written).chain([&values]))?;
         }
         let is_plain = out.scales.given.is_none() && biases[0].is_none() && self.epilogue.is_none();
-        require!(k > 0 || is_plain, a_name, "must have K above 0 for a bias, an epilogue or an FP8 result");
+        require!(
+            k > 0 || is_plain,
+            a_name,
+            "must have K above 0 for a bias, an epilogue or an FP8 result"
+        );
         let place = (work.device(), work.target);
         let user_epilogue = self.epilogue.map(|it| it.check(place, [groups, m, n], up.is_some()));
         let user_epilogue = user_epilogue.transpose()?;
@@ -156,6 +160,7 @@ impl<'a> Gemm<'a> {
             out_scaling: out.scales.scaling,
             epilogue: epilogue.compiled(),
             biased: biases[0].is_some(),
+            loads_in_epilogue: self.epilogue.is_some_and(|it| it.has_matrices()),
             is_gathered: links.sources.is_some(),
             is_batch_invariant: work.is_batch_invariant,
             role: self.role,
@@ -173,6 +178,19 @@ impl<'a> Gemm<'a> {
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
         let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
-        Ok(Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, user_epilogue, links })
+        Ok(Problem {
+            shape,
+            m,
+            rows_per_group,
+            a,
+            b,
+            up,
+            out,
+            groups,
+            biases,
+            epilogue,
+            user_epilogue,
+            links,
+        })
     }
 }

@@ -60,6 +60,8 @@ pub(crate) struct Shape {
     /// Without its constants.
     pub epilogue: Epilogue,
     pub biased: bool,
+    /// Whether a user's epilogue loads an element for each result.
+    pub loads_in_epilogue: bool,
     /// Whether it reads each row of `a` from where an index says.
     pub is_gathered: bool,
     /// Whether every tiling must add in the same order.
@@ -86,6 +88,7 @@ impl Shape {
             out_scaling: Scaling::None,
             epilogue: Epilogue::default(),
             biased: false,
+            loads_in_epilogue: false,
             is_gathered: false,
             is_batch_invariant: false,
             role: Role::Whole,

@@ -33,27 +33,6 @@ struct TileCodes {
   }
 };
 
-// Makes two warpgroups issue their MMAs in turn. Left alone they fall into step, and the tensor
-// cores then idle while both add and decode.
-template <bool IS_ON>
-struct PingPong {
-  int warpgroup;
-
-  WS_INLINE void start() const {
-    if (warpgroup == 1) pass();
-  }
-
-  WS_INLINE void await() const {
-    if constexpr (IS_ON) sync_threads<CONSUMER_THREADS>(MAY_ISSUE + warpgroup);
-  }
-
-  // The second warpgroup's last turn of a tile is passed on by the next start.
-  WS_INLINE void pass(bool is_last = false) const {
-    if (IS_ON && !(is_last && warpgroup == 1))
-      arrive_at<CONSUMER_THREADS>(MAY_ISSUE + 1 - warpgroup);
-  }
-};
-
 // Multiplies the first WIDTH rows. `first_row` is the place of the thread's first row among a
 // stage's scales.
 template <class Format, int WIDTH, class Accumulators, class Release>
@@ -66,9 +45,6 @@ WS_INLINE void decode_and_promote(Shared& shared, PipelineState& pipeline, wgmma
 
   const KBlocks k_blocks;
   wgmma::AccumulatorsOf<WIDTH> partial;
-  // Short instructions are not worth a barrier.
-  const PingPong<CONSUMER_GROUPS == 2 && WIDTH * SUMMED_STEPS >= 192> ping_pong{acc.warpgroup};
-  ping_pong.start();
   Weights next;
   shared.full[pipeline.stage].wait(pipeline.phase);
   next.read(shared.stages[pipeline.stage], acc.warpgroup, 0);
@@ -87,14 +63,12 @@ WS_INLINE void decode_and_promote(Shared& shared, PipelineState& pipeline, wgmma
 #pragma unroll
       for (int first = 0; first < Weights::STEPS; first += SUMMED_STEPS) {
         const bool ends_stage = is_last && first + SUMMED_STEPS == Weights::STEPS;
-        ping_pong.await();
         wgmma::fence();
 #pragma unroll
         for (int step = first; step < first + SUMMED_STEPS; ++step)
           wgmma::multiply(partial, weights.operands[step].pairs, n_side + step * wgmma::MMA_K_BYTES,
                           step > first);
         wgmma::commit();
-        ping_pong.pass(ends_stage && k_block + 1 == k_blocks.end);
 
         if (first == 0) {
           // The last k-block decodes its own weights again, which needs no branch.

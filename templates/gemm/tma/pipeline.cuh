@@ -13,8 +13,8 @@ constexpr int CONSUMER_REGISTERS = GATHERED ? 224 : 232;
 // What every warp has before the trade.
 [[maybe_unused]] constexpr int EVEN_REGISTERS = (PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS) / 3;
 
-// Barriers of some of the block's threads. Teams use 1 and 2, and each warpgroup has a MAY_ISSUE.
-enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, TILE_FETCHED, MAY_ISSUE };
+// Barriers of some of the block's threads. Teams use 1 and 2.
+enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, TILE_FETCHED };
 
 // After the warp that issues the tensor copies comes one for scales. Two more gather the rows of a
 // low tile. Those of a high one take all four.

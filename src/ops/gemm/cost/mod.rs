@@ -196,7 +196,10 @@ impl Estimate {
 /// A tile's epilogue and store.
 fn finish(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> f32 {
     let per_thread = (tiling.accumulators(shape) / tiling.finishers()) as f32 / 128.0;
-    let each = c.store / shape.matrices() as f32
+    // A swapped tile's threads load single elements. It is measured, and not fitted with the rest.
+    const SCATTERED_LOAD: f32 = 60.0;
+    let each = only_if(shape.loads_in_epilogue && tiling.swapped, SCATTERED_LOAD)
+        + c.store / shape.matrices() as f32
         + only_if(shape.epilogue.is_gated, c.activation)
         + only_if(tiling.swapped && shape.out.is_fp8(), c.swapped_requantize);
     let exchanged = spread.multiplied * (tiling.columns * shape.matrices()) as f32;
