@@ -177,7 +177,10 @@ x = "Tensor<fp32>[N]"
 buckets = ["N"]
 configurations = [{ BLOCK = 64 }, { BLOCK = 256 }]
 */
-WS_KERNEL { const auto own = x(arange<BLOCK>(BLOCK * program_id())); store(own, load(own) + 1); }""")
+WS_KERNEL {
+  const auto own = x(arange<BLOCK>(BLOCK * program_id()));
+  store(own, load(own) + 1);
+}""")
     asked = []
     for length in (513, 700, 1024):
         x = torch.zeros(length)
