@@ -55,7 +55,9 @@ def test_one_variant_copies_any_strides_and_edges(torch, vendor, dtype, out_dtyp
     assert len(set(variants)) == 1
 
 
-@pytest.mark.parametrize(("rows", "columns", "warps"), [(5, 37, 4), (64, 8, 2), (3, 2600, 8)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "warps"), [(5, 37, 4), (64, 8, 2), (3, 2600, 8), (2, 8200, 16)]
+)
 def test_reductions_and_scans_go_along_either_axis(torch, vendor, rows, columns, warps):
     x = torch.randint(-50, 50, (rows, columns)).float()
     wide, down, across = (

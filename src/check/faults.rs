@@ -182,7 +182,7 @@ fn a_write_past_a_buffer_names_the_kernel_and_the_thread() {
     );
     let message = result.unwrap_err().to_string();
     assert!(
-        ["kernel gemm_warp: block ", ", thread ", "writes 16 bytes out of bounds"]
+        ["kernel gemm_warp: block ", ", thread ", "writes out of bounds, at byte "]
             .iter()
             .all(|part| message.contains(part)),
         "{message}"
@@ -207,12 +207,20 @@ fn faults_of_control_are_errors_that_name_their_place() {
     for (target, body, part) in [
         (Target::Gfx942, "if (thread_index() % 2) sync_block();", "a divergent barrier"),
         (Target::Sm90a, "if (thread_index() % 2) sync_block();", "a divergent barrier"),
-        (Target::Sm90a, "sync_threads<256>(1);", "deadlock: block 0, thread 0 waits at `bar.sync`"),
-        (Target::Gfx950, "while (flags[0] == 0) {}", "deadlock: block 0, thread 0 polls memory"),
+        (
+            Target::Sm90a,
+            "sync_threads<256>(1);",
+            "thread 0 (planted.cu, line 8) waits at `bar.sync`",
+        ),
+        (
+            Target::Gfx950,
+            "while (flags[0] == 0) {}",
+            "deadlock: block 0, thread 0 (planted.cu, line 8) polls",
+        ),
         (
             Target::Gfx950,
             "__shared__ volatile int s[4]; s[thread_index()] = 1;",
-            "of 16 bytes of shared memory",
+            "of the shared array `s` out of bounds; it has 16",
         ),
         (
             Target::Sm90a,

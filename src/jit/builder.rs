@@ -317,7 +317,10 @@ impl Builder {
 }
 
 pub(crate) fn identify(bound: &Bound<'_>, platform: Platform) -> Result<(Source, Id)> {
-    let source = bound.render(platform.target)?;
+    let mut source = bound.render(platform.target)?;
+    if platform.output == Output::Bitcode {
+        source.text += &bound.ending_for_emulator();
+    }
     let id =
         Id::of(&source, bound.template.name(), bound.shared_bytes(), &compiler::OPTIONS, platform);
     Ok((source, id))

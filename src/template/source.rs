@@ -74,6 +74,16 @@ impl Bound<'_> {
         Ok(Source { file: template.authored().file.clone(), text, headers, is_traced })
     }
 
+    /// What a user's source of format 1 ends with on the emulator. On a GPU it would change the ids
+    /// that stored kernels have.
+    pub fn ending_for_emulator(&self) -> String {
+        let Template { header, home, .. } = self.template;
+        if header.is_plain() || matches!(home, super::Home::BuiltIn) {
+            return String::new();
+        }
+        super::entry::names_for_emulator(header.arguments.keys().map(String::as_str))
+    }
+
     /// The text that the compiler starts with, and the headers that it names.
     fn main_file(&self, target: Target, values: &Context) -> Result<(String, Vec<String>)> {
         let template = self.template;
@@ -88,12 +98,8 @@ impl Bound<'_> {
             );
             return Ok((whole, [wanted, more].concat()));
         }
-        if is_built_in {
-            return Ok((text, wanted));
-        }
         if !template.header.is_plain() {
-            let names = template.header.arguments.keys().map(String::as_str);
-            return Ok((text + &super::entry::names_for_emulator(names), wanted));
+            return Ok((text, wanted));
         }
         wanted.push("language/language.cuh".into());
         let entry = if template.header.is_epilogue { String::new() } else { self.entry(target) };

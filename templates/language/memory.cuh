@@ -35,6 +35,9 @@ WS_INLINE void shift_vectors(Values& tile, const Last& last) {
   }
 }
 
+// Each turn of that loop waits for its loads, so a thread with few elements reads them all at once.
+constexpr int MOST_UNROLLED = 16;
+
 template <class W, class Values, class Mask>
 WS_INLINE Values read_unaligned(const W& window, const Mask& mask, Values tile) {
 #pragma unroll 1
@@ -117,6 +120,8 @@ WS_INLINE auto read_tile(const P& place, const Mask& mask, const Other& other) {
     const auto by_row = [&](int r, int) { return !IS_BY_ROW || each(r, 0); };
     if (__builtin_expect(window.is_wide(), true))
       tile = read_vectors<W::WIDE>(window, by_row, others);
+    else if constexpr (others.COUNT <= MOST_UNROLLED)
+      tile = read_vectors<1>(window, by_row, others);
     else
       tile = read_unaligned(window, by_row, others);
 #pragma unroll

@@ -30,6 +30,14 @@ WS_INLINE auto join_pairwise(const Join& join, const At& at) {
                 join_pairwise<FIRST + COUNT / 2, COUNT - COUNT / 2>(join, at));
 }
 
+template <int LANES, int STEP, class Join, class T>
+WS_INLINE T join_lanes(const Join& join, T value) {
+#pragma unroll
+  for (int lanes = 1; lanes < LANES; lanes *= 2)
+    value = join(value, from_lane_xor(value, lanes * STEP));
+  return value;
+}
+
 // All the threads that share a row get the same bits.
 template <class Join, class T, class Rows, class Columns>
 WS_INLINE Tile<Wide<T>, Rows, Unit> reduce_rows(const Tile<T, Rows, Columns>& tile,
@@ -39,12 +47,9 @@ WS_INLINE Tile<Wide<T>, Rows, Unit> reduce_rows(const Tile<T, Rows, Columns>& ti
   Tile<W, Rows, Unit> result;
 #pragma unroll
   for (int r = 0; r < Rows::COUNT; ++r) {
-    W value = join_pairwise<0, Columns::COUNT>(
+    const W own = join_pairwise<0, Columns::COUNT>(
         joined, [&](int c) { return Columns::holds(c) ? tile.get(r, c) : identity; });
-#pragma unroll
-    for (int lanes = 1; lanes < Columns::LANES; lanes *= 2)
-      value = joined(value, from_lane_xor(value, lanes * Columns::LANE_STEP));
-    result.held.set(r, value);
+    result.held.set(r, join_lanes<Columns::LANES, Columns::LANE_STEP>(joined, own));
   }
   if constexpr (Columns::WARPS > 1) {
     constexpr int WARPS = Columns::WARPS;
@@ -57,7 +62,11 @@ WS_INLINE Tile<Wide<T>, Rows, Unit> reduce_rows(const Tile<T, Rows, Columns>& ti
 #pragma unroll
     for (int r = 0; r < Rows::COUNT; ++r) {
       const W* const of_warps = first + Rows::offset(r) * WARPS;
-      result.held.set(r, join_pairwise<0, WARPS>(joined, [&](int i) { return of_warps[i]; }));
+      // The results of many warps would take each thread too many registers, so lanes share them.
+      if constexpr (WARPS > 8 && Columns::LANES == WARP_SIZE)
+        result.held.set(r, join_lanes<WARPS, 1>(joined, of_warps[Columns::lane() % WARPS]));
+      else
+        result.held.set(r, join_pairwise<0, WARPS>(joined, [&](int i) { return of_warps[i]; }));
     }
     sync_block();
   }
