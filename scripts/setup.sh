@@ -71,11 +71,12 @@ packages_for_engines sglang-1.0 --no-deps sglang==1.0.1 compressed-tensors==0.18
 packages_for_engines writers --no-deps --python-version 3.11 --only-binary :all: compressed-tensors==0.20.1 \
   nvidia-modelopt==0.49.0 autoawq==0.2.7.post3 auto-gptq==0.7.1
 
-# conda-forge's HIP has no headers. Triton's wheel carries ROCm's own.
-if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ]; then
+# The stand-in drivers are built against the vendors' own headers, which Triton's wheel carries.
+if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ] || [ ! -f .toolchain/cuda/cuda.h ]; then
   unpacked=$(mktemp -d)
   trap 'rm -rf "$unpacked"' EXIT
   "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile --target "$unpacked" triton==3.6.0
   rm -rf .toolchain/rocm && mkdir .toolchain/rocm
   cp -r "$unpacked/triton/backends/amd/include" .toolchain/rocm/
+  install -D -m 644 "$unpacked/triton/backends/nvidia/include/cuda.h" .toolchain/cuda/cuda.h
 fi

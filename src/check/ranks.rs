@@ -1,6 +1,7 @@
 //! Runs the ranks of a group as threads.
 
 use std::{
+    collections::BTreeSet,
     panic,
     sync::{Barrier, Mutex},
     thread,
@@ -9,7 +10,11 @@ use std::{
 
 use super::{Failure, Outcome};
 use crate::{
-    Deadlines, Device, Error, Group, Result, Stream, group::Topology, sync::locked, view::DeviceId,
+    Deadlines, Device, Error, Group, Result, Stream,
+    device::{cuda, hip},
+    group::Topology,
+    sync::locked,
+    view::DeviceId,
 };
 
 pub(crate) fn is_emulated(device: &Device) -> bool {
@@ -21,13 +26,48 @@ pub(crate) fn deadlines(device: &Device) -> Deadlines {
     Deadlines::default().call(Duration::from_secs(if is_emulated(device) { 120 } else { 10 }))
 }
 
+/// `device`, and then the other GPUs that can be in a group with it and with each other.
+pub(crate) fn gpus_with(device: &Device) -> Vec<Device> {
+    static KNOWN: Mutex<Vec<Vec<Device>>> = Mutex::new(Vec::new());
+    let (own, mut known) = (device.facts().id, locked(&KNOWN));
+    let (count, id_of): (_, fn(u32) -> DeviceId) = match own {
+        DeviceId::Cuda(_) => (cuda::driver::device_count(), DeviceId::Cuda),
+        DeviceId::Hip(_) => (hip::device_count(), DeviceId::Hip),
+        _ => return vec![device.clone()],
+    };
+    if let Some(gpus) = known.iter().find(|gpus| gpus[0].facts().id == own) {
+        return gpus.clone();
+    }
+    let mut gpus = vec![device.clone()];
+    for other in (0..count.unwrap_or(0)).map(id_of).filter(|id| *id != own).flat_map(Device::open) {
+        gpus.push(other);
+        if !Group::can_join(&gpus) {
+            gpus.pop();
+        }
+    }
+    known.push(gpus.clone());
+    gpus
+}
+
+/// A device for each rank. They share GPUs only when there are too few.
+pub(crate) fn spread(device: &Device, ranks: usize) -> Vec<Device> {
+    gpus_with(device).into_iter().cycle().take(ranks).collect()
+}
+
+/// The pairs of GPUs that this process's ranks have been on together.
+static CROSSED: Mutex<BTreeSet<[String; 2]>> = Mutex::new(BTreeSet::new());
+
+pub(crate) fn crossed_links() -> Vec<[String; 2]> {
+    locked(&CROSSED).iter().cloned().collect()
+}
+
 pub(crate) fn on_ranks<T: Send>(
     device: &Device,
     ranks: usize,
     deadlines: Deadlines,
     body: impl Fn(&Group, &Stream) -> Outcome<T> + Sync,
 ) -> Outcome<Vec<T>> {
-    on_devices(&vec![device.clone(); ranks], deadlines, |group, stream| body(group, stream))
+    on_devices(&spread(device, ranks), deadlines, |group, stream| body(group, stream))
 }
 
 /// The same on pretended nodes, of which only the emulator can have several.
@@ -64,6 +104,9 @@ pub(crate) fn on_devices<T: Send>(
     body: impl Fn(&Group, &mut Stream) -> Outcome<T> + Sync,
 ) -> Outcome<Vec<T>> {
     let groups = Group::of_threads(devices, deadlines)?;
+    let names = || devices.iter().map(|it| it.facts().id.to_string());
+    let pairs = names().flat_map(|own| names().map(move |peer| [own.clone(), peer]));
+    locked(&CROSSED).extend(pairs.filter(|[own, peer]| own < peer));
     let streams = devices.iter().map(Stream::new).collect::<Result<_>>()?;
     on_threads(groups.into_iter().map(|group| || Ok(group)), streams, body)
 }

@@ -91,13 +91,16 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
 
     let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
     let (passed, failed) = (cases.len() - failures.len(), failures.len());
-    let json = json!({ "device": device.to_string(), "passed": passed, "failed": failed, "failures": failures });
-    Ok(Report::new(
-        [
-            format!("on {device}, main loop {main_loop:?}"),
-            format!("{passed} passed, {failed} failed"),
-        ],
-        json,
-    )
-    .succeeded_if(failed == 0))
+    let links = check::ranks::crossed_links();
+    let json = json!({ "device": device.to_string(), "links": links, "passed": passed, "failed": failed, "failures": failures });
+    let mut lines = vec![format!("on {device}, main loop {main_loop:?}")];
+    if !is_emulated {
+        let links = Vec::from_iter(links.iter().map(|pair| pair.join(" to ")));
+        lines.push(match links.is_empty() {
+            true => "no link between GPUs was crossed".into(),
+            false => format!("links crossed: {}", links.join(", ")),
+        });
+    }
+    lines.push(format!("{passed} passed, {failed} failed"));
+    Ok(Report::new(lines, json).succeeded_if(failed == 0))
 }

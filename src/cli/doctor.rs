@@ -35,6 +35,7 @@ pub(super) fn run() -> Report {
     let (settings, problems) = Settings::from_environment();
     let sections = [
         ("devices", devices()),
+        ("peers", peers()),
         ("compilers", compilers()),
         (
             "disassemblers",
@@ -54,7 +55,7 @@ pub(super) fn run() -> Report {
     let mut lines = vec![format!("warpsmith {}", env!("CARGO_PKG_VERSION"))];
     let mut json = json!({ "version": env!("CARGO_PKG_VERSION") });
     for (title, findings) in sections {
-        lines.push(format!("{title}:"));
+        lines.extend(findings.first().map(|_| format!("{title}:")));
         lines.extend(findings.iter().map(|(line, _)| format!("  {line}")));
         json[title] = findings.into_iter().map(|(_, value)| value).collect();
     }
@@ -77,6 +78,25 @@ fn devices() -> Vec<Finding> {
     };
     [each(driver::device_count(), cuda::describe), each(hip::device_count(), hip::describe)]
         .concat()
+}
+
+/// Which NVIDIA GPUs can be on one node of a group.
+fn peers() -> Vec<Finding> {
+    let Ok(count @ 2..) = driver::device_count() else { return Vec::new() };
+    let of = |own: u32| -> Result<Finding> {
+        let mut lists = [Vec::new(), Vec::new()];
+        for peer in (0..count).filter(|peer| *peer != own) {
+            let list = &mut lists[usize::from(cuda::has_peer_access([own, peer])?)];
+            list.push(DeviceId::Cuda(peer).to_string());
+        }
+        let (id, [apart, reached]) = (DeviceId::Cuda(own).to_string(), lists);
+        let line = match apart.is_empty() {
+            true => format!("{id} has peer access to all the others"),
+            false => format!("{id} has no peer access to {}, and needs NCCL", apart.join(", ")),
+        };
+        Ok((line, json!({ "device": id, "reaches": reached, "lacks": apart })))
+    };
+    (0..count).map(|own| of(own).unwrap_or_else(problem)).collect()
 }
 
 fn compilers() -> Vec<Finding> {

@@ -161,6 +161,20 @@ impl Compiler {
         }
     }
 
+    /// False for an NVRTC that is older than the target. Loading it to ask would be too late, so
+    /// its version is read from the name of its companion library.
+    pub fn may_know(&self, target: Target) -> bool {
+        let first_minor = match target {
+            Target::Sm100a | Target::Sm120 => 8,
+            Target::Sm103 | Target::Sm121 => 9,
+            _ => return true,
+        };
+        let Found { kind, major, path, .. } = &self.found;
+        let is_at =
+            |minor| path.with_file_name(format!("libnvrtc-builtins.so.12.{minor}")).exists();
+        (*kind, *major) != (Kind::Nvrtc, 12) || !(0..first_minor).any(is_at)
+    }
+
     /// The oldest CUDA driver that loads this compiler's output, as 1000 major + 10 minor.
     pub fn min_driver(&self) -> u32 {
         if self.found.kind == Kind::Nvrtc { self.found.major.saturating_mul(1000) } else { 0 }

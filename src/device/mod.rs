@@ -97,6 +97,12 @@ pub(crate) trait Backend: sharing::Sharing + Send + Sync {
     /// Makes the call with this device current. A graph of the stream repeats its work.
     unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()>;
 
+    /// Runs `work` with this device as the thread's current one, for a library that goes by that.
+    fn as_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        work();
+        Ok(())
+    }
+
     /// Runs `work`, which may allocate and wait for its own streams while another is captured.
     fn beside_capture(&self, work: &mut dyn FnMut()) {
         work();

@@ -101,6 +101,11 @@ pub(crate) trait Sharing {
     fn create_shared(&self, bytes: usize, is_coherent: bool) -> Result<(Mapping, Ticket)>;
     fn map_shared(&self, ticket: &Ticket, bytes: usize) -> Result<Mapping>;
 
+    /// What the size of memory that is to have a multicast address must be a multiple of.
+    fn multicast_page_bytes(&self, _ranks: usize, _bytes: usize) -> Result<usize> {
+        Err(no_multicast())
+    }
+
     /// One rank makes the object that stands for all copies, and every rank joins it.
     fn create_multicast(&self, _ranks: usize, _bytes: usize) -> Result<Ticket> {
         Err(no_multicast())

@@ -1,6 +1,6 @@
 //! Symmetric memory: every rank has a copy of the same size, and maps the others of its node.
 
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, MutexGuard, Weak, atomic::Ordering};
 
 use super::Group;
 use crate::{
@@ -57,7 +57,8 @@ impl Group {
         let mut view = self.together(step, self.check_stream(stream).and(view))?;
         self.agree(step, &[("dtype", dtype.to_string()), ("shape", format!("{shape:?}"))])?;
         self.make_signal_pad(stream)?;
-        let region = self.allocate(stream, view.span(), true, self.has_multicast())?;
+        let wants_multicast = self.0.binds_tensors.load(Ordering::Relaxed);
+        let region = self.allocate(stream, view.span(), true, wants_multicast)?;
         view.address = region.raw.copies[self.local_rank()];
         let mut registry = self.registry();
         registry.made += 1;
@@ -65,6 +66,12 @@ impl Group {
         registry.live.retain(|(.., region)| region.strong_count() > 0);
         registry.live.push(entry);
         Ok(Tensor::owned_by(self.device(), view, region))
+    }
+
+    /// Gives later tensors of [`Self::zeros`] a multicast address. That is not the default, as each
+    /// takes one of the switch's few slots, and NCCL fails when it finds none.
+    pub(crate) fn bind_later_tensors(&self) {
+        self.0.binds_tensors.store(true, Ordering::Relaxed);
     }
 
     pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
@@ -95,7 +102,10 @@ impl Group {
         wants_multicast: bool,
     ) -> Result<Arc<Region>> {
         let (backend, rank) = (self.device().backend(), self.local_rank());
-        let bytes = bytes.max(1).next_multiple_of(self.page_bytes());
+        let span = bytes.max(1).next_multiple_of(self.page_bytes());
+        let unit = wants_multicast.then(|| backend.multicast_page_bytes(self.size(), span));
+        // If the driver cannot say, the binding fails too, and tells why.
+        let bytes = span.next_multiple_of(unit.and_then(Result::ok).unwrap_or(1));
         let (own, ticket) = match backend.create_shared(bytes, is_coherent) {
             Ok((own, ticket)) => (Some(own), Ok(ticket)),
             Err(error) => (None, Err(error)),
@@ -107,7 +117,7 @@ impl Group {
         let mappings: Result<Vec<Mapping>> = tickets.iter().enumerate().map(map).collect();
         let mut mappings = self.together("mapping memory", mappings)?;
 
-        let mut raw = addresses(&mappings, bytes);
+        let mut raw = addresses(&mappings, span);
         if wants_multicast {
             match self.bind_multicast(raw.copies[rank], bytes) {
                 Ok(mapping) => {
@@ -120,7 +130,7 @@ impl Group {
             }
         }
         let region = Arc::new(Region { raw, local_rank: rank, _mappings: mappings });
-        self.together("clearing memory", region.fill(stream, 0..bytes, 0))?;
+        self.together("clearing memory", region.fill(stream, 0..span, 0))?;
         Ok(region)
     }
 

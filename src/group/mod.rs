@@ -6,7 +6,10 @@ mod forming;
 pub(crate) mod launcher;
 mod memory;
 mod mesh;
+mod peer_access;
 mod rail;
+#[cfg(test)]
+mod several_gpus;
 mod signal_pad;
 mod status;
 #[cfg(test)]
@@ -17,7 +20,7 @@ mod watchdog;
 use std::{
     fmt,
     ops::Range,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -99,6 +102,8 @@ struct Member {
     status: Arc<Status>,
     regions: Mutex<Registry>,
     signal_pad: OnceLock<Arc<Region>>,
+    /// Whether an op has asked that new symmetric tensors have multicast addresses.
+    binds_tensors: AtomicBool,
 }
 
 impl Group {

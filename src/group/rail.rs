@@ -65,16 +65,12 @@ impl Rail {
         let stream = Stream::new(device)?;
         let messages = Tensor::zeros(&stream, DType::Uint8, &[1 + topology.nodes, MESSAGE_BYTES])?;
         let (sender, joined) = mpsc::channel();
-        let join = Arc::new(move |_| {
-            let _ = sender.send(nccl.join(&id, rank / topology.node_size, topology.nodes));
-            Ok(())
-        });
         // Nothing can end NCCL's wait for the others, so it has a thread that can be left behind.
-        let device = device.clone();
+        let own = device.clone();
         let start = move || {
-            let stream = Stream::new(&device)?;
-            // SAFETY: the stream is alive, and the call is given no memory.
-            unsafe { device.backend().call_library(stream.handle(), join) }
+            own.backend().as_current(&mut || {
+                let _ = sender.send(nccl.join(&id, rank / topology.node_size, topology.nodes));
+            })
         };
         let _ = thread::Builder::new().name("warpsmith-join".into()).spawn(start);
         let communicator = interrupt::receive(&joined, deadlines.set_up)?
@@ -84,7 +80,12 @@ impl Rail {
             .and_then(|joined| joined.map_err(|error| error.to_string()))
             .map_err(|why| Error::rank(rank, format!("could not reach the other nodes: {why}")))?;
         let communicator = Arc::new(communicator);
-        let watchdog = Watchdog::start(communicator.clone(), Arc::downgrade(&status), deadlines)?;
+        let watchdog = Watchdog::start(
+            communicator.clone(),
+            device.clone(),
+            Arc::downgrade(&status),
+            deadlines,
+        )?;
         Ok(Self {
             messages,
             _watchdog: watchdog,

@@ -16,7 +16,7 @@ use super::{
     Deadlines,
     status::{ABORTED, CALLS, FAILURE, SET_UP, Status},
 };
-use crate::{Error, Result, device::nccl::Communicator};
+use crate::{Device, Error, Result, device::nccl::Communicator};
 
 /// Beyond the deadline, during which a rank that another node is waiting for can still say whom it
 /// has waited for itself.
@@ -34,6 +34,7 @@ pub(super) struct Watchdog {
 impl Watchdog {
     pub fn start(
         communicator: Arc<Communicator>,
+        device: Device,
         status: Weak<Status>,
         deadlines: Deadlines,
     ) -> Result<Self> {
@@ -43,7 +44,10 @@ impl Watchdog {
                 communicator.give_up(why);
                 status.upgrade().inspect(|status| status.set(ABORTED, 1));
             }
-            communicator.close();
+            // On a thread with no device, NCCL would make a context on GPU 0.
+            if device.backend().as_current(&mut || communicator.close()).is_err() {
+                communicator.close();
+            }
             drop::<Sender<()>>(alive);
         };
         thread::Builder::new().name("warpsmith-watch".into()).spawn(run).map_err(|error| {

@@ -121,11 +121,12 @@ impl Builder {
         self.compilers.get_or_init(Compiler::discover)
     }
 
-    /// The first compiler that serves the platform.
+    /// The first compiler that serves the platform. One that is too old for it comes last.
     pub fn compiler(&self, platform: Platform) -> Result<&Compiler> {
         let all = self.compilers();
         all.iter()
-            .find(|compiler| compiler.serves(platform))
+            .filter(|compiler| compiler.serves(platform))
+            .min_by_key(|compiler| !compiler.may_know(platform.target))
             .ok_or_else(|| compiler::none_serves(platform, all))
     }
 

@@ -368,3 +368,18 @@ fn the_parameter_that_passes_the_variant_budget_is_named_once() {
     assert!((1..=BUDGET).all(|experts| (1..=8).all(|top_k| spend(experts, top_k).is_none())));
     assert_eq!([1, 2].map(|more| spend(BUDGET + more, 1)), [Some("EXPERTS".into()), None]);
 }
+
+#[test]
+fn an_old_nvrtc_does_not_hide_one_that_knows_the_target() {
+    let project = Project::new();
+    project.write("libnvrtc.so.12", "");
+    project.write("libnvrtc-builtins.so.12.8", "");
+    let newest = Compiler::discover().into_iter().find(|it| it.serves(HOPPER)).unwrap();
+    let old = Found { path: project.path("libnvrtc.so.12"), major: 12, ..newest.found.clone() };
+    let builder =
+        Builder::with_compilers(Disk::new(None), vec![Compiler::at(old).unwrap(), newest]);
+    for (target, index) in [(Target::Sm90a, 0), (Target::Sm100a, 0), (Target::Sm103, 1)] {
+        let chosen = builder.compiler(Platform { target, ..HOPPER }).unwrap();
+        assert_eq!(chosen.found.path, builder.compilers()[index].found.path, "{target}");
+    }
+}

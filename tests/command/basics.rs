@@ -95,6 +95,20 @@ fn a_driver_that_lacks_a_function_is_an_error() {
 }
 
 #[test]
+fn doctor_says_which_gpus_have_peer_access() {
+    let machine = Machine::new();
+    let mut compiler = std::process::Command::new("c++");
+    compiler.args(["-std=c++17", "-shared", "-fPIC", "-isystem", ".toolchain/cuda"]);
+    compiler.args(["tests/data/cuda_stand_in.cpp", "-o"]).arg(machine.path("libcuda.so"));
+    assert!(compiler.status().unwrap().success());
+    let folder = machine.path("");
+    let machine = machine.with("LD_LIBRARY_PATH", folder);
+    let found = machine.with("STAND_IN_ISLANDS", "aaab").json("doctor");
+    let first = json!({ "device": "cuda:0", "reaches": ["cuda:1", "cuda:2"], "lacks": ["cuda:3"] });
+    assert_eq!(found["peers"][0], first);
+}
+
+#[test]
 fn includes_are_read_as_a_c_compiler_reads_them_and_no_file_escapes_the_id() {
     let machine = Machine::new();
     std::fs::create_dir(machine.path("parts")).unwrap();

@@ -255,7 +255,7 @@ fn on_ranks(
     body: impl Fn(&Rank<'_>) -> Outcome + Sync,
 ) -> Outcome {
     let (devices, main_loop) =
-        (vec![stream.device().clone(); model.spec.ranks], Machine::of(stream).main_loop);
+        (ranks::spread(stream.device(), model.spec.ranks), Machine::of(stream).main_loop);
     on_devices(&devices, deadlines, |group, stream| {
         stream.force(main_loop.name());
         // The stages then add in the order of the fused kernel, whose tiles are never split.

@@ -82,6 +82,20 @@ pub(crate) fn describe(ordinal: u32) -> Result<Facts> {
     Ok(Facts { id, name, platform, sms })
 }
 
+/// Whether the driver says that one GPU can map the other's memory. This makes no context.
+#[cfg(feature = "cli")]
+pub(crate) fn has_peer_access(ordinals: [u32; 2]) -> Result<bool> {
+    driver::device_count()?;
+    let ([mut own, mut peer], mut can) = ([0; 2], 0);
+    // SAFETY: the driver is started, and what it writes outlives the calls.
+    unsafe {
+        call!(cuDeviceGet(&mut own, ordinals[0] as i32))?;
+        call!(cuDeviceGet(&mut peer, ordinals[1] as i32))?;
+        call!(cuDeviceCanAccessPeer(&mut can, own, peer))?;
+    }
+    Ok(can != 0)
+}
+
 impl Cuda {
     /// The context is never released: loaded kernels must outlive every graph.
     pub fn open(ordinal: u32) -> Result<Self> {
@@ -292,6 +306,13 @@ impl Backend for Cuda {
 
     unsafe fn call_library(&self, stream: Handle, call: LibraryCall) -> Result<()> {
         self.context.current(|| call(stream))
+    }
+
+    fn as_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.context.current(|| {
+            work();
+            Ok(())
+        })
     }
 
     fn beside_capture(&self, work: &mut dyn FnMut()) {

@@ -12,7 +12,8 @@ use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAccessDesc,
     CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmulticastObjectProp, CUuuid,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmulticastGranularity_flags,
+    CUmulticastObjectProp, CUuuid,
 };
 use memmap2::MmapMut;
 
@@ -24,6 +25,7 @@ use crate::{
 
 const AS_DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const MAX_ALIGNMENT: usize = 512 << 20;
 
 /// Physical memory, or a multicast object.
 struct Object {
@@ -64,10 +66,12 @@ impl Object {
             location: location(context),
             flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
+        // A multicast binding wants the address to be a multiple of its pages, as the size is.
+        let alignment = 1 << bytes.trailing_zeros().min(MAX_ALIGNMENT.ilog2());
         // SAFETY: the range is reserved and mapped here, and given back only once the device has
         // nothing left to run. Unmapping a range that was never mapped only returns an error.
         context.current(|| unsafe {
-            call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0))?;
+            call!(cuMemAddressReserve(&mut address, bytes, alignment, 0, 0))?;
             let unmap = Release::new(move || {
                 let _ = context.current(|| {
                     let _ = (call!(cuCtxSynchronize()), call!(cuMemUnmap(address, bytes)));
@@ -93,37 +97,57 @@ fn location(context: Context) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: context.device }
 }
 
-fn properties(context: Context) -> CUmemAllocationProp {
-    CUmemAllocationProp {
+fn properties(context: Context) -> Result<CUmemAllocationProp> {
+    let mut properties = CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: AS_DESCRIPTOR,
         location: location(context),
         // SAFETY: the rest are numbers and a pointer, for which zero means none.
         ..unsafe { mem::zeroed() }
+    };
+    // NCCL can then have a network card reach the memory, with no copy in between.
+    let takes_flag = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    properties.allocFlags.gpuDirectRDMACapable = has(context, takes_flag)?.into();
+    Ok(properties)
+}
+
+fn has(context: Context, attribute: Attribute) -> Result<bool> {
+    let mut value = 0;
+    // SAFETY: the device is valid, and `value` outlives the call.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, context.device))? };
+    Ok(value != 0)
+}
+
+fn team_of(ranks: usize, bytes: usize) -> CUmulticastObjectProp {
+    let handle_types = AS_DESCRIPTOR.0.into();
+    CUmulticastObjectProp {
+        numDevices: ranks as u32,
+        size: bytes,
+        handleTypes: handle_types,
+        flags: 0,
     }
 }
 
 impl Sharing for Cuda {
     fn link(&self) -> Result<Link> {
-        let (device, properties) = (self.context.device, properties(self.context));
-        let (mut uuid, mut page_bytes, mut multicast) = (CUuuid { bytes: [0; 16] }, 0, 0);
+        let (device, properties) = (self.context.device, properties(self.context)?);
+        let (mut uuid, mut page_bytes) = (CUuuid { bytes: [0; 16] }, 0);
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: all that is written outlives the calls.
         self.context.current(|| unsafe {
             call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
-            call!(cuMemGetAllocationGranularity(&mut page_bytes, &properties, least))?;
-            let attribute = Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED;
-            call!(cuDeviceGetAttribute(&mut multicast, attribute, device))
+            call!(cuMemGetAllocationGranularity(&mut page_bytes, &properties, least))
         })?;
+        let has_switch = has(self.context, Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)?;
         Ok(Link {
             gpu: Some(format!("{:?}", uuid.bytes)),
             page_bytes,
-            has_multicast: multicast != 0 && self.facts.platform.target.has_multicast(),
+            has_multicast: has_switch && self.facts.platform.target.has_multicast(),
         })
     }
 
     fn create_shared(&self, bytes: usize, _: bool) -> Result<(Mapping, Ticket)> {
-        let properties = properties(self.context);
+        let properties = properties(self.context)?;
         // SAFETY: the handle and the properties outlive the call.
         let memory = Object::new(self.context, |handle| unsafe {
             call!(cuMemCreate(handle, bytes, &properties, 0))
@@ -136,13 +160,17 @@ impl Sharing for Cuda {
         Object::import(self.context, ticket)?.map(bytes, None)
     }
 
+    fn multicast_page_bytes(&self, ranks: usize, bytes: usize) -> Result<usize> {
+        let (team, mut page_bytes) = (team_of(ranks, bytes), 0);
+        let least = CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM;
+        // SAFETY: both outlive the call.
+        let ask = || unsafe { call!(cuMulticastGetGranularity(&mut page_bytes, &team, least)) };
+        self.context.current(ask)?;
+        Ok(page_bytes)
+    }
+
     fn create_multicast(&self, ranks: usize, bytes: usize) -> Result<Ticket> {
-        let properties = CUmulticastObjectProp {
-            numDevices: ranks as u32,
-            size: bytes,
-            handleTypes: AS_DESCRIPTOR.0.into(),
-            flags: 0,
-        };
+        let properties = team_of(ranks, bytes);
         // SAFETY: the handle and the properties outlive the call.
         let create = |handle: &mut u64| unsafe { call!(cuMulticastCreate(handle, &properties)) };
         Object::new(self.context, create)?.export()

@@ -295,6 +295,13 @@ impl Backend for Hip {
         self.current(|_| call(stream))
     }
 
+    fn as_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.current(|_| {
+            work();
+            Ok(())
+        })
+    }
+
     fn beside_capture(&self, work: &mut dyn FnMut()) {
         let mut mode = api::RELAXED;
         // SAFETY: `mode` outlives the call. If it fails, `work` reports what the capture forbids.

@@ -118,6 +118,9 @@ impl Collectives {
             group.forget_failure();
             this.reset(stream)?;
         }
+        if settled.wants_multicast_tensors && this.has_multicast {
+            group.bind_later_tensors();
+        }
         this.reductions = tuned::reductions(&planner, &settled.reductions, this.has_multicast);
         Ok(this)
     }

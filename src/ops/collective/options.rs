@@ -31,7 +31,9 @@ pub(super) struct Settled {
     pub scratch_bytes: usize,
     pub reductions: Vec<Entry>,
     pub gathers: Vec<Entry>,
+    /// For the scratch, and for symmetric tensors.
     pub wants_multicast: bool,
+    pub wants_multicast_tensors: bool,
 }
 
 impl Options {
@@ -131,10 +133,16 @@ impl Options {
             let (path, ranks) = (path.display(), group.size());
             tracing::warn!("{path} has no entries for {ranks} ranks of {sku}{place}");
         }
-        let is_nvls = |entry: &Entry| entry.algorithm.parse().is_ok_and(Algorithm::needs_multicast);
-        let is_named = self.tries_multicast || forced.is_some() || reductions.iter().any(is_nvls);
-        let wants_multicast = is_named && group.has_multicast();
-        Ok(Settled { scratch_bytes: given / page * page, reductions, gathers, wants_multicast })
+        let named = reductions.iter().filter_map(|it| it.algorithm.parse().ok()).chain(forced);
+        let named: Vec<Algorithm> = named.collect();
+        let wants = |is_named: bool| (self.tries_multicast || is_named) && group.has_multicast();
+        Ok(Settled {
+            scratch_bytes: given / page * page,
+            reductions,
+            gathers,
+            wants_multicast: wants(named.iter().any(|it| it.needs_multicast())),
+            wants_multicast_tensors: wants(named.contains(&Algorithm::NvlsZeroCopy)),
+        })
     }
 
     /// What must be the same on every rank.
