@@ -116,6 +116,10 @@ impl Exchange {
             .map(|it| Self(it.into()))
     }
 
+    fn set_bound(&self, tokens: usize) -> PyResult<()> {
+        self.0.set_bound(tokens).map_err(to_python)
+    }
+
     fn bytes_and_capacity(&self) -> (usize, usize) {
         (self.0.bytes(), self.0.capacity())
     }

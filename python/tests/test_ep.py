@@ -50,6 +50,8 @@ def test_bad_arguments_are_refused_by_name(torch, alone):
         (lambda: ep.Exchange(alone, **SIZES | {"hidden": 200}), "hidden: must be a multiple"),
         (lambda: ep.Exchange(alone, **SIZES, tp=2), "tp: must divide"),
         (lambda: ep.Exchange(None, **SIZES), "group: must be"),
+        (lambda: exchange.set_bound(9), "tokens: may be at most max_tokens, 8"),
+        (lambda: exchange.set_bound(-1), "tokens: must be a whole number"),
         (lambda: exchange.dispatch(x.float(), ids), "x: must be bf16"),
         (lambda: exchange.dispatch(x, ids[:, :1]), "ids: must have the shape"),
         (lambda: exchange.dispatch(x, ids, cast="fp4"), "cast: must be"),

@@ -149,6 +149,15 @@ class Exchange:
         )
         return _native.exchange_bytes(sizes, ranks, nodes)
 
+    def set_bound(self, tokens: int) -> None:
+        """Promises that no rank brings more tokens to later calls, a layer's included.
+
+        They then send only that much between nodes. It starts at `max_tokens`. All ranks must set
+        the same, and a CUDA graph keeps the bound that it was captured with.
+        """
+        require_counts(0, tokens=tokens)
+        self._native.set_bound(tokens)
+
     def area(self, *, contiguous: bool = False) -> Tensor:
         """Where the experts can write their results so that a combine need not copy them.
 

@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use fastrand::Rng;
+
 use super::{Failure, Outcome};
 use crate::{
     Deadlines, Device, Error, Group, Result, Stream,
@@ -27,7 +29,7 @@ pub(crate) fn deadlines(device: &Device) -> Deadlines {
 }
 
 /// `device`, and then the other GPUs that can be in a group with it and with each other.
-pub(crate) fn gpus_with(device: &Device) -> Vec<Device> {
+fn gpus_with(device: &Device) -> Vec<Device> {
     static KNOWN: Mutex<Vec<Vec<Device>>> = Mutex::new(Vec::new());
     let (own, mut known) = (device.facts().id, locked(&KNOWN));
     let (count, id_of): (_, fn(u32) -> DeviceId) = match own {
@@ -52,6 +54,32 @@ pub(crate) fn gpus_with(device: &Device) -> Vec<Device> {
 /// A device for each rank. They share GPUs only when there are too few.
 pub(crate) fn spread(device: &Device, ranks: usize) -> Vec<Device> {
     gpus_with(device).into_iter().cycle().take(ranks).collect()
+}
+
+/// A case's weights, which every GPU of its ranks needs a copy of.
+pub(crate) struct OnEachGpu<T>(Vec<(DeviceId, T)>);
+
+impl<T> OnEachGpu<T> {
+    /// `make` gets the same random numbers for each.
+    pub fn new(
+        stream: &Stream,
+        rng: &mut Rng,
+        make: impl Fn(&Stream, &mut Rng) -> Result<T>,
+    ) -> Result<Self> {
+        let (start, mut copies) = (rng.clone(), Vec::new());
+        copies.push((stream.device().facts().id, make(stream, rng)?));
+        for gpu in &gpus_with(stream.device())[1..] {
+            let stream = Stream::new(gpu)?;
+            copies.push((gpu.facts().id, make(&stream, &mut start.clone())?));
+            stream.synchronize()?;
+        }
+        Ok(Self(copies))
+    }
+
+    pub fn on(&self, stream: &Stream) -> &T {
+        let own = self.0.iter().find(|(id, _)| *id == stream.device().facts().id);
+        &own.unwrap_or(&self.0[0]).1
+    }
 }
 
 /// The pairs of GPUs that this process's ranks have been on together.

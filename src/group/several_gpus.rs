@@ -9,10 +9,12 @@ use std::{
     thread,
 };
 
+use fastrand::Rng;
+
 use super::{Deadlines, Group};
 use crate::{
     DType, Device, Result, Stream,
-    check::ranks::{crossed_links, on_devices, on_ranks},
+    check::ranks::{OnEachGpu, crossed_links, on_devices, on_ranks},
     collective::{Algorithm, Collectives, Options},
     testing::assert_refused,
 };
@@ -160,5 +162,11 @@ fn checks_spread_their_ranks_over_the_gpus_that_can_be_a_group() {
         assert_eq!(places, ["cuda:2", "cuda:0", "cuda:3", "cuda:2"]);
         let links = [["cuda:0", "cuda:2"], ["cuda:0", "cuda:3"], ["cuda:2", "cuda:3"]];
         assert_eq!(crossed_links(), links);
+
+        let draw = |stream: &Stream, rng: &mut Rng| Ok((stream.device().facts().id, rng.u64(..)));
+        let streams = gpus().map(|gpu| Stream::new(&gpu).unwrap());
+        let copies = OnEachGpu::new(&streams[2], &mut Rng::with_seed(7), draw).unwrap();
+        let expected = (streams[3].device().facts().id, Rng::with_seed(7).u64(..));
+        assert_eq!(*copies.on(&streams[3]), expected);
     });
 }

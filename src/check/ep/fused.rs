@@ -11,7 +11,7 @@ use crate::{
         host::Host,
         mlp::{Recipe, Weights},
         placed::{Placed, Placement},
-        ranks::{self, on_devices},
+        ranks::{self, OnEachGpu, on_devices},
         reference::compare_layer_row,
         stages::wild_ids,
     },
@@ -250,23 +250,26 @@ impl<'a> Rank<'a> {
 
 fn on_ranks(
     stream: &Stream,
-    model: &Model,
+    models: &OnEachGpu<Model>,
     deadlines: Deadlines,
     body: impl Fn(&Rank<'_>) -> Outcome + Sync,
 ) -> Outcome {
-    let (devices, main_loop) =
-        (ranks::spread(stream.device(), model.spec.ranks), Machine::of(stream).main_loop);
+    let (devices, main_loop) = (
+        ranks::spread(stream.device(), models.on(stream).spec.ranks),
+        Machine::of(stream).main_loop,
+    );
     on_devices(&devices, deadlines, |group, stream| {
         stream.force(main_loop.name());
         // The stages then add in the order of the fused kernel, whose tiles are never split.
         stream.set_batch_invariant(true);
-        body(&Rank::new(model, group, stream)?)
+        body(&Rank::new(models.on(stream), group, stream)?)
     })
     .map(drop)
 }
 
 fn run(stream: &Stream, rng: &mut Rng, spec: Spec, body: fn(&Rank<'_>) -> Outcome) -> Outcome {
-    on_ranks(stream, &Model::new(stream, rng, spec)?, ranks::deadlines(stream.device()), body)
+    let models = OnEachGpu::new(stream, rng, |stream, rng| Model::new(stream, rng, spec))?;
+    on_ranks(stream, &models, ranks::deadlines(stream.device()), body)
 }
 
 fn check_values(rank: &Rank<'_>) -> Outcome {
@@ -324,13 +327,13 @@ fn check_replays(rank: &Rank<'_>) -> Outcome {
 
 /// Rank 1 stays away, or brings a token too many. Rank 0 must end, and name it.
 fn faults(stream: &Stream, rng: &mut Rng, spec: Spec) -> Outcome {
-    let model = Model::new(stream, rng, spec)?;
+    let models = OnEachGpu::new(stream, rng, |stream, rng| Model::new(stream, rng, spec))?;
     let short = Deadlines::default().call(Duration::from_secs(1));
     for (tokens, deadlines, cause) in [
         (None, short, "deadline"),
         (Some(spec.options.max_tokens + 1), ranks::deadlines(stream.device()), "max_tokens"),
     ] {
-        on_ranks(stream, &model, deadlines, |rank| {
+        on_ranks(stream, &models, deadlines, |rank| {
             let tokens = if rank.group.rank() == 0 { Some(0) } else { tokens };
             let launched = tokens.map_or(Ok(()), |tokens| rank.call(&rank.fused, tokens));
             let told = launched.and(rank.stream.synchronize()).and(rank.group.check());

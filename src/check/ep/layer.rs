@@ -9,7 +9,7 @@ use crate::{
         host::Host,
         mlp::{Recipe, Weights},
         placed::{Placed, Placement},
-        ranks::{self, on_nodes},
+        ranks::{self, OnEachGpu, on_nodes},
         reference::compare_layer_row,
     },
     ep::{Exchange, Options},
@@ -34,19 +34,22 @@ pub(super) fn run(
     let (device, all) = (stream.device(), COUNTS.iter().sum::<usize>());
     let recipe =
         Recipe::plain(dtype, if dtype.is_fp8() { Format::BLOCK } else { Format::UNSCALED });
-    let mut weights =
-        |shape: &[usize]| Weights::random(stream, rng, recipe, shape, Placement::Dense);
-    let (routed, shared) = (weights(&[EXPERTS, INTERMEDIATE, HIDDEN])?, weights(&[128, HIDDEN])?);
-    let mut normal = |rows, deviation| {
-        Placed::new(
-            stream,
-            &Host::normal(rng, DType::Bf16, &[rows, HIDDEN], deviation),
-            Placement::Dense,
-        )
-    };
-    let (x, gate) = (normal(all, 1.0)?, normal(EXPERTS, 0.1)?);
+    let given = OnEachGpu::new(stream, rng, |stream, rng| {
+        let mut weights =
+            |shape: &[usize]| Weights::random(stream, rng, recipe, shape, Placement::Dense);
+        let (routed, shared) =
+            (weights(&[EXPERTS, INTERMEDIATE, HIDDEN])?, weights(&[128, HIDDEN])?);
+        let mut normal = |rows, deviation| {
+            Placed::new(
+                stream,
+                &Host::normal(rng, DType::Bf16, &[rows, HIDDEN], deviation),
+                Placement::Dense,
+            )
+        };
+        Ok((routed, shared, normal(all, 1.0)?, normal(EXPERTS, 0.1)?))
+    })?;
+    let (routed, shared, x, gate) = given.on(stream);
     let router = Router::new(Scoring::Softmax, TOP_K);
-    let routing = Routing::gate(gate.view(), None, router);
 
     // The routing has cases of its own, so its choice is taken as it is.
     let poisoned =
@@ -62,7 +65,7 @@ pub(super) fn run(
     ensure!(factors.iter().all(f64::is_finite), "the routing gives NaN");
     let terms = |token| {
         let [row, ids, factors] = [&rows, &ids, &factors].map(|it| it.row(0, token));
-        routed.terms(Some(&shared), &row, &ids, &factors)
+        routed.terms(Some(shared), &row, &ids, &factors)
     };
 
     on_nodes(
@@ -70,6 +73,7 @@ pub(super) fn run(
         Topology::new(COUNTS.len(), nodes)?,
         ranks::deadlines(device),
         |group, stream| {
+            let (routed, shared, x, gate) = given.on(stream);
             let (rank, ep) = (group.rank(), COUNTS.len() / tp);
             let (first, tokens) = (COUNTS[..rank].iter().sum::<usize>(), COUNTS[rank]);
             // The map moves each expert on by one rank's worth.
@@ -85,15 +89,16 @@ pub(super) fn run(
             let exchange = Exchange::new(
                 group,
                 stream,
-                &Options::new(EXPERTS, TOP_K, HIDDEN, 9)
+                &Options::new(EXPERTS, TOP_K, HIDDEN, 12)
                     // On several nodes even this falls back to the stages.
                     .tp(tp)
                     .fused(nodes > 1),
             )?;
+            exchange.set_bound(COUNTS.into_iter().max().unwrap_or(0))?;
             let room = [layer.workspace_bytes_over(&exchange)?];
             let workspace = Placed::poisoned(stream, DType::Uint8, &room, Placement::Dense)?;
             let out = Placed::poisoned(stream, DType::Bf16, &[tokens, HIDDEN], Placement::Padded)?;
-            let routing = routing.expert_map(&map);
+            let routing = Routing::gate(gate.view(), None, router).expert_map(&map);
             // Emulated ranks hold nothing up while they wait, and need few of the kernels.
             if !ranks::is_emulated(device) {
                 layer.prepare(stream, &exchange, Some(&routing))?;

@@ -1,4 +1,4 @@
-//! Cases for dispatch and combine, with ranks as threads on the one device.
+//! Cases for dispatch and combine, with ranks as threads.
 
 mod fused;
 mod layer;
@@ -19,7 +19,7 @@ use super::{
     ranks::{self, on_nodes},
 };
 use crate::{
-    DType, Deadlines, Device, Error, Stream, Target, Tensor,
+    DType, Deadlines, Device, Error, Group, Result, Stream, Target, Tensor,
     ep::{Dispatch, Exchange, Handle, Options},
     group::Topology,
 };
@@ -108,6 +108,9 @@ pub(super) fn cases_on_nodes(machine: Machine) -> Vec<Case> {
         Case::new("nodes with too many tokens or rows".into(), move |stream, _| {
             too_many(stream.device(), on(3, 2))
         }),
+        Case::new("nodes that break the bound".into(), move |stream, _| {
+            broken_bound(stream.device(), on(3, 2))
+        }),
     ];
     // In the cover, each target has two of these.
     let others = [
@@ -141,7 +144,9 @@ fn run_rounds(device: &Device, deadlines: Deadlines, rounds: &[(Traffic, Manner)
             exchange.bytes() == options.bytes(ranks, group.nodes())?,
             "it takes other memory than it says"
         );
-        rounds.iter().try_for_each(|(traffic, manner)| {
+        rounds.iter().enumerate().try_for_each(|(index, (traffic, manner))| {
+            let most = traffic.batches.iter().map(|it| it.tokens.len()).max().unwrap_or(0);
+            exchange.set_bound(if index % 3 == 0 { options.max_tokens } else { most })?;
             round::run(stream, &exchange, traffic, *manner).map_err(|failure| match failure {
                 Failure::Wrong(what) => {
                     Failure::Wrong(format!("{manner:?}: on rank {}, {what}", group.rank()))
@@ -210,10 +215,51 @@ fn masking(device: &Device, rng: &mut Rng) -> Outcome {
     run_rounds(device, Deadlines::default().call(deadline), &rounds)
 }
 
+/// The last node sets another bound, or one of its ranks passes the bound.
+fn broken_bound(device: &Device, topology: Topology) -> Outcome {
+    for (last_bound, last_tokens, part) in [(3, 2, "another call"), (2, 3, "the bound")] {
+        let deadlines = Deadlines::default().call(Duration::from_secs(4));
+        on_nodes(device, topology, deadlines, |group, stream: &Stream| {
+            let (exchange, ranks) =
+                (Exchange::new(group, stream, &small().capacity(20))?, group.size());
+            let is_on_last = group.rank() >= ranks - topology.node_size;
+            exchange.set_bound(if is_on_last { last_bound } else { 2 })?;
+            let tokens = if group.rank() == ranks - 1 { last_tokens } else { 1 };
+            let told = dispatch_zeros(group, stream, &exchange, tokens)?;
+            let says_why = |error: &Error| matches!(error, Error::Rank { message, .. } if message.contains(part));
+            ensure!(told.as_ref().is_err_and(says_why), "rank {} was told {told:?}", group.rank());
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// What this rank is told of a dispatch whose ids are all zero.
+fn dispatch_zeros(
+    group: &Group,
+    stream: &Stream,
+    exchange: &Exchange,
+    tokens: usize,
+) -> Result<Result<()>> {
+    let (ranks, zeros) =
+        (group.size(), |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape));
+    let (x, out) = (zeros(DType::Bf16, &[tokens, 272])?, zeros(DType::Bf16, &[20, 272])?);
+    let (ids, places) = (zeros(DType::Int32, &[tokens, 3])?, zeros(DType::Int32, &[tokens, 3])?);
+    let (ends, runs) =
+        (zeros(DType::Int32, &[6 / ranks])?, zeros(DType::Int64, &[6 / ranks, ranks])?);
+    group.together("preparing", Ok(()))?;
+    let dispatch = Dispatch::new(&x, &ids, &out, &ends, Handle::new(&places, &runs));
+    let told = exchange.dispatch(stream, &dispatch).and(stream.synchronize()).and(group.check());
+    // No rank frees its tensors while another's kernel waits. Messages of unequal sizes have cut
+    // the nodes off, and this then fails at once.
+    let _ = group.together("finishing", Ok(()));
+    Ok(told)
+}
+
 /// One token, or one row, more than there is room for. All ranks name the same one.
 fn too_many(device: &Device, topology: Topology) -> Outcome {
     // All ids are zero, so rank 0 gets a row for each token.
-    let (ranks, options) = (topology.ranks(), small().capacity(20));
+    let options = small().capacity(20);
     let mut trials = vec![
         (options, [7, 7, 6], None),
         (options, [7, 7, 7], Some((0, "more rows"))),
@@ -225,22 +271,8 @@ fn too_many(device: &Device, topology: Topology) -> Outcome {
     for (options, counts, blame) in trials {
         on_nodes(device, topology, ranks::deadlines(device), |group, stream: &Stream| {
             let exchange = Exchange::new(group, stream, &options)?;
-            let (tokens, zeros) =
-                (counts.get(group.rank()).copied().unwrap_or(0), |dtype, shape: &[usize]| {
-                    Tensor::zeros(stream, dtype, shape)
-                });
-            let (x, out) = (zeros(DType::Bf16, &[tokens, 272])?, zeros(DType::Bf16, &[20, 272])?);
-            let [ids, places] = [(); 2].map(|()| zeros(DType::Int32, &[tokens, 3]));
-            let (ids, places) = (ids?, places?);
-            let (ends, runs) =
-                (zeros(DType::Int32, &[6 / ranks])?, zeros(DType::Int64, &[6 / ranks, ranks])?);
-            group.together("preparing", Ok(()))?;
-            let launched = exchange.dispatch(
-                stream,
-                &Dispatch::new(&x, &ids, &out, &ends, Handle::new(&places, &runs)),
-            );
-            let told = launched.and(stream.synchronize()).and(group.check());
-            group.together("finishing", Ok(()))?;
+            let tokens = counts.get(group.rank()).copied().unwrap_or(0);
+            let told = dispatch_zeros(group, stream, &exchange, tokens)?;
             let is_right = match (&told, blame) {
                 (Err(Error::Rank { rank, message }), Some((culprit, part))) => {
                     *rank == culprit && message.contains(part)

@@ -91,7 +91,8 @@ impl Exchange {
                 .map(|transport| Across { transport, memory })
         });
         let (area, device) = (regions[1].raw, device.facts().id);
-        let planner = Planner { context, options, area, device, across: across.transpose()? };
+        let (across, bound) = (across.transpose()?, Arc::new(options.max_tokens.into()));
+        let planner = Planner { context, options, area, device, across, bound };
         let (group, is_pending) = (group.clone(), AtomicBool::new(false));
         Ok(Self(Arc::new(Parts { group, planner, regions, side, is_pending })))
     }
@@ -114,6 +115,16 @@ impl Exchange {
         let has_room = is_contiguous || self.0.planner.options.capacity.is_none();
         require!(has_room, "area", "is only contiguous, as the exchange has a capacity");
         self.0.planner.area(!is_contiguous)
+    }
+
+    /// Promises that no rank brings more than `tokens` to later calls, which then send only that
+    /// much between nodes. It starts at `max_tokens`. All ranks must set the same, and a graph keeps
+    /// the bound that it was captured with.
+    pub fn set_bound(&self, tokens: usize) -> Result<()> {
+        let most = self.planner().options.max_tokens;
+        require!(tokens <= most, "tokens", "may be at most max_tokens, {most}, not {tokens}");
+        self.planner().bound.store(tokens, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Puts a dispatch on `stream`. With too many tokens it fails the group, on all ranks.
@@ -195,13 +206,15 @@ impl Exchange {
 
     /// The same for one that dispatches so many tokens, which may travel as FP8.
     pub(crate) fn admit_tokens(&self, stream: &Stream, tokens: usize, is_fp8: bool) -> Result<()> {
-        let (group, most) = (self.group(), self.planner().options.max_tokens);
+        let (group, most) = (self.group(), self.planner().bound());
         self.admit(stream)?;
         if tokens <= most {
             return Ok(());
         }
         Work::run_once(stream, |work| dispatch::plan_refusal(work, self.planner(), is_fp8))?;
-        Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but max_tokens is {most}")))
+        let limit =
+            if most < self.planner().options.max_tokens { "the bound" } else { "max_tokens" };
+        Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but {limit} is {most}")))
     }
 }
 

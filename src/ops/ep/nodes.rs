@@ -40,6 +40,7 @@ pub(super) struct Slots<'a> {
 pub(super) struct Call<'a> {
     planner: &'a Planner,
     transport: NodeTransport,
+    /// Of the messages, which the bound shortens.
     layout: NodeLayout,
     /// The lengths, the entries and the staged messages.
     own: [Argument; 3],
@@ -64,6 +65,8 @@ impl<'a> Call<'a> {
         let mut transport = transport.clone();
         transport.agreed = watch.agreed();
         let waited = watch.waited.map(|all| all.slice(0, node_peers)).transpose()?.into();
+        let options = planner.options.node_capacity(layout.capacity().min(planner.bound().max(1)));
+        let layout = NodeLayout { options, ..layout };
         Ok(Some(Self { planner, transport, layout, own, waited }))
     }
 
@@ -184,8 +187,13 @@ impl<'a> Call<'a> {
         self.launch(work, &builtin::EP_SUM, grid, &[&own, results]);
     }
 
+    /// Of a dispatch, to each node.
+    pub fn dispatch_bytes(&self, is_fp8: bool) -> usize {
+        self.layout.bytes(self.planner.options.message_bytes(is_fp8))
+    }
+
     /// In place of a dispatch of too many tokens.
     pub fn refuse(&self, work: &mut Work, is_fp8: bool) {
-        self.transport.refuse(work, self.layout.bytes(self.planner.options.message_bytes(is_fp8)));
+        self.transport.refuse(work, self.dispatch_bytes(is_fp8));
     }
 }

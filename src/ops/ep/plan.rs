@@ -1,5 +1,9 @@
 //! What the plans of dispatch and combine share.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 use std::{borrow::Cow, time::Duration};
 
 use super::{
@@ -80,6 +84,8 @@ pub(crate) struct Planner {
     pub(super) area: RawSymmetric,
     pub(super) device: DeviceId,
     pub(super) across: Option<Across>,
+    /// The most tokens that any rank brings to the next calls.
+    pub(super) bound: Arc<AtomicUsize>,
 }
 
 impl Planner {
@@ -103,7 +109,12 @@ impl Planner {
             let room = NodeLayout { options, topology }.room();
             Across { transport: NodeTransport::imaginary(topology, context, memory, room), memory }
         });
-        Ok(Self { context, options, area: memory, device: DeviceId::Imaginary, across })
+        let (device, bound) = (DeviceId::Imaginary, Arc::new(options.max_tokens.into()));
+        Ok(Self { context, options, area: memory, device, across, bound })
+    }
+
+    pub(super) fn bound(&self) -> usize {
+        self.bound.load(Ordering::Relaxed)
     }
 
     /// What an exchange loads when it is made.

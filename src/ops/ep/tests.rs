@@ -85,6 +85,18 @@ fn deepseek_v3_on_many_nodes_takes_the_stated_memory_and_messages() {
 }
 
 #[test]
+fn a_call_bounded_at_one_token_sends_a_small_part() {
+    let (options, topology) =
+        (Options::new(256, 8, 7168, 8192), Topology { nodes: 2, node_size: 8 });
+    let planner = Planner::imaginary(Target::Sm90a, topology, options).unwrap();
+    let bytes = [8192, 1].map(|bound| {
+        planner.bound.store(bound, std::sync::atomic::Ordering::Relaxed);
+        super::nodes::Call::new(&planner, Default::default()).unwrap().unwrap().dispatch_bytes(true)
+    });
+    assert_eq!(bytes, [61_375_616, 8576]);
+}
+
+#[test]
 fn what_nodes_cannot_serve_is_refused_by_name() {
     let options = Options::new(256, 8, 64, 4);
     assert_refused(options.bytes(512, 64), "ranks", "1 to 256");
