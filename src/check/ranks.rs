@@ -30,24 +30,24 @@ pub(crate) fn deadlines(device: &Device) -> Deadlines {
 
 /// `device`, and then the other GPUs that can be in a group with it and with each other.
 fn gpus_with(device: &Device) -> Vec<Device> {
-    static KNOWN: Mutex<Vec<Vec<Device>>> = Mutex::new(Vec::new());
+    static KNOWN: Mutex<Vec<(DeviceId, Vec<Device>)>> = Mutex::new(Vec::new());
     let (own, mut known) = (device.facts().id, locked(&KNOWN));
     let (count, id_of): (_, fn(u32) -> DeviceId) = match own {
         DeviceId::Cuda(_) => (cuda::driver::device_count(), DeviceId::Cuda),
         DeviceId::Hip(_) => (hip::device_count(), DeviceId::Hip),
         _ => return vec![device.clone()],
     };
-    if let Some(gpus) = known.iter().find(|gpus| gpus[0].facts().id == own) {
-        return gpus.clone();
-    }
     let mut gpus = vec![device.clone()];
+    if let Some((_, others)) = known.iter().find(|(id, _)| *id == own) {
+        return [&gpus[..], others].concat();
+    }
     for other in (0..count.unwrap_or(0)).map(id_of).filter(|id| *id != own).flat_map(Device::open) {
         gpus.push(other);
         if !Group::can_join(&gpus) {
             gpus.pop();
         }
     }
-    known.push(gpus.clone());
+    known.push((own, gpus[1..].to_vec()));
     gpus
 }
 
