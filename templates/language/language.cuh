@@ -25,6 +25,16 @@ namespace ws_internal {
 {{#each uses.headers}}
 #include "language/{{this}}.cuh"
 {{/each}}
+
+namespace language {
+
+// Each block that admits the next kernel takes the GPU a moment, which thousands of short ones feel.
+WS_INLINE void start_early() {
+  if (block_count(0) * block_count(1) * block_count(2) <= 256) ws::pdl_launch_dependents();
+  ws::pdl_wait();
+}
+
+}  // namespace language
 }  // namespace ws_internal
 
 #include "language/cuda_names.cuh"

@@ -187,7 +187,8 @@ template <class W, class Values, class Mask>
 WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask) {
   using T = typename W::T;
   using Columns = typename W::Columns;
-  constexpr int RUN = Columns::RUN, V = W::WIDE;
+  constexpr int RUN = Columns::RUN, V = W::WIDE,
+                UNROLLED = Values::COUNT <= MOST_UNROLLED ? RUN : 1;
   const auto own =
       reinterpret_cast<Bits<T, 1>*>(runs_of_threads<RUN * sizeof(T)>()) + thread_index() * RUN;
 #pragma unroll
@@ -197,7 +198,7 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
     for (int j = 0; j < RUN; j += V)
       *reinterpret_cast<Bits<T, V>*>(own + j) = tile.held.template bits<V>(i + j);
     sync_warp();
-#pragma unroll 1
+#pragma unroll UNROLLED
     for (int j = 0; j < RUN; ++j) {
       const int further = j * WARP_SIZE - lane_index() * (RUN - 1);
       const bool holds = Columns::first() + Columns::offset(c) + further < Columns::SIZE;
