@@ -1,6 +1,7 @@
 //! The part of NCCL that Warpsmith calls, between emulated ranks of one machine.
 //!
-//! Messages pass through a file in memory, before the end of their group returns. As on InfiniBand,
+//! Messages pass through a file in memory, while their thread asks whether its call has ended.
+//! As on InfiniBand,
 //! nothing tells of a peer that has died. A group has at most one send and one receive for a peer.
 
 use std::{
@@ -25,6 +26,7 @@ const SUCCESS: c_int = 0;
 const SYSTEM_ERROR: c_int = 2;
 const INVALID_ARGUMENT: c_int = 4;
 const INVALID_USAGE: c_int = 5;
+const IN_PROGRESS: c_int = 7;
 const UINT8: c_int = 1;
 
 const CHUNK: usize = 32 << 10;
@@ -113,6 +115,7 @@ impl Transfer {
 
 thread_local! {
     static GROUP: RefCell<Option<Vec<Transfer>>> = const { RefCell::new(None) };
+    static UNDER_WAY: RefCell<Vec<Transfer>> = const { RefCell::new(Vec::new()) };
 }
 
 #[unsafe(no_mangle)]
@@ -148,11 +151,12 @@ extern "C" fn ncclGetUniqueId(id: *mut Id) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommInitRank(
+extern "C" fn ncclCommInitRankConfig(
     member: &mut *const Member,
     members: c_int,
     id: Id,
     index: c_int,
+    _config: *const u8,
 ) -> c_int {
     let Ok(joined) = Member::join(&id, index as usize, members as usize) else {
         return SYSTEM_ERROR;
@@ -163,7 +167,11 @@ extern "C" fn ncclCommInitRank(
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(member: &Member, status: &mut c_int) -> c_int {
-    *status = member.trouble.load(SeqCst);
+    let is_done = UNDER_WAY.with_borrow_mut(advance_all);
+    *status = match member.trouble.load(SeqCst) {
+        SUCCESS if !is_done => IN_PROGRESS,
+        trouble => trouble,
+    };
     SUCCESS
 }
 
@@ -190,30 +198,36 @@ extern "C" fn ncclGroupStart() -> c_int {
     SUCCESS
 }
 
-/// As NCCL's kernels do, it ends in silence after an abort.
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> c_int {
-    let Some(mut transfers) = GROUP.take() else { return INVALID_ARGUMENT };
-    let mut pause = PAUSE;
-    loop {
+    let Some(transfers) = GROUP.take() else { return INVALID_ARGUMENT };
+    UNDER_WAY.set(transfers);
+    IN_PROGRESS
+}
+
+/// Says whether all are over, or else returns once none has moved for a fifth of a second.
+fn advance_all(transfers: &mut Vec<Transfer>) -> bool {
+    let mut idle_rounds = 0;
+    while idle_rounds < 20 {
         transfers.retain(|transfer| !transfer.is_over());
         if transfers.is_empty() {
-            return SUCCESS;
+            return true;
         }
         if transfers.iter_mut().fold(false, |any, transfer| transfer.advance() | any) {
-            pause = PAUSE;
+            idle_rounds = 0;
         } else {
             // Hundreds of ranks may be waiting for the few that have a core.
-            thread::sleep(pause);
-            pause = (2 * pause).min(64 * PAUSE);
+            thread::sleep(PAUSE * (1 << idle_rounds.min(6)));
+            idle_rounds += 1;
         }
     }
+    false
 }
 
 macro_rules! transfer {
     ($name:ident, $is_send:literal) => {
         /// # Safety
-        /// `member` is open, and `data` has that many bytes until the group ends.
+        /// `member` is open, and `data` has that many bytes until the transfer is over or aborted.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             data: *mut u8,

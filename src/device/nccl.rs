@@ -5,6 +5,7 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
+    mem::{self, offset_of},
     path::{Path, PathBuf},
     ptr,
     sync::{
@@ -15,7 +16,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclDataType_t, ncclResult_t, ncclUniqueId};
+use cudarc::nccl::sys::{
+    cudaStream_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclResult_t, ncclUniqueId,
+};
 use libloading::Library;
 
 use super::{Handle, emulator};
@@ -23,6 +26,8 @@ use crate::{Error, Result, locate, sync::locked, view::DeviceId};
 
 /// That of ROCm 6.0.
 const OLDEST_VERSION: c_int = 21800;
+/// What a communicator that does not block says of a call that its own thread is still making.
+const IN_PROGRESS: c_int = ncclResult_t::ncclInProgress as c_int;
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -57,7 +62,7 @@ macro_rules! functions {
 functions! {
     ncclGetVersion(*mut c_int);
     ncclGetUniqueId(*mut ncclUniqueId);
-    ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int);
+    ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut ncclConfig_t);
     ncclCommGetAsyncError(ncclComm_t, *mut ncclResult_t);
     ncclCommAbort(ncclComm_t);
     ncclCommDestroy(ncclComm_t);
@@ -76,7 +81,7 @@ macro_rules! call {
 
 impl Api {
     fn check(&self, call: &'static str, status: c_int) -> Result<()> {
-        if status == 0 {
+        if status == 0 || status == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: both give a static string, for any status and without a communicator.
@@ -145,20 +150,51 @@ impl Nccl {
         Ok(bytemuck::cast_slice(&id.internal).into())
     }
 
-    /// Joins with the current device, and waits for all `members`, however long they take.
-    pub fn join(&self, id: &[u8], member: usize, members: usize) -> Result<Communicator> {
+    /// Joins with the current device, and waits for all `members`. NCCL allows an abort only while
+    /// no call is under way, so the communicator is one whose calls never block.
+    pub fn join(
+        &self,
+        id: &[u8],
+        member: usize,
+        members: usize,
+        deadline: Duration,
+    ) -> Result<Communicator> {
         let internal = std::array::from_fn(|at| id.get(at).map_or(0, |&byte| byte as c_char));
-        let (id, mut handle) = (ncclUniqueId { internal }, ptr::null_mut());
-        // SAFETY: `handle` outlives the call.
-        unsafe { call!(self.api, ncclCommInitRank(&mut handle, members as _, id, member as _))? };
-        Ok(Communicator {
+        let (id, mut handle, until) =
+            (ncclUniqueId { internal }, ptr::null_mut(), Instant::now() + deadline);
+        // NCCL reads only so much of it, and keeps its own defaults for the rest.
+        let (size, version) = (offset_of!(ncclConfig_t, cgaClusterSize), 21400);
+        // SAFETY: its fields are numbers and pointers.
+        let mut config = ncclConfig_t {
+            size,
+            magic: 0xcafe_beef,
+            version,
+            blocking: 0,
+            ..unsafe { mem::zeroed() }
+        };
+        // SAFETY: `handle` and `config` outlive the call.
+        unsafe {
+            call!(
+                self.api,
+                ncclCommInitRankConfig(&mut handle, members as _, id, member as _, &mut config)
+            )?
+        };
+        let communicator = Communicator {
             api: self.api,
             handle: Handle(handle as usize),
             members,
             turn: Mutex::default(),
             failure: OnceLock::new(),
             is_closed: AtomicBool::new(false),
-        })
+        };
+        // SAFETY: it is open, and no other thread has it.
+        let joined =
+            unsafe { communicator.complete("ncclCommInitRankConfig", || Instant::now() >= until) };
+        if let Err(error) = &joined {
+            communicator.give_up(error.to_string());
+            communicator.close();
+        }
+        joined.map(|()| communicator)
     }
 }
 
@@ -207,11 +243,43 @@ impl Communicator {
                 call!(api, ncclSend(from as _, bytes, kind, peer as _, this, stream))?;
                 call!(api, ncclRecv(to as _, bytes, kind, peer as _, this, stream))
             });
-            listed.and(call!(api, ncclGroupEnd()))
+            listed.and(call!(api, ncclGroupEnd()))?;
+            self.complete("a transfer", || self.is_closed.load(Ordering::SeqCst))
         };
         if let Err(error) = send() {
             self.give_up(error.to_string());
         }
+    }
+
+    /// Whether a call is in progress, or else what has gone wrong with it or with earlier messages.
+    ///
+    /// # Safety
+    /// It is open, and this thread has the turn.
+    unsafe fn is_busy(&self, call: &'static str) -> Result<bool> {
+        let mut status: c_int = 0;
+        // SAFETY: the caller vouches for the communicator, and the enum has the size of an int.
+        unsafe {
+            call!(self.api, ncclCommGetAsyncError(self.handle.0 as _, (&raw mut status).cast()))?
+        };
+        self.api.check(call, status).map(|()| status == IN_PROGRESS)
+    }
+
+    /// Waits until the last call has taken effect, which for a transfer is once it is on its stream.
+    ///
+    /// # Safety
+    /// As for `is_busy`.
+    unsafe fn complete(&self, call: &'static str, is_over: impl Fn() -> bool) -> Result<()> {
+        /// A launch takes far less, so whatever lasts longer is waiting for another node.
+        const EAGER: Duration = Duration::from_millis(2);
+        let started = Instant::now();
+        // SAFETY: the caller vouches for it.
+        while is_over() || unsafe { self.is_busy(call)? } {
+            if is_over() {
+                return Err(Error::Device { call, message: "it did not end in time".into() });
+            }
+            if started.elapsed() < EAGER { thread::yield_now() } else { thread::sleep(EAGER) }
+        }
+        Ok(())
     }
 
     /// The first reason stands.
@@ -228,32 +296,29 @@ impl Communicator {
     /// # Safety
     /// It is not closed, and no other thread closes it.
     pub unsafe fn trouble(&self) -> Option<String> {
-        let mut status: c_int = 0;
-        // SAFETY: the caller vouches for the communicator, and the enum has the size of an int.
-        let asked = unsafe {
-            call!(self.api, ncclCommGetAsyncError(self.handle.0 as _, (&raw mut status).cast()))
-        };
-        let found = asked.and_then(|()| self.api.check("a transfer", status)).err();
+        // A thread that has the turn is asking already.
+        let turn = self.turn.try_lock().ok();
+        // SAFETY: the caller vouches that it is open, and this thread has the turn.
+        let found = turn.as_ref().and_then(|_| unsafe { self.is_busy("a transfer") }.err());
         self.failure.get().cloned().or(found.map(|error| error.to_string()))
     }
 
     /// Lets its last messages leave; or, after a failure, ends its kernels. NCCL then holds
     /// the thread until every graph with its kernels has been destroyed.
     pub fn close(&self) {
-        const LONGEST_CALL: Duration = Duration::from_millis(200);
         if self.is_closed.swap(true, Ordering::SeqCst) {
             return;
         }
-        let until = Instant::now() + LONGEST_CALL;
+        // A transfer that is waiting sees that and gives up its turn, unless NCCL_COMM_BLOCKING has
+        // overruled the configuration. Only an abort frees it then.
+        let until = Instant::now() + Duration::from_secs(1);
         while matches!(self.turn.try_lock(), Err(TryLockError::WouldBlock))
             && Instant::now() < until
         {
             thread::sleep(Duration::from_millis(1));
         }
         let close = self.failure().map_or(self.api.ncclCommDestroy, |_| self.api.ncclCommAbort);
-        // SAFETY: this happens once, and no call starts after it. One that is still under way is
-        // stuck behind the kernels that wait. Only an abort frees it, as in PyTorch's watchdog:
-        // NCCL ends the kernels first, and frees nothing until its streams and threads are idle.
+        // SAFETY: this happens once, and no call starts after it. `complete` asks nothing more.
         unsafe { close(self.handle.0 as _) };
     }
 }

@@ -65,11 +65,16 @@ impl Rail {
         let stream = Stream::new(device)?;
         let messages = Tensor::zeros(&stream, DType::Uint8, &[1 + topology.nodes, MESSAGE_BYTES])?;
         let (sender, joined) = mpsc::channel();
-        // Nothing can end NCCL's wait for the others, so it has a thread that can be left behind.
+        // NCCL's wait for the others has a thread of its own, so that an interrupt need not end it.
         let own = device.clone();
         let start = move || {
             own.backend().as_current(&mut || {
-                let _ = sender.send(nccl.join(&id, rank / topology.node_size, topology.nodes));
+                let _ = sender.send(nccl.join(
+                    &id,
+                    rank / topology.node_size,
+                    topology.nodes,
+                    deadlines.set_up,
+                ));
             })
         };
         let _ = thread::Builder::new().name("warpsmith-join".into()).spawn(start);

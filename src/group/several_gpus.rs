@@ -5,17 +5,20 @@ use std::{
     ffi::{CString, c_char, c_int},
     path::{Path, PathBuf},
     process::Command,
-    sync::{Barrier, LazyLock, Mutex},
+    sync::{Arc, Barrier, LazyLock, Mutex},
     thread,
+    time::Duration,
 };
 
 use fastrand::Rng;
 
 use super::{Deadlines, Group};
 use crate::{
-    DType, Device, Result, Stream,
+    DType, Device, Result, Stream, Tensor,
     check::ranks::{OnEachGpu, crossed_links, on_devices, on_ranks},
     collective::{Algorithm, Collectives, Options},
+    device::nccl::{AllToAll, Nccl},
+    runtime::Step,
     testing::assert_refused,
 };
 
@@ -101,6 +104,35 @@ fn gpus_without_peer_access_become_nodes_and_nccl_closes_on_their_own() {
     on_stand_in("aabb", true, || {
         assert_formed("mmmm", 2, 2);
         assert_eq!([count("closed on its GPU"), count("closed on another GPU")], [4, 0]);
+    });
+}
+
+#[test]
+fn a_transfer_that_never_ends_is_not_aborted_within_a_call() {
+    on_stand_in("aaaa", true, || {
+        let (device, mut joined) = (Device::cuda(1).unwrap(), None);
+        let (nccl, stream) =
+            (Nccl::open_for(device.facts().id).unwrap(), Stream::new(&device).unwrap());
+        let mut join =
+            || joined = nccl.join(&nccl.new_id().unwrap(), 0, 2, Duration::from_secs(9)).ok();
+        device.backend().as_current(&mut join).unwrap();
+        let (communicator, boxes) =
+            (Arc::new(joined.unwrap()), Tensor::zeros(&stream, DType::Uint8, &[3]).unwrap());
+        let from = boxes.view().address;
+        let transfer = [Step::AllToAll(
+            communicator.clone(),
+            AllToAll { bytes: 1, from, to: from + 1, pitches: [0, 1] },
+        )];
+        thread::scope(|scope| {
+            // SAFETY: the messages lie in the tensor.
+            scope.spawn(|| unsafe { stream.submit(&transfer) });
+            while count("calls begun") == 0 {
+                thread::yield_now();
+            }
+            communicator.give_up("the other member is missing".into());
+            communicator.close();
+        });
+        assert_eq!([count("calls ended"), count("closed during a call")], [1, 0]);
     });
 }
 

@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -34,11 +33,11 @@ constexpr size_t PAGE = 2 << 20, MULTICAST_PAGE = 4 << 20;
 CUctx_st contexts[GPUS] = {{0}, {1}, {2}, {3}};
 thread_local std::vector<CUcontext> pushed;
 thread_local std::vector<std::tuple<void*, size_t, std::string>> receives;
+thread_local bool blocks;
 
 // Threads may outlive the process's destructors, so this is leaked.
 struct State {
   std::mutex lock;
-  std::condition_variable has_mail;
   std::map<std::string, int> counts;
   // Memory is a file. These give its GPU by its inode, and by where it is mapped.
   std::map<uint64_t, int> owners, mapped;
@@ -94,6 +93,7 @@ CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) {
 struct Communicator {
   std::string id;
   int member, device;
+  bool blocks;
 
   std::string box(int from, int to) const {
     return id + " " + std::to_string(from) + " " + std::to_string(to);
@@ -104,7 +104,31 @@ struct Id {
   char text[128];
 };
 
+struct Config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+};
+
+// Says whether all that this thread awaits has come.
+bool deliver() {
+  const Guard guard(state.lock);
+  for (; !receives.empty(); receives.pop_back()) {
+    const auto& [to, bytes, name] = receives.back();
+    auto& box = state.mail[name];
+    if (box.empty()) return false;
+    box.front().copy(static_cast<char*>(to), bytes);
+    box.pop_front();
+  }
+  return true;
+}
+
 int close_communicator(Communicator* communicator) {
+  {
+    const Guard guard(state.lock);
+    state.counts["closed during a call"] +=
+        state.counts["calls begun"] != state.counts["calls ended"];
+  }
   count(current() == communicator->device ? "closed on its GPU" : "closed on another GPU");
   delete communicator;
   return 0;
@@ -289,16 +313,18 @@ CUresult cuMulticastUnbind(CUmemGenericAllocationHandle, CUdevice, size_t, size_
   return CUDA_SUCCESS;
 }
 
-// ---- NCCL, between the threads of this process. Its statuses are 0 for success and 5 for misuse.
+// ---- NCCL, between the threads of this process. Its statuses are 0 for success, 5 for misuse
+// and 7 for a call in progress.
 
 int ncclGetVersion(int* version) { return give(version, 22809); }
 const char* ncclGetErrorString(int) { return "invalid usage"; }
 const char* ncclGetLastError(void*) { return ""; }
 int ncclGetUniqueId(Id* id) { return sprintf(id->text, "%d", count("ids")) < 0; }
-int ncclCommInitRank(Communicator** made, int, Id id, int member) {
-  return current() < 0 ? 5 : give(made, new Communicator{id.text, member, current()});
+int ncclCommInitRankConfig(Communicator** made, int, Id id, int member, const Config* config) {
+  if (current() < 0 || config->magic != 0xcafebeef) return 5;
+  return give(made, new Communicator{id.text, member, current(), config->blocking != 0});
 }
-int ncclCommGetAsyncError(Communicator*, int* status) { return give(status, 0); }
+int ncclCommGetAsyncError(Communicator*, int* status) { return give(status, deliver() ? 0 : 7); }
 int ncclCommDestroy(Communicator* communicator) { return close_communicator(communicator); }
 int ncclCommAbort(Communicator* communicator) { return close_communicator(communicator); }
 
@@ -306,24 +332,18 @@ int ncclGroupStart() { return 0; }
 int ncclSend(const char* from, size_t bytes, int, int peer, Communicator* own, CUstream stream) {
   const Guard guard(state.lock);
   state.mail[own->box(own->member, peer)].emplace_back(from, bytes);
-  state.has_mail.notify_all();
   return on(stream) || own->device != current() ? 5 : 0;
 }
 int ncclRecv(void* to, size_t bytes, int, int peer, Communicator* own, CUstream) {
+  blocks = own->blocks;
   receives.emplace_back(to, bytes, own->box(peer, own->member));
   return 0;
 }
 int ncclGroupEnd() {
-  Guard guard(state.lock);
-  for (const auto& [to, bytes, name] : receives) {
-    auto& box = state.mail[name];
-    if (!state.has_mail.wait_for(guard, std::chrono::seconds(60), [&] { return !box.empty(); }))
-      return 5;
-    box.front().copy(static_cast<char*>(to), bytes);
-    box.pop_front();
-  }
-  receives.clear();
-  return 0;
+  count("calls begun");
+  for (int tries = 0; blocks && !deliver() && tries < 5000; ++tries) usleep(1000);
+  count("calls ended");
+  return deliver() ? 0 : 7;
 }
 
 }  // extern "C"
