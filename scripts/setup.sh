@@ -71,6 +71,9 @@ packages_for_engines sglang-1.0 --no-deps sglang==1.0.1 compressed-tensors==0.18
 packages_for_engines writers --no-deps --python-version 3.11 --only-binary :all: compressed-tensors==0.20.1 \
   nvidia-modelopt==0.49.0 autoawq==0.2.7.post3 auto-gptq==0.7.1
 
+# Its optimiser differs from that of the NVRTC in requirements.txt.
+packages_for_engines nvrtc --no-deps nvidia-cuda-nvrtc==13.5.79
+
 # The stand-in drivers are built against the vendors' own headers, which Triton's wheel carries.
 if [ ! -f .toolchain/rocm/include/hip/hip_runtime_api.h ] || [ ! -f .toolchain/cuda/cuda.h ]; then
   unpacked=$(mktemp -d)

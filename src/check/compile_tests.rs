@@ -9,7 +9,7 @@ use crate::{
     collective::{Accumulation, variants},
     compiler::{Compiler, found::Kind},
     engram::relay,
-    ep::{Options, plan::Planner},
+    ep::{Options, plan::Planner, throughput},
     group::Topology,
     jit::{Builder, Variant},
     locate,
@@ -67,6 +67,7 @@ fn between_nodes() -> Vec<Variant> {
         Planner::variants(Options::new(1024, 32, 2880, 128).tp(2).dtype(DType::Fp16), small),
         sums(large, &[DType::Bf16, DType::E4m3fnuz]),
         sums(widest, &[DType::Int32, DType::E4m3fn]),
+        throughput::variants(large, DType::Fp16),
         relay::variants(256).into(),
     ]
     .concat()
@@ -79,8 +80,16 @@ fn is_covered(_: usize, case: &Case) -> bool {
 
 /// Every template, but only some of its variants.
 fn is_sampled(index: usize, case: &Case) -> bool {
-    let stands_for_others =
-        ["layer: bf16", "mxfp4", "engram", "ep 3", "fused layer", "collective with"];
+    let stands_for_others = [
+        "layer: bf16",
+        "mxfp4",
+        "engram",
+        "ep 3",
+        "fused layer",
+        "collective with",
+        "collective norm on",
+        "throughput on nodes 1 x 3",
+    ];
     is_covered(index, case)
         && (index.is_multiple_of(9) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
 }
