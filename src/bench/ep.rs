@@ -28,7 +28,7 @@ pub(crate) struct Timing {
 }
 
 /// What a rank brings. Each token has distinct experts, all equally likely.
-fn batch(options: Options, rank: usize) -> (Host, Host, Host) {
+pub(super) fn batch(options: Options, rank: usize) -> (Host, Host, Host) {
     let Options { experts, top_k, hidden, max_tokens, dtype, .. } = options;
     let (mut rng, mut all) = (Rng::with_seed(rank as u64), Vec::from_iter(0..experts));
     let ids = Vec::from_iter((0..max_tokens).flat_map(|_| {

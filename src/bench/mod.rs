@@ -8,10 +8,12 @@ pub(crate) mod gemm;
 pub(crate) mod jit;
 pub(crate) mod mlp;
 pub(crate) mod moe;
+pub(crate) mod norm;
 #[cfg(feature = "plot")]
 pub(crate) mod plot;
 pub(crate) mod roofline;
 mod spread;
+pub(crate) mod throughput;
 pub(crate) mod tilings;
 
 use std::time::Duration;

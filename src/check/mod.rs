@@ -152,6 +152,15 @@ pub(crate) fn cases(machine: Machine) -> Vec<Case> {
     .collect()
 }
 
+/// Those, and the cases that only an emulator can run, or only a GPU.
+pub(crate) fn cases_on(machine: Machine, is_emulated: bool) -> Vec<Case> {
+    let own = match is_emulated {
+        true => [nodes::cases(machine), ep::contention::emulated_cases()],
+        false => [Vec::new(), ep::contention::gpu_cases()],
+    };
+    cases(machine).into_iter().chain(own.into_iter().flatten()).collect()
+}
+
 /// Every ninth of each op's cases in the cover. A case's first word names its op.
 pub(crate) fn sample(mut cases: Vec<Case>) -> Vec<Case> {
     let mut seen = HashMap::<String, usize>::new();

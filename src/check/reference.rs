@@ -112,7 +112,7 @@ impl Expected {
     }
 }
 
-fn largest_of(fp8: DType) -> f64 {
+pub(super) fn largest_of(fp8: DType) -> f64 {
     if fp8 == DType::E4m3fnuz { 240.0 } else { 448.0 }
 }
 

@@ -1,13 +1,14 @@
 use std::collections::HashSet;
 
-use super::{Machine, cases, reference::Expected};
+use super::{Machine, cases_on, reference::Expected};
 use crate::{DType, Target};
 
 #[test]
 fn cases_have_distinct_names() {
-    let machine = Machine::new(Target::Sm90a);
-    let cases = Vec::from_iter(cases(machine).into_iter().chain(super::nodes::cases(machine)));
-    assert_eq!(cases.iter().map(|case| &case.name).collect::<HashSet<_>>().len(), cases.len());
+    for is_emulated in [false, true] {
+        let cases = cases_on(Machine::new(Target::Sm90a), is_emulated);
+        assert_eq!(cases.iter().map(|case| &case.name).collect::<HashSet<_>>().len(), cases.len());
+    }
 }
 
 #[test]

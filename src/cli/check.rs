@@ -49,8 +49,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     };
     let main_loop = main_loop::preferred(target);
     let machine = Machine { target, main_loop };
-    let mut cases = check::cases(machine);
-    cases.extend(is_emulated.then(|| check::nodes::cases(machine)).into_iter().flatten());
+    let mut cases = check::cases_on(machine, is_emulated);
     if arguments.sample {
         cases = check::sample(cases);
     }

@@ -61,6 +61,9 @@ impl Status {
         let [culprit, reporter] = [culprit, reporter].map(|rank| first + usize::from(rank));
         let what = match cause {
             0 => return None,
+            1 if culprit == reporter => {
+                "could not start its kernel's blocks, as other kernels held the GPU".into()
+            }
             1 => format!("kept rank {reporter} waiting past its deadline, and is dead or stalled"),
             2 => format!("made another call than rank {reporter}, or gave it other tensors"),
             3 => "brought more tokens than max_tokens or the bound".into(),

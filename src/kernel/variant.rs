@@ -108,10 +108,8 @@ impl Loaded {
         if extents.contains(&0) {
             return Ok(());
         }
-        // Starting early saves a short kernel a microsecond, and seems to cost as much with
-        // thousands of blocks.
-        let may_overlap = self.may_overlap && extents.iter().product::<usize>() <= stream.sms();
-        let grid = Grid { layers, may_overlap, ..Grid::new(blocks, self.threads) };
+        let grid =
+            Grid { layers, may_overlap: self.may_overlap, ..Grid::new(blocks, self.threads) };
         // SAFETY: the function is this device's, and the caller vouches for the arguments.
         unsafe { device.backend().launch(stream.handle(), self.function, grid, arguments) }
     }

@@ -15,7 +15,7 @@ pub(super) const fn signal_bytes(max_blocks: usize) -> usize {
 pub(super) const SIGNAL_BYTES: usize = signal_bytes(MAX_BLOCKS);
 /// Makes flags that are as far as can be from the first epochs.
 pub(super) const UNFLAGGED: u8 = 0x80;
-const MAX_BLOCKS: usize = 128;
+pub(super) const MAX_BLOCKS: usize = 128;
 pub(super) const MAX_THREADS: usize = 1024;
 
 /// A rank's place in an op, among the ranks of its node. All but `rank` and the addresses are the same on every rank.
@@ -59,14 +59,13 @@ impl RankContext {
     }
 
     /// The kernel fails the group unless all ranks give the same `terms`.
-    pub fn arguments(&self, terms: impl IntoIterator<Item = u64>) -> [Named; 7] {
+    pub fn arguments(&self, terms: impl IntoIterator<Item = u64>) -> [Named; 6] {
         arguments![
             scratch: self.scratch,
             status: self.status,
             rank: self.rank,
             signature: signature(terms),
             deadline_ms: self.deadline.as_millis() as usize,
-            shares_gpu: self.shares_gpu,
             flagged_words: self.flagged_bytes / 8,
         ]
     }
@@ -104,20 +103,23 @@ pub(super) mod testing {
         let count = |parts: &[&str]| {
             code.lines().filter(|line| parts.iter().all(|it| line.contains(it))).count()
         };
-        // The only atomic between ranks is a compare-and-swap; the others count on one GPU.
+        // Atomics of 32 bits only count on one GPU.
         let (loads, stores, releases, acquires, narrow);
         if target.is_amd() {
             [loads, stores] = ["_load_", "_store_"].map(|it| count(&[it, "sc0 sc1"]));
             [releases, acquires] = ["buffer_wbl2", "buffer_inv"].map(|it| count(&[it, "sc0 sc1"]));
             // On an atomic, sc1 alone is system scope.
-            let scoped = count(&[" sc0"]) + count(&[" sc1"]) - count(&["cmpswap", " sc1"]);
-            narrow = scoped - 2 * count(&["sc0 sc1"]) + count(&["cmpswap"])
-                - count(&["cmpswap", " sc1"]);
+            let scoped = |line: &&str| !line.contains("_atomic_") && line.contains(" sc");
+            narrow = code.lines().filter(scoped).filter(|line| !line.contains("sc0 sc1")).count()
+                + count(&["_atomic_", "_x2"])
+                - count(&["_atomic_", "_x2", " sc1"]);
         } else {
             [loads, stores] = [" LD", " ST"].map(|it| count(&[it, ".STRONG.SYS"]));
             [releases, acquires] = ["MEMBAR.ALL.SYS", "CCTL.IVALL"].map(|it| count(&[it]));
             let strong = count(&[".STRONG"]) - count(&[".ADD", ".STRONG"]);
-            narrow = strong - count(&[".STRONG.SYS"]) + count(&["MEMBAR"]) - releases;
+            // Each block of a meeting is counted after a fence for its own GPU.
+            let counted = count(&["MEMBAR.ALL.GPU"]).min(count(&["ATOM", ".ADD.64.STRONG.GPU"]));
+            narrow = strong - count(&[".STRONG.SYS"]) + count(&["MEMBAR"]) - releases - counted;
         }
         let found = [loads, stores, releases, acquires, narrow];
         let found = format!("{} on {target}: {found:?}", variant.template.name());

@@ -44,6 +44,7 @@ templates! {
     PACKET = "collective/packet.cu";
     ZERO_COPY = "collective/zero_copy.cu";
     FULLMESH = "collective/fullmesh.cu";
+    ALL_REDUCE_NORM = "collective/norm.cu";
     ALL_GATHER = "collective/all_gather.cu";
     BARRIER = "collective/barrier.cu";
     EP_DISPATCH = "ep/dispatch.cu";
@@ -61,6 +62,12 @@ templates! {
     EP_UNPACK = "ep/nodes/unpack.cu";
     EP_GATHER = "ep/nodes/gather.cu";
     EP_SUM = "ep/nodes/sum.cu";
+    THROUGHPUT_COUNT = "ep/throughput/count.cu";
+    THROUGHPUT_SHARE = "ep/throughput/share.cu";
+    THROUGHPUT_DISPATCH = "ep/throughput/dispatch.cu";
+    THROUGHPUT_COMBINE = "ep/throughput/combine.cu";
+    THROUGHPUT_PACK = "ep/throughput/pack.cu";
+    THROUGHPUT_SUM = "ep/throughput/sum.cu";
     ENGRAM_RELAY = "engram/relay.cu";
 }
 

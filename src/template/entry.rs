@@ -112,8 +112,7 @@ impl Bound<'_> {
         }
         let mut opening = String::new();
         if template.header.starts_early() {
-            opening +=
-                "  ::ws_internal::ws::pdl_launch_dependents();\n  ::ws_internal::ws::pdl_wait();\n";
+            opening += &format!("  {LANGUAGE}::start_early();\n");
         }
         if template.uses.has("report") {
             raw.push("const ::ws_internal::View<::ws_internal::uint8> ws_log".into());

@@ -25,7 +25,7 @@ using Vec = Span<4>::Vec;
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) all_gather({{arguments}}) {
   // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   const Span<4> from(input.data, bytes);
   if (!call.enter()) return;
 

@@ -37,7 +37,7 @@ WS_INLINE void send(const Symmetric& scratch, const Packets<RANKS>& packets, int
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) allpair({{arguments}}) {
   // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   call.announce();
   const Packets<RANKS> packets(call);
   const Span<2> from(input.data, bytes), to(out.data, bytes);

@@ -18,7 +18,7 @@ constexpr int RANKS = {{RANKS}};
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) barrier({{arguments}}) {
   // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   if (!call.enter()) return;
   call.finish();
 }

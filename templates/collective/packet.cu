@@ -23,7 +23,7 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 2>;
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) packet({{arguments}}) {
   // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   call.announce();
   const Packets<RANKS> packets(call);
   const Span<2> from(input.data, bytes), to(out.data, bytes);

@@ -39,9 +39,32 @@ class Packets {
       send(peer_after<RANKS>(call.rank, steps), slot, payload);
   }
 
+  WS_INLINE void send_to_all(int slot, const Payload& payload) const {
+    send_to_others(slot, payload);
+    send(call.rank, slot, payload);
+  }
+
   WS_INLINE bool receive(int sender, int slot, Payload& payload) const {
     return call.wait(
         [&] { return unwrap(load_relaxed(at(call.rank, slot)), payload) ? -1 : sender; });
+  }
+
+  // Several at once, whose senders take turns in stretches.
+  template <int COUNT, class Slot>
+  WS_INLINE Vector<Payload, COUNT> receive_all(Slot slot) const {
+    Vector<Payload, COUNT> payloads = {};
+    call.wait([&] {
+      Packet packets[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) packets[i] = load_relaxed(at(call.rank, slot(i)));
+      int awaited = -1;
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (!unwrap(packets[i], payloads.at[i])) awaited = i;
+      if (awaited < 0) return -1;
+      return RANKS == 2 ? 1 - call.rank : static_cast<int>(slot(awaited) / STRETCH % RANKS);
+    });
+    return payloads;
   }
 
   // Replaces this rank's `payload` by the sum of all terms of that index.

@@ -71,12 +71,13 @@ WS_INLINE int peer_after(int rank, int steps) {
 template <int RANKS>
 constexpr int UNROLLED_RANKS = RANKS <= 8 ? RANKS : 2;
 
-// Does `write(peer, read(peer))` for every rank, with several reads in flight.
-template <int RANKS, class Read, class Write>
+// Does `write(peer, read(peer))` for every rank from FIRST steps after this one, with several reads
+// in flight.
+template <int RANKS, int FIRST = 0, class Read, class Write>
 WS_INLINE void move_for_each_rank(int rank, Read read, Write write) {
   constexpr int AT_ONCE = ws::min(RANKS, RANKS <= 8 ? 4 : 3);
 #pragma unroll 1
-  for (int first = 0; first < RANKS; first += AT_ONCE) {
+  for (int first = FIRST; first < RANKS; first += AT_ONCE) {
     Span<4>::Vec vectors[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i)

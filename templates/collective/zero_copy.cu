@@ -56,7 +56,7 @@ WS_INLINE void deliver(const Symmetric& sums, int rank, int index, const Vec& su
 // clang-format off
 extern "C" __global__ void __launch_bounds__(1024, 1) zero_copy({{arguments}}) {
   // clang-format on
-  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   const int count = ceil_div(bytes, sizeof(Vec)), slice = ceil_div(count, RANKS);
   // A tensor that is not symmetric is given as `input` or `out`, and passes through the scratch.
   const auto copy = [&](const Span<4>& from, const Span<4>& to) {

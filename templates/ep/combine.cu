@@ -26,7 +26,7 @@ out_scale = "View<const fp32>"
 #include "ep/combine.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_combine({{arguments}}) {
-  __shared__ ExchangeCall::MissingRanks missing;
-  run_combine<false>(missing, {{names}});
+  __shared__ Verdict verdict;
+  run_combine<false>(verdict, {{names}});
 }
 // clang-format on

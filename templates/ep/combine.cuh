@@ -13,13 +13,16 @@ struct Slot {
 // IS_SENT says that this kernel has sent each row to its origin row, so that none needs fetching.
 // clang-format off
 template <bool IS_SENT>
-WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) {
+WS_INLINE void run_combine(Verdict& verdict, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, IS_SENT ? signature : signature_with(signature, agreed),
-                    deadline_ms, shares_gpu, flagged_words);
+                    deadline_ms, flagged_words);
   uint32 absent = call.ranks_in(masked);
+  if constexpr (IS_SENT) call.blocks = ExchangeCall::blocks_after_meeting(scratch, rank);
+  if (!(halves & RECEIVE)) ws::pdl_launch_dependents();
   if (halves & SEND) {
     if constexpr (!IS_SENT) {
+      call.take_seat();
 #pragma unroll 1
       for (int i = block_index() * thread_count() + thread_index(); i < RANKS * LOCAL_EXPERTS;
            i += block_count() * thread_count()) {
@@ -34,9 +37,9 @@ WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) 
   }
   if (!(halves & RECEIVE)) return;
 
-  // The fused layer has fewer warps, and the registers to keep more in flight: more rows, and the
-  // next item's slots.
-  constexpr int BATCH = ws::min(TOP_K, IS_SENT ? 8 : 4);
+  // Each batch of rows is a trip over the link. The fused layer has fewer warps, and the registers
+  // to keep the next item's slots in flight too.
+  constexpr int BATCH = ws::min(TOP_K, 8);
   constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE);
   const auto slot_of = [&](uint32 item) {
     const int token = item / CHUNKS, index = lane_index();
@@ -55,10 +58,12 @@ WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) 
     if (token < tokens && row < TOP_K * TP && column < HIDDEN)
       prefetch_far(row_of(area, rank, origin_row(token, 0, 0) + row) + column);
   };
-  Slot next = IS_SENT ? slot_of(warp_number()) : Slot();
-  if (!call.await_arrivals(missing, absent, masked, waited)) return;
+  Slot next = IS_SENT ? slot_of(warp_number(call.blocks)) : Slot();
+  if (!call.await_arrivals(verdict, absent, masked, waited, !IS_SENT)) return;
+  if constexpr (IS_SENT) ws::pdl_launch_dependents();
+  const int warps = warp_count(call.blocks);
 #pragma unroll 1
-  for (uint32 item = warp_number(); item < tokens * CHUNKS; item += warp_count()) {
+  for (uint32 item = warp_number(call.blocks); item < tokens * CHUNKS; item += warps) {
     const int token = item / CHUNKS, vector = item % CHUNKS * WARP_SIZE + lane_index();
     // Lanes past the row's end repeat its last vector, and store nothing.
     const int column = ws::min(vector, VECTORS - 1) * WIDTH;
@@ -67,8 +72,8 @@ WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) 
     const uint32 expert = expert_at(place);
     const float weight = narrow_weights.data ? widen(slot.narrow_weight) : slot.weight;
     if constexpr (IS_SENT) {
-      next = slot_of(item + warp_count());
-      prefetch_rows(item + warp_count());
+      next = slot_of(item + warps);
+      prefetch_rows(item + warps);
     }
     float sums[WIDTH] = {};
 #pragma unroll 1
@@ -90,9 +95,8 @@ WS_INLINE void run_combine(ExchangeCall::MissingRanks& missing, {{references}}) 
   }
 
   // The caller may write the area again as soon as this kernel ends.
-  if constexpr (!IS_SENT) {
-    call.arrive(absent);
-    if (!call.await_arrivals(missing, absent, masked, {})) return;
-  }
-  call.finish_as_grid();
+  if constexpr (IS_SENT)
+    call.finish_as_grid();
+  else
+    call.finish_together(absent, masked);
 }

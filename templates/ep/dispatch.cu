@@ -26,6 +26,7 @@ staged_messages = "Symmetric"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_dispatch({{arguments}}) {
   __shared__ SharedStorage storage;
-  run_dispatch<false>(storage, [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS); }, {{names}});
+  const auto fetch = [](const Fetcher& fetcher) { fetcher.fetch(LOCAL_EXPERTS, fetcher.staging.call.blocks); };
+  run_dispatch<false>(storage, fetch, {{names}});
 }
 // clang-format on

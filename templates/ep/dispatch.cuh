@@ -11,7 +11,7 @@ struct SharedStorage {
     int lengths[EXPERTS + 1];
     Layout layout;
   };
-  ExchangeCall::MissingRanks missing;
+  Verdict verdict;
 };
 
 using Fetcher = FetcherOf<StagingBuffers>;
@@ -44,7 +44,7 @@ WS_INLINE void lay_out(Layout& layout, const StagingBuffers& staging, uint32 abs
     results.counts(expert) = ws::min(layout.experts[expert + 1], results.capacity);
 
   // The last block has the fewest tokens to fetch.
-  if (block_index() != block_count() - 1) return;
+  if (block_index() != staging.call.blocks - 1) return;
   report_runs(layout, results);
   // Every rank has all the lengths, and so finds the same rank that lacks room.
 #pragma unroll 1
@@ -60,7 +60,7 @@ template <bool IS_FUSED, class Receive>
 WS_INLINE bool run_dispatch(SharedStorage& storage, Receive receive, {{references}}) {
   // clang-format on
   ExchangeCall call(scratch, status, rank, IS_FUSED ? signature : signature_with(signature, agreed),
-                    deadline_ms, shares_gpu, flagged_words);
+                    deadline_ms, flagged_words);
   const int message_bytes = message_bytes_of(vectors);
   const StagingBuffers staging = {staged_lengths, staged_places, staged_messages,
                                   max_tokens,     message_bytes, call};
@@ -70,7 +70,9 @@ WS_INLINE bool run_dispatch(SharedStorage& storage, Receive receive, {{reference
     return false;
   }
 
+  if (!(halves & RECEIVE)) ws::pdl_launch_dependents();
   if (halves & SEND) {
+    call.take_seat();
     clear_tile_counters(tile_counters);
     if (!IS_FUSED && stamp.data && block_index() == 0 && thread_index() == 0)
       stamp(0) = call.epoch();
@@ -97,8 +99,9 @@ WS_INLINE bool run_dispatch(SharedStorage& storage, Receive receive, {{reference
     call.arrive(absent);
   }
 
-  if (!(halves & RECEIVE) || !call.await_arrivals(storage.missing, absent, masked, waited))
+  if (!(halves & RECEIVE) || !call.await_arrivals(storage.verdict, absent, masked, waited))
     return false;
+  if constexpr (!IS_FUSED) ws::pdl_launch_dependents();
   const Results results = {out,      out_scales,  packed_scales, sources,       counts,  runs,
                            received, slot_counts, origins,       has_gaps != 0, capacity};
   lay_out(storage.layout, staging, absent, results);

@@ -3,7 +3,8 @@
 // Rows are fetched, not sent: a rank leaves them in its own memory and tells the others where. So
 // they need no room for each sender, and go from the link straight to their final place.
 #pragma once
-#include "include/signal.cuh"
+#include "ep/chunk.cuh"
+#include "include/meeting.cuh"
 
 // clang-format off
 using Element = {{DTYPE}};
@@ -56,16 +57,12 @@ WS_INLINE int64 run_of(int first, int length) {
 WS_INLINE int first_of(int64 run) { return run >> 32; }
 WS_INLINE int length_of(int64 run) { return static_cast<int>(run); }
 
-using Vec = Vector<uint32, 4>;
-// Vectors that a lane has in flight when it copies, and those of its warp.
-constexpr int DEPTH = 4;
-constexpr int CHUNK = DEPTH * WARP_SIZE;
-
-WS_INLINE int warp_count() { return block_count() * thread_count() / WARP_SIZE; }
+// Of the grid's first so many `blocks`.
+WS_INLINE int warp_count(int blocks = block_count()) { return blocks * thread_count() / WARP_SIZE; }
 // Neighbours are in different blocks, so that a few items still reach many multiprocessors.
 // The shuffle shows the compiler that all lanes agree, which spares registers and code.
-WS_INLINE int warp_number() {
-  return ws::shuffle(thread_index() / WARP_SIZE, 0) * block_count() + block_index();
+WS_INLINE int warp_number(int blocks = block_count()) {
+  return ws::shuffle(thread_index() / WARP_SIZE, 0) * blocks + block_index();
 }
 
 // For a whole warp. None of the `counts` is negative.
@@ -77,28 +74,6 @@ WS_INLINE int greatest_of(const int* counts) {
     most = ws::max(most, counts[ws::min(first + lane_index(), COUNT - 1)]);
   return warp_max(most);
 }
-
-// One warp's part of a row of `vectors`.
-struct Chunk {
-  WS_INLINE Chunk(const void* row, int index, int vectors)
-      : first(index * CHUNK + lane_index()), vectors(vectors) {
-#pragma unroll
-    for (int i = 0; i < DEPTH; ++i)
-      if (first + i * WARP_SIZE < vectors)
-        held[i] = load<4>(static_cast<const uint32*>(row) + 4 * (first + i * WARP_SIZE));
-  }
-
-  WS_INLINE void write_to(void* row) const {
-#pragma unroll
-    for (int i = 0; i < DEPTH; ++i)
-      if (first + i * WARP_SIZE < vectors)
-        store(static_cast<uint32*>(row) + 4 * (first + i * WARP_SIZE), held[i]);
-  }
-
- private:
-  const int first, vectors;
-  Vec held[DEPTH] = {};
-};
 
 // A token as it waits to be fetched: its values, and if they are FP8 then its scales.
 constexpr int SCALES = ceil_div(HIDDEN, SCALE_BLOCK);

@@ -73,8 +73,6 @@ WS_INLINE int packed_exponents(const float* scales, int first) {
   return bytes;
 }
 
-WS_INLINE int first_lane_of(uint32 lanes) { return ws::popcount(~lanes & (lanes - 1)); }
-
 // Calls `write(expert, row)` with the values of each lane in `slots`.
 template <class Write>
 WS_INLINE void for_each_row(uint32 slots, int expert, int row, Write write) {
@@ -101,11 +99,13 @@ struct FetcherOf {
   WS_INLINE int chunks() const { return ceil_div(vectors, CHUNK); }
 
   // Whether one chunk for each warp of the grid is all that there is.
-  WS_INLINE bool is_little() const { return most_tokens() * RANKS * chunks() <= warp_count(); }
+  WS_INLINE bool is_little(int blocks) const {
+    return most_tokens() * RANKS * chunks() <= warp_count(blocks);
+  }
 
-  // The whole grid fetches for the experts before `end`.
-  WS_INLINE void fetch(int end) const {
-    fetch_between(0, end, warp_number(), warp_count(), chunks());
+  // The grid's first `blocks` fetch for the experts before `end`.
+  WS_INLINE void fetch(int end, int blocks) const {
+    fetch_between(0, end, warp_number(blocks), warp_count(blocks), chunks());
   }
 
   // Some `warps` of the grid do so from `first` on, once the earlier experts have their rows.

@@ -2,7 +2,7 @@
 #pragma once
 #include "ep/exchange.cuh"
 
-using ExchangeCall = Call<RANKS, MAX_EXCHANGE_BLOCKS>;
+using ExchangeCall = Meetings<RANKS, MAX_EXCHANGE_BLOCKS>;
 
 // A buffer of which calls use two in turn, `pitch` bytes apart.
 template <class T>

@@ -15,6 +15,9 @@ struct NoHooks {
   // Registers that the spare warps need beyond a producer's. The consumer warps give them up.
   static constexpr int SPARE_REGISTERS = 0;
 
+  // The first so many blocks of the grid share out the tiles.
+  WS_INLINE int blocks() const { return block_count(); }
+
   // For the warps that load: whether they must call await_rows before they read a group's rows.
   WS_INLINE bool may_lack_rows(int) const { return false; }
   WS_INLINE void await_rows(int) {}

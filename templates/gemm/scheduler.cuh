@@ -7,11 +7,12 @@
 // in one GEMM, so they go first in the next.
 template <class Hooks>
 struct StaticSchedule {
-  int tile_index = (Hooks::IS_FIRST ? block_index() : block_count() - 1 - block_index()) / CLUSTER;
+  const Hooks& hooks;
+  int tile_index = (Hooks::IS_FIRST ? block_index() : hooks.blocks() - 1 - block_index()) / CLUSTER;
 
   WS_INLINE int next() {
     const int own = tile_index;
-    tile_index += block_count() / CLUSTER;
+    tile_index += hooks.blocks() / CLUSTER;
     return own;
   }
 };

@@ -67,6 +67,11 @@ WS_INLINE void await_own_writes() {
   __builtin_amdgcn_s_waitcnt(0x0f70);
 }
 
+WS_INLINE void discard_line(const void*) {}
+
+// Only a hint, which has not been timed here.
+WS_INLINE Vector<uint32, 4> load_streaming(const Vector<uint32, 4>* global) { return *global; }
+
 namespace ws {
 
 // Kernels of one stream never overlap here.

@@ -30,15 +30,19 @@ WS_INLINE void store_release(uint64* word, uint64 value) {
   store_relaxed(word, value);
 }
 
-// An acquire invalidates the caches that the block shares, and invalidations queue behind each
-// other. So one wave makes one for all the words.
-WS_INLINE void acquire_word(const uint64*) {}
-WS_INLINE void acquire_block_words() {
-  sync_block();
-  if (thread_index() < WARP_SIZE) {
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
-    await_own_writes();
-  }
+WS_INLINE uint64 fetch_add(uint64* word, uint64 value) {
+  return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+// A write-back reaches only its own die's cache, so each block makes one for the whole system.
+WS_INLINE void release_to_blocks() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  await_own_writes();
+}
+
+WS_INLINE void fence_ranks() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+  await_own_writes();
 }
 
 WS_INLINE Vector<uint64, 2> load_relaxed(const Vector<uint64, 2>* pair) {

@@ -88,6 +88,21 @@ WS_INLINE void prefetch(const void* global) { asm volatile("prefetch.L1 [%0];" :
 // The same into the L2 cache.
 WS_INLINE void prefetch_far(const void* global) { asm volatile("prefetch.L2 [%0];" ::"l"(global)); }
 
+// For data that is touched once. The caches drop it first, and so keep what will be read again.
+WS_INLINE Vector<uint32, 4> load_streaming(const Vector<uint32, 4>* global) {
+  Vector<uint32, 4> words;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(global));
+  return words;
+}
+
+// Says that 128 aligned bytes are dead, so that the L2 cache need not write them back. Until they
+// are written again they hold anything.
+WS_INLINE void discard_line(const void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 namespace ws {
 
 // Only for counting: the order of additions cannot change an integer sum.

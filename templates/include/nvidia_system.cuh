@@ -1,4 +1,4 @@
-// What NVIDIA kernels need to talk to other GPUs. Every access here has system scope.
+// What NVIDIA kernels need to talk to other GPUs.
 // One PTX instruction to a wrapper.
 #pragma once
 #include "include/types.cuh"
@@ -45,10 +45,14 @@ WS_INLINE void store_release(uint64* word, uint64 value) {
   asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// For a block that polls many words: a thread calls the first for each that it has seen, and then
-// all call the second. After the next barrier, the block sees what was released through the words.
-WS_INLINE void acquire_word(const uint64* word) { load_acquire(word); }
-WS_INLINE void acquire_block_words() {}
+// The blocks of one GPU count themselves in a word, each after `release_to_blocks`. The last then
+// calls `fence_ranks`, and its next stores release what all have written.
+WS_INLINE uint64 fetch_add(uint64* word, uint64 value) {
+  asm volatile("atom.relaxed.gpu.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+WS_INLINE void release_to_blocks() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+WS_INLINE void fence_ranks() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 // Each word of a pair moves whole, but the two may not move together.
 WS_INLINE Vector<uint64, 2> load_relaxed(const Vector<uint64, 2>* pair) {

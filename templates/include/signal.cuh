@@ -16,8 +16,12 @@ struct SignalsFor {
   alignas(128) uint64 failure;
   // By parity and rank: the epoch that the rank has entered, above its call's signature.
   alignas(128) uint64 entered[2][MAX_RANKS];
-  // The last barrier of whole grids, above the ranks that block 0 has decided to do without.
+  // The last meeting, above the ranks that block 0 has decided to do without.
   alignas(128) uint64 absent;
+  // The blocks of this rank's present meeting. See Seats in meeting.cuh.
+  alignas(128) uint64 seats;
+  // By rank: meetings that all its blocks have come to, above the number that stay after the last.
+  alignas(128) uint64 met[MAX_RANKS];
   // By block: calls and barriers so far. No other rank touches them.
   Vector<uint64, 2> counts[MAX_BLOCKS];
   // By block and rank: barriers that the rank's block has come to.
@@ -49,17 +53,15 @@ WS_INLINE int signature_with(int signature, const View<const int32>& agreed) {
 
 // How one launch synchronises with the same launch on the other ranks, which has the same grid.
 // A wait that gives false has failed the group, and the kernel must end without waiting again.
+//
+// A kernel admits the next one only after its last wait. That one's blocks would else hold the free
+// multiprocessors, which a kernel of another stream may need before the awaited rank can come.
 template <int RANKS, int MAX_BLOCKS = 128>
 class Call {
-  using Signals = SignalsFor<MAX_BLOCKS>;
-
  public:
+  using Signals = SignalsFor<MAX_BLOCKS>;
   static constexpr int SIGNAL_BYTES = 160 * MAX_BLOCKS;
   static_assert(sizeof(Signals) <= SIGNAL_BYTES, "the host reserves this much");
-
-  // Shared memory for a barrier of grids: who is missing by rank, and then whether the group has
-  // failed.
-  using MissingRanks = bool[RANKS + 1];
 
   static WS_INLINE bool has_failed(const Symmetric& scratch, int rank) {
     return load_relaxed(&reinterpret_cast<const Signals*>(scratch.at[rank])->failure) != 0;
@@ -67,15 +69,13 @@ class Call {
 
   // `status` is a word of host memory. `signature` stands for all that the ranks must agree on.
   WS_INLINE Call(const Symmetric& scratch, View<int64> status, int rank, int signature,
-                 int deadline_ms, bool shares_gpu, int flagged_words)
+                 int deadline_ms, int flagged_words)
       : rank(rank),
         flagged_words(flagged_words),
         scratch(scratch),
         status(reinterpret_cast<uint64*>(status.data)),
         signature(signature),
         deadline_ms(deadline_ms) {
-    // An early next kernel could take the room that another rank on this GPU still needs.
-    if (!shares_gpu) ws::pdl_launch_dependents();
     ws::pdl_wait();
     counts = signals(rank).counts[block_index()];
     is_sound = !has_failed(scratch, rank);
@@ -126,64 +126,6 @@ class Call {
     return is_block_sound();
   }
 
-  // A bit for each other rank whose entry is not zero. There may be no `masked`.
-  WS_INLINE uint32 ranks_in(View<int32> masked) const {
-    const int peer = lane_index();
-    return ws::ballot(masked.data && peer < RANKS && peer != rank && masked(peer) != 0);
-  }
-
-  // The first half of a barrier of all blocks on all ranks but the `absent`. The second half may
-  // be in a later launch, which then counts as the same call.
-  WS_INLINE void arrive(uint32 absent) const {
-    const int peer = thread_index();
-    await_own_writes();
-    sync_block();
-    if (peer >= RANKS || absent >> peer & 1 || !is_sound) return;
-    if (block_index() == 0) store_relaxed(entered(peer, rank), entry());
-    store_release(&signals(peer).arrived[block_index()][rank], counts.at[1] + 1);
-  }
-
-  // The second half. With `masked`, a rank that is late joins it and `absent`, and the call goes
-  // on. `waited` gains nanoseconds by rank.
-  WS_INLINE bool await_arrivals(MissingRanks& is_missing, uint32& absent, View<int32> masked,
-                                View<int64> waited) {
-    const uint64 barrier = ++counts.at[1];
-    const int thread = fresh(thread_index());
-    if (thread <= RANKS) is_missing[thread] = absent >> thread & 1;
-    sync_block();
-    // Blocks could disagree on who is late, so one decides for all.
-    const bool is_told = masked.data && block_index() != 0;
-    // A warp takes one peer at a time, and a lane one of its blocks.
-    const int items = is_told ? 0 : RANKS * ceil_div(block_count(), WARP_SIZE);
-#pragma unroll 1
-    for (int item = thread / WARP_SIZE; item < items; item += thread_count() / WARP_SIZE) {
-      const int peer = item % RANKS, block = item / RANKS * WARP_SIZE + lane_index();
-      if (absent >> peer & 1) continue;
-      const bool is_timed = waited.data && block_index() == 0 && item < RANKS;
-      const uint64 started = is_timed ? nanoseconds() : 0;
-      if (block < block_count() && !await_block(peer, block, barrier, masked.data && peer != rank))
-        is_missing[is_sound ? peer : RANKS] = true;
-      sync_warp();
-      if (is_timed && lane_index() == 0) waited(peer) += nanoseconds() - started;
-    }
-    uint64* decision = &signals(rank).absent;
-    if (is_told && thread <= RANKS) {
-      while (!wait([&] { return load_relaxed(decision) >> (RANKS + 1) == barrier ? -1 : rank; },
-                   true) &&
-             is_sound) {
-      }
-      is_missing[thread] = !is_sound || load_acquire(decision) >> thread & 1;
-    }
-    acquire_block_words();
-    await_own_writes();
-    sync_block();
-    absent = ws::ballot(lane_index() <= RANKS && is_missing[lane_index()]);
-    if (masked.data && !is_told && thread < RANKS && absent >> thread & 1) masked(thread) = 1;
-    if (masked.data && !is_told && thread == 0)
-      store_release(decision, barrier << (RANKS + 1) | absent);
-    return absent >> RANKS == 0;
-  }
-
   // Fails the group for what is no fault of timing.
   WS_INLINE void refuse(Cause cause, int culprit) const {
     fail(cause, culprit);
@@ -219,26 +161,20 @@ class Call {
   }
 
   // The whole block calls this last. It also counts for absent blocks, as the next grid may differ.
+  // A kernel without barriers need not keep their count in registers.
+  template <bool HAS_BARRIERS = true>
   WS_INLINE void finish() const {
     sync_block();
+    ws::pdl_launch_dependents();
     Vector<uint64, 2>* all = signals(rank).counts;
-    if (thread_index() == 0) all[block_index()].at[1] = counts.at[1];
+    if (HAS_BARRIERS && thread_index() == 0) all[block_index()].at[1] = counts.at[1];
     for (int block = block_index() + thread_index() * block_count(); block < MAX_BLOCKS;
          block += thread_count() * block_count())
       all[block].at[0] = counts.at[0] + 1;
     renew_old_flags();
   }
 
-  // The same for an op whose barriers are all of whole grids, so that all blocks have one count.
-  WS_INLINE void finish_as_grid() const {
-    sync_block();
-#pragma unroll 1
-    for (int block = block_index() + fresh(thread_index()) * block_count(); block < MAX_BLOCKS;
-         block += thread_count() * block_count())
-      signals(rank).counts[block] = {counts.at[0] + 1, counts.at[1]};
-  }
-
- private:
+ protected:
   WS_INLINE Signals& signals(int peer) const {
     return *reinterpret_cast<Signals*>(scratch.at[peer]);
   }
@@ -259,19 +195,6 @@ class Call {
 
   WS_INLINE bool await_entry(int peer) {
     return wait([&] { return poll_entry(peer); });
-  }
-
-  // The peer's first block has also said which call it is in.
-  WS_INLINE bool await_block(int peer, int block, uint64 barrier, bool is_lenient) {
-    const uint64* arrived = &signals(rank).arrived[block][peer];
-    const auto poll = [&] {
-      const uint64 seen = load_relaxed(arrived);
-      const int awaited = block == 0 ? poll_entry(peer) : -1;
-      return seen >= barrier ? awaited : peer;
-    };
-    if (!wait(poll, is_lenient)) return false;
-    acquire_word(arrived);
-    return true;
   }
 
   // The awaited rank may itself be waiting for one that never came.

@@ -14,7 +14,7 @@ progress = "View<int32>"
 */
 // The parts bring their own parameters and arguments, and share the headers that come before them.
 #include "gemm/hooks.cuh"
-#include "include/signal.cuh"
+#include "include/meeting.cuh"
 #include "include/tma.cuh"
 #include "moe/tile_counters.cuh"
 

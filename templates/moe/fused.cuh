@@ -1,12 +1,12 @@
 // What one block of the fused layer does. The template has put the GEMMs in `first` and
 // `second`.
 //
-// There are two barriers between ranks: when all have published what they send, and when all
+// There are two meetings of the ranks: when all have published what they send, and when all
 // results are back on their tokens' ranks. In between, the experts go through each stage in waves,
 // and a tile waits only for its own wave.
 #pragma once
 #include "gemm/hooks.cuh"
-#include "include/signal.cuh"
+#include "include/meeting.cuh"
 
 namespace dispatch {
 #include "dispatch/ep/dispatch.cuh"
@@ -37,12 +37,12 @@ WS_INLINE int tiles_through_wave(const int* ends) {
 
 // The waves that the whole grid fetches before it multiplies. Spare warps are few and slow, so they
 // need two rounds of tiles as a head start.
-WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher) {
+WS_INLINE int waves_to_fetch_at_once(const dispatch::Fetcher& fetcher, int blocks) {
   // Such an exchange may keep its messages where the results will go.
   if constexpr (dispatch::RANKS == 1 && dispatch::TOP_K <= 2) return WAVES;
-  if (first::SPARE_WARPS == 0 || fetcher.is_little()) return WAVES;
+  if (first::SPARE_WARPS == 0 || fetcher.is_little(blocks)) return WAVES;
   const int tiles = tiles_through_wave(fetcher.layout.experts + 1);
-  return ws::min(ws::popcount(ws::ballot(tiles < 2 * block_count())) + 1, WAVES);
+  return ws::min(ws::popcount(ws::ballot(tiles < 2 * blocks)) + 1, WAVES);
 }
 
 // Counts who has finished each wave of one stage. Nobody passes a wave before the earlier ones.
@@ -53,6 +53,10 @@ struct Waves {
   int* counters;
   const Symmetric& scratch;
   int rank;
+
+  WS_INLINE int blocks() const {
+    return dispatch::ExchangeCall::blocks_after_meeting(scratch, rank);
+  }
 
   WS_INLINE void pass(int wave) const { ws::atomic_increment_release(counters + wave * PITCH); }
 
@@ -76,13 +80,15 @@ struct FirstHooks : NoHooks {
   int first_late_wave;
   int waves_fetched = 0, waves_passed = 0;
 
+  WS_INLINE int blocks() const { return fetched.blocks(); }
+
   WS_INLINE int wave_bringing(int expert) const {
     return wave_of(expert) < first_late_wave ? 0 : wave_of(expert);
   }
   WS_INLINE bool may_lack_rows(int expert) const { return wave_bringing(expert) >= waves_fetched; }
 
   WS_INLINE void await_wave(int wave) const {
-    fetched.await(wave, block_count() * (wave == 0 ? 1 : first::SPARE_WARPS));
+    fetched.await(wave, blocks() * (wave == 0 ? 1 : first::SPARE_WARPS));
   }
 
   WS_INLINE void await_rows(int expert) {
@@ -95,8 +101,7 @@ struct FirstHooks : NoHooks {
     for (int wave = first_late_wave; wave < WAVES; ++wave) {
       await_wave(wave == first_late_wave ? 0 : wave - 1);
       fetcher.fetch_between(first_expert_of(wave), first_expert_of(wave + 1),
-                            index * block_count() + block_index(),
-                            first::SPARE_WARPS * block_count(), 1);
+                            index * blocks() + block_index(), first::SPARE_WARPS * blocks(), 1);
       sync_warp();
       if (lane_index() == 0) fetched.pass(wave);
     }
@@ -129,10 +134,12 @@ struct SecondHooks : NoHooks {
   uint32 area_rows;
   int waves_multiplied = 0;
 
+  WS_INLINE int blocks() const { return multiplied.blocks(); }
+
   WS_INLINE bool may_lack_rows(int expert) const { return wave_of(expert) >= waves_multiplied; }
 
   WS_INLINE void await_rows(int expert) {
-    multiplied.await(wave_of(expert), block_count());
+    multiplied.await(wave_of(expert), blocks());
     waves_multiplied = wave_of(expert) + 1;
   }
 
@@ -166,14 +173,16 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
   // clang-format on
   const Waves fetched = {progress.data, dispatch_scratch, dispatch_rank};
   const Waves multiplied = {progress.data + WAVES * Waves::PITCH, dispatch_scratch, dispatch_rank};
-  // The first barrier makes these zeros known.
+  // The first meeting makes these zeros known.
   ws::pdl_wait();
   if (block_index() == 0 && thread_index() < 2 * WAVES)
     progress.data[thread_index() * Waves::PITCH] = 0;
 
   const auto run_first = [&](const dispatch::Fetcher& fetcher) {
-    FirstHooks hooks = {NoHooks(), fetcher, fetched, multiplied, waves_to_fetch_at_once(fetcher)};
-    fetcher.fetch(first_expert_of(hooks.first_late_wave));
+    const int blocks = fetcher.staging.call.blocks;
+    FirstHooks hooks = {NoHooks(), fetcher, fetched, multiplied,
+                        waves_to_fetch_at_once(fetcher, blocks)};
+    fetcher.fetch(first_expert_of(hooks.first_late_wave), blocks);
     await_own_writes();
     sync_block();
     // A warp with little to do in the GEMM waits for the block's writes to land.
@@ -198,7 +207,7 @@ WS_INLINE void run_layer(uint8* memory, {{references}}) {
     // clang-format off
     if (!dispatch::run_dispatch<true>(storage, run_first, {{dispatch.names}})) return;
     second::run_gemm(memory, hooks, {{second.names}});
-    combine::run_combine<true>(storage.missing, {{combine.names}});
+    combine::run_combine<true>(storage.verdict, {{combine.names}});
     // clang-format on
   }
 }

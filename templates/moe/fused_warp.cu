@@ -13,7 +13,7 @@ progress = "View<int32>"
 */
 // The parts bring their own parameters and arguments, and share the headers that come before them.
 #include "gemm/hooks.cuh"
-#include "include/signal.cuh"
+#include "include/meeting.cuh"
 #include "moe/tile_counters.cuh"
 
 namespace first {

@@ -25,7 +25,7 @@ using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
 
 extern "C" __global__ void __launch_bounds__(1024, 1) nodes_reduce({{arguments}}) {
   // clang-format on
-  Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   const Slices slices = {input.data, input.stride[1], bytes, total};
   const int vectors = slices.vectors(), count = parts * vectors;
   const auto box = [&](int owner, int sender) {

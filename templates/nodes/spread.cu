@@ -22,7 +22,7 @@ constexpr int NODE_SIZE = {{NODE_SIZE}};
 extern "C" __global__ void __launch_bounds__(1024, 1) nodes_spread({{arguments}}) {
   // clang-format on
   using Vec = Span<4>::Vec;
-  Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  Call<NODE_SIZE> call(scratch, status, rank, signature, deadline_ms, flagged_words);
   const Slices slices = {out.data, out.stride[1], bytes, total};
   const int vectors = slices.vectors();
   if (!call.enter()) return;

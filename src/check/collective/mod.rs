@@ -1,6 +1,7 @@
 //! Cases for the collectives, with ranks as threads on the one device.
 
 mod calls;
+mod norm;
 mod reference;
 mod troubles;
 
@@ -58,7 +59,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     let patterns =
         Case::new("collective every bf16 pattern".into(), |stream, _| every_pattern(stream));
     let all = sums.iter().enumerate().filter_map(case).chain([patterns]).chain(troubles::cases());
-    all.map(Case::alone_on_gpu).collect()
+    all.chain(norm::cases()).map(Case::alone_on_gpu).collect()
 }
 
 pub(super) fn cases_on_nodes(machine: Machine) -> Vec<Case> {

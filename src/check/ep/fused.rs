@@ -21,13 +21,19 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-struct Spec {
+pub(super) struct Spec {
     ranks: usize,
     options: Options,
     intermediate: usize,
     /// With a shared expert, and a clamp.
     is_rich: bool,
     is_gated: bool,
+}
+
+impl Spec {
+    pub fn plain(ranks: usize, options: Options, intermediate: usize) -> Self {
+        Self { ranks, options, intermediate, is_rich: false, is_gated: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,13 +52,7 @@ const PATTERNS: [Pattern; 4] =
     [Pattern::Wild, Pattern::Uneven, Pattern::OneExpert, Pattern::OneRank];
 
 pub(super) fn cases(machine: Machine) -> Vec<Case> {
-    let spec = |ranks, options, intermediate| Spec {
-        ranks,
-        options,
-        intermediate,
-        is_rich: false,
-        is_gated: true,
-    };
+    let spec = Spec::plain;
     // With so few multiprocessors the tokens are fetched in waves, and each block has many tiles.
     let small = spec(2, Options::new(8, 3, 272, 40).sms(2), 256);
     let specs = [
@@ -181,10 +181,10 @@ impl Model {
 }
 
 /// One rank's tensors. They are made first, as an allocation can wait for another rank's kernel.
-struct Rank<'a> {
+pub(super) struct Rank<'a> {
     model: &'a Model,
-    group: &'a Group,
-    stream: &'a Stream,
+    pub group: &'a Group,
+    pub stream: &'a Stream,
     layer: Layer<'a>,
     fused: Exchange,
     /// `x`, the ids and their weights.
@@ -216,6 +216,11 @@ impl<'a> Rank<'a> {
             fused,
         };
         rank.prepare(&rank.fused).map(|()| rank)
+    }
+
+    pub fn staged(&self) -> Result<Exchange> {
+        let staged = Exchange::new(self.group, self.stream, &self.model.spec.options.fused(false))?;
+        self.prepare(&staged).map(|()| staged)
     }
 
     /// Emulated ranks hold nothing up while they wait, and need few of the kernels.
@@ -267,21 +272,28 @@ fn on_ranks(
     .map(drop)
 }
 
-fn run(stream: &Stream, rng: &mut Rng, spec: Spec, body: fn(&Rank<'_>) -> Outcome) -> Outcome {
+pub(super) fn run(
+    stream: &Stream,
+    rng: &mut Rng,
+    spec: Spec,
+    body: impl Fn(&Rank<'_>) -> Outcome + Sync,
+) -> Outcome {
     let models = OnEachGpu::new(stream, rng, |stream, rng| Model::new(stream, rng, spec))?;
     on_ranks(stream, &models, ranks::deadlines(stream.device()), body)
 }
 
-fn check_values(rank: &Rank<'_>) -> Outcome {
+pub(super) fn check_values(rank: &Rank<'_>) -> Outcome {
+    compare(rank, &rank.staged()?)
+}
+
+pub(super) fn compare(rank: &Rank<'_>, staged: &Exchange) -> Outcome {
     let Rank { model, group, stream, .. } = *rank;
-    let staged = Exchange::new(group, stream, &model.spec.options.fused(false))?;
-    rank.prepare(&staged)?;
     let mut slots = vec![0.0; model.spec.options.experts];
     for (round, pattern) in PATTERNS.into_iter().enumerate() {
         let batches = Vec::from_iter((0..group.size()).map(|it| model.batch(it, round, pattern)));
         let (tokens, batch) = &batches[group.rank()];
         rank.load(batch)?;
-        let of_stages = rank.result_of(|| rank.call(&staged, *tokens))?;
+        let of_stages = rank.result_of(|| rank.call(staged, *tokens))?;
         let of_fused = rank.result_of(|| rank.call(&rank.fused, *tokens))?;
         let got = rank.out.read(stream)?;
         for token in (0..*tokens).step_by(tokens.div_ceil(8).max(1)) {

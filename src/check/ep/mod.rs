@@ -1,9 +1,11 @@
 //! Cases for dispatch and combine, with ranks as threads.
 
+pub(crate) mod contention;
 mod fused;
 mod layer;
 mod reference;
 mod round;
+mod throughput;
 
 use std::time::Duration;
 
@@ -94,6 +96,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
             .map(|(index, case)| Case { in_cover: covered.contains(&index), ..case }),
     );
     cases.extend(fused::cases(machine));
+    cases.extend(throughput::cases(machine));
     cases.into_iter().map(Case::alone_on_gpu).collect()
 }
 
@@ -127,6 +130,7 @@ pub(super) fn cases_on_nodes(machine: Machine) -> Vec<Case> {
     cases.extend(
         others.into_iter().enumerate().map(|(index, it)| Case { in_cover: is_turn(index), ..it }),
     );
+    cases.extend(throughput::cases_on_nodes(machine));
     let large =
         [(on(32, 8), Some(Target::Sm90a)), (on(4, 16), Some(Target::Gfx942)), (on(256, 1), None)];
     cases.extend(large.map(|(topology, target)| {

@@ -7,6 +7,8 @@ mod gemm;
 mod jit;
 mod mlp;
 mod moe;
+mod norm;
+mod throughput;
 mod tilings;
 
 use serde_json::json;
@@ -30,10 +32,14 @@ pub(super) enum Benchmark {
     Mlp(mlp::Arguments),
     /// Dispatch and combine, with the bytes that cross between ranks.
     Ep(ep::Arguments),
+    /// The high-throughput dispatch and combine, beside a plain copy.
+    Throughput(throughput::Arguments),
     /// Fetches from a table that is sharded over the ranks.
     Engram(engram::Arguments),
     /// All-reduce or all-gather over a sweep of sizes, with a tuner.
     Collective(collective::Arguments),
+    /// The all-reduce with a residual add, RMSNorm and FP8 cast, beside its parts.
+    Norm(norm::Arguments),
 }
 
 fn operand_type(text: &str) -> Result<DType, &'static str> {
@@ -60,6 +66,8 @@ pub(super) fn run(benchmark: &Benchmark) -> Outcome<Report> {
         Benchmark::Moe(arguments) => moe::run(arguments),
         Benchmark::Mlp(arguments) => mlp::run(arguments),
         Benchmark::Ep(arguments) => ep::run(arguments),
+        Benchmark::Throughput(arguments) => throughput::run(arguments),
+        Benchmark::Norm(arguments) => norm::run(arguments),
         Benchmark::Engram(arguments) => engram::run(arguments),
         Benchmark::Collective(arguments) => collective::run(arguments),
     }

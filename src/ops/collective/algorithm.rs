@@ -30,7 +30,7 @@ pub enum Algorithm {
     Packet,
     /// Each rank reads one slice of every input, and writes its sum into every result.
     RsagZeroCopy,
-    /// Two hops through the scratch, with no reads of another rank's memory.
+    /// Two hops through the scratch: the terms are sent, and the sums are fetched.
     Fullmesh,
     /// `AllpairPacket`, with the switch delivering each packet to all ranks.
     NvlsPacket,

@@ -1,7 +1,7 @@
 //! Lists the kernels of a group's collectives, for loading and for prewarming.
 
-use super::{Accumulation, Algorithm, algorithm::plain_variant, nodes};
-use crate::{DType, group::Topology, jit::Variant, template::builtin};
+use super::{Accumulation, Algorithm, algorithm::plain_variant, nodes, norm};
+use crate::{DType, group::Topology, jit::Variant, ops::rules::HALVES, template::builtin};
 
 /// Every kernel that the collectives of so many ranks can launch.
 pub(crate) fn variants(
@@ -26,4 +26,14 @@ pub(crate) fn variants(
         .into_iter()
         .chain(sums)
         .collect()
+}
+
+/// What the norm adds to those, on one node.
+pub(crate) fn norm_variants(
+    ranks: usize,
+    dtypes: &[DType],
+    accumulation: Accumulation,
+) -> Vec<Variant> {
+    let both = |&dtype| [true, false].map(|it| norm::variant(ranks, dtype, accumulation, it));
+    dtypes.iter().filter(|it| HALVES.contains(it)).flat_map(both).collect()
 }

@@ -16,6 +16,7 @@
 pub(crate) mod algorithm;
 mod listing;
 mod nodes;
+mod norm;
 mod options;
 pub(crate) mod plan;
 pub(crate) mod table;
@@ -26,9 +27,10 @@ pub(crate) mod tuned;
 
 use std::{fmt, sync::Arc};
 
-pub(crate) use self::listing::variants;
+pub(crate) use self::listing::{norm_variants, variants};
 pub use self::{
     algorithm::{Accumulation, Algorithm},
+    norm::RmsNorm,
     options::Options,
 };
 use self::{
@@ -41,7 +43,7 @@ use super::{
     signal::{RankContext, SIGNAL_BYTES, UNFLAGGED, digest},
 };
 use crate::{
-    DType, Group, Result, Stream, TensorView,
+    DType, Group, Operand, Result, Stream, TensorView,
     error::{one_of, require},
     group::Region,
 };
@@ -66,6 +68,7 @@ pub struct Collectives {
     /// If there are several nodes, it plans every call.
     across: Option<nodes::Planner>,
     dtypes: Vec<DType>,
+    has_norm: bool,
     has_multicast: bool,
     forced: Option<Algorithm>,
     reductions: BySize<Choice>,
@@ -82,7 +85,10 @@ impl Collectives {
         group.agree(step, &options.terms(&settled))?;
         let Options { dtypes, accumulation, .. } = options;
         let topology = group.topology();
-        let variants = variants(topology, dtypes, *accumulation, settled.wants_multicast);
+        let mut variants = variants(topology, dtypes, *accumulation, settled.wants_multicast);
+        if options.has_norm {
+            variants.extend(norm_variants(group.size(), dtypes, *accumulation));
+        }
         let device = group.device();
         group
             .together("loading kernels", device.kernels().get(device.backend(), variants.iter()))?;
@@ -103,6 +109,7 @@ impl Collectives {
             group: group.clone(),
             planner,
             dtypes: dtypes.clone(),
+            has_norm: options.has_norm,
             has_multicast: scratch.raw.everywhere != 0,
             scratch,
             forced: options.algorithm,
@@ -145,6 +152,26 @@ impl Collectives {
         out: impl Into<TensorView<'a>>,
     ) -> Result<()> {
         self.all_reduce_by(stream, None, input.into(), out.into())
+    }
+
+    /// Adds the sum of all ranks' `input`, `[tokens, hidden]` in 16 bits, to the residual, and
+    /// writes that one's norm to `out`. It needs [`Options::with_norm`].
+    ///
+    /// `out` may be `input`. Or it is FP8, with one fp32 scale that is given, or with scales to
+    /// write: `[tokens, 1]`, or one for each 1x128 block.
+    pub fn all_reduce_norm<'a>(
+        &self,
+        stream: &Stream,
+        input: impl Into<TensorView<'a>>,
+        norm: &RmsNorm<'_>,
+        out: impl Into<Operand<'a>>,
+    ) -> Result<()> {
+        require!(self.has_norm, "collectives", "were made without the norm");
+        let (input, out) = (input.into(), out.into());
+        self.run(stream, |work| {
+            self.summed(input.dtype())?;
+            self.planner.all_reduce_norm(work, work.check("input", input)?, norm, out)
+        })
     }
 
     /// Writes all ranks' `input` to `out`, one after another. `input` may be its own part of `out`.

@@ -23,6 +23,7 @@ pub struct Options {
     table: Option<PathBuf>,
     pub(super) algorithm: Option<Algorithm>,
     pub(super) sms: Option<usize>,
+    pub(super) has_norm: bool,
     tries_multicast: bool,
 }
 
@@ -46,6 +47,7 @@ impl Options {
             table: None,
             algorithm: None,
             sms: None,
+            has_norm: false,
             tries_multicast: false,
         }
     }
@@ -80,6 +82,13 @@ impl Options {
         Self { sms: Some(sms), ..self }
     }
 
+    /// Also offers [`all_reduce_norm`](super::Collectives::all_reduce_norm), which takes two more
+    /// kernels for each 16-bit type. The ranks must be on one node.
+    #[must_use]
+    pub fn with_norm(self) -> Self {
+        Self { has_norm: true, ..self }
+    }
+
     /// Offers NVLS where the machine has it, though nothing names it.
     pub(crate) fn trying_multicast(self) -> Self {
         Self { tries_multicast: true, ..self }
@@ -102,6 +111,11 @@ impl Options {
         require!(
             nodes == 1 || self.algorithm.is_none(),
             "algorithm",
+            "is for ranks on one node, and these are on {nodes}"
+        );
+        require!(
+            nodes == 1 || !self.has_norm,
+            "norm",
             "is for ranks on one node, and these are on {nodes}"
         );
         let forced = self.algorithm.filter(|it| it.needs_multicast());
@@ -146,7 +160,7 @@ impl Options {
     }
 
     /// What must be the same on every rank.
-    pub(super) fn terms(&self, settled: &Settled) -> [(&'static str, String); 6] {
+    pub(super) fn terms(&self, settled: &Settled) -> [(&'static str, String); 7] {
         let dtypes = SUMMED_TYPES.iter().filter(|it| self.dtypes.contains(it));
         let choices = |entries: &[Entry]| -> Vec<Entry> {
             entries.iter().map(|it| Entry { microseconds: None, ..it.clone() }).collect()
@@ -158,6 +172,7 @@ impl Options {
             ("scratch_bytes", settled.scratch_bytes.to_string()),
             ("algorithm", self.algorithm.map_or("any", Algorithm::name).into()),
             ("sms", self.sms.map_or("all".into(), |sms| sms.to_string())),
+            ("norm", self.has_norm.to_string()),
             ("tuning", format!("{:.12}", blake3::hash(tuning.as_bytes()).to_hex())),
         ]
     }

@@ -22,11 +22,11 @@ pub(crate) const MIN_SCRATCH_BYTES: usize = 128 << 10;
 pub(super) const MAX_LAUNCH_BYTES: usize = 1 << 30;
 /// What a thread moves at once.
 pub(super) const VECTOR: usize = 16;
-const PACKET: usize = 16;
+pub(super) const PACKET: usize = 16;
 /// The data in a packet.
-const PAYLOAD: usize = 8;
+pub(super) const PAYLOAD: usize = 8;
 /// A sender's packets take whole multiples of so many.
-const STRETCH: usize = 32;
+pub(super) const STRETCH: usize = 32;
 
 /// The blocks and threads of a launch. What is not given follows from the message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -98,7 +98,7 @@ impl Planner {
         (scratch_bytes / 4).min(256 << 20) / 1024 * 1024
     }
 
-    fn staging(&self) -> RawSymmetric {
+    pub fn staging(&self) -> RawSymmetric {
         self.context.scratch.after(SIGNAL_BYTES + self.context.flagged_bytes)
     }
 
@@ -236,12 +236,12 @@ impl Planner {
 
     /// For blocks that pass `bytes` through `boxes` of staging each: the grid, and a box's vectors.
     fn rounds(&self, geometry: Geometry, bytes: usize, boxes: usize) -> Result<(Grid, usize)> {
-        /// Enough to outlast the barriers of a round.
-        const MAX_CHUNK: usize = 4096;
+        // Enough to outlast a round's barrier, and few enough to be read back from the cache.
+        let most = (16_384 / boxes).clamp(1024, 4096);
         let vectors = bytes.div_ceil(VECTOR);
         let grid = self.grid(geometry, vectors)?;
         let room = self.staging().span as usize / (grid.blocks * boxes * VECTOR);
-        let rounds = vectors.div_ceil(grid.blocks * room.min(MAX_CHUNK));
+        let rounds = vectors.div_ceil(grid.blocks * room.min(most));
         Ok((grid, vectors.div_ceil(grid.blocks * rounds)))
     }
 

@@ -164,7 +164,7 @@ fn every_signal_has_system_scope() {
             let (meetings, packets) = match variant.template.name() {
                 "allpair" | "packet" => (0, 7),
                 "barrier" => (1, 0),
-                "nodes_reduce" | "nodes_spread" => (2, 0),
+                "fullmesh" | "nodes_reduce" | "nodes_spread" => (2, 0),
                 // Neither waits for a rank of its node.
                 "nodes_cross" | "nodes_sum" => continue,
                 _ => (3, 0),

@@ -12,6 +12,7 @@ mod options;
 pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
+pub mod throughput;
 
 use std::{
     fmt,
@@ -84,7 +85,8 @@ impl Exchange {
         let allocate = |bytes| group.allocate(stream, bytes, true, false);
         let regions = options.region_bytes(topology).into_iter().map(allocate);
         let regions = regions.collect::<Result<Vec<_>>>()?;
-        let context = RankContext::new(group, options.sms, regions[0].raw, 0);
+        let mut context = RankContext::new(group, options.sms, regions[0].raw, 0);
+        context.sms = options.claimed_sms.unwrap_or(context.sms);
         let across = regions.get(2).map(|region| {
             let (memory, [.., boxes, _]) = (region.raw, layout.starts());
             NodeTransport::new(group, context, memory.after(boxes), layout.room())

@@ -24,6 +24,8 @@ pub struct Options {
     pub(crate) node_capacity: Option<usize>,
     pub(crate) sms: Option<usize>,
     pub(crate) fused: Option<bool>,
+    /// For checks: the multiprocessors that it counts on, whatever the device has.
+    pub(crate) claimed_sms: Option<usize>,
 }
 
 impl Options {
@@ -42,6 +44,7 @@ impl Options {
             node_capacity: None,
             sms: None,
             fused: None,
+            claimed_sms: None,
         }
     }
 

@@ -220,7 +220,7 @@ impl Planner {
         staging
     }
 
-    /// It follows from the agreed sizes alone, as all ranks must have the same.
+    /// It follows from the sizes of the exchange, as a rank also works for the others' tokens.
     pub(super) fn grid(&self) -> Grid {
         let Options { max_tokens, top_k, hidden, .. } = self.options;
         let vectors = max_tokens * top_k * hidden / 8;

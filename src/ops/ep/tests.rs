@@ -5,6 +5,7 @@ use super::{
     layout::NodeLayout,
     layout::{MAX_BLOCKS, SIGNAL_BYTES},
     plan::Planner,
+    throughput,
 };
 use crate::{
     DType, Target,
@@ -150,11 +151,16 @@ fn every_signal_has_system_scope() {
     let ([dispatch, combine], between_nodes) =
         (options.variants(8), NodeLayout { options, topology }.variants());
     for target in [Target::Sm90a, Target::Sm100a, Target::Gfx942, Target::Gfx950] {
-        // A barrier of grids has two releases, as one block may also tell the others.
+        // One block of a meeting releases for the rank, and one may also tell the others who is late.
         assert_system_scope(&dispatch, target, 2, 0);
-        assert_system_scope(&combine, target, 4, 0);
+        assert_system_scope(&combine, target, 3, 0);
         for variant in &between_nodes[2..4] {
             assert_system_scope(variant, target, 2, 0);
+        }
+        for (variant, meetings) in
+            throughput::variants(topology, DType::Bf16)[1..4].iter().zip([1, 2, 2])
+        {
+            assert_system_scope(variant, target, meetings, 0);
         }
     }
 }

@@ -12,7 +12,7 @@ constexpr int NODE_SIZE = {{NODE_SIZE}};
 static_assert(RANKS % NODE_SIZE == 0, "nodes are of one size");
 constexpr int NODES = RANKS / NODE_SIZE;
 
-using NodeCall = Call<NODE_SIZE, MAX_EXCHANGE_BLOCKS>;
+using NodeCall = Meetings<NODE_SIZE, MAX_EXCHANGE_BLOCKS>;
 
 // The first of the TP ranks that have a place's expert. For no place it is past all ranks.
 WS_INLINE int first_owner_of(int place) {

@@ -23,12 +23,14 @@ outbox = "View<uint8>"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_gather({{arguments}}) {
   // clang-format on
-  __shared__ NodeCall::MissingRanks missing;
+  __shared__ Verdict verdict;
   __shared__ int counts[NODES];
-  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms, shares_gpu,
+  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms,
                 flagged_words);
   uint32 absent = 0;
+  if (!(halves & RECEIVE)) ws::pdl_launch_dependents();
   if (halves & SEND) {
+    call.take_seat();
     // An origin rank's runs go to the peer that has its node buffer, by origin node and then by
     // owner.
 #pragma unroll 1
@@ -45,12 +47,12 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_gather({{arguments}}) {
   const auto buffer_from = [&](int origin) { return NodeBuffer{inbox.row(origin), node_capacity}; };
   for (int origin = thread_index(); origin < NODES; origin += thread_count())
     counts[origin] = ws::clamp(*buffer_from(origin).count(), 0, node_capacity);
-  if (!call.await_arrivals(missing, absent, {}, waited)) return;
+  if (!call.await_arrivals(verdict, absent, {}, waited)) return;
 
   constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE);
   const uint32 items = greatest_of<NODES>(counts) * NODES * CHUNKS;
 #pragma unroll 1
-  for (uint32 item = warp_number(); item < items; item += warp_count()) {
+  for (uint32 item = warp_number(call.blocks); item < items; item += warp_count(call.blocks)) {
     const int entry = item / CHUNKS / NODES, origin = item / CHUNKS % NODES, slot = lane_index();
     if (entry >= counts[origin]) continue;
     const int vector = item % CHUNKS * WARP_SIZE + lane_index();
@@ -73,6 +75,5 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_gather({{arguments}}) {
   }
 
   // The caller may write the area again as soon as this kernel ends.
-  call.arrive(absent);
-  if (call.await_arrivals(missing, absent, {}, {})) call.finish_as_grid();
+  call.finish_together(absent, {});
 }

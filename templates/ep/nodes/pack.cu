@@ -58,7 +58,8 @@ WS_INLINE Vector<int, 2> count_chosen(bool chosen) {
 extern "C" __global__ void __launch_bounds__(THREADS) ep_pack({{arguments}}) {
   // clang-format on
   __shared__ int chosen_tokens[THREADS];
-  const NodeCall call(scratch, status, rank, signature, deadline_ms, shares_gpu, flagged_words);
+  ws::pdl_launch_dependents();
+  const NodeCall call(scratch, status, rank, signature, deadline_ms, flagged_words);
   const int vectors = message_bytes / sizeof(Vec), chunks = ceil_div(vectors, CHUNK);
 #pragma unroll 1
   for (int item = block_index(); item < NODES * parts; item += block_count()) {

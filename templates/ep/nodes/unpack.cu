@@ -79,19 +79,21 @@ WS_INLINE void lay_out(Layout& layout, const NodeBuffers& buffers, bool has_gaps
 extern "C" __global__ void __launch_bounds__(1024, 1) ep_unpack({{arguments}}) {
   // clang-format on
   __shared__ Layout layout;
-  __shared__ NodeCall::MissingRanks missing;
-  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms, shares_gpu,
+  __shared__ Verdict verdict;
+  NodeCall call(scratch, status, rank, signature_with(signature, agreed), deadline_ms,
                 flagged_words);
   uint32 absent = 0;
+  call.take_seat();
   call.arrive(absent);
-  if (!call.await_arrivals(missing, absent, {}, waited)) return;
+  if (!call.await_arrivals(verdict, absent, {}, waited)) return;
+  const int warp = warp_number(call.blocks), warps = warp_count(call.blocks);
 
   const NodeBuffers buffers = {inbox, node_capacity, max_tokens, message_bytes_of(vectors),
                                node * NODE_SIZE + rank};
   const Results results = {out,      out_scales,  packed_scales, sources,       counts,  runs,
                            received, slot_counts, origins,       has_gaps != 0, capacity};
   lay_out(layout, buffers, results.has_gaps);
-  if (block_index() == block_count() - 1) report_runs(layout, results);
+  if (block_index() == call.blocks - 1) report_runs(layout, results);
   if (stamp.data && block_index() == 0 && thread_index() == 0) stamp(0) = call.epoch();
 
   // Every rank has all the lengths, and so finds a rank that lacks room, on whichever node.
@@ -99,16 +101,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1) ep_unpack({{arguments}}) {
   const bool may_lack_room =
       !has_gaps && capacity < RANKS * max_tokens * ws::min(TOP_K, LOCAL_EXPERTS);
 #pragma unroll 1
-  for (int owner = warp_number() * TP; may_lack_room && owner < RANKS; owner += warp_count() * TP)
+  for (int owner = warp * TP; may_lack_room && owner < RANKS; owner += warps * TP)
     if (rows_for(owner, length) > capacity && lane_index() == WARP_SIZE - 1)
       call.refuse(TOO_MANY_ROWS, owner, node * NODE_SIZE);
 
   // A warp that has several tokens takes each whole, to read its places only once.
   const FetcherOf<NodeBuffers> fetcher = {layout, buffers, results, vectors};
-  fetcher.fetch_between(0, LOCAL_EXPERTS, warp_number(), warp_count(),
-                        fetcher.is_little() ? fetcher.chunks() : 1);
+  fetcher.fetch_between(0, LOCAL_EXPERTS, warp, warps,
+                        fetcher.is_little(call.blocks) ? fetcher.chunks() : 1);
 
   // NCCL may write the inbox again as soon as this kernel ends.
-  call.arrive(absent);
-  if (call.await_arrivals(missing, absent, {}, {})) call.finish_as_grid();
+  call.finish_together(absent, {});
 }

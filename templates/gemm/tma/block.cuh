@@ -94,7 +94,7 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
       const int32* const ids = GROUPING == Grouping::ends ? group_ids.data : nullptr;
       const TileScheduler scheduler{
           {groups, ids ? listed_groups : group_count, ids, group_count}, m, tile_rows};
-      const DynamicSchedule<Hooks> schedule{shared, tile_counter.data};
+      const DynamicSchedule<Hooks> schedule{shared, tile_counter.data, hooks};
       const auto produce = [&](const auto& producer) {
         produce_tiles(shared, scheduler, schedule, producer, hooks, is_early);
       };

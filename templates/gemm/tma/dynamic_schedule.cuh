@@ -12,18 +12,19 @@
 template <class Hooks>
 class DynamicSchedule {
  public:
-  WS_INLINE DynamicSchedule(Shared& shared, int* counter)
-      : broadcast(shared.broadcast), counter(counter) {}
+  WS_INLINE DynamicSchedule(Shared& shared, int* counter, const Hooks& hooks)
+      : broadcast(shared.broadcast), counter(counter), fixed{hooks} {}
 
   WS_INLINE int next() {
     // Blocks that start together need not ask for their first tile.
     const bool is_fixed = !MAY_BE_DYNAMIC || !counter || (Hooks::IS_FIRST && !has_begun);
     has_begun = true;
     if (is_fixed) return fixed.next();
+    const int dealt = Hooks::IS_FIRST ? fixed.hooks.blocks() / CLUSTER : 0;
     const uint32 number = CLUSTER == 1 ? fetch_alone() : fetch_as_pair();
     phase ^= 1;
     // Whatever the counter holds, the index is not negative.
-    return (Hooks::IS_FIRST ? block_count() / CLUSTER : 0) + (number < 1 << 30 ? number : 1 << 30);
+    return dealt + (number < 1 << 30 ? number : 1 << 30);
   }
 
  private:

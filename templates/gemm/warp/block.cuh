@@ -34,7 +34,7 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
 
   const GroupTable table{groups, group_count, nullptr, group_count};
   TileScheduler scheduler{table, m, TILE_M};
-  StaticSchedule<Hooks> schedule;
+  StaticSchedule<Hooks> schedule{hooks};
   // A part of the fused layer then tells other blocks of its tiles.
   const auto settle = [] {
     await_own_writes();

@@ -1,0 +1,38 @@
+// What Packets offers, for plain vectors in the staging area. A barrier must come between sending
+// and receiving.
+#pragma once
+#include "collective/packets.cuh"
+
+template <int RANKS>
+struct Boxes {
+  using Vec = Vector<uint32, 4>;
+
+  const Symmetric& staging;
+  const int rank;
+
+  WS_INLINE static int slot_of(int sender, int index) {
+    return Packets<RANKS>::slot_of(sender, index);
+  }
+
+  WS_INLINE void send(int peer, int slot, const Vec& vector) const {
+    store(at(peer, slot)->at, vector);
+  }
+
+  WS_INLINE void send_to_all(int slot, const Vec& vector) const {
+#pragma unroll UNROLLED_RANKS < RANKS>
+    for (int steps = 0; steps < RANKS; ++steps) send(peer_after<RANKS>(rank, steps), slot, vector);
+  }
+
+  template <int COUNT, class Slot>
+  WS_INLINE Vector<Vec, COUNT> receive_all(Slot slot) const {
+    Vector<Vec, COUNT> vectors;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) vectors.at[i] = load<4>(at(rank, slot(i))->at);
+    return vectors;
+  }
+
+ private:
+  WS_INLINE Vec* at(int peer, int slot) const {
+    return reinterpret_cast<Vec*>(staging.at[peer]) + slot;
+  }
+};
