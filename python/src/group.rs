@@ -3,13 +3,16 @@
 use std::{path::PathBuf, time::Duration};
 
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
-use warpsmith::{DType, Deadlines, Stream, Tensor, TensorView, collective};
+use warpsmith::{
+    DType, Deadlines, Stream, Tensor, TensorView,
+    collective::{self, RmsNorm},
+};
 
 use crate::{
     Object, Raised,
     detached::Detached,
     interruptibly, launch, record,
-    tensor::{flat_view, stream},
+    tensor::{flat_view, operand, stream, view},
     to_python,
 };
 
@@ -102,6 +105,7 @@ struct Settings {
     table: Option<PathBuf>,
     algorithm: Option<String>,
     sms: Option<usize>,
+    norm: bool,
 }
 
 impl Settings {
@@ -110,6 +114,9 @@ impl Settings {
         let mut options = collective::Options::new(&dtypes)
             .accumulation(self.accumulation.parse()?)
             .scratch_bytes(self.scratch_bytes);
+        if self.norm {
+            options = options.with_norm();
+        }
         if let Some(table) = self.table {
             options = options.table(table);
         }
@@ -153,6 +160,23 @@ impl Collectives {
         dtype: Option<&str>,
     ) -> PyResult<()> {
         call([&input, &out], dtype, |stream, input, out| self.0.all_reduce(stream, input, out))
+    }
+
+    /// `norm` is the weight, the epsilon and the weight's offset.
+    fn all_reduce_norm<'py>(
+        &self,
+        input: Object<'py>,
+        residual: Object<'py>,
+        norm: (Object<'py>, f32, f32),
+        out: Object<'py>,
+    ) -> PyResult<()> {
+        let ((weight, epsilon, offset), stream) = (norm, stream("input", &input, None)?);
+        let norm = RmsNorm::new(view("residual", &residual)?, view("weight", &weight)?, epsilon);
+        let (from, to) = (view("input", &input)?, operand("out", &out)?);
+        launch(input.py(), || {
+            self.0.all_reduce_norm(&stream, from, &norm.weight_offset(offset), to)
+        })?;
+        record(input.py(), [&out, &residual], || [&input, &weight])
     }
 
     fn reduce_scatter<'py>(

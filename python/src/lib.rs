@@ -16,6 +16,7 @@ mod moe;
 mod mxfp4;
 mod packed;
 mod tensor;
+mod throughput;
 
 use std::ffi::OsString;
 
@@ -116,6 +117,7 @@ mod _native {
         packed::{mxfp4_unpack, pack_codes, packed_shape},
         stats,
         tensor::{takes_fnuz, target_of},
+        throughput::ThroughputExchange,
     };
 
     #[pymodule_init]

@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import torch
 import warpsmith
+from throughput import LOCAL, Traffic
 from warpsmith import engram, ep, moe
 
 store, (rank, nodes, node_size) = sys.argv[1], map(int, sys.argv[2:])
@@ -133,6 +135,16 @@ def exchange(cast, split):
     compare(make, lambda: (refill(), normal(results)), [same_bits] * 5 + [within_rounding])
 
 
+def high_throughput():
+    exchange = ep.ThroughputExchange(many, experts=LOCAL * ranks, scratch_bytes=2 << 20)
+    for traffic in (Traffic(ranks, 0), Traffic(ranks, 1, expand=True, alignment=4)):
+        call, check = traffic.prepare(rank, device)
+        check(*call(exchange))
+        without_waits = partial(call, exchange, max_tokens=max(traffic.counts))
+        check(*(graph_of(without_waits) if has_gpu else without_waits)())
+        settle(many)
+
+
 def layer(is_fp8):
     x, ids, weights, refill = routing()
     matrices = list((torch.randn(3, 2, HIDDEN, HIDDEN) / 16).bfloat16().to(device))
@@ -188,8 +200,10 @@ os.environ.pop("WARPSMITH_NCCL", None)
 one, many = join("the same"), join(node)
 assert (one.nodes, many.nodes, many.rank, many.size) == (1, nodes, rank, ranks)
 assert "on one node" in refusal(lambda: warpsmith.Collectives(many, (), algorithm="packet"))
+assert "on one node" in refusal(lambda: warpsmith.Collectives(many, (), norm=True))
 collectives(torch.bfloat16, 301)
 exchange("fp8", split=True)
+high_throughput()
 layer(is_fp8=False)
 table("host")
 if has_gpu:

@@ -34,6 +34,60 @@ def test_sums_and_gathers_of_any_shape_match_torch(torch, on_ranks):
         assert bools.tolist() == [False, True, False]
 
 
+def test_the_norm_matches_torch_in_each_form(torch, on_ranks):
+    terms, before = torch.randn(2, 5, 384).bfloat16(), torch.randn(5, 384).bfloat16()
+    weight, given = torch.randn(384).bfloat16(), torch.full([1], 0.05)
+    added = terms[0] + terms[1] + before
+    expected = torch.rms_norm(added.float(), [384], weight.float() + 1, 1e-5)
+
+    def forms(rank):
+        scales = [None, given, torch.empty(5, 1), torch.empty(3, 5).T]
+        outs = [it if it is None else (terms[0].to(torch.float8_e4m3fn), it) for it in scales]
+        return [(terms[rank].clone(), before.clone(), out) for out in outs]
+
+    def rank(group):
+        collectives = warpsmith.Collectives(group, torch.bfloat16, norm=True, **SMALL)
+        return [
+            (
+                residual,
+                collectives.all_reduce_norm(x, residual, weight, 1e-5, weight_offset=1, out=out),
+            )
+            for x, residual, out in calls[group.rank]
+        ]
+
+    calls = [forms(0), forms(1)]
+    for residual, out in sum(on_ranks(2, rank), []):
+        assert torch.equal(residual, added)
+        if isinstance(out, tuple):
+            got = out[0].float() * out[1].repeat_interleave(384 // out[1].shape[-1], -1)
+            torch.testing.assert_close(got, expected, rtol=2**-4, atol=1e-4)
+        else:
+            torch.testing.assert_close(out.float(), expected, rtol=2**-8, atol=0)
+
+
+def test_the_norm_refuses_bad_arguments_by_name(torch):
+    (group,) = warpsmith.Group.of_threads([torch.empty(0).device])
+    plain, able = (
+        warpsmith.Collectives(group, "bfloat16", norm=it, **SMALL) for it in (False, True)
+    )
+    x, residual = torch.ones(2, 3, 64).bfloat16()
+    weight, codes, wide = x[0].clone(), x.to(torch.float8_e4m3fn), x.repeat(1, 257)
+    for owner, arguments, out, start in [
+        (plain, (x, residual, weight, 0), None, "collectives: were made without"),
+        (able, (x.half(), residual, weight, 0), None, "input: is fp16"),
+        (able, (wide, wide.clone(), wide[0], 0), None, "input: must have a multiple of 8 columns"),
+        (able, (x, x, weight, 0), None, "residual: must not overlap input"),
+        (able, (x, residual[:2], weight, 0), None, "residual: must have the shape"),
+        (able, (x, residual, weight.float(), 0), None, "weight: must be bf16"),
+        (able, (x, residual, weight, -1), None, "eps: must be"),
+        (able, (x, residual, weight, 0), codes, "out: is e4m3fn and needs scales"),
+        (able, (x, residual, weight, 0), (codes, torch.ones(2, 1)), "scales of out: must have"),
+    ]:
+        with pytest.raises(ValueError, match=f"^{start}"):
+            owner.all_reduce_norm(*arguments, out=out)
+    assert (residual == 1).all()
+
+
 def test_fp8_matches_torch_and_b15_travels_as_bytes(torch, on_ranks):
     terms = torch.randn(2, 999).to(torch.float8_e4m3fn)
     halves = [torch.full((4,), 0x70, dtype=torch.uint8) for _ in range(2)]

@@ -66,18 +66,14 @@ import deep_ep, deep_gemm
 
 def test_without_the_real_packages_a_name_fails_at_its_call(torch, python):
     program = """
-from deep_ep import Buffer, Config
 from deep_gemm import fp8_paged_mqa_logits
-annotation = deep_ep.EPHandle | None
-dispatch = deep_ep.ElasticBuffer.dispatch
-for call in (Config, Buffer.get_dispatch_config, dispatch, fp8_paged_mqa_logits):
-    try:
-        call(8)
-    except NotImplementedError as error:
-        print(call.__name__ in str(error) and "not installed" in str(error))
-print(hasattr(deep_gemm, "no_release_has_this"))
+try:
+    fp8_paged_mqa_logits(8)
+except NotImplementedError as error:
+    print("fp8_paged_mqa_logits" in str(error) and "not installed" in str(error))
+print(hasattr(deep_gemm, "no_release_has_this"), hasattr(deep_ep.ElasticBuffer, "pp_send"))
 """
-    assert python(STAND_INS + program).split() == ["True"] * 4 + ["False"]
+    assert python(STAND_INS + program).split() == ["True", "False", "False"]
 
 
 REAL_DEEP_GEMM = """
@@ -111,21 +107,21 @@ print(sys.modules[fp8_mqa_logits.__module__.removesuffix(".extra")].settings)
 
 
 REAL_DEEP_EP = """
-from deep_ep.kinds import Config
+from deep_ep.kinds import Extra
 class Buffer:
     def __init__(self, group, *sizes, **named):
         self.made_with = sizes, named
-    def dispatch(self, x):
+    def get_local_buffer_tensor(self, x):
         return x, self.made_with
     def low_latency_dispatch(self, *arguments, use_nvfp4):
         return "real NVFP4 rows"
 """
 
 
-def test_high_throughput_calls_go_to_a_real_buffer(torch, python, tmp_path):
+def test_what_is_not_offered_goes_to_a_real_buffer(torch, python, tmp_path):
     (tmp_path / "deep_ep").mkdir()
     (tmp_path / "deep_ep/__init__.py").write_text(REAL_DEEP_EP)
-    (tmp_path / "deep_ep/kinds.py").write_text("class Config: is_real = True")
+    (tmp_path / "deep_ep/kinds.py").write_text("class Extra: is_real = True")
     program = f"""
 import os
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -134,8 +130,8 @@ warpsmith.emulate(None if torch.cuda.is_available() else "sm_90a")
 store = torch.distributed.HashStore()
 torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 buffer = deep_ep.Buffer(torch.distributed.group.WORLD, 5, 6, use_fabric=True)
-print(deep_ep.Config.is_real, hasattr(buffer, "dispatch"), "_real" in vars(buffer))
-print(buffer.dispatch(1))
+print(deep_ep.Extra.is_real, hasattr(buffer, "get_local_buffer_tensor"), "_real" in vars(buffer))
+print(buffer.get_local_buffer_tensor(1))
 print(buffer.low_latency_dispatch(None, None, 4, 4, use_nvfp4=True))
 """
     expected = ["True True False", "(1, ((5, 6), {'use_fabric': True}))", "real NVFP4 rows"]

@@ -31,7 +31,7 @@ def everything(torch, fp8):
     gate, router = square[:4], moe.Router("sigmoid", 2, bias=torch.rand(4), renormalize=True)
     layer = moe.Layer(experts, gate=gate, router=router)
     (group,) = warpsmith.Group.of_threads([square.device])
-    collectives = warpsmith.Collectives(group, ["bfloat16"], scratch_bytes=8 << 20)
+    collectives = warpsmith.Collectives(group, ["bfloat16"], scratch_bytes=8 << 20, norm=True)
     exchange = warpsmith.ep.Exchange(group, experts=4, top_k=2, hidden=128, max_tokens=16)
     spread = moe.Layer(experts, exchange=exchange)
 
@@ -44,8 +44,12 @@ def everything(torch, fp8):
         )
         staged = moe.combine(warpsmith.gemm(hidden, experts.down, ends=ends), rows, weights)
         collectives.barrier()
+        residual = x + 1
+        normed = collectives.all_reduce_norm(x * 3, residual, square[0], 1e-6)
         return (
             staged,
+            residual,
+            normed,
             layer(x),
             spread(x, ids, weights),
             dense(x),
@@ -81,7 +85,7 @@ def test_every_op_passes_opcheck(torch, everything, monkeypatch):
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         # opcheck's copies drop padding, which eight tokens do not need.
         everything(torch.randn(8, 128).bfloat16())
-    assert len(calls) == 12
+    assert len(calls) == 13
 
     # opcheck finds undeclared writes with allclose, which has no FP8 kernels.
     def widened(*tensors, allclose=torch.allclose, **options):

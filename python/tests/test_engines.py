@@ -31,20 +31,33 @@ def program_of(release):
     return PROGRAMS / f"{release.partition('-')[0]}_user.py"
 
 
+def cases_of(release, count):
+    """Four ranks run only those with DeepEP, and only under `make test-full`."""
+    cases = re.findall(r"^def case_(\w+)", program_of(release).read_text(), re.MULTILINE)
+    cases = [case for case in cases if release != "sglang-0.5" or "elastic" not in case]
+    is_full = "WARPSMITH_TEST_FULL" in os.environ
+    return [case for case in cases if count == 2 or (is_full and case.startswith("deep_ep"))]
+
+
 @cache
-def outputs_of(release):
-    """What each of the two ranks printed. Importing an engine is slow, so one run has all cases."""
+def outputs_of(release, count):
+    """What each of the ranks printed. Importing an engine is slow, so one run has all cases."""
     folders = [TOOLCHAIN / "engines" / name for name in (release, "common")]
     paths = os.pathsep.join([os.environ.get("PYTHONPATH", ""), *map(str, folders)])
-    env = os.environ | OFFLINE | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    env = (
+        os.environ
+        | OFFLINE
+        | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "ENGINE_RANKS": str(count)}
+    )
     with TemporaryDirectory() as scratch:
-        logs, ranks = [Path(scratch, f"{rank}.log") for rank in range(2)], []
+        logs, ranks = [Path(scratch, f"{rank}.log") for rank in range(count)], []
         for rank, path in enumerate(logs):
             command = [
                 TOOLCHAIN / "torch/bin/python",
                 program_of(release),
                 str(rank),
                 f"{scratch}/meeting",
+                *[f"case_{case}" for case in cases_of(release, count)],
             ]
             with path.open("w") as log:
                 ranks.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
@@ -58,17 +71,13 @@ def outputs_of(release):
 
 
 @pytest.mark.parametrize(
-    ("release", "case"),
-    [
-        (release, case)
-        for release in RELEASES
-        for case in re.findall(r"^def case_(\w+)", program_of(release).read_text(), re.MULTILINE)
-    ],
+    ("release", "count", "case"),
+    [(it, count, case) for it in RELEASES for count in (2, 4) for case in cases_of(it, count)],
 )
-def test_inside_the_engine(release, case):
+def test_inside_the_engine(release, count, case):
     if not (TOOLCHAIN / "engines" / release).is_dir():
         pytest.skip("`scripts/setup.sh tests` installs the engines")
-    for output in outputs_of(release):
+    for output in outputs_of(release, count):
         assert f"passed case_{case}\n" in output, output[-3000:]
 
 

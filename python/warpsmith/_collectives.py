@@ -10,7 +10,7 @@ from . import _native
 from ._calls import calls, is_compiling
 from ._group import Group, require_group
 from ._links import link
-from ._torch import require_counts, torch, values_of
+from ._torch import Operand, require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -32,6 +32,7 @@ class Collectives:
         table: A tuning table in MSCCL++'s format, such as `warpsmith bench collective` writes.
         algorithm: One for every all-reduce, such as "packet".
         sms: The most multiprocessors to use.
+        norm: Also loads the kernels of `all_reduce_norm`. The ranks must be on one node.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Collectives:
         table: str | os.PathLike[str] | None = None,
         algorithm: str | None = None,
         sms: int | None = None,
+        norm: bool = False,
     ) -> None:
         require_counts(1, scratch_bytes=scratch_bytes, sms=1 if sms is None else sms)
         listed = [dtypes] if isinstance(dtypes, (str, torch().dtype)) else dtypes
@@ -54,6 +56,7 @@ class Collectives:
             "table": table,
             "algorithm": algorithm,
             "sms": sms,
+            "norm": norm,
         }
         self._group = require_group(group)
         self._native = _native.Collectives(group._native, group._like, settings)
@@ -74,6 +77,37 @@ class Collectives:
         out = input if out is None else out
         self._run("all_reduce", input, out, dtype)
         return out
+
+    def all_reduce_norm(
+        self,
+        input: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        *,
+        weight_offset: float = 0.0,
+        out: Operand | None = None,
+    ) -> Operand:
+        """Adds the sum of all ranks' `input` to `residual` in place, and gives that one's RMSNorm.
+
+        It is one kernel, and needs `norm=True`.
+
+        Args:
+            input: bfloat16 or float16 [tokens, hidden]. hidden is a multiple of 8 up to 16384.
+            weight: [hidden], of the same type.
+            weight_offset: Is added to each weight, as Gemma adds 1.
+            out: By default the result replaces `input`. With an FP8 pair it is quantised, by the
+                one float32 scale that is given, or by scales that are written: [tokens, 1], or
+                [tokens, ceil(hidden / 128)].
+        """
+        given, norm = input if out is None else out, (weight, float(eps), float(weight_offset))
+        if is_compiling():
+            calls().all_reduce_norm(
+                self._link, None if given is input else input, residual, norm, given
+            )
+        else:
+            self._native.all_reduce_norm(input, residual, norm, given)
+        return given
 
     def all_gather(self, input: Tensor, *, out: Tensor | None = None) -> Tensor:
         """All ranks' `input`, of any type, joined along the first dimension.

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias, final
 
 from torch import Tensor
@@ -55,6 +55,9 @@ class Collectives:
     def __new__(cls, group: Group, like: Tensor, settings: Mapping[str, object]) -> Self: ...
     def scratch_bytes(self) -> int: ...
     def all_reduce(self, input: Tensor, out: Tensor, dtype: str | None) -> None: ...
+    def all_reduce_norm(
+        self, input: Tensor, residual: Tensor, norm: tuple[Tensor, float, float], out: Operand
+    ) -> None: ...
     def reduce_scatter(self, input: Tensor, out: Tensor, dtype: str | None) -> None: ...
     def all_gather(
         self, input: Tensor, out: Tensor, bytes: tuple[Tensor, Tensor], dtype: str
@@ -107,6 +110,28 @@ class Exchange:
         optional: tuple[Tensor | None, ...],
         is_split: bool,
     ) -> Half | None: ...
+
+@final
+class ThroughputExchange:
+    def __new__(cls, group: Group, like: Tensor, settings: Mapping[str, object]) -> Self: ...
+    def bytes_and_table_len(self) -> tuple[int, int]: ...
+    def lay_out(self, ids: Tensor, alignment: int, places: Tensor, table: Tensor) -> None: ...
+    def dispatch(
+        self,
+        x: Operand,
+        fields: tuple[Tensor, Tensor, Tensor, bool],
+        out: Operand,
+        ids: Tensor | None,
+        weights: tuple[Tensor, Tensor] | None,
+    ) -> None: ...
+    def combine(
+        self,
+        rows: Tensor,
+        fields: tuple[Tensor, Tensor, Tensor, bool],
+        out: Tensor,
+        biases: Sequence[Tensor],
+        weights: tuple[Tensor, Tensor] | None,
+    ) -> None: ...
 
 @final
 class Table:

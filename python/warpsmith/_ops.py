@@ -93,6 +93,10 @@ def _collective(name: str, owner: Any, input: Any, out: Tensor, dtype: str | Non
     owner._launch(name, out if input is None else input, out, dtype)
 
 
+def _all_reduce_norm(owner: Any, input: Any, residual: Tensor, norm: Any, out: Any) -> None:
+    owner._native.all_reduce_norm(out if input is None else input, residual, norm, out)
+
+
 gemm = as_op("gemm", _native.gemm, writes=[2])
 quantize = as_op("quantize", _native.quantize, writes=[1])
 pack = as_op("pack", _native.pack, writes=[1])
@@ -105,4 +109,5 @@ mlp = as_op("mlp", _mlp, writes=[2, 3])
 masked_mlp = as_op("masked_mlp", _masked_mlp, writes=[3, 4])
 _layer = as_op("layer", _run_layer, writes=[4, 5])
 collective = as_op("collective", _collective, writes=[3])
+all_reduce_norm = as_op("all_reduce_norm", _all_reduce_norm, writes=[2, 4])
 barrier = as_op("barrier", lambda owner: owner._native.barrier(owner._group._like), writes=[])

@@ -1,7 +1,8 @@
 """Expert parallelism: tokens go to the ranks of their experts, and the results come back.
 
 With `L` experts on each rank, expert `e` lives on rank `e // L`. `moe.Layer` takes an `Exchange`
-and does both around its experts.
+and does both around its experts. A `ThroughputExchange` sends a token once to each rank, and suits
+prefill with experts of your own.
 """
 
 from __future__ import annotations
@@ -14,12 +15,21 @@ from ._allocate import new_operand, padded
 from ._group import Group, lend, require_group
 from ._links import link
 from ._pending import Pending
+from ._throughput import Layout, Received, ThroughputExchange
 from ._torch import SCALE_BLOCK, Operand, pair, require_counts, torch, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
-__all__ = ["Dispatched", "Exchange", "Handle", "Pending"]
+__all__ = [
+    "Dispatched",
+    "Exchange",
+    "Handle",
+    "Layout",
+    "Pending",
+    "Received",
+    "ThroughputExchange",
+]
 
 Cast = Literal["fp8", "fp8_rounded", "fp8_ue8m0"]
 _STAMP = "_warpsmith_stamp"

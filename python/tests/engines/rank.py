@@ -1,6 +1,7 @@
-"""What both engines' programs need to run their cases as one of two ranks, with no GPU."""
+"""What both engines' programs need to run their cases as one of several ranks, with no GPU."""
 
 import logging
+import os
 import sys
 import traceback
 from importlib.machinery import ModuleSpec
@@ -8,7 +9,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 sys.path.append(str(Path(__file__).parents[1]))
-RANK, RANKS, MEETING = int(sys.argv[1]), 2, sys.argv[2]
+RANK, RANKS, MEETING = int(sys.argv[1]), int(os.environ.get("ENGINE_RANKS", "2")), sys.argv[2]
 
 
 class Absent:

@@ -246,28 +246,51 @@ def case_torch_compile_traces_it_whole():
         stored.assert_near(call(layer, stored))
 
 
-def case_rows_from_both_of_deep_eps_dispatches():
-    arguments = EXPERT_PARALLEL | {"moe_a2a_backend": "deepep", "deepep_mode": "low_latency"}
+def case_deep_ep_in_both_modes():
+    """One buffer serves both, as in a server that prefills and decodes."""
+    arguments = EXPERT_PARALLEL | {"moe_a2a_backend": "deepep", "deepep_mode": "auto"}
     hopper = SimpleNamespace(multi_processor_count=132)
+    dispatcher = token_dispatcher.deepep
     for format, quantization in [("block", checkpoint.BLOCK_FP8), ("bf16", None)]:
         stored, own = Checkpoint(format), slice(RANK, None, RANKS)
         with (
             patch.dict(os.environ, SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK="4"),
             patch.object(torch.cuda, "get_device_properties", lambda device: hopper),
             patch("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True),
+            # SGLang's own quantiser needs a GPU.
+            patch.object(
+                dispatcher,
+                "sglang_per_token_group_quant_fp8",
+                lambda x, *_, **__: warpsmith.quantize(x),
+            ),
             serving(stored, quantization, arguments, kind=DeepEPMoE) as layer,
         ):
             routing = StandardTopKOutput(stored.weights[own], stored.ids[own], None)
-            stored.assert_near(layer(stored.x[own].contiguous(), routing), stored.expected()[own])
+            for is_prefill in (True, False, True):
+                with patch.object(dispatcher, "get_is_extend_in_batch", return_value=is_prefill):
+                    got = layer(stored.x[own].contiguous(), routing)
+                stored.assert_near(got, stored.expected()[own])
 
-            # As a high-throughput dispatch would leave them: all tokens, with this rank's own ids.
-            local = EXPERTS // RANKS
-            ids = torch.where(stored.ids // local == RANK, stored.ids % local, -1).long()
-            rows = warpsmith.quantize(stored.x) if quantization else (stored.x, None)
-            given = token_dispatcher.DeepEPNormalDispatchOutput(*rows, ids, stored.weights, [])
-            part = layer.run_moe_core(given).hidden_states.float()
-            torch.distributed.all_reduce(part)
-            stored.assert_near(part)
+
+def case_deep_ep_with_an_elastic_buffer():
+    """Its dispatcher alone, which only later releases have."""
+    from sglang.srt.layers.moe.token_dispatcher import deepep_v2
+
+    stored, own, local = Checkpoint("bf16"), slice(RANK, None, RANKS), EXPERTS // RANKS
+    routing = StandardTopKOutput(stored.weights[own], stored.ids[own], None)
+    sizes = stored.ids.shape[1], EXPERTS, local, HIDDEN, torch.bfloat16
+    with engine(**EXPERT_PARALLEL, deepep_v2_mode="hybrid"):
+        ranks = torch.distributed.group.WORLD
+        dispatcher = deepep_v2.DeepEPv2Dispatcher(ranks, *sizes, use_fp8_dispatch=False)
+        for is_prefill in (True, False):
+            with patch.object(deepep_v2, "get_is_extend_in_batch", return_value=is_prefill):
+                got = dispatcher.dispatch(stored.x[own].contiguous(), routing)
+            rows, weights = got.hidden_states, got.topk_weights[:, None]
+            ends, places = got.psum_num_recv_tokens_per_expert, torch.arange(len(rows))
+            ids = RANK * local + torch.searchsorted(ends, places, right=True).clamp(max=local - 1)
+            results = stored.expected(rows, ids[:, None], weights).bfloat16()
+            out = dispatcher.combine(deepep_v2.DeepEPv2CombineInput(results, None))
+            stored.assert_near(out, stored.expected()[own])
 
 
 def case_layers_that_stay_with_sglang():

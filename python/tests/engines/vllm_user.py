@@ -38,6 +38,7 @@ class Hopper(Platform):
     device_count = classmethod(lambda cls: RANKS)
     num_compute_units = classmethod(lambda cls, device_id=0: 132)
     supports_fp8 = classmethod(lambda cls: True)
+    is_pin_memory_available = classmethod(lambda cls: False)
 
 
 vllm.platforms._current_platform = Hopper()
@@ -46,16 +47,24 @@ for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "grou
     setattr(torch.ops._C, f"cutlass_{question}", lambda capability: False)
 
 import checkpoint
+import deep_ep
 import writers
 from checkpoint import EXPERTS, HIDDEN, Checkpoint
 from vllm import config, distributed, envs, plugins
-from vllm.distributed.device_communicators.all2all import DeepEPLLAll2AllManager
+from vllm.distributed.device_communicators import all2all
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import layer as moe_layer
+from vllm.model_executor.layers.fused_moe import utils as moe_utils
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
+from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_v2
+from vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_ht import (
+    DeepEPHTPrepareAndFinalize,
+)
 from vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_ll import (
     DeepEPLLPrepareAndFinalize,
 )
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import reload
@@ -271,20 +280,54 @@ def case_more_tokens_than_the_engine_announced():
         stored.assert_near(call(layer, stored))
 
 
-def case_rows_from_a_low_latency_dispatch():
-    parallel = EXPERT_PARALLEL | {"all2all_backend": "deepep_low_latency"}
+def check_over_deep_ep(backend, manager):
+    """Each rank has its own tokens."""
     ranks = distributed.get_ep_group()
     with engine():
-        ranks.device_communicator.all2all_manager = DeepEPLLAll2AllManager(ranks.cpu_group)
+        ranks.device_communicator.all2all_manager = manager(ranks.cpu_group)
+    parallel = EXPERT_PARALLEL | {"all2all_backend": backend}
     for format, quantization in [("block", checkpoint.BLOCK_FP8), ("bf16", None)]:
         stored, own = Checkpoint(format), slice(RANK, None, RANKS)
-        with (
-            patch.object(DeepEPLLPrepareAndFinalize, "SUPPORTED_HIDDEN_SIZES", [HIDDEN, 2048]),
-            serving(stored, quantization, parallel, is_sequence_parallel=True) as layer,
-        ):
+        with serving(stored, quantization, parallel, is_sequence_parallel=True) as layer:
             routing = stored.weights[own].contiguous(), stored.ids[own].long()
             got = layer.routed_experts.forward_modular(stored.x[own].contiguous(), *routing)
             stored.assert_near(got, stored.expected()[own])
+
+
+def case_deep_ep_with_low_latency():
+    with patch.object(DeepEPLLPrepareAndFinalize, "SUPPORTED_HIDDEN_SIZES", [HIDDEN, 2048]):
+        check_over_deep_ep("deepep_low_latency", all2all.DeepEPLLAll2AllManager)
+
+
+def case_deep_ep_with_high_throughput():
+    with (
+        patch.object(
+            DeepEPHTPrepareAndFinalize, "maybe_roundup_layer_hidden_size", lambda size, _: size
+        ),
+        # vLLM's own quantiser needs a GPU.
+        patch.object(
+            moe_utils, "per_token_group_quant_fp8", lambda x, *_, **__: warpsmith.quantize(x)
+        ),
+    ):
+        check_over_deep_ep("deepep_high_throughput", all2all.DeepEPHTAll2AllManager)
+
+
+def case_deep_ep_with_an_elastic_buffer():
+    """Its dispatcher alone, with a row for each slot: the other form needs Triton."""
+    stored, own, local = Checkpoint("bf16"), slice(RANK, None, RANKS), EXPERTS // RANKS
+    buffer = deep_ep.ElasticBuffer(distributed.get_ep_group().cpu_group, num_max_tokens_per_rank=4)
+    kind = deepep_v2.DeepEPV2PrepareAndFinalize
+    asks = "do_expand" in inspect.signature(kind).parameters
+    options = {"do_expand": True, "do_cpu_sync": True, "expert_alignment": 4} if asks else {}
+    dispatcher = kind(buffer, RANKS, RANKS, RANK * local, EXPERTS, stored.ids.shape[1], **options)
+    x, routing = stored.x[own].contiguous(), (stored.weights[own], stored.ids[own].long())
+    with patch.object(torch.cuda, "is_current_stream_capturing", lambda: False):
+        rows, _, _, ids, weights = dispatcher.prepare(
+            x, *routing, EXPERTS, None, False, FUSED_MOE_UNQUANTIZED_CONFIG
+        )
+    results, out = stored.expected(rows, ids, weights).bfloat16(), torch.empty_like(x)
+    dispatcher.finalize(out, results, weights, ids, False, TopKWeightAndReduceNoOP())
+    stored.assert_near(out, stored.expected()[own])
 
 
 def case_layers_that_stay_with_vllm():

@@ -140,14 +140,13 @@ DEEP_EP = Upstream("deep_ep")
 class _StandInClass(type):
     def __getattr__(cls, name: str) -> Any:
         stand_in = cast(type[StandIn], cls)
-        return stand_in._upstream.missing(f"{cls.__name__}.{name}", stand_in._known)
+        return stand_in._upstream.missing(f"{cls.__name__}.{name}")
 
 
 class StandIn(metaclass=_StandInClass):
     """A method that a subclass lacks runs on a real object, made at the first such call."""
 
     _upstream: ClassVar[Upstream] = DEEP_EP
-    _known: ClassVar[Collection[str]] = ()
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *arguments: Any, **named: Any) -> Any:

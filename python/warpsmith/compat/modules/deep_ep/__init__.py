@@ -1,4 +1,4 @@
-"""Warpsmith under DeepEP's names: low-latency dispatch and combine, and engram."""
+"""Warpsmith under DeepEP's names: dispatch and combine in both modes, and engram."""
 
 from typing import Any
 
@@ -8,12 +8,23 @@ from warpsmith.compat._upstream import DEEP_EP
 from . import utils
 from .buffer import Buffer
 from .elastic import ElasticBuffer
-from .utils.event import EventOverlap
+from .elastic_throughput import EPHandle
+from .throughput import Config
+from .utils.event import EventHandle, EventOverlap
 
-__all__ = ["Buffer", "ElasticBuffer", "EventOverlap", "topk_idx_t", "utils"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+    "utils",
+]
 
 topk_idx_t = torch.int64
 
 
 def __getattr__(name: str) -> Any:
-    return DEEP_EP.missing(name, ["Config", "EPHandle", "EventHandle"])
+    return DEEP_EP.missing(name)

@@ -1,4 +1,4 @@
-"""The low-latency methods of `deep_ep.Buffer`."""
+"""`deep_ep.Buffer`, and its low-latency methods."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from warpsmith.compat._overlap import await_signals
 from warpsmith.compat._ranks import join, round_up, settle
 from warpsmith.compat._upstream import DEEP_EP, StandIn, or_real, refuse, refuse_given
 
-from .utils.event import EventOverlap
+from .streams import new_stream, tensors_in
+from .throughput import Exchanges, ThroughputMethods
+from .utils.event import EventHandle, EventOverlap
 
 Hook = Callable[[], None]
 _DEADLINE = 100.0
@@ -33,7 +35,7 @@ class _Handle(tuple[Tensor, Tensor, int, int, int]):
     native: ep.Handle
 
 
-class Buffer(StandIn):
+class Buffer(ThroughputMethods, StandIn):
     """Memory is taken at the first dispatch of each shape, which waits for all ranks.
 
     So make one call before capturing a graph. One piece of memory serves every token limit whose
@@ -41,13 +43,6 @@ class Buffer(StandIn):
     """
 
     num_sms = 20
-    _known = (
-        "dispatch",
-        "combine",
-        "get_dispatch_layout",
-        "get_dispatch_config",
-        "get_combine_config",
-    )
 
     def __init__(
         self,
@@ -78,13 +73,14 @@ class Buffer(StandIn):
             if enable_shrink
             else None
         )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream, self._throughput = new_stream(device), Exchanges(self._group)
         self._in_flight = EventOverlap()
 
     def destroy(self) -> None:
         if not self.explicitly_destroy:
             raise RuntimeError("destroy needs explicitly_destroy=True")
         self._exchanges = None
+        self._throughput.destroy()
         self._destroy_real()
         settle(self._group)
 
@@ -100,11 +96,8 @@ class Buffer(StandIn):
         DEEP_EP.tell("Buffer.set_num_sms", new_num_sms)
 
     @staticmethod
-    def capture() -> Any:
-        # Only the high-throughput methods take an event, and those are the real package's.
-        if (capture := DEEP_EP.find("Buffer.capture")) is not None:
-            return capture()
-        return EventOverlap(torch.cuda.current_stream().record_event())
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         return self._stream
@@ -160,6 +153,7 @@ class Buffer(StandIn):
         cast, shape = fp8 if use_fp8 else None, self._rows_shape(tokens, hidden, num_experts)
 
         def call(split: Any) -> Any:
+            self._bound(exchange, tokens)
             return exchange.dispatch(
                 x,
                 topk_idx,
@@ -215,6 +209,7 @@ class Buffer(StandIn):
             weights = places.new_empty(places.shape, dtype=torch.float32)
             blocks = -(-places.numel() // _THREADS)
             _COMBINE_WEIGHTS[blocks](places, topk_idx, topk_weights, weights, *places.shape)
+            self._bound(exchange, handle[2])
             return exchange.combine(
                 rows,
                 weights,
@@ -260,6 +255,11 @@ class Buffer(StandIn):
             )
         return by_limit[most]
 
+    def _bound(self, exchange: ep.Exchange, tokens: int) -> None:
+        """An exchange may be made for more tokens than a call should send between nodes."""
+        if self._group.nodes > 1:
+            exchange.set_bound(tokens)
+
     def _tokens_paid_for(self, hidden: int, experts: int) -> int:
         def hint(tokens: int) -> int:
             return self.get_low_latency_rdma_size_hint(tokens, hidden, self.group_size, experts)
@@ -294,7 +294,7 @@ class Buffer(StandIn):
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream):
                 result = call(False)
-            for tensor in _tensors(result):
+            for tensor in tensors_in(result):
                 tensor.record_stream(caller)
             self._in_flight = EventOverlap(
                 self._stream.record_event(), (self._in_flight.extra_tensors, used)
@@ -309,9 +309,3 @@ class Buffer(StandIn):
             pending()
 
         return pending.result, EventOverlap(), hook
-
-
-def _tensors(nested: object) -> list[Tensor]:
-    if isinstance(nested, tuple):
-        return [tensor for item in nested for tensor in _tensors(item)]
-    return [nested] if isinstance(nested, Tensor) else []

@@ -1,4 +1,4 @@
-"""The engram methods of `deep_ep.ElasticBuffer`, and its barrier."""
+"""`deep_ep.ElasticBuffer`, with its barrier and its engram methods."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from warpsmith import engram
 from warpsmith.compat._ranks import join, round_up, settle
 from warpsmith.compat._upstream import StandIn
 
+from .elastic_throughput import ElasticThroughputMethods
+from .streams import new_stream
+from .throughput import Exchanges
+
 _PAGE = 2 << 20
 
 
-class ElasticBuffer(StandIn):
-    """`engram_write` makes the table. The options for dispatch and the network are not used."""
+class ElasticBuffer(ElasticThroughputMethods, StandIn):
+    """The first dispatch takes its memory, and `engram_write` makes the table.
 
-    _known = ("dispatch", "combine", "get_theoretical_num_sms", "get_buffer_size_hint", "capture")
+    The sizes and the options for the network are not used.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,11 @@ class ElasticBuffer(StandIn):
             self.rank_idx, self.num_scaleup_ranks
         )
         self.num_bytes, self.num_allocated_qps = num_bytes, num_allocated_qps
+        self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
+        self.allow_hybrid_mode = allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self._stream, self._throughput = new_stream(self._group.device), Exchanges(self._group)
         self.explicitly_destroy, self._cpu_bytes = explicitly_destroy, num_cpu_bytes
         self._collectives: warpsmith.Collectives | None = warpsmith.Collectives(
             self._group, (), scratch_bytes=_PAGE
@@ -62,7 +72,14 @@ class ElasticBuffer(StandIn):
         if self._collectives is not None:
             self.barrier(with_cpu_sync=True)
         self._collectives = self._table = self._scales = self._form = None
+        self._throughput.destroy()
         self._destroy_real()
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True

@@ -4,9 +4,9 @@ from typing import Any
 
 from warpsmith.compat._upstream import DEEP_EP
 
-from .event import EventOverlap
+from .event import EventHandle, EventOverlap
 
-__all__ = ["EventOverlap"]
+__all__ = ["EventHandle", "EventOverlap"]
 
 
 def __getattr__(name: str) -> Any:

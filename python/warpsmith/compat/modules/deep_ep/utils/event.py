@@ -5,12 +5,27 @@ from __future__ import annotations
 import torch
 
 
+class EventHandle:
+    """An event on the current stream. The emulator has nothing to wait for."""
+
+    def __init__(self) -> None:
+        is_on_gpu = torch.cuda.is_available()
+        self._event = torch.cuda.current_stream().record_event() if is_on_gpu else None
+
+    def wait(self, stream: torch.cuda.Stream | None = None) -> None:
+        if self._event is not None:
+            self._event.wait(stream)
+
+    def current_stream_wait(self) -> None:
+        self.wait()
+
+
 class EventOverlap:
     """An event, and the tensors that must live until it has been waited for."""
 
     def __init__(
         self,
-        event: torch.cuda.Event | None = None,
+        event: torch.cuda.Event | EventHandle | None = None,
         extra_tensors: object = None,
         *,
         is_done: bool = False,
