@@ -58,7 +58,7 @@ pub fn record<'a, 'b, 'py: 'a + 'b, Read: IntoIterator<Item = &'b Object<'py>>>(
     read: impl FnOnce() -> Read,
 ) -> PyResult<()> {
     let Some(torch) = Torch::get(py)? else { return Ok(()) };
-    let mut tensors = Vec::with_capacity(4);
+    let mut tensors = Vec::with_capacity(16);
     written.into_iter().try_for_each(|it| torch.gather(it, &mut tensors))?;
     let outputs = PyTuple::new(py, &tensors)?;
     torch.raise_versions.call1(py, (&outputs,))?;

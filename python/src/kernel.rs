@@ -70,8 +70,11 @@ impl Kernel {
         let Given { objects: given, settings } =
             Given::sorted(|| self.0.arguments(), positional, &named)?;
         let pairs = || self.0.arguments().zip(&given);
-        let arguments =
-            pairs().map(|(name, it)| argument(name, it)).collect::<PyResult<Vec<_>>>()?;
+        // Collecting would grow it step by step.
+        let mut arguments = Vec::with_capacity(given.len());
+        for (name, it) in pairs() {
+            arguments.push(argument(name, it)?);
+        }
         let stream = pairs().zip(&arguments).find_map(|((name, it), argument)| match argument {
             Argument::Tensor(_) | Argument::Stack { .. } => Some(stream(name, it, None)),
             _ => Some(stream(name, it.cast::<Peers>().ok()?.get().tensor.bind(it.py()), None)),
@@ -143,6 +146,9 @@ impl<'a, 'py> Given<'a, 'py> {
         positional: &Bound<'py, PyTuple>,
         named: &'a Keywords<'py>,
     ) -> PyResult<Self> {
+        if named.is_empty() && positional.len() == names().len() {
+            return Ok(Self { objects: positional.iter().collect(), settings: Vec::new() });
+        }
         let mut given: Vec<_> = positional.iter().map(Some).collect();
         given.resize(given.len().max(names().len()), None);
         let mut settings = Vec::new();
