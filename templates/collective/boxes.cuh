@@ -18,11 +18,6 @@ struct Boxes {
     store(at(peer, slot)->at, vector);
   }
 
-  WS_INLINE void send_to_all(int slot, const Vec& vector) const {
-#pragma unroll UNROLLED_RANKS < RANKS>
-    for (int steps = 0; steps < RANKS; ++steps) send(peer_after<RANKS>(rank, steps), slot, vector);
-  }
-
   template <int COUNT, class Slot>
   WS_INLINE Vector<Vec, COUNT> receive_all(Slot slot) const {
     Vector<Vec, COUNT> vectors;
@@ -31,7 +26,20 @@ struct Boxes {
     return vectors;
   }
 
+  // What all ranks need stays with its sender, as one copy leaves more of the cache than one each.
+  WS_INLINE void send_to_all(int slot, const Vec& vector) const { send(rank, slot, vector); }
+
+  template <int COUNT, class Slot>
+  WS_INLINE Vector<Vec, COUNT> receive_shared(Slot slot) const {
+    Vector<Vec, COUNT> vectors;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) vectors.at[i] = load<4>(at(sender_of(slot(i)), slot(i))->at);
+    return vectors;
+  }
+
  private:
+  WS_INLINE static int sender_of(uint32 slot) { return slot / Packets<RANKS>::STRETCH % RANKS; }
+
   WS_INLINE Vec* at(int peer, int slot) const {
     return reinterpret_cast<Vec*>(staging.at[peer]) + slot;
   }

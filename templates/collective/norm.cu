@@ -63,6 +63,14 @@ WS_INLINE Unit sum_terms(const Link& link, int slot) {
   return sum.result();
 }
 
+template <class Link, class Slot>
+WS_INLINE Vector<Unit, HELD> receive_sums(const Link& link, Slot slot) {
+  if constexpr (PACKETS)
+    return link.template receive_all<HELD>(slot);
+  else
+    return link.template receive_shared<HELD>(slot);
+}
+
 WS_INLINE Unit unit_of(const Row& row, int i) {
   Unit unit;
 #pragma unroll
@@ -129,8 +137,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) all_reduce_norm({{argument
   const auto fetch = [&](int row) {
     before = norm.read(residual.row(first + row));
     if (IS_ONE_HOP) sum = norm.read(input.row(first + row));
-    const auto units =
-        link.template receive_all<HELD>([&](int i) { return sums + unit_index(row, i); });
+    const auto units = receive_sums(link, [&](int i) { return sums + unit_index(row, i); });
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       Sum both;

@@ -25,7 +25,7 @@ use crate::{
 const PER_THREAD: usize = 16;
 const MAX_HIDDEN: usize = PER_THREAD * MAX_THREADS;
 /// Packets double the bytes, which past this costs more than the barriers that they save.
-const MOST_PACKED_BYTES: usize = 640 << 10;
+const MOST_PACKED_BYTES: usize = 448 << 10;
 
 /// What follows the sum in [`Collectives::all_reduce_norm`](super::Collectives::all_reduce_norm):
 /// `residual += sum`, and `out = residual / sqrt(mean(residual²) + epsilon) × weight`.
