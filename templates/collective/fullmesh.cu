@@ -23,7 +23,7 @@ chunk = "int32"
 constexpr int RANKS = {{RANKS}};
 using Sum = SumOf<{{DTYPE}}, {{ACCUMULATOR}}, 4>;
 // The terms are in this rank's own memory, so the sums of bytes may have the registers.
-constexpr int IN_FLIGHT = sizeof({{DTYPE}}) == 1 ? 2 : 8;
+constexpr int IN_FLIGHT = sizeof({{DTYPE}}) == 1 ? 2 : VECTORS_IN_FLIGHT;
 // clang-format on
 
 using Vec = Sum::Vec;

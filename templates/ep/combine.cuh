@@ -39,7 +39,7 @@ WS_INLINE void run_combine(Verdict& verdict, {{references}}) {
 
   // Each batch of rows is a trip over the link. The fused layer has fewer warps, and the registers
   // to keep the next item's slots in flight too.
-  constexpr int BATCH = ws::min(TOP_K, 8);
+  constexpr int BATCH = ws::min(TOP_K, IS_SENT ? 8 : VECTORS_IN_FLIGHT);
   constexpr int CHUNKS = ceil_div(VECTORS, WARP_SIZE);
   const auto slot_of = [&](uint32 item) {
     const int token = item / CHUNKS, index = lane_index();

@@ -3,7 +3,7 @@
 #pragma once
 #include "include/amd.cuh"
 
-constexpr int MAX_POLLED = 8;
+constexpr int MAX_POLLED = 8, VECTORS_IN_FLIGHT = 8;
 
 WS_INLINE int thread_count() { return __builtin_amdgcn_workgroup_size_x(); }
 

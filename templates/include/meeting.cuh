@@ -130,7 +130,7 @@ class Meetings : public Call<RANKS, MAX_BLOCKS> {
   // Gives the peer's blocks that stay, or zero if it is late or this block has been excused.
   WS_INLINE int await_rank(int peer, bool is_lenient, bool may_leave) {
     const uint64* met = &signals(rank).met[peer];
-    uint64 stuck_since = 0;
+    uint32 stuck_since = 0;
     bool is_excused = false;
     const auto poll = [&] {
       const uint64 seen = load_relaxed(met), seats = load_relaxed(&signals(rank).seats);
@@ -147,14 +147,14 @@ class Meetings : public Call<RANKS, MAX_BLOCKS> {
   // If all blocks that have started are waiting for others, it excuses enough to free one seat.
   // That lasts for the whole call, so it first waits for whoever has the others: long if they are
   // many, and hardly at all if fewer blocks have stayed `before` too.
-  WS_INLINE void make_room(uint64 word, int before, uint64& stuck_since) const {
+  WS_INLINE void make_room(uint64 word, int before, uint32& stuck_since) const {
     Seats seats = bit_cast<Seats>(word);
     const int staying = ws::min(block_count() - seats.excused, seats.started);
     if (seats.started != seats.arrived || seats.started == block_count() || staying < 2) {
       stuck_since = 0;
       return;
     }
-    const uint64 now = nanoseconds();
+    const uint32 now = nanoseconds();
     const int usual = before > 0 ? ws::min(before, block_count()) : block_count();
     const uint32 patience = 4 * seats.started < 3 * usual ? 20'000'000
                             : usual < block_count()       ? 20'000

@@ -10,6 +10,9 @@ constexpr int MAX_POLLED = 8;
 constexpr int MAX_POLLED = 4;
 #endif
 
+// The same for vectors that it loads to add them up.
+constexpr int VECTORS_IN_FLIGHT = __CUDA_ARCH__ < 1000 ? 8 : 4;
+
 WS_INLINE int thread_count() {
   uint32 count;
   asm("mov.u32 %0, %%ntid.x;" : "=r"(count));

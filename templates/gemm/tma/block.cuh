@@ -73,9 +73,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   sync_after_setup();
   if constexpr (!Hooks::IS_PART && !GATHERED) ws::pdl_launch_dependents();
 
+  // Blackwell's producers need more registers in any part, and its consumers can spare them.
+  constexpr int EXTRA = Hooks::IS_PART && HAS_ISSUING_WARP ? 16 : Hooks::SPARE_REGISTERS;
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (TRADES_REGISTERS)
-      lower_registers_to<PRODUCER_REGISTERS + Hooks::SPARE_REGISTERS>();
+    if constexpr (TRADES_REGISTERS) lower_registers_to<PRODUCER_REGISTERS + EXTRA>();
     if (HAS_ISSUING_WARP && warp == CONSUMER_WARPS + PRODUCER_WARPS) issue_mmas(shared);
     if (warp >= CONSUMER_WARPS + PRODUCER_WARPS) {
       if constexpr (!Hooks::IS_PART) return;
@@ -110,8 +111,7 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
       raise_registers_to<EVEN_REGISTERS>();
     }
   } else {
-    if constexpr (TRADES_REGISTERS)
-      raise_registers_to<CONSUMER_REGISTERS - Hooks::SPARE_REGISTERS / 2>();
+    if constexpr (TRADES_REGISTERS) raise_registers_to<CONSUMER_REGISTERS - EXTRA / 2>();
     ws::pdl_wait();
     consume_tiles(
         shared,
@@ -132,5 +132,6 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
     cluster_arrive();
     cluster_wait();
   }
-  if (Hooks::IS_PART && warp == 0) shared.end_barriers();
+  // `warp` would hold one of the producers' few registers until here.
+  if (Hooks::IS_PART && fresh(thread_index()) < WARP_SIZE) shared.end_barriers();
 }
