@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import warpsmith
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.slow
@@ -41,6 +43,13 @@ def test_a_program_for_a_peer_gets_every_row_right(torch, peer):
 def test_deep_eps_own_scripts_pass(gpu, line):
     name, *flags = line.split()
     assert "GB/s" in run(script(name), *flags)
+
+
+def test_no_helper_kernel_is_named_like_the_two_that_deep_eps_profiler_looks_for():
+    templates = (Path(warpsmith.__file__).parent / "compat").rglob("*.cu")
+    names = [re.search('kernel = "(.*)"', it.read_text())[1] for it in templates]
+    assert names
+    assert not [name for name in names if "dispatch" in name or "combine" in name]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])

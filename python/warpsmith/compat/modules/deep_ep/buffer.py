@@ -24,7 +24,7 @@ Hook = Callable[[], None]
 _DEADLINE = 100.0
 # However large a buffer is said to be, room for more tokens is made only when they are asked for.
 _MOST_TOKENS_AHEAD = 4096
-_COMBINE_WEIGHTS = Kernel(Path(__file__).with_name("combine_weights.cu"))
+_SLOT_WEIGHTS = Kernel(Path(__file__).with_name("slot_weights.cu"))
 _THREADS = 128
 
 
@@ -208,7 +208,7 @@ class Buffer(ThroughputMethods, StandIn):
         def call(split: Any) -> Any:
             weights = places.new_empty(places.shape, dtype=torch.float32)
             blocks = -(-places.numel() // _THREADS)
-            _COMBINE_WEIGHTS[blocks](places, topk_idx, topk_weights, weights, *places.shape)
+            _SLOT_WEIGHTS[blocks](places, topk_idx, topk_weights, weights, *places.shape)
             self._bound(exchange, handle[2])
             return exchange.combine(
                 rows,

@@ -1,7 +1,7 @@
 // clang-format off
 /* warpsmith
 format = 1
-kernel = "combine_weights"
+kernel = "slot_weights"
 about = "moves the weights of a combine's own ids to the slots that the dispatch gave those experts"
 threads = 128
 
@@ -24,7 +24,7 @@ constexpr int THREADS = {{threads}};
 constexpr int POSITION_BITS = 20;
 
 // A thread to a slot. The slot of an expert that `ids` no longer names gets the weight 0.
-WS_KERNEL combine_weights({{arguments}}) {
+WS_KERNEL slot_weights({{arguments}}) {
   // clang-format on
   const int index = THREADS * block_index() + thread_index();
   const int token = index / top_k, slot = index % top_k;
