@@ -1,5 +1,7 @@
 //! What a built kernel's machine code must and must not hold.
 
+use goblin::elf::Elf;
+
 use super::{Machine, cdna_order};
 use crate::{
     Target, cache::Entry, compiler::disassemble, ops::gemm::main_loop::WARP, template::Value,
@@ -23,6 +25,9 @@ pub(super) fn flaw_of(entry: &Entry, machine: Machine) -> Option<String> {
     if machine.target.is_amd() && !made.kernel.starts_with("gemm") {
         needed.extend(cdna_order::flaws(&disassemble(&entry.binary, machine.target).unwrap()));
     }
+    if machine.target.is_amd() && reads_dispatch_packet(entry) {
+        needed.push("the dispatch packet");
+    }
     let is_sound = made.resources.spill_bytes == 0
         && !uses_stack(entry, machine.target)
         && made.warnings.is_empty()
@@ -36,6 +41,18 @@ pub(super) fn flaw_of(entry: &Entry, machine: Machine) -> Option<String> {
             made.warnings
         )
     })
+}
+
+/// The packet lies in uncached memory. A kernel asks for its address with ENABLE_SGPR_DISPATCH_PTR
+/// (LLVM's AMDGPU guide, "Kernel Descriptor").
+fn reads_dispatch_packet(entry: &Entry) -> bool {
+    const PROPERTIES: u64 = 56;
+    let (elf, name) =
+        (Elf::parse(&entry.binary).unwrap(), format!("{}.kd", entry.description.kernel));
+    let descriptor = elf.dynsyms.iter().find(|it| elf.dynstrtab[it.st_name] == name).unwrap();
+    let section = &elf.section_headers[descriptor.st_shndx];
+    let start = descriptor.st_value - section.sh_addr + section.sh_offset;
+    entry.binary[(start + PROPERTIES) as usize] & 2 != 0
 }
 
 /// AMD's compiler can leave a frame for a spill that it has then done without.

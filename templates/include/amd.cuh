@@ -17,19 +17,16 @@ using NativeFp8 = e4m3fn;
 
 WS_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 WS_INLINE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
-WS_INLINE int block_count() {
-  return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
-}
 WS_INLINE int block_index(int axis) {
   return axis == 0   ? block_index()
          : axis == 1 ? __builtin_amdgcn_workgroup_id_y()
                      : __builtin_amdgcn_workgroup_id_z();
 }
-// A block is one thread deep along the other axes.
-WS_INLINE int block_count(int axis) {
-  return axis == 0   ? block_count()
-         : axis == 1 ? __builtin_amdgcn_grid_size_y()
-                     : __builtin_amdgcn_grid_size_z();
+// The hidden arguments start with the counts (LLVM's AMDGPU guide, "Code Object V5 Metadata"). The
+// builtins for the grid's size would read the dispatch packet, which lies in uncached memory.
+WS_INLINE int block_count(int axis = 0) {
+  using Counts = const __attribute__((address_space(4))) uint32*;
+  return ((Counts)__builtin_amdgcn_implicitarg_ptr())[axis];
 }
 WS_INLINE int lane_index() { return thread_index() % WARP_SIZE; }
 
