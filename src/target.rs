@@ -15,8 +15,8 @@ pub(crate) enum Target {
     Gfx942,
     /// AMD CDNA4.
     Gfx950,
-    // Other NVIDIA GPUs, which get the warp-level main loop.
     Sm89,
+    /// Blackwell Ultra, which runs the kernels of sm_100a.
     Sm103,
     Sm120,
     Sm121,
@@ -45,6 +45,15 @@ impl Target {
             Self::Sm120 => "sm_120",
             Self::Sm121 => "sm_121",
         }
+    }
+
+    /// What a compiler calls it. Bundles hold the name `sm_103`, which leaves out tcgen05.
+    pub const fn architecture(self) -> &'static str {
+        if matches!(self, Self::Sm103) { "sm_103a" } else { self.name() }
+    }
+
+    pub const fn has_tcgen05(self) -> bool {
+        matches!(self, Self::Sm100a | Self::Sm103)
     }
 
     /// The target of a device that calls itself `sm_90` or `gfx942`.

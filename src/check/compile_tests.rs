@@ -109,6 +109,7 @@ compile_tests! {
     sm_90a_compiles_to_mma_without_spills: Sm90a, WARP, 13, is_sampled;
     sm_100a_compiles_to_tcgen05_without_spills: Sm100a, TCGEN05, 13, is_covered;
     sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, TCGEN05, 12, is_sampled;
+    sm_103_compiles_to_tcgen05_without_spills: Sm103, TCGEN05, 13, is_sampled;
     gfx942_compiles_to_mfma_without_spills: Gfx942, WARP, 13, is_covered;
     gfx950_compiles_to_mfma_without_spills: Gfx950, WARP, 13, is_covered;
     sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, is_sampled;

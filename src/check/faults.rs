@@ -299,7 +299,7 @@ fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
         Gemm::new(Operand::scaled(&a, &scale), mxfp4::weights_for_fp8(&b, 16, 64)?, &out)
             .run(stream)
     };
-    for target in [Target::Sm100a, Target::Gfx950] {
+    for target in [Target::Sm100a, Target::Sm103, Target::Gfx950] {
         let stream = stream_on(target);
         run(&stream).unwrap();
         assert!(stream.device().verdicts().contains(&("scaled_mma", true)));

@@ -62,7 +62,8 @@ pub(super) fn compile(
                 // Left to the host's optimiser, which GEMMs are fused would differ by tiling.
                 "-ffp-contract=on",
             ]);
-            command.args(["-Wno-unknown-cuda-version", &format!("--cuda-gpu-arch={target}")]);
+            command.arg("-Wno-unknown-cuda-version");
+            command.arg(format!("--cuda-gpu-arch={}", target.architecture()));
         }
         if platform.output == Output::Bitcode {
             command.args(["-emit-llvm", "-c"]).args(super::tracing_options(source));

@@ -214,7 +214,7 @@ impl Compiler {
     fn rtc_options(&self, library: &Rtc, Platform { target, output, .. }: Platform) -> Vec<String> {
         let mut options: Vec<String> = OPTIONS.map(String::from).into();
         if self.found.kind == Kind::Nvrtc {
-            options.push(format!("--gpu-architecture={target}"));
+            options.push(format!("--gpu-architecture={}", target.architecture()));
             // Only the headers in the source are seen, since only they are in the id.
             options.extend(
                 ["--no-source-include", "--minimal", "--ptxas-options=--verbose"].map(String::from),

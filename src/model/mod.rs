@@ -151,7 +151,7 @@ impl Model {
     }
 
     /// Whether quantised weights are multiplied by FP8 activations, or by 16-bit ones. By default
-    /// only FP8 weights take FP8. MXFP4 can on Hopper, sm_100a and gfx950, and int4 on Hopper.
+    /// only FP8 weights take FP8. MXFP4 can on Hopper, sm_100a, sm_103 and gfx950, and int4 on Hopper.
     pub fn fp8_activations(self, is_on: bool) -> Result<Self> {
         let usual = self.description.layers[0].routed.scheme;
         require!(

@@ -15,7 +15,7 @@
 format = 1
 kernel = "gemm"
 about = "out = a times b transposed, dense or grouped, by WGMMA or tcgen05 and tensor copies"
-targets = ["sm_90a", "sm_100a"]
+targets = ["sm_90a", "sm_100a", "sm_103"]
 shared_bytes = "SHARED_BYTES"
 
 [parameters]

@@ -6,7 +6,7 @@ namespace e2m1 {
 
 // clang-format off
 // Whether the target has an instruction for such codes. It takes the checkpoint's own bytes.
-constexpr bool IS_NATIVE = {{#if (or (eq target "sm_100a") (eq target "gfx950"))}}true{{else}}false{{/if}};
+constexpr bool IS_NATIVE = {{#if (or (eq target "sm_100a") (eq target "sm_103") (eq target "gfx950"))}}true{{else}}false{{/if}};
 // clang-format on
 
 // A code's sign and three other bits, in these places of a bf16, are its value times 2^-126.

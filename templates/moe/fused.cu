@@ -3,7 +3,7 @@
 format = 1
 kernel = "moe_fused"
 about = "dispatch, the experts' two GEMMs by WGMMA or tcgen05, and combine, in one launch"
-targets = ["sm_90a", "sm_100a"]
+targets = ["sm_90a", "sm_100a", "sm_103"]
 shared_bytes = "SHARED_BYTES"
 
 [parameters]

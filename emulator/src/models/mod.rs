@@ -47,7 +47,7 @@ impl Architecture {
     pub fn named(target: &str) -> Self {
         match target {
             "sm_90a" => Self::Hopper,
-            "sm_100a" => Self::Blackwell,
+            "sm_100a" | "sm_103" => Self::Blackwell,
             "gfx942" => Self::Cdna3,
             "gfx950" => Self::Cdna4,
             _ => Self::OtherNvidia,

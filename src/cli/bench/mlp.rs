@@ -53,7 +53,7 @@ pub(in crate::cli) struct Arguments {
     /// The layer and the sweep.
     #[arg(long, value_enum, default_value = "gpt-oss-x2")]
     name: Name,
-    /// MXFP4 weights in place of FP8. The activations are bf16, or FP8 on sm_100a and gfx950.
+    /// MXFP4 weights in place of FP8. The activations are bf16, or FP8 on sm_100a, sm_103 and gfx950.
     #[arg(long)]
     quantized: bool,
     /// Shards of each expert. A single rank times one of them.

@@ -103,7 +103,9 @@ impl Format {
         };
         match target {
             Target::Sm90a => all().filter(is_sibling).find(|it| it.decodes_to_fp8()).copied(),
-            Target::Sm100a | Target::Gfx950 if packing.suits_scaled_mma => Some(*self),
+            Target::Sm100a | Target::Sm103 | Target::Gfx950 if packing.suits_scaled_mma => {
+                Some(*self)
+            }
             _ => None,
         }
     }

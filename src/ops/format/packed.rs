@@ -9,7 +9,7 @@
 //! | The same with `_zp` appended, for zero points | The same | The same | bf16, fp16 |
 //! | The same with `_fp8` appended, with or without them | The same | bf16, fp16 | e4m3fn on Hopper |
 //! | `nvfp4` | 16 columns | e4m3fn | bf16, fp16 |
-//! | [`mxfp4`](crate::mxfp4) | 32 columns | e8m0 | bf16; e4m3fn on sm_100a and gfx950 |
+//! | [`mxfp4`](crate::mxfp4) | 32 columns | e8m0 | bf16; e4m3fn on sm_100a, sm_103 and gfx950 |
 //! | `mxfp4_fp8` | 32 columns | e8m0 | e4m3fn on Hopper |
 //! | `mxfp8` | 32 columns | e8m0 | bf16, fp16 |
 //! | `w8a16` | Row, or matrix | A float | bf16, fp16 |

@@ -168,7 +168,7 @@ impl<'a> Gemm<'a> {
         if let Some(packing) = format.packing().filter(|_| !shape.has_instruction()) {
             let lack = match packing.suits_scaled_mma {
                 true => {
-                    "gfx950, or sm_100a with its tcgen05 loop, unless it is packed as mxfp4_fp8 on sm_90a"
+                    "gfx950, or sm_100a or sm_103 with the tcgen05 loop, unless it is packed as mxfp4_fp8 on sm_90a"
                 }
                 false => "sm_90a with its WGMMA loop",
             };

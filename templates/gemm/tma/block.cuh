@@ -13,7 +13,11 @@ constexpr int STORE_PASSES = {{STORE_PASSES}};
 constexpr int BLOCKS_PER_SM = {{BLOCKS_PER_SM}};
 constexpr bool USES_TMA = true;
 
-#include "gemm/{{target}}/consumer.cuh"
+{{#if (eq target "sm_90a")}}
+#include "gemm/sm_90a/consumer.cuh"
+{{else}}
+#include "gemm/sm_100a/consumer.cuh"
+{{/if}}
 // clang-format on
 #include "gemm/tma/dynamic_schedule.cuh"
 #include "gemm/tma/gather.cuh"

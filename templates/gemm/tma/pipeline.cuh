@@ -1,7 +1,11 @@
 // The pipeline of stages in shared memory, between the producer warps and the consumer warpgroups.
 #pragma once
 // clang-format off
-#include "gemm/{{target}}/fragment.cuh"
+{{#if (eq target "sm_90a")}}
+#include "gemm/sm_90a/fragment.cuh"
+{{else}}
+#include "gemm/sm_100a/fragment.cuh"
+{{/if}}
 // clang-format on
 
 // The producers are warps of a further warpgroup, as registers are traded by whole warpgroups.

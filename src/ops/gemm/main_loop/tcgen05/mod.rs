@@ -29,7 +29,7 @@ impl MainLoop for Tcgen05 {
     }
 
     fn is_for(&self, target: Target) -> bool {
-        target == Target::Sm100a
+        target.has_tcgen05()
     }
 
     fn has_scaled_mma(&self, _: Target) -> bool {
