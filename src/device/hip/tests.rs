@@ -1,9 +1,11 @@
 use std::{
+    env,
     ffi::{c_char, c_void},
     fs,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
+    thread,
 };
 
 use super::{
@@ -95,9 +97,17 @@ fn signatures_constants_and_sizes_are_those_of_rocms_headers() {
     compile(&folder.path().join("api.cpp"), &["-c"], &folder.path().join("api.o"));
 }
 
+/// It runs again in a child, as other tests load a C++ library that is too old for this runtime.
 #[test]
 fn the_real_runtime_has_every_function() {
-    Api::installed().unwrap();
+    if env::var_os("RUNS_ALONE").is_some() {
+        Api::installed().unwrap();
+        return;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["--exact", thread::current().name().unwrap()]).env("RUNS_ALONE", "1");
+    let report = String::from_utf8_lossy(&child.output().unwrap().stdout).into_owned();
+    assert!(report.contains(" 1 passed"), "{report}");
 }
 
 #[test]
