@@ -27,7 +27,11 @@ fn wrong_calls_exit_with_2_and_failed_work_with_1() {
         ("compile gemm --set N=8", 2, "parameter K is not set"),
         ("compile gemm --set N=8 K=9", 2, "multiple of 8"),
         ("compile gemm --target sm_75", 2, "must be sm_90a"),
-        ("compile gemm --target gfx942 --set N=8 K=8", 2, "is written for sm_90a or sm_100a"),
+        (
+            "compile gemm --target gfx942 --set N=8 K=8",
+            2,
+            "is written for sm_90a, sm_100a or sm_103",
+        ),
         ("check --device emulator:gfx90a", 2, "gfx942"),
         ("compile gemm --set N=8 K=8 TILE_M=72", 1, "the M side of a tile"),
         ("prewarm", 2, "MANIFEST"),
