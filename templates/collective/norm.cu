@@ -22,6 +22,8 @@ scaling = "int32"
 tokens = "int32"
 hidden = "int32"
 slice = "int32"
+inbox = "Symmetric"
+inbox_is_free = "int32"
 staging = "Symmetric"
 */
 #include "collective/boxes.cuh"
@@ -40,11 +42,11 @@ constexpr int STRETCH = Packets<RANKS>::STRETCH;
 // Two ranks send each other all their terms, which is less than two hops would move.
 constexpr bool IS_ONE_HOP = PACKETS && RANKS == 2;
 
-WS_INLINE auto link_of(Call<RANKS>& call, const Symmetric& staging) {
+WS_INLINE auto link_of(Call<RANKS>& call, const Symmetric& inbox, const Symmetric& staging) {
   if constexpr (PACKETS)
     return Packets<RANKS>(call);
   else
-    return Boxes<RANKS>{staging, call.rank};
+    return Boxes<RANKS>{inbox, staging, call.rank};
 }
 
 // The sum of all ranks' terms from a `slot` on.
@@ -94,20 +96,23 @@ WS_INLINE uint32 unit_index(int row, int i) { return row * HELD * thread_count()
 extern "C" __global__ void __launch_bounds__(1024, 1) all_reduce_norm({{arguments}}) {
   // clang-format on
   Call<RANKS> call(scratch, status, rank, signature, deadline_ms, flagged_words);
-  const auto link = link_of(call, staging);
+  const auto link = link_of(call, inbox, staging);
   const int each = tokens / block_count(), spare = tokens % block_count();
   const int first = block_index() * each + ws::min(block_index(), spare),
             rows = each + (block_index() < spare);
-  // Each block has slots for the terms of its slice, and then for all its sums.
-  const int terms = 2 * block_index() * slice * RANKS, sums = terms + slice * RANKS;
+  // Each block has slots for the terms of its slice, and as many for all its sums. Packets have one
+  // area for both.
+  const int terms = (1 + PACKETS) * block_index() * slice * RANKS,
+            sums = terms + PACKETS * slice * RANKS;
   const Norm<Element> norm(hidden, weight, weight_offset, epsilon);
   for_each_vector([&](int, int vector) {
     if (rows > 0) prefetch(input.row(first) + norm.column(vector));
     if (rows > 0) prefetch(residual.row(first) + norm.column(vector));
   });
 
-  if (PACKETS) call.announce();
-  if (!PACKETS && !call.enter()) return;
+  const bool sends_at_once = PACKETS || inbox_is_free;
+  if (sends_at_once) call.announce();
+  if (!sends_at_once && !call.enter()) return;
 #pragma unroll 1
   for (int row = 0; row < rows; ++row) {
     const Row own = norm.read(input.row(first + row));
@@ -121,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) all_reduce_norm({{argument
         link.send(unit / STRETCH % RANKS, terms + link.slot_of(rank, index), unit_of(own, i));
     }
   }
-  if (PACKETS) call.await_announcements();
+  if (sends_at_once) call.await_announcements();
   if (!PACKETS && !call.sync_ranks()) return;
 
   // After a wait that has failed, a thread goes on with whatever it has, as its block needs it.

@@ -19,10 +19,10 @@ const EPSILON: f64 = 1e-3;
 const SCALINGS: [Scaling; 4] = [Scaling::None, Scaling::Block, Scaling::Row, Scaling::Tensor];
 
 pub(super) fn cases() -> Vec<Case> {
-    // The token counts take packets and the staging area, which the largest outgrow.
+    // The token counts take packets, the inbox and the staging area, which the largest outgrow.
     let sizes: [(usize, DType, usize, &[usize]); 5] = [
-        (3, DType::Bf16, 4104, &[2, 17, 70, 1, 2, 1, 0]),
-        (8, DType::Bf16, 7168, &[1, 3, 300, 40, 5, 37]),
+        (3, DType::Bf16, 4104, &[2, 17, 70, 1, 57, 58, 0]),
+        (8, DType::Bf16, 7168, &[1, 3, 300, 33, 5, 33, 37]),
         (2, DType::Fp16, 8, &[5, 300, 1, 9, 1]),
         (1, DType::Bf16, 16_384, &[1, 9, 17, 2, 18]),
         (16, DType::Fp16, 2880, &[1, 7, 95, 2]),

@@ -138,6 +138,9 @@ impl Planner {
             let count = size.min(tokens - first);
             let rows = |view| TensorView::slice(view, 0, first..first + count);
             let grid = Grid::new(count.clamp(1, self.context.resident_blocks(threads)), threads);
+            let slice = self.slice(has_packets, count.div_ceil(grid.blocks) * threads);
+            let (staging, bytes) = (self.staging(), grid.blocks * ranks * slice * VECTOR);
+            let inbox_is_free = has_packets || bytes as u64 <= self.inbox().span;
             let own = arguments![
                 input: rows(input.view)?,
                 residual: rows(norm.residual)?,
@@ -152,8 +155,10 @@ impl Planner {
                 scaling: scaling as usize,
                 tokens: count,
                 hidden,
-                slice: self.slice(has_packets, count.div_ceil(grid.blocks) * threads),
-                staging: self.staging(),
+                slice,
+                inbox: if inbox_is_free { self.inbox() } else { staging.after(bytes) },
+                inbox_is_free,
+                staging,
             ];
             let arguments = self.context.arguments(terms).into_iter().chain(own);
             work.launch(Cow::Owned(variant.clone()), grid, arguments);

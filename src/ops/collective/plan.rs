@@ -84,7 +84,7 @@ pub(super) fn parts(bytes: usize, most: usize) -> impl Iterator<Item = (usize, u
     (0..bytes).step_by(size).map(move |start| (start, size.min(bytes - start)))
 }
 
-/// The scratch holds the signals, then packets, then the staging area. Packets have a place of
+/// The scratch holds the signals, then packets, the staging area and the inbox. Packets have a place of
 /// their own, since other data could pass for their flags. A kernel writes to staging only once
 /// all ranks have entered it, as until then one may still be reading there.
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +99,15 @@ impl Planner {
     }
 
     pub fn staging(&self) -> RawSymmetric {
-        self.context.scratch.after(SIGNAL_BYTES + self.context.flagged_bytes)
+        let rest = self.context.scratch.after(SIGNAL_BYTES + self.context.flagged_bytes);
+        RawSymmetric { span: rest.span - self.inbox().span, ..rest }
+    }
+
+    /// For the terms of an all-reduce with a norm. Their readers pass a barrier within the call, so
+    /// the next call may write here before the others have entered it.
+    pub fn inbox(&self) -> RawSymmetric {
+        let all = self.context.scratch.span as usize;
+        self.context.scratch.after(all - (all / 16).min(8 << 20) / 1024 * 1024)
     }
 
     /// One hop sends `ranks - 1` times the message and two send it twice. Packets double the bytes

@@ -84,7 +84,7 @@ proptest! {
         }.unwrap();
 
         let (listed, mut covered) = (variants(Topology::one_node(ranks), &[dtype], accumulation, true), 0);
-        let staging = scratch_bytes - SIGNAL_BYTES - context.flagged_bytes;
+        let staging = scratch_bytes - SIGNAL_BYTES - context.flagged_bytes - planner.inbox().span as usize;
         for step in &work.steps {
             let Step::Launch(launch) = step else { unreachable!() };
             let number = |name: &str| match launch.get(name) { Argument::Int32(it) => it as usize, _ => unreachable!() };
