@@ -8,7 +8,7 @@ use crate::{
     abi::{Launch, Region, Team, Tensor},
     lower::Kernel,
     memory::POISON,
-    models::{self, Model, amd, barrier, copy, tcgen05, wgmma},
+    models::{self, Model, amd, barrier, buffer, copy, tcgen05, wgmma},
     races,
     site::{Frame, Site},
 };
@@ -41,6 +41,7 @@ pub struct Thread {
     /// Of that or of its latest access. See `Kernel::at_line`.
     pub line: usize,
     pub copies: copy::ThreadState,
+    pub buffer_loads: buffer::ThreadState,
     pub is_in_pipeline: bool,
     pub cluster_phase: u64,
     pub tensor_loads: Vec<u32>,
@@ -129,6 +130,7 @@ impl<'a> Machine<'a> {
             site: None,
             line: 0,
             copies: Default::default(),
+            buffer_loads: Default::default(),
             is_in_pipeline: false,
             cluster_phase: 0,
             tensor_loads: Vec::new(),
@@ -231,6 +233,7 @@ impl<'a> Machine<'a> {
         let state = &mut self.threads[thread];
         state.is_live = false;
         state.copies.check_drained()?;
+        state.buffer_loads.check_drained()?;
         let (block, warp) = (state.block, &mut self.warps[state.warp]);
         if let Some(other) = warp.gathered.first() {
             return Err(format!(

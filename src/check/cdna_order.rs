@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-struct Instruction<'c> {
-    text: &'c str,
+pub(super) struct Instruction<'c> {
+    pub text: &'c str,
     /// The indices of those that can come next.
-    next: Vec<usize>,
+    pub next: Vec<usize>,
 }
 
 impl Instruction<'_> {
-    fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         self.text.starts_with(name)
     }
 
@@ -20,7 +20,7 @@ impl Instruction<'_> {
 }
 
 /// From llvm-objdump's lines, such as `s_cbranch_execz 12  // 000000001A34: BF88000C`.
-fn parse(code: &str) -> Vec<Instruction<'_>> {
+pub(super) fn parse(code: &str) -> Vec<Instruction<'_>> {
     let lines = Vec::from_iter(code.lines().filter_map(|line| {
         let (text, comment) = line.split_once("//")?;
         Some((text.trim(), i64::from_str_radix(comment.split(':').next()?.trim(), 16).ok()?))

@@ -13,21 +13,26 @@ use crate::{
     group::Topology,
     jit::{Builder, Variant},
     locate,
-    ops::gemm::main_loop::{self, TCGEN05, WARP, WGMMA},
+    ops::gemm::main_loop::{self, CDNA, TCGEN05, WARP, WGMMA},
     parallel,
     testing::recorder,
 };
 
-/// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.
-/// Each must get as far as comparing, and then fail: a case that passed here would prove nothing.
-fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) -> bool) {
+/// With NVRTC of one major version.
+pub(super) fn builder(nvrtc: u32) -> Builder {
     // It is kept between runs, so that only kernels whose source has changed are compiled.
     let folder = locate::checkout().map_or_else(std::env::temp_dir, |it| it.join("target"));
     let disk = Disk::new(Some(PathBuf::from_iter([folder, "compiled".into()])));
     let is_wanted =
         |compiler: &Compiler| compiler.found.kind != Kind::Nvrtc || compiler.found.major == nvrtc;
     let compilers = Compiler::discover().into_iter().filter(is_wanted).collect();
-    let builder = Arc::new(Builder::with_compilers(disk, compilers));
+    Builder::with_compilers(disk, compilers)
+}
+
+/// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.
+/// Each must get as far as comparing, and then fail: a case that passed here would prove nothing.
+fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) -> bool) {
+    let builder = Arc::new(builder(nvrtc));
     let (device, _) = recorder(builder.clone(), machine.target);
     let cases: Vec<_> = cases(machine)
         .into_iter()
@@ -110,8 +115,9 @@ compile_tests! {
     sm_100a_compiles_to_tcgen05_without_spills: Sm100a, TCGEN05, 13, is_covered;
     sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, TCGEN05, 12, is_sampled;
     sm_103_compiles_to_tcgen05_without_spills: Sm103, TCGEN05, 13, is_sampled;
-    gfx942_compiles_to_mfma_without_spills: Gfx942, WARP, 13, is_covered;
-    gfx950_compiles_to_mfma_without_spills: Gfx950, WARP, 13, is_covered;
+    gfx942_compiles_to_mfma_without_spills: Gfx942, CDNA, 13, is_covered;
+    gfx942_compiles_its_fallback_without_spills: Gfx942, WARP, 13, is_sampled;
+    gfx950_compiles_to_mfma_without_spills: Gfx950, CDNA, 13, is_covered;
     sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, is_sampled;
     sm_120_compiles_to_mma_without_spills: Sm120, WARP, 13, is_sampled;
 }

@@ -9,7 +9,12 @@ use crate::{
     jit::Builder,
     mxfp4,
     ops::Work,
-    ops::gemm::main_loop::{Loop, TCGEN05, WARP, WGMMA},
+    ops::gemm::{
+        main_loop::{self, CDNA, Loop, TCGEN05, WARP, WGMMA},
+        shape::Grouping,
+        tiling::Tiling,
+        trial,
+    },
     runtime::Step,
     template::{Template, Value},
     testing::{assert_refused, recorder},
@@ -90,7 +95,7 @@ fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str)
 fn assert_caught(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) {
     assert!(survives(target, main_loop, header, from, from).unwrap(), "the sound kernel fails");
     match survives(target, main_loop, header, from, to) {
-        Ok(is_right) => assert!(!is_right, "the fault went unseen"),
+        Ok(is_right) => assert!(!is_right, "the fault in {from:?} went unseen on {target}"),
         Err(error) => {
             assert!(error.to_string().starts_with("the emulator failed: kernel gemm"), "{error}")
         }
@@ -105,6 +110,20 @@ fn a_removed_barrier_is_caught() {
         assert_caught(target, WARP, header, barrier, "Transfer::await<AHEAD - 1>();");
     }
     assert_caught(Target::Sm90a, WARP, header, barrier, "sync_block();");
+}
+
+#[test]
+fn a_removed_wait_or_barrier_of_the_cdna_loop_is_caught() {
+    let caught =
+        |target, from, to| assert_caught(target, CDNA, "gemm/cdna/main_loop.cuh", from, to);
+    caught(Target::Gfx950, "(AHEAD - 1) * InFlight::LOADS>", "(AHEAD - 1) * InFlight::LOADS + 1>");
+    caught(Target::Gfx950, "if constexpr (LOADS_TO_LDS) buffer::await_loads<0>();", "");
+    caught(Target::Gfx942, "if constexpr (STAGES == 1) buffer::sync_lds();", "");
+    for target in [Target::Gfx942, Target::Gfx950] {
+        caught(target, "    buffer::sync_lds();\n    const BlockScales", "const BlockScales");
+    }
+    let (past_k, header) = ("is_past_k ? buffer::OUTSIDE : 0", "gemm/cdna/loader.cuh");
+    assert_caught(Target::Gfx950, CDNA, header, past_k, "0");
 }
 
 #[test]
@@ -271,22 +290,53 @@ fn blocks_and_launches_that_wait_on_each_other_make_progress() {
 }
 
 #[test]
-fn tcgen05_is_trusted_only_if_it_passes_its_trial() {
+fn a_loop_that_has_not_met_hardware_is_trusted_only_if_it_passes_its_trial() {
     let run = |stream: &Stream| {
-        let [a, b, out] = [(); 3].map(|()| Tensor::zeros(stream, DType::Bf16, &[8, 8]).unwrap());
+        let [a, b, out] = [(); 3].map(|()| Tensor::zeros(stream, DType::Fp16, &[8, 8]).unwrap());
         Gemm::new(&a, &b, &out).run(stream).unwrap();
     };
-    let stream = stream_on(Target::Sm100a);
-    run(&stream);
-    assert!(stream.device().verdicts().contains(&("tcgen05", true)));
+    for (target, name) in [(Target::Sm100a, "tcgen05"), (Target::Gfx942, "cdna")] {
+        let stream = stream_on(target);
+        run(&stream);
+        assert!(has_passed(&stream, &format!("the {name} main loop for fp16")));
 
-    // On a device that computes nothing it fails, once, and GEMMs go to the other loop.
-    let (device, record) = recorder(Builder::new(Disk::new(None)).into(), Target::Sm100a);
-    let stream = Stream::new(&device).unwrap();
-    (0..2).for_each(|_| run(&stream));
-    let kernels: Vec<String> =
-        record.lock().unwrap().launches.iter().map(|(kernel, _)| kernel.clone()).collect();
-    assert_eq!(kernels, ["gemm", "gemm_warp", "gemm_warp", "gemm_warp"]);
+        // On a device that computes nothing it fails, once, and GEMMs go to the other loop.
+        let (device, record) = recorder(Builder::new(Disk::new(None)).into(), target);
+        let stream = Stream::new(&device).unwrap();
+        (0..2).for_each(|_| run(&stream));
+        assert_eq!(record.lock().unwrap().launches.len(), 3);
+        let loaded = device.kernels().loaded();
+        let fallback =
+            Vec::from_iter(loaded.iter().filter(|it| it.setting("N") == Some(&8.into())));
+        assert!(
+            matches!(fallback[..], [it] if it.template.name() == "gemm_warp" && it.setting("LOOP").is_none())
+        );
+    }
+}
+
+fn has_passed(stream: &Stream, trial: &str) -> bool {
+    stream.device().verdicts().iter().any(|&(name, has_passed)| name.contains(trial) && has_passed)
+}
+
+/// A sound kernel that failed one would leave its chip on the slow loop.
+#[test]
+fn every_format_passes_its_trials() {
+    for target in [Target::Gfx950, Target::Sm100a] {
+        let (stream, main_loop) = (stream_on(target), main_loop::fastest(target));
+        for shape in super::gemm::shapes(super::Machine::new(target)) {
+            let is_new = shape.grouping != Grouping::Ends || shape.format.is_packed();
+            let all = Tiling::all(&shape);
+            let ends = [Tiling { parts: 2, ..all[0] }, all[all.len() - 1]];
+            let is_full = std::env::var_os("WARPSMITH_TEST_FULL").is_some();
+            for tiling in if is_full { &all[..] } else { &ends[usize::from(is_new)..][..1] } {
+                let plan = |work: &mut Work| {
+                    assert!(trial::passes(work, &shape, tiling), "{main_loop:?} {shape} {tiling}");
+                    Ok(())
+                };
+                Work::run(&stream, plan).unwrap();
+            }
+        }
+    }
 }
 
 #[test]
@@ -302,7 +352,7 @@ fn fp8_times_mxfp4_is_refused_where_it_fails_its_trial() {
     for target in [Target::Sm100a, Target::Sm103, Target::Gfx950] {
         let stream = stream_on(target);
         run(&stream).unwrap();
-        assert!(stream.device().verdicts().contains(&("scaled_mma", true)));
+        assert!(has_passed(&stream, "e4m3fn(row,mxfp4)"));
     }
     let (device, _) = recorder(Builder::new(Disk::new(None)).into(), Target::Gfx950);
     assert_refused(run(&Stream::new(&device).unwrap()), "weights", "gave wrong results in a trial");

@@ -21,6 +21,7 @@ use crate::{
             Links,
             epilogue::Epilogue,
             main_loop,
+            partials::partial_sums,
             shape::{Grouping, Role, Shape},
             tiling::{Pair, Tiling},
         },
@@ -30,7 +31,7 @@ use crate::{
 
 /// Between them these have every type, scaling, grouping and epilogue. N and K are ragged: no tile
 /// divides N, and K ends inside a scale block, for FP8 even inside 16 bytes.
-fn shapes(machine: Machine) -> Vec<Shape> {
+pub(super) fn shapes(machine: Machine) -> Vec<Shape> {
     use Grouping::{Dense, Ends, Masked, RowIds};
     use Scaling::{Block, None, Row, Tensor};
     const HALF: Format = Format::UNSCALED;
@@ -39,6 +40,8 @@ fn shapes(machine: Machine) -> Vec<Shape> {
     const BLOCK: Format = Format::BLOCK;
     const ROW_BLOCK: Format = Format::ROW_BLOCK;
     const MXFP4: Format = crate::mxfp4::FORMAT;
+    // The CDNA loop would leave that to the warp-level one.
+    let fp8_k = if machine.main_loop == main_loop::CDNA { 2192 } else { 2184 };
     let shape = |(dtype, a_scaling, format, out, grouping, gated)| Shape {
         groups: if grouping == Dense { 1 } else { 3 },
         grouping,
@@ -52,7 +55,7 @@ fn shapes(machine: Machine) -> Vec<Shape> {
             machine.main_loop,
             machine.native(dtype),
             328,
-            if dtype == E4m3fn { 2184 } else { 1096 },
+            if dtype == E4m3fn { fp8_k } else { 1096 },
         )
     };
     let plain = [
@@ -186,6 +189,18 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         let is_thinned = shape.format.is_packed() && shape.format != crate::mxfp4::FORMAT;
         let covered = (turn + machine.target as usize) % if is_thinned { 8 } else { 4 };
         cases.extend(all.map(|(i, case)| Case { in_cover: i == covered, ..case }));
+    }
+
+    let splits =
+        |it: &&Shape| it.grouping == Grouping::Dense && it.main_loop.splits_through_memory();
+    for (turn, &shape) in shapes.iter().filter(splits).enumerate() {
+        let shape = Shape { has_partials: true, ..shape };
+        let low = Vec::from_iter(Tiling::all(&shape).into_iter().filter(|it| it.rows <= 64));
+        let tiling = Tiling { parts: [3, 2, 8][turn % 3], ..low[turn * 3 % low.len()] };
+        let case =
+            GemmCase { tiling: Some(tiling), sms: Some(3), ..case_of(shape, tiling.rows + 3) };
+        cases
+            .push(Case { in_cover: turn % 4 == machine.target as usize % 4, ..case.case("split") });
     }
 
     let [fp8, gated, bf16, masked, mxfp4] = [0, 3, 7, 10, 12].map(|index| shapes[index]);
@@ -326,7 +341,10 @@ impl GemmCase {
         if shape.is_gathered {
             operands.shuffle_rows(stream, rng, &inputs.a)?;
         }
-        let (gemm, out) = (operands.gemm(0).tiled(self.tiling), &operands.out);
+        let partials = || Placed::poisoned(stream, Fp32, &[partial_sums(self.m)], Placement::Dense);
+        let partials = shape.has_partials.then(partials).transpose()?;
+        let links = Links { partials: partials.as_ref().map(Placed::view), ..operands.links() };
+        let (gemm, out) = (operands.gemm(0).tiled(self.tiling).linked(links), &operands.out);
         gemm.run(stream)?;
 
         let result = out.read(stream)?;

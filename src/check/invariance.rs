@@ -28,7 +28,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
         groups: 2,
         out: Fp32,
         is_batch_invariant: true,
-        ..Shape::plain(machine.target, machine.main_loop, dtype, 136, 648)
+        ..Shape::plain(machine.target, machine.main_loop, dtype, 136, 656)
     };
     let gated =
         |shape, function| Shape { epilogue: Epilogue::of(function, true), biased: true, ..shape };

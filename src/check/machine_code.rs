@@ -16,7 +16,8 @@ pub(super) fn flaw_of(entry: &Entry, machine: Machine) -> Option<String> {
     if uses_tensor_cores && made.id.as_str().ends_with(['0', '1', '2']) {
         let is_fp8 = made.parameters["DTYPE"] == Value::from(machine.target.fp8());
         let code = disassemble(&entry.binary, machine.target).unwrap();
-        let main_loop = if made.kernel == "gemm" { machine.main_loop } else { WARP };
+        let is_own = made.kernel == "gemm" || made.parameters["LOOP"] == Value::from("cdna");
+        let main_loop = if is_own { machine.main_loop } else { WARP };
         needed = instructions(Machine { main_loop, ..machine }, is_fp8);
         // Rows shorter than a wide load cannot use one.
         let is_short = matches!(made.parameters["K"], Value::Int(..16));
@@ -72,6 +73,7 @@ fn instructions(machine: Machine, is_fp8: bool) -> Vec<&'static str> {
         ("wgmma", _, false) => vec!["HGMMA", "UTMALDG"],
         ("tcgen05", _, true) => vec!["UTCQMMA", "LDTM", "UTMALDG"],
         ("tcgen05", _, false) => vec!["UTCHMMA", "LDTM", "UTMALDG"],
+        ("cdna", ..) => vec!["v_mfma_", "buffer_load_dwordx4"],
         (_, Target::Gfx942, true) => vec!["v_mfma_f32_16x16x32_fp8_fp8", "global_load_dwordx4"],
         (_, Target::Gfx942, false) => vec!["v_mfma_f32_16x16x16_", "global_load_dwordx4"],
         (_, Target::Gfx950, true) => {

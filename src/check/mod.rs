@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 mod cdna_order;
+#[cfg(test)]
+mod chips;
 mod coded;
 pub(crate) mod collective;
 #[cfg(test)]

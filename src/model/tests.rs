@@ -371,7 +371,7 @@ proptest! {
         });
 
         let mut work = Work::new(DeviceId::Imaginary, target, sms);
-        work.verdicts.push(("tcgen05", !falls_back));
+        work.forced = (falls_back && target != Target::Sm90a).then_some("warp");
         let call = if is_gated { Call::Gated(DEEPSEEK_V3.experts) } else { Call::Given { ids, weights, is_quantized } };
         let tokens = 1 + ((tokens % (max_tokens * if is_gated { 1 } else { ep })) >> halvings);
         for shard in DEEPSEEK_V3.shards(&[256 / ep], tp).unwrap() {

@@ -51,14 +51,21 @@ impl Work {
             let mut work = Self::listing(target, verdicts);
             plan(&mut work).map(|()| work)
         };
-        let work = planned(Vec::new())?;
-        let trials = work.assumed.clone();
-        let mut all = IndexSet::<_>::from_iter(work.variants());
-        for trial in trials {
-            all.extend((trial.variants)(target));
-            // Without a fallback the call is refused, and needs no kernels.
-            all.extend(planned(vec![(trial.name, false)]).into_iter().flat_map(Self::variants));
+        let (mut all, mut failed) = (IndexSet::new(), Vec::new());
+        let mut work = planned(Vec::new())?;
+        // A fallback may have trials of its own. Without one the call is refused, and needs no kernels.
+        while !work.assumed.is_empty() {
+            let trials = work.assumed.clone();
+            all.extend(work.variants());
+            for trial in &trials {
+                all.extend(trial.variants());
+                let verdicts = [&failed[..], &[(trial.name(), false)]].concat();
+                all.extend(planned(verdicts).into_iter().flat_map(Self::variants));
+            }
+            failed.extend(trials.iter().map(|it| (it.name(), false)));
+            work = planned(failed.clone()).unwrap_or_else(|_| Self::listing(target, Vec::new()));
         }
+        all.extend(work.variants());
         Ok(all.into_iter().collect())
     }
 
@@ -88,7 +95,7 @@ impl Work {
             match work.assumed.first() {
                 // An imaginary device computes nothing, and is taken to pass.
                 Some(trial) if device.facts().id != DeviceId::Imaginary => {
-                    run_trial(device, trial)?
+                    run_trial(device, *trial)?
                 }
                 _ => return Ok(work),
             }
@@ -101,13 +108,13 @@ impl Work {
 }
 
 #[cold]
-fn run_trial(device: &Device, trial: &Trial) -> Result<()> {
+fn run_trial(device: &Device, trial: &'static dyn Trial) -> Result<()> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let (_no_fork, _lock) = (fork::hold_off(), interrupt::lock(&ONE_AT_A_TIME)?);
-    if device.verdicts().iter().all(|(name, _)| *name != trial.name) {
+    if device.verdicts().iter().all(|(name, _)| *name != trial.name()) {
         let mut has_passed = Ok(false);
-        device.backend().beside_capture(&mut || has_passed = (trial.run)(device));
-        device.add_verdict((trial.name, has_passed?));
+        device.backend().beside_capture(&mut || has_passed = trial.run(device));
+        device.add_verdict((trial.name(), has_passed?));
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! What an op has decided to launch.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, fmt::Debug};
 
 use crate::{
     Device, Result, Target,
@@ -11,13 +11,14 @@ use crate::{
 };
 
 /// A test that a device must pass, once, before it runs kernels that have not met hardware.
-#[derive(Debug)]
-pub(crate) struct Trial {
-    pub name: &'static str,
+pub(crate) trait Trial: Debug + Sync {
+    fn name(&self) -> &str;
+
     /// What it launches, for prewarming.
-    pub variants: fn(Target) -> Vec<Variant>,
+    fn variants(&self) -> Vec<Variant>;
+
     /// Whether the device passes. An error is no verdict, so the next call tries again.
-    pub run: fn(&Device) -> Result<bool>,
+    fn run(&self, device: &Device) -> Result<bool>;
 }
 
 /// Ops plan into this, so a call of several kernels is checked whole before any is launched, and
@@ -33,7 +34,7 @@ pub(crate) struct Work {
     pub verdicts: Vec<Verdict>,
     pub steps: Vec<Step>,
     /// The trials without a verdict that the plan takes as passed.
-    pub(super) assumed: Vec<&'static Trial>,
+    pub(super) assumed: Vec<&'static dyn Trial>,
     /// Variants that fewer tokens or another SM count could have chosen. Kept only when listing.
     pub(super) others: Vec<Variant>,
     /// So that real weights can be planned with imaginary tokens.
@@ -57,9 +58,9 @@ impl Work {
     }
 
     /// Whether the plan may count on `trial`. If the device then fails it, the op is planned again.
-    pub(super) fn passes(&mut self, trial: &'static Trial) -> bool {
-        let verdict = self.verdicts.iter().find(|(name, _)| *name == trial.name);
-        let is_new = || self.assumed.iter().all(|it| it.name != trial.name);
+    pub(super) fn passes(&mut self, trial: &'static dyn Trial) -> bool {
+        let verdict = self.verdicts.iter().find(|(name, _)| *name == trial.name());
+        let is_new = || self.assumed.iter().all(|it| it.name() != trial.name());
         if verdict.is_none() && self.forced.is_none() && is_new() {
             self.assumed.push(trial);
         }

@@ -26,7 +26,7 @@ struct Open {
 
 /// The name of a first-use trial, and whether a device has passed it.
 pub(crate) type Verdict = (&'static str, bool);
-const MAX_TRIALS: usize = 8;
+const MAX_TRIALS: usize = 1024;
 
 impl Device {
     /// Opens an NVIDIA GPU in its primary context, the one that PyTorch uses too.
@@ -91,7 +91,7 @@ impl Device {
         Self(Arc::new(Open {
             backend,
             kernels: Kernels::new(builder),
-            verdicts: Default::default(),
+            verdicts: [const { OnceLock::new() }; _],
         }))
     }
 

@@ -57,6 +57,15 @@ struct Codes {
     return operand;
   }
 
+#ifdef __gfx950__
+  WS_INLINE bool has_fast_path() const { return true; }
+
+  WS_INLINE Operand decode_fast(int word) const {
+    const uint32 codes = words.at[word];
+    const float scale = bit_cast<float>(byte_of(scales, 2 * block_of<BLOCK>(word) + half_of(0)) << 23);
+    return {widen_e2m1<0>(codes, scale), widen_e2m1<1>(codes, scale), widen_e2m1<2>(codes, scale), widen_e2m1<3>(codes, scale)};
+  }
+#else
   // Real weights have scales under 2, and 2^126 times such a scale is still a bf16.
   WS_INLINE bool has_fast_path() const { return (scales & 0x80808080) == 0; }
 
@@ -69,6 +78,7 @@ struct Codes {
                                            power(scales + 126 * 0x01010101u, word, pair));
     return operand;
   }
+#endif
 
  private:
   // Two bf16 whose exponent is a pair's own among `exponents`.

@@ -3,12 +3,21 @@
 #pragma once
 #include "gemm/tile.cuh"
 
+// AMD deals consecutive blocks to its chiplets in turn, and each has its own L2 cache. High tiles
+// share their operands with their neighbours, so one chiplet's blocks get consecutive numbers. Low
+// ones need the bandwidth of all chiplets, even if they are few.
+WS_INLINE int block_number(int blocks) {
+  constexpr uint32 COUNT = TILE_M >= 128 ? CHIPLETS : 1;
+  const uint32 chiplet = block_index() % COUNT;
+  return chiplet * (blocks / COUNT) + ws::min(chiplet, blocks % COUNT) + block_index() / COUNT;
+}
+
 // Deals the indices to the clusters round-robin. The last blocks have the least to do
 // in one GEMM, so they go first in the next.
 template <class Hooks>
 struct StaticSchedule {
   const Hooks& hooks;
-  int tile_index = (Hooks::IS_FIRST ? block_index() : hooks.blocks() - 1 - block_index()) / CLUSTER;
+  int tile_index = (Hooks::IS_FIRST ? block_number(hooks.blocks()) : hooks.blocks() - 1 - block_number(hooks.blocks())) / CLUSTER;
 
   WS_INLINE int next() {
     const int own = tile_index;

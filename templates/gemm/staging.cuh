@@ -24,12 +24,12 @@ struct Staging {
   // `first_column`.
   template <int THREADS>
   WS_INLINE void copy_out(const View<Out>& out, bool is_aligned, int batch, int first_row,
-                          int first_column, int from, int rows) const {
+                          int first_column, int from, int rows, uint32 thread = thread_index()) const {
     Out* const origin = out.row(batch, first_row) + first_column;
     if (is_aligned)
-      copy_vectors<THREADS, Vector<uint32, 4>>(origin, out.stride[1], from, rows, N - first_column);
+      copy_vectors<THREADS, Vector<uint32, 4>>(origin, out.stride[1], from, rows, N - first_column, thread);
     else
-      copy_vectors<THREADS, Out>(origin, out.stride[1], from, rows, N - first_column);
+      copy_vectors<THREADS, Out>(origin, out.stride[1], from, rows, N - first_column, thread);
   }
 
   // The same, with each row going where the hooks say. Those rows are aligned.
@@ -59,11 +59,11 @@ struct Staging {
 
  private:
   template <int THREADS, class Vec>
-  WS_INLINE void copy_vectors(Out* origin, int64 pitch, int from, int rows, int columns) const {
+  WS_INLINE void copy_vectors(Out* origin, int64 pitch, int from, int rows, int columns, uint32 thread) const {
     constexpr int WIDTH = sizeof(Vec) / sizeof(Out);
     constexpr uint32 PER_ROW = COLUMNS / WIDTH;
 #pragma unroll 1
-    for (uint32 i = from * PER_ROW + thread_index() % THREADS; i < rows * PER_ROW; i += THREADS) {
+    for (uint32 i = from * PER_ROW + thread % THREADS; i < rows * PER_ROW; i += THREADS) {
       const int row = i / PER_ROW, column = i % PER_ROW * WIDTH;
       if (column < columns)
         *reinterpret_cast<Vec*>(origin + row * pitch + column) = at<Vec>(row, column);

@@ -5,6 +5,8 @@
 
 constexpr int WARP_SIZE = 64;
 using LaneMask = uint64;
+// The XCDs of a whole MI300X or MI355X.
+constexpr int CHIPLETS = 8;
 
 // CDNA3 has its own FP8, which has no negative zero and half the range.
 #ifdef __gfx942__
@@ -170,7 +172,7 @@ WS_INLINE uint32 multiply_pairs(uint32 a, uint32 b) {
 
 WS_INLINE float widen(fp16 x) { return bit_cast<_Float16>(x); }
 
-// CDNA3 has no instruction for it.
+// For CDNA3, which has no instruction for it.
 WS_INLINE bf16 round_to_bf16(float x) {
   const uint32 bits = bit_cast<uint32>(x);
   return {static_cast<uint16>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
@@ -192,12 +194,24 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
                                                      saturate_for_fp8(second), 0, false);
     return bit_cast<Vector<T, 2>>(static_cast<uint16>(bits));
   } else if constexpr (is_same<T, bf16>) {
+#ifdef __gfx950__
+    return {bit_cast<bf16>(static_cast<__bf16>(first)), bit_cast<bf16>(static_cast<__bf16>(second))};
+#else
     return {round_to_bf16(first), round_to_bf16(second)};
+#endif
   } else {
     return {bit_cast<fp16>(static_cast<_Float16>(first)),
             bit_cast<fp16>(static_cast<_Float16>(second))};
   }
 }
+
+#ifdef __gfx950__
+// The two e2m1 codes in a byte of `word`, as bf16, times the power of two in the exponent of `scale`.
+template <int BYTE>
+WS_INLINE uint32 widen_e2m1(uint32 word, float scale) {
+  return bit_cast<uint32>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, BYTE));
+}
+#endif
 
 template <class T>
 WS_INLINE uint32 scale_sums_of_pairs(uint32 a, uint32 b, uint32 scale) {

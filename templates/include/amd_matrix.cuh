@@ -28,9 +28,9 @@ constexpr int END_ROW_LANE = 64;
 using Accumulators = float[4];
 
 WS_INLINE constexpr int row_offset(int) { return 0; }
-WS_INLINE int row(int) { return lane_index() % 16; }
+WS_INLINE int row(int, int lane = lane_index()) { return lane % 16; }
 WS_INLINE constexpr int column_offset(int c) { return c; }
-WS_INLINE int column(int c) { return lane_index() / 16 * 4 + c; }
+WS_INLINE int column(int c, int lane = lane_index()) { return lane / 16 * 4 + c; }
 WS_INLINE constexpr int index_of(int, int c) { return c; }
 
 template <class T>
@@ -96,13 +96,30 @@ WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& 
   for (int i = 0; i < 4; ++i) d[i] = acc[i];
 }
 
-#ifdef __gfx950__
 // Of MXFP4, a lane has block lane / 16 of row lane % 16. Its 32 codes are consecutive, while its
 // FP8 terms are two runs of 16 that lie 64 apart, just as `load` gives them.
 struct Block {
   int words[4];
   int scale;
+
+  // Which of a stage's two packed atoms the lane reads for an instruction.
+  static WS_INLINE int half_for(int) { return lane_index() / 32; }
+
+  template <class Atom>
+  static WS_INLINE Block of(const Atom& codes, int) {
+    const int row = lane_index() % 16, block = lane_index() / 16 % 2;
+    Block own;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) own.words[word] = codes.lanes[16 * word + row].at[block];
+    own.scale = codes.scale(row, block);
+    return own;
+  }
 };
+
+#ifdef __gfx942__
+constexpr bool HAS_BLOCK_SCALES = false;
+#else
+constexpr bool HAS_BLOCK_SCALES = true;
 
 template <class T>
 WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Block& b) {

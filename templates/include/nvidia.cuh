@@ -5,6 +5,8 @@
 
 constexpr int WARP_SIZE = 32;
 using LaneMask = uint32;
+// All SMs share one L2 cache.
+constexpr int CHIPLETS = 1;
 using NativeFp8 = e4m3fn;
 
 // ---- Indices

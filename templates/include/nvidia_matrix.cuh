@@ -17,9 +17,9 @@ constexpr int END_ROW_LANE = 4;
 using Accumulators = float[4 * ROWS];
 
 WS_INLINE constexpr int row_offset(int r) { return r * 8; }
-WS_INLINE int row(int r) { return row_offset(r) + lane_index() / 4; }
+WS_INLINE int row(int r, int lane = lane_index()) { return row_offset(r) + lane / 4; }
 WS_INLINE constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
-WS_INLINE int column(int c) { return lane_index() % 4 * 2 + column_offset(c); }
+WS_INLINE int column(int c, int lane = lane_index()) { return lane % 4 * 2 + column_offset(c); }
 WS_INLINE constexpr int index_of(int r, int c) { return c / 2 * 4 + r * 2 + c % 2; }
 
 // Four matrices of 8 rows by 16 bytes. The instruction wants its registers adjacent: for `a` rows
@@ -70,6 +70,15 @@ WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& 
     // clang-format on
   }
 }
+
+// Four-bit codes with their scale, for an instruction that applies it.
+struct Block {
+  static WS_INLINE int half_for(int slice) { return slice / 2; }
+
+  template <class Atom>
+  static WS_INLINE Block of(const Atom& codes, int slice);
+};
+constexpr bool HAS_BLOCK_SCALES = false;
 
 }  // namespace atom
 

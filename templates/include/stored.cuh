@@ -16,11 +16,20 @@ WS_INLINE float scale_of(uint8 stored) { return from_e8m0(stored); }
 
 // uint8 scales are e8m0. int32 ones are packed ue8m0: four blocks along K, from the low byte up.
 template <class T>
-WS_INLINE float scale_at(const View<const T>& scales, int batch, int row, int block) {
+constexpr int BLOCKS_IN = is_same<T, int32> ? 4 : 1;
+
+// A block's scale, from the element that holds it.
+template <class T>
+WS_INLINE float scale_in(T stored, int block) {
   if constexpr (is_same<T, int32>)
-    return from_e8m0(static_cast<uint32>(scales(batch, row, block >> 2)) >> (block & 3) * 8 & 0xff);
+    return from_e8m0(static_cast<uint32>(stored) >> (block & 3) * 8 & 0xff);
   else
-    return scale_of(scales(batch, row, block));
+    return scale_of(stored);
+}
+
+template <class T>
+WS_INLINE float scale_at(const View<const T>& scales, int batch, int row, int block) {
+  return scale_in(scales(batch, row, is_same<T, int32> ? block >> 2 : block), block);
 }
 
 // A bias's type is a run-time argument, so that one variant serves every engine's choice. Its view

@@ -179,6 +179,12 @@ fn launch_bound(kernel: FunctionValue<'_>) -> Option<usize> {
     Some(MAX_THREADS.min(threads))
 }
 
+/// Without x86's own conversions to bf16, which flush subnormal numbers.
+fn host_features() -> String {
+    let all = TargetMachine::get_host_cpu_features().to_string();
+    all.replace("+avx512bf16", "-avx512bf16").replace("+avxneconvert", "-avxneconvert")
+}
+
 /// Moves the module to the host, and drops all that the kernel does not reach.
 fn keep_only(module: &Module<'_>, kernel: &str, machine: &TargetMachine) -> Result<()> {
     module.set_triple(&machine.get_triple());
@@ -199,13 +205,13 @@ fn keep_only(module: &Module<'_>, kernel: &str, machine: &TargetMachine) -> Resu
         });
         // With the host's own features, 16-bit floats need no library.
         for (key, value) in [
-            ("target-cpu", TargetMachine::get_host_cpu_name()),
-            ("target-features", TargetMachine::get_host_cpu_features()),
+            ("target-cpu", TargetMachine::get_host_cpu_name().to_string()),
+            ("target-features", host_features()),
         ] {
             function.remove_string_attribute(AttributeLoc::Function, key);
             function.add_attribute(
                 AttributeLoc::Function,
-                module.get_context().create_string_attribute(key, &value.to_string()),
+                module.get_context().create_string_attribute(key, &value),
             );
         }
     }

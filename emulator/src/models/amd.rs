@@ -28,8 +28,7 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
 
         // CDNA ISA, "Program Flow Control": S_BARRIER counts the waves that have not ended.
         "s.barrier" => Warp(|machine, lanes| barrier::meet(machine, lanes[0], 0, 0, true)),
-        // Every access is complete at once here.
-        "s.waitcnt" => NO_EFFECT,
+        "sched.barrier" => NO_EFFECT,
         // A wave moves in lockstep; here its lanes catch up with each other.
         "wave.barrier" => MEETING,
 
@@ -70,6 +69,15 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
             pack(f, |x| fp8::encode_fnuz(if x.abs() >= 248.0 { f64::NAN } else { x }))
         }),
 
+        // V_CVT_SCALEF32_PK_BF16_FP4 takes only the scale's exponent, as an e8m0.
+        "cvt.scalef32.pk.bf16.fp4" if is_cdna4 => Thread(|_, f| {
+            let (scale, mut pair) = (matrix::block_scale((f.u32(2) >> 23) as u8), 0);
+            matrix::decode_fp4(&[(f.u32(1) >> (8 * f.u32(3))) as u8], |i, value| {
+                pair |= u32::from(half::bf16::from_f32(value * scale).to_bits()) << (16 * i)
+            });
+            give(f, pair)
+        }),
+
         "mfma.f32.16x16x16bf16.1k" => Warp(|_, lanes| mfma(lanes, Format::Bf16, 8)),
         "mfma.f32.16x16x16f16" => Warp(|_, lanes| mfma(lanes, Format::Fp16, 8)),
         "mfma.f32.16x16x32.fp8.fp8" if !is_cdna4 => {
@@ -84,7 +92,7 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
         {
             Warp(|_, lanes| scaled_mfma(lanes))
         }
-        _ => return None,
+        other => return super::buffer::find(other, is_cdna4),
     })
 }
 

@@ -73,14 +73,14 @@ impl ThreadState {
     }
 }
 
-struct Piece {
+pub(super) struct Piece {
     to: SharedPlace,
     size: usize,
     bytes: [u8; 16],
 }
 
 impl Piece {
-    fn start(
+    pub fn start(
         machine: &mut Machine<'_>,
         to: SharedPlace,
         size: usize,
@@ -96,7 +96,7 @@ impl Piece {
         Ok(Self { to, size, bytes })
     }
 
-    fn land(&self, machine: &mut Machine<'_>) -> Result<()> {
+    pub fn land(&self, machine: &mut Machine<'_>) -> Result<()> {
         machine.shared(self.to, self.size).map(|to| to.copy_from_slice(&self.bytes[..self.size]))
     }
 }

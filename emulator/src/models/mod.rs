@@ -4,6 +4,7 @@
 pub mod amd;
 mod atomic;
 pub mod barrier;
+pub mod buffer;
 pub mod copy;
 mod matrix;
 mod nvidia;

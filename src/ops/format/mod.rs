@@ -137,6 +137,11 @@ impl Format {
         self.packing().map_or(STAGE_ROW_BYTES, |packing| packing.row_bytes(block_k))
     }
 
+    /// The pieces in which a stage holds a matrix: its slices of packed weights, or else one.
+    pub fn stage_slices(&self, activations: DType) -> usize {
+        if self.is_packed() { STAGE_ROW_BYTES / activations.size() / packing::ATOM_K } else { 1 }
+    }
+
     /// For copying `rows` of `stored` into a stage.
     pub fn tensor_map(&self, stored: &TensorView<'_>, rows: usize) -> TensorMap {
         match self.layout {

@@ -219,24 +219,12 @@ impl Packed {
                 &own,
             );
         }
-        // Recorded manifests name MXFP4's own template.
+        let variant = self.packer(scales.dtype());
         if *self.format == mxfp4::FORMAT {
-            launch_over_rows(
-                work,
-                Variant::new(&builtin::MXFP4_PACK, Vec::new()),
-                extents,
-                &tensors,
-            );
+            launch_over_rows(work, variant, extents, &tensors);
             return Ok(());
         }
 
-        let mut settings = self.format.settings();
-        let scale = if scales.dtype().size() == 1 { DType::Uint8 } else { scales.dtype() };
-        settings.extend([
-            ("BITS", (8 / self.codes_per_byte()).into()),
-            ("DTYPE", self.activations.into()),
-            ("SCALE", scale.into()),
-        ]);
         let [block_rows, block_columns] = self.format.block.map(|side| side.min(MAX_EXTENT));
         let more = arguments![
             zero_points: source.zero_points,
@@ -244,9 +232,23 @@ impl Packed {
             block_rows,
             block_columns,
         ];
-        let variant = Variant::new(&builtin::PACK_CODES, settings);
         launch_over_rows(work, variant, extents, &[&tensors[..], &more].concat());
         Ok(())
+    }
+
+    /// The kernel that packs it from scales of this type.
+    pub(crate) fn packer(self, scale: DType) -> Variant {
+        // Recorded manifests name MXFP4's own template.
+        if *self.format == mxfp4::FORMAT {
+            return Variant::new(&builtin::MXFP4_PACK, Vec::new());
+        }
+        let mut settings = self.format.settings();
+        settings.extend([
+            ("BITS", (8 / self.codes_per_byte()).into()),
+            ("DTYPE", self.activations.into()),
+            ("SCALE", if scale.size() == 1 { DType::Uint8 } else { scale }.into()),
+        ]);
+        Variant::new(&builtin::PACK_CODES, settings)
     }
 
     /// The codes, the scales and the packed form, and the matrices' extents.

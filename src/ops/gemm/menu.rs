@@ -4,7 +4,7 @@
 use std::{ops::RangeInclusive, sync::OnceLock};
 
 use super::{
-    cost::{Estimate, FITTED, smaller},
+    cost::{Estimate, smaller},
     shape::{Grouping, Shape},
     tiling::Tiling,
 };
@@ -130,7 +130,8 @@ impl Row {
             let ((tiling, clusters), mut costs) = (&all[index], Self::NONE);
             floors[index] = f32::INFINITY;
             for launch in tiling.launches(shape, rows) {
-                let estimate = Estimate::new(&FITTED, shape, &launch, rows);
+                let estimate =
+                    Estimate::new(shape.main_loop.constants(shape.target), shape, &launch, rows);
                 let bound = estimate.lower_bound(clusters[clusters.len() - 1]);
                 floors[index] = smaller(bound, floors[index]);
                 if bound <= bar {

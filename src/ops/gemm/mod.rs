@@ -5,6 +5,7 @@ pub(crate) mod epilogue;
 mod fp32;
 pub(crate) mod main_loop;
 mod menu;
+pub(crate) mod partials;
 pub(crate) mod plan;
 mod problem;
 mod run;
@@ -16,7 +17,8 @@ pub(crate) mod trial;
 
 pub use self::epilogue::Activation;
 use self::{
-    shape::{Grouping, Role},
+    main_loop::WARP,
+    shape::{Grouping, Role, Shape},
     tiling::Tiling,
 };
 use super::{Operand, Work, recent::Key};
@@ -92,6 +94,8 @@ pub(crate) struct Links<'a> {
     pub group_ids: Option<TensorView<'a>>,
     /// Whether it follows a GEMM that gathers, which admits it only once the groups are written.
     pub groups_are_ready: bool,
+    /// Not int32, but room for a dense GEMM's [`partial_sums`](partials::partial_sums).
+    pub partials: Option<TensorView<'a>>,
 }
 
 impl<'a> Gemm<'a> {
@@ -191,7 +195,7 @@ impl<'a> Gemm<'a> {
             role,
             links,
         } = self;
-        let Links { tile_counter, sources, group_ids, groups_are_ready } = links;
+        let Links { tile_counter, sources, group_ids, groups_are_ready, partials } = links;
         let (grouping, groups) = match groups {
             None => (Grouping::Dense, None),
             Some(Groups::Ends(ends)) => (Grouping::Ends, Some(ends)),
@@ -209,8 +213,8 @@ impl<'a> Gemm<'a> {
         key.value((activation.map(Activation::identity), epilogue.is_some()));
         epilogue.iter().for_each(|it| it.describe(key));
         [Some(a), Some(b), up.as_ref(), Some(out)].into_iter().for_each(|it| key.operand(it));
-        let tensors =
-            [&biases[0], &biases[1], tile_counter, sources, group_ids].map(Option::as_ref);
+        let tensors = [&biases[0], &biases[1], tile_counter, sources, group_ids, partials]
+            .map(Option::as_ref);
         tensors.into_iter().chain([groups]).for_each(|it| key.tensor(it));
     }
 
@@ -222,7 +226,6 @@ impl<'a> Gemm<'a> {
         Self { tiling, ..self }
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn linked(self, links: Links<'a>) -> Self {
         Self { links, ..self }
     }
@@ -237,14 +240,24 @@ impl<'a> Gemm<'a> {
             require!(self.epilogue.is_none(), "epilogue", "does not apply to fp32 weights");
             return fp32::plan(self, work);
         }
-        let main_loop = main_loop::choose(work);
-        let problem = self.check(work, main_loop)?;
+        let problem = self.check(work, main_loop::choose(work))?;
         if self.tiling.is_none()
             && self.epilogue.is_none()
             && fp32::plan_for_few_rows(work, &problem)
         {
             return Ok(());
         }
-        run::plan(work, &problem, self.tiling)
+        if run::plan(work, &problem, self.tiling)? {
+            return Ok(());
+        }
+        let has_fallback = Shape { main_loop: WARP, ..problem.shape }.has_instruction();
+        require!(
+            has_fallback && run::plan(work, &self.check(work, WARP)?, self.tiling)?,
+            "weights",
+            "are {} for {} activations, which gave wrong results in a trial on this device; use bf16 ones",
+            problem.shape.format.packing().map_or("", |it| it.title),
+            problem.shape.dtype
+        );
+        Ok(())
     }
 }

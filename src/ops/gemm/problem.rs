@@ -3,7 +3,7 @@
 use super::{
     Gemm, Groups, Links,
     epilogue::Epilogue,
-    main_loop::Loop,
+    main_loop::{Loop, WARP},
     shape::{Grouping, Shape},
 };
 use crate::{
@@ -163,6 +163,10 @@ impl<'a> Gemm<'a> {
             loads_in_epilogue: self.epilogue.is_some_and(|it| it.has_matrices()),
             is_gathered: links.sources.is_some(),
             is_batch_invariant: work.is_batch_invariant,
+            has_partials: links.partials.is_some()
+                && grouping == Grouping::Dense
+                && !work.is_batch_invariant
+                && main_loop.splits_through_memory(),
             role: self.role,
         };
         if let Some(packing) = format.packing().filter(|_| !shape.has_instruction()) {
@@ -177,7 +181,18 @@ impl<'a> Gemm<'a> {
             return Err(Error::argument(b_name, rule));
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
-        let (shape, biases, groups) = (shape.settled(), self.biases, group_info);
+        let in_rows = [
+            Some(&a),
+            Some(&b).filter(|_| !format.is_packed()),
+            up.as_ref().filter(|_| !format.is_packed()),
+        ];
+        let is_taken = |it: &Matrix<'_>| {
+            let pitch = it.values.steps()[1].saturating_mul(dtype.size());
+            it.values.extents()[1] <= 1 || main_loop.takes_pitch(&shape, pitch)
+        };
+        let main_loop = if in_rows.into_iter().flatten().all(is_taken) { main_loop } else { WARP };
+        let (shape, biases, groups) =
+            (Shape { main_loop, ..shape }.settled(), self.biases, group_info);
         Ok(Problem {
             shape,
             m,

@@ -2,7 +2,14 @@
 
 use std::borrow::Cow;
 
-use super::{plan, problem::Problem, shape::Grouping, tiling::Tiling, trial};
+use super::{
+    menu::Entry,
+    plan,
+    problem::Problem,
+    shape::{Grouping, Shape},
+    tiling::Tiling,
+    trial,
+};
 use crate::{
     Result,
     device::{Argument, Grid, Rows},
@@ -12,17 +19,18 @@ use crate::{
         MAX_EXTENT, ROW_ALIGNMENT, Scaling, Work, bias,
         operand::{Matrix, Scales},
     },
-    runtime::{Step, arguments},
+    runtime::{Launch, Step, arguments},
 };
 
-pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<()> {
+/// Gives false, and plans nothing, if the device has failed the trial of what it needs.
+pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling>) -> Result<bool> {
     let Problem { shape, m, rows_per_group, a, b, up, out, groups, biases, epilogue, .. } = problem;
     if out.values.is_empty() || shape.groups == 0 {
-        return Ok(());
+        return Ok(true);
     }
     if shape.k == 0 {
         zero(work, out);
-        return Ok(());
+        return Ok(true);
     }
     let (tiling, variant) = match forced {
         Some(tiling) => (tiling, Cow::Owned(tiling.variant(shape))),
@@ -31,11 +39,9 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
             (choice.tiling, Cow::Borrowed(choice.variant))
         }
     };
-    require!(
-        !shape.needs_scaled_mma() || work.passes(&trial::SCALED_MMA),
-        "weights",
-        "are MXFP4 for FP8 activations, which gave wrong results in a trial on this device; use bf16 ones"
-    );
+    if !passes_trials(work, shape, &tiling, *rows_per_group) {
+        return Ok(false);
+    }
     let user = problem.user_epilogue.as_ref();
     let finished = |variant: Cow<'static, Variant>| match user {
         Some(epilogue) => epilogue.variant(&variant).map(Cow::Owned),
@@ -83,11 +89,39 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
     ];
     let block = shape.main_loop.block(problem, &tiling)?;
     let cluster = tiling.cluster();
-    let clusters = tiles.clamp(1, tiling.resident_clusters(work.sms, block.per_sm));
-    let grid = Grid { cluster, ..Grid::new(clusters * cluster, block.threads) };
+    let resident = tiling.resident_clusters(work.sms, block.per_sm);
+    let grid = |tiles: usize| Grid {
+        cluster,
+        ..Grid::new(tiles.clamp(1, resident) * cluster, block.threads)
+    };
     let own = user.map(|epilogue| epilogue.arguments(&variant)).into_iter().flatten();
-    work.launch(variant, grid, block.arguments.into_iter().chain(common).chain(own));
-    Ok(())
+    let arguments = block.arguments.into_iter().chain(common).chain(own);
+    let launch = Launch::new(variant, grid(tiles * tiling.parts), arguments);
+    let finish = (tiling.parts > 1).then(|| {
+        let mut finish = Launch { grid: grid(tiles), ..launch.clone() };
+        finish.set("adds_parts", true.into());
+        finish
+    });
+    work.steps.extend([launch].into_iter().chain(finish).map(Step::Launch));
+    Ok(true)
+}
+
+/// A listing stands for all smaller calls too. A batch-invariant GEMM must have the same main loop
+/// for any rows.
+fn passes_trials(work: &mut Work, shape: &Shape, tiling: &Tiling, rows: f32) -> bool {
+    if shape.main_loop.kind_of(shape, tiling).is_none() {
+        return true;
+    }
+    let mut all = vec![*tiling];
+    if shape.is_batch_invariant {
+        all = Tiling::all(shape);
+    } else if work.is_listing() {
+        for Entry { tiling, .. } in plan::candidates(shape, rows) {
+            all.push(*tiling);
+            all.extend(tiling.may_have_parts(shape).then_some(Tiling { parts: 2, ..*tiling }));
+        }
+    }
+    all.iter().all(|it| trial::passes(work, shape, it))
 }
 
 /// An empty sum is zero. This writes every row, whether or not a group uses it.

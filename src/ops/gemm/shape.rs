@@ -66,6 +66,8 @@ pub(crate) struct Shape {
     pub is_gathered: bool,
     /// Whether every tiling must add in the same order.
     pub is_batch_invariant: bool,
+    /// Whether it may split K through memory.
+    pub has_partials: bool,
     pub role: Role,
 }
 
@@ -91,6 +93,7 @@ impl Shape {
             loads_in_epilogue: false,
             is_gathered: false,
             is_batch_invariant: false,
+            has_partials: false,
             role: Role::Whole,
         }
     }
@@ -114,6 +117,11 @@ impl Shape {
             true => self.main_loop == WGMMA,
             false => !self.needs_scaled_mma() || self.main_loop.has_scaled_mma(self.target),
         }
+    }
+
+    /// Whether a scale beside either operand changes along K.
+    pub fn has_block_scales(&self) -> bool {
+        self.a_scaling == Scaling::Block || self.format.rows_of_k_scale().is_some()
     }
 
     /// Whether the result gets a scale for each block, which a tile must then be as wide as.

@@ -256,6 +256,10 @@ fn any_shape() -> impl Strategy<Value = Shape> {
                     out_scaling: if out.is_fp8() { Scaling::Block } else { Scaling::None },
                     epilogue: if gated { Epilogue::of("silu", true) } else { Epilogue::default() },
                     is_batch_invariant,
+                    has_partials: grouping == Grouping::Dense
+                        && !is_batch_invariant
+                        && n % 2 == 0
+                        && plain.main_loop.splits_through_memory(),
                     role: super::shape::Role::Whole,
                     ..plain
                 };
@@ -269,7 +273,7 @@ proptest! {
     #[test]
     fn any_call_chooses_among_the_candidates_of_any_larger_one(shape in any_shape(), rows in 0.01..9000f32, more in 0.0..9000f32, sms in 1..200usize) {
         let chosen = plan::choose(&shape, rows, sms);
-        let highest = Tiling { height: chosen.tiling.rows, ..chosen.tiling };
+        let highest = Tiling { height: chosen.tiling.rows, parts: 1, ..chosen.tiling };
         prop_assert!(Tiling::all(&shape).contains(&highest));
         prop_assert!(chosen.tiling.split == 1 || !shape.is_batch_invariant);
         prop_assert!(chosen.variant.bind().is_ok());

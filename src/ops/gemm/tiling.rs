@@ -29,7 +29,7 @@ impl Pair {
     }
 }
 
-/// See the parameters of templates/gemm/gemm.cu. Only WGMMA has other forms than the plain one.
+/// See the parameters of templates/gemm/gemm.cu. Each main loop has some of these forms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tiling {
     pub rows: usize,
@@ -44,6 +44,8 @@ pub(crate) struct Tiling {
     pub is_compact: bool,
     /// The rows of a dense GEMM's flexible tiles. This makes no variant.
     pub height: usize,
+    /// Those into which K is split through memory. This makes no variant either.
+    pub parts: usize,
 }
 
 impl Tiling {
@@ -58,6 +60,7 @@ impl Tiling {
             row_step: rows,
             is_compact: false,
             height: rows,
+            parts: 1,
         }
     }
 
@@ -73,16 +76,18 @@ impl Tiling {
     }
 
     /// The heights at which its variant is worth launching for so many rows: for each number of
-    /// tiles, the lowest that makes it. Only a dense GEMM's flexible tiles have several.
+    /// tiles, the lowest that makes it. Only a dense GEMM's flexible tiles have several, and others
+    /// may have several counts of parts.
     pub fn launches(self, shape: &Shape, rows: f32) -> impl Iterator<Item = Self> + use<> {
         let lowest = if shape.grouping == Grouping::Dense { self.row_step } else { self.rows };
         let blocks = self.cluster_tile().0 / self.height;
+        let counts = self.counts_of_parts(shape, (rows as usize).max(1));
         let rows = (rows as usize).max(1).div_ceil(blocks);
         let lowered = move |most: usize| {
             (most >= lowest).then(|| rows.div_ceil(rows.div_ceil(most)).next_multiple_of(lowest))
         };
         std::iter::successors(lowered(self.rows), move |height| lowered(height - lowest))
-            .map(move |height| Self { height, ..self })
+            .flat_map(move |height| counts.clone().map(move |parts| Self { height, parts, ..self }))
     }
 
     /// Rows and columns that one cluster computes.
@@ -193,6 +198,7 @@ impl fmt::Display for Tiling {
         text.extend((self.store_passes > 1).then(|| format!(" passes={}", self.store_passes)));
         text.extend(self.is_compact.then_some(" compact"));
         text.extend((self.height < self.rows).then(|| format!(" height={}", self.height)));
+        text.extend((self.parts > 1).then(|| format!(" parts={}", self.parts)));
         f.pad(&text)
     }
 }

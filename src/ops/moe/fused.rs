@@ -13,6 +13,7 @@ use crate::{
     ops::{Work, gemm::main_loop},
     runtime::{Launch, Step},
 };
+use crate::{ops::gemm::main_loop::WARP, template::builtin};
 
 /// Of `Waves` in fused.cuh: two stages of four, with a cache line each.
 const PROGRESS_WORDS: usize = 2 * 4 * 32;
@@ -66,6 +67,22 @@ pub(super) fn nowhere<'a>(planner: &Planner, like: TensorView<'_>) -> Result<Ten
     TensorView::new(like.device, 1 << 62, planner.options.dtype, &shape, None)
 }
 
+/// Plans both GEMMs for one block. So if one falls back to the warp-level loop, the other does too.
+pub(super) fn plan_alike(work: &mut Work, plan: impl Fn(&mut Work) -> Result<()>) -> Result<()> {
+    let before = work.steps.len();
+    plan(work)?;
+    let block = |it: &Launch| (it.variant.template.name(), it.grid.threads);
+    if matches!(&work.steps[before..], [Step::Launch(first), Step::Launch(second)] if block(first) != block(second))
+    {
+        work.steps.truncate(before);
+        let forced = work.forced.replace(WARP.name());
+        let planned = plan(work);
+        work.forced = forced;
+        return planned;
+    }
+    Ok(())
+}
+
 /// Replaces the last four launches of `work`.
 pub(super) fn join(work: &mut Work, planner: &Planner, fused_state: FusedState<'_>) -> Result<()> {
     let steps = work.steps.split_off(work.steps.len().saturating_sub(4));
@@ -77,7 +94,9 @@ pub(super) fn join(work: &mut Work, planner: &Planner, fused_state: FusedState<'
     let (first, second) = (&parts[1], &parts[2]);
 
     let room = planner.options.storage_bytes(planner.ranks());
-    let (template, settings) = main_loop::choose(work).fused(work.target, [first, second], room);
+    let is_warp_level = std::ptr::eq(first.variant.template, &*builtin::GEMM_WARP);
+    let main_loop = if is_warp_level { WARP } else { main_loop::choose(work) };
+    let (template, settings) = main_loop.fused(work.target, [first, second], room);
     let variant = Variant::of_parts(template, settings, parts.iter().map(|part| &*part.variant));
 
     // Each part's arguments are in its declared order, and the whole declares them part by part.

@@ -336,14 +336,17 @@ impl<'a> Layer<'a> {
         let activations = self.experts.allocate(arena, 1, slots)?;
         let input = arena.scoped(|arena| self.experts.allocate(arena, 0, slots))?;
         // One kernel can read the logits and write these tokens.
-        let (quantized, logits) = arena.scoped(|arena| {
+        let (quantized, logits, partials) = arena.scoped(|arena| {
             let quantized = self.experts.allocate_tokens(arena, tokens)?;
             arena.skip_past(normalized);
-            Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?))
+            Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?, arena.partials(tokens)?))
         })?;
-        let routed = (Path { input, hidden: activations }, arena.matrix(results, slots, width)?);
+        let routed = (
+            Path { input, hidden: activations, partials: None },
+            arena.matrix(results, slots, width)?,
+        );
         Ok(Intermediates {
-            chosen: Chosen { normalized, logits, ids, weights },
+            chosen: Chosen { normalized, logits, partials, ids, weights },
             rows,
             ends,
             tile_counters,

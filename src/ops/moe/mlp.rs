@@ -42,6 +42,8 @@ pub(super) const NAMES: Names = ["gate", "up", "down"];
 pub(super) struct Path<'a> {
     pub input: Operand<'a>,
     pub hidden: Operand<'a>,
+    /// For dense GEMMs.
+    pub partials: Option<TensorView<'a>>,
 }
 
 /// What the routed experts' GEMMs are told of their rows.
@@ -271,7 +273,8 @@ impl<'a> Mlp<'a> {
     /// The tokens need room only to be quantised.
     pub(super) fn allocate_dense(&self, arena: &mut Arena, tokens: usize) -> Result<Path<'a>> {
         let input = self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
-        Ok(Path { input, hidden: self.allocate(arena, 1, tokens)? })
+        let hidden = self.allocate(arena, 1, tokens)?;
+        Ok(Path { input, hidden, partials: Some(arena.partials(tokens)?) })
     }
 
     /// Where the rows of `x` are copied to. With static scales FP8 ones keep their own.
@@ -312,6 +315,7 @@ impl<'a> Mlp<'a> {
                 sources: gathered.filter(|_| index == 0).map(|it| it.sources),
                 group_ids: gathered.map(|it| it.group_ids),
                 groups_are_ready: gathered.is_some() && index == 1,
+                partials: None,
             };
             it.grouped(Groups::Ends(ends)).in_layer(role, rows, links)
         })
@@ -321,7 +325,7 @@ impl<'a> Mlp<'a> {
         &self,
         work: &mut Work,
         names: Names,
-        Path { input, hidden }: Path<'b>,
+        Path { input, hidden, partials }: Path<'b>,
         out: Operand<'b>,
         finish: impl Fn(Gemm<'b>, usize) -> Gemm<'b>,
     ) -> Result<()>
@@ -344,8 +348,9 @@ impl<'a> Mlp<'a> {
             first = gate_bias.map_or(first.bias(up_bias), |bias| first.bias(bias).up_bias(up_bias));
             second = second.bias(down_bias);
         }
-        finish(first, 0).plan(work)?;
-        finish(second, 1).plan(work)
+        let links = Links { partials, ..Links::default() };
+        finish(first.linked(links), 0).plan(work)?;
+        finish(second.linked(links), 1).plan(work)
     }
 }
 

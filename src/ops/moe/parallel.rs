@@ -184,7 +184,8 @@ impl<'a> Layer<'a> {
         let fewer = buckets_for(rows).filter(|_| work.is_listing());
         for rows in Vec::from_iter(fewer.chain([rows])) {
             dispatch.plan(work, planner)?;
-            plan_gemms(work, fused::nowhere(planner, workspace)?, rows, Role::Part)?;
+            let results = fused::nowhere(planner, workspace)?;
+            fused::plan_alike(work, |work| plan_gemms(work, results, rows, Role::Part))?;
             plan_combine(work, planner.whole_area()?, true)?;
             fused::join(work, planner, between.fused_state)?;
         }
@@ -222,10 +223,11 @@ impl<'a> Layer<'a> {
         let shared_out = arena.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let (normalized, logits) = arena.scoped(|arena| {
+        let (normalized, logits, partials) = arena.scoped(|arena| {
             Ok((
                 arena.matrix(options.dtype, tokens, hidden)?,
                 arena.matrix(DType::Fp32, tokens, experts)?,
+                arena.partials(tokens)?,
             ))
         })?;
         let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
@@ -233,9 +235,10 @@ impl<'a> Layer<'a> {
         let routed = Path {
             input: self.experts.allocate(arena, 0, rows)?,
             hidden: self.experts.allocate(arena, 1, rows)?,
+            partials: None,
         };
         Ok(Intermediates {
-            chosen: Chosen { normalized, logits, ids, weights },
+            chosen: Chosen { normalized, logits, partials, ids, weights },
             handle,
             ends,
             tile_counters,

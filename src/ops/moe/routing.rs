@@ -5,6 +5,7 @@ use super::{
     scale_rows::{self, RowStep},
     slots_of,
 };
+use crate::ops::gemm::Links;
 use crate::{
     DType, Gemm, Operand, Result, TensorView,
     error::require,
@@ -220,7 +221,7 @@ impl<'a> Routing<'a> {
         &self,
         work: &mut Work,
         x: Operand<'_>,
-        Chosen { normalized, logits, ids, weights }: Chosen<'a>,
+        Chosen { normalized, logits, partials, ids, weights }: Chosen<'a>,
     ) -> Result<(TensorView<'a>, Option<TensorView<'a>>, Option<TensorView<'a>>)> {
         let (ids, weights, invalid_ids) = match self.source {
             Source::Given { ids, weights, invalid_ids } => (ids, weights, invalid_ids),
@@ -237,7 +238,8 @@ impl<'a> Routing<'a> {
                     )?;
                     rows = normalized;
                 }
-                let gemm = Gemm::new(rows, weight, logits);
+                let links = Links { partials: Some(partials), ..Links::default() };
+                let gemm = Gemm::new(rows, weight, logits).linked(links);
                 (bias.map_or(gemm, |bias| gemm.bias(bias)))
                     .named([name, "gate weight", "", "workspace"])
                     .plan(work)?;
@@ -254,6 +256,7 @@ impl<'a> Routing<'a> {
 pub(super) struct Chosen<'a> {
     pub normalized: TensorView<'a>,
     pub logits: TensorView<'a>,
+    pub partials: TensorView<'a>,
     pub ids: TensorView<'a>,
     pub weights: TensorView<'a>,
 }

@@ -1,22 +1,16 @@
 // Fills the stages of the warp-level loop. Every thread takes a share.
 #pragma once
-#include "gemm/warp/fragment.cuh"
-
-// A row's 16-byte vectors are exchanged by its number, so that eight rows cover all the banks.
-WS_INLINE uint8* vector_at(uint8 (*rows)[ROW_BYTES], uint32 row, uint32 vector) {
-  return rows[0] + opaque(row * ROW_BYTES + (vector ^ row % 8) * 16);
-}
+#include "gemm/warp/operands.cuh"
 
 // This thread's share in loading ROWS rows of one operand, stage after stage, each in
 // LOADING_SLICES parts. IS_RAGGED says whether a tile can reach past the operand's last row.
-// With a SPREAD of 2, each INTERLEAVE rows are followed by as many of another matrix.
 template <int ROWS, bool IS_RAGGED, int SPREAD = 1>
 class RowLoader {
  public:
   // Rows from `count` on are filled with zeros.
-  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(matrix.row(batch, stored(first_row + own_row()))) +
-               16 * own_vector()),
+  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count, int k_block)
+      : source(reinterpret_cast<const uint8*>(matrix.row(batch, stored_row<SPREAD>(first_row + own_row()))) +
+               int64{k_block} * ROW_BYTES + 16 * own_vector()),
         vectors_per_row(opaque(SPREAD * matrix.stride[1] * sizeof(In) / 16)),
         rows_left(count - own_row()) {}
 
@@ -45,7 +39,6 @@ class RowLoader {
   static constexpr int ROUND_ROWS = THREADS / 8;
   static constexpr int ROUNDS = ceil_div(ROWS, ROUND_ROWS);
 
-  static WS_INLINE int stored(int row) { return row + (SPREAD - 1) * (row - row % INTERLEAVE); }
   static WS_INLINE int own_row() { return thread_index() / 8; }
   static WS_INLINE int own_vector() { return thread_index() % 8; }
   static WS_INLINE bool takes_part(int round) {
@@ -67,13 +60,12 @@ template <int ATOM_BYTES>
 class PackedLoader {
  public:
   // The view's strides count bytes.
-  WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count)
-      : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] +
+  WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count, int k_block)
+      : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] + k_block * STAGE_SLICES * SLICE_BYTES +
                int64{first_row / packed::ATOM_ROWS} * ATOM_BYTES + own_offset(0)),
         bytes(ws::min(ceil_div(count, packed::ATOM_ROWS), TILE_ATOMS) * ATOM_BYTES) {}
 
   WS_INLINE void start(uint8 (*rows)[ROW_BYTES], int k_block, int part) {
-    constexpr int64 SLICE_BYTES = int64{ceil_div(N, packed::ATOM_ROWS)} * ATOM_BYTES;
 #pragma unroll
     for (int i = 0; i < STAGE_SLICES * ROUNDS; ++i) {
       const int slice = i / ROUNDS, round = i % ROUNDS;
@@ -92,6 +84,7 @@ class PackedLoader {
   }
 
  private:
+  static constexpr int64 SLICE_BYTES = int64{ceil_div(N, packed::ATOM_ROWS)} * ATOM_BYTES;
   static constexpr int ROUNDS = ceil_div(TILE_ATOMS * ATOM_BYTES, THREADS * 16);
 
   static WS_INLINE int own_offset(int round) { return (round * THREADS + thread_index()) * 16; }
@@ -108,29 +101,22 @@ class PackedLoader {
   Transfer transfers[STAGE_SLICES * ROUNDS];
 };
 
-struct Operands {
-  const View<const In>& a;
-  const View<const In>& b;
-  const View<const In>& up;
-  const View<const AScale>& a_scales;
-  const View<const BScale>& b_scales;
-  const View<const BScale>& up_scales;
-};
-
 struct StageLoader {
   RowLoader<TILE_M, true> a;
   Either<IS_PACKED, PackedLoader<WeightFormat::ATOM_BYTES>,
          RowLoader<TILE_N, N % TILE_N != 0, 1 + INTERLEAVED>>
       b, up;
+  const int end;
 
-  WS_INLINE StageLoader(const Operands& from, const Tile& tile)
-      : a(from.a, tile.batch(), tile.first_row, tile.rows),
-        b(from.b, tile.group, tile.first_column, N - tile.first_column),
-        up(from.up, tile.group, tile.first_column, N - tile.first_column) {}
+  WS_INLINE StageLoader(const Operands& from, const Tile& tile, KRange k_blocks)
+      : a(from.a, tile.batch(), tile.first_row, tile.rows, k_blocks.first),
+        b(from.b, tile.group, tile.first_column, N - tile.first_column, k_blocks.first),
+        up(from.up, tile.group, tile.first_column, N - tile.first_column, k_blocks.first),
+        end(k_blocks.end) {}
 
   // Past the last k-block there is nothing to load, but the count of groups must go on.
   WS_INLINE void start(Stage& stage, int k_block, int part) {
-    if (k_block < K_BLOCKS) {
+    if (k_block < end) {
       a.start(stage.a, k_block, part);
       b.start(stage.b[0], k_block, part);
       if constexpr (GATED) up.start(stage.b[MATRICES - 1], k_block, part);
@@ -139,7 +125,7 @@ struct StageLoader {
   }
 
   WS_INLINE void land(Stage& stage, int k_block) const {
-    if (k_block >= K_BLOCKS) return;
+    if (k_block >= end) return;
     a.land(stage.a);
     b.land(stage.b[0]);
     if constexpr (GATED) up.land(stage.b[MATRICES - 1]);

@@ -2,59 +2,25 @@
 // multiplies, and the block synchronises once for each k-block.
 #pragma once
 #include "gemm/warp/loader.cuh"
-#ifdef __gfx950__
-#include "gemm/warp/scaled.cuh"
-#else
-struct ScaledSlice;
-static_assert(!USES_SCALED_MMA, "only gfx950 multiplies FP8 by MXFP4 in this loop");
-#endif
-static_assert(!is_fp8<WeightFormat::Decoded>, "only WGMMA takes weights that decode to FP8");
 
 constexpr int STAGES = ws::min(MAX_STAGES, SHARED_BYTES / static_cast<int>(sizeof(Stage)));
 static_assert(STAGES >= MIN_STAGES, "SHARED_BYTES is too small for the stages of this tile");
 
-// A stage is multiplied in slices of one instruction's K.
-constexpr int SLICES = ROW_BYTES / atom::MMA_K_BYTES<In>;
-
-// Atoms of 16 rows from `first_row` on.
-template <bool IS_B, int COUNT>
-WS_INLINE void load_atoms(atom::Operand<In> (&atoms)[COUNT], uint8 (*rows)[ROW_BYTES],
-                          int first_row, int slice) {
-  atom::load<IS_B, 16 * ROW_BYTES>(atoms, [=](int row, int vector) {
-    return vector_at(rows + first_row, row, slice * atom::MMA_K_BYTES<In> / 16 + vector);
-  });
-}
-
-template <class Format, int COUNT>
-WS_INLINE void decode_atoms(atom::Operand<In> (&atoms)[COUNT], const typename Format::Atom* packed,
-                            int slice) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i)
-    atoms[i] = atom::of_pairs<In>(Format::Codes::of(packed[i]).decode(slice).pairs);
-}
-
 // A warp's operands for one slice, in registers.
 struct Slice {
-  atom::Operand<In> a[ATOMS_M], b[MATRICES][ATOMS_N];
+  atom::Operand<In> a[ATOMS_M];
+  Weights b;
 
-  template <class Format = WeightFormat>
   WS_INLINE void load(Stage& stage, int slice) {
     load_atoms<false>(a, stage.a, Fragment::first_row(), slice);
-#pragma unroll
-    for (int matrix = 0; matrix < MATRICES; ++matrix) {
-      if constexpr (Format::IS_PACKED)
-        decode_atoms<Format>(b[matrix], stage.atoms<Format>(matrix) + Fragment::first_column() / 16,
-                             slice);
-      else
-        load_atoms<true>(b[matrix], stage.b[matrix], Fragment::first_column(), slice);
-    }
+    b.load(stage, slice);
   }
 
   WS_INLINE void multiply(Fragment& acc) const {
 #pragma unroll
     for (int n = 0; n < MATRICES * ATOMS_N * ATOMS_M; ++n) {
       const int matrix = n / ATOMS_M / ATOMS_N, j = n / ATOMS_M % ATOMS_N, i = n % ATOMS_M;
-      atom::multiply(acc.atoms[matrix][i][j], a[i], b[matrix][j]);
+      atom::multiply(acc.atoms[matrix][i][j], a[i], b.atoms[matrix][j]);
     }
   }
 };
@@ -88,7 +54,7 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
 #pragma unroll
   for (int r = 0; r < Fragment::ROWS; ++r) {
-    const int row = tile.first_row + ws::min(Fragment::row(r), tile.rows - 1);
+    const int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
     rows[r] =
         A_SCALES == Scales::block ? scale_at(from.a_scales, tile.batch(), row, k_block) : 1.0f;
   }
@@ -106,7 +72,7 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
 #pragma unroll UNROLLED
   for (int slice = 0; slice < SLICES; ++slice) {
     start_loads(slice);
-    Either<USES_SCALED_MMA, ScaledSlice, Slice> operands;
+    Slice operands;
     operands.load(stage, slice);
     operands.multiply(partial);
   }
@@ -116,27 +82,27 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
     const int matrix = i / Fragment::ROWS / Fragment::COLUMNS;
     // There are too many 1x128 scales to ask for ahead.
     const float column =
-        B_BLOCK_ROWS == 1 ? b_scale(matrix, ws::min(tile.first_column + Fragment::column(c), N - 1))
+        B_BLOCK_ROWS == 1 ? b_scale(matrix, ws::min(tile.first_column + acc.column(c), N - 1))
                           : columns[matrix][c / 4 / SHARING];
     acc.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
   }
 }
 
 // Adds the tile's GEMM to `acc`. The stages are free again when this returns.
-WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, Fragment& acc) {
+WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, KRange k_blocks, Fragment& acc) {
   constexpr int AHEAD = ws::max(STAGES - 1, 1);
-  StageLoader loader(from, tile);
+  StageLoader loader(from, tile, k_blocks);
 #pragma unroll 1
-  for (int k_block = 0; k_block < AHEAD; ++k_block) {
+  for (int i = 0; i < AHEAD; ++i) {
 #pragma unroll
-    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[k_block], k_block, part);
-    loader.land(stages[k_block], k_block);
+    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[i], k_blocks.first + i, part);
+    loader.land(stages[i], k_blocks.first + i);
   }
 
   Slice held = {};
   int reading = 0, filling = AHEAD % STAGES;
 #pragma unroll 1
-  for (int k_block = 0; k_block < K_BLOCKS; ++k_block) {
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block) {
     // Past this, the stage to read is whole, and the one that was read last may be filled.
     Transfer::await<AHEAD - 1>();
     sync_block();

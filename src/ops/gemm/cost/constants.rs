@@ -1,7 +1,7 @@
 //! The cost model's constants. Times are in nanoseconds.
 //!
-//! They are fitted to an H100 with WGMMA, and the other main loops borrow those that are not about
-//! its k-block. docs/contributing.md says how to fit them again.
+//! They are fitted to an H100 with WGMMA, and the other main loops borrow those that they have no
+//! figure for. docs/contributing.md says how to fit them again.
 
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]

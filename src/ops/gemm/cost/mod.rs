@@ -116,7 +116,7 @@ impl Estimate {
         let work = groups * rows * products / 1e9;
 
         let k_block = shape.main_loop.k_block(c, shape, tiling, &spread);
-        let k_blocks = shape.k_blocks().div_ceil(tiling.split);
+        let k_blocks = shape.k_blocks().div_ceil(tiling.split * tiling.parts);
         let launch = match (shape.is_gathered, is_routed) {
             (true, _) => c.gathered_launch,
             (false, true) => {
@@ -137,7 +137,7 @@ impl Estimate {
             k_blocks,
             slowing: c.busy + c.heat * work / (work + c.half_heat),
             full_tile: finish + only_if(tiling.split > 1, c.exchange_restart),
-            tiles: groups * row_tiles * column_tiles,
+            tiles: groups * row_tiles * column_tiles * tiling.parts as f32,
             raggedness: c.ragged * varies * groups.sqrt() * column_tiles,
             memory: groups * (c.read * read + c.write * written),
             wave_overlap: c.wave_overlap,
@@ -145,7 +145,13 @@ impl Estimate {
             drain: c.drain * varies,
             split_drain: only_if(tiling.split > 1, c.split_drain),
             early_round: only_if(is_routed && !shape.is_gathered, c.early_round),
-            fixed: launch + c.tail * finish + only_if(tiling.cluster() > 1, c.cluster_launch),
+            fixed: launch
+                + c.tail * finish
+                + only_if(tiling.cluster() > 1, c.cluster_launch)
+                + only_if(
+                    tiling.parts > 1,
+                    c.launch + c.load_latency * tiling.trips_to_add_parts(shape) as f32,
+                ),
         };
         estimate.full_tile += estimate.main_loop(1.0, 1.0);
         estimate
@@ -208,6 +214,6 @@ fn finish(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> f32
 }
 
 pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> f32 {
-    Estimate::new(&FITTED, shape, tiling, rows_per_group)
+    Estimate::new(shape.main_loop.constants(shape.target), shape, tiling, rows_per_group)
         .nanoseconds(tiling.resident_clusters(sms, tiling.per_sm()) as f32)
 }

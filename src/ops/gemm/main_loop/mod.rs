@@ -1,5 +1,6 @@
 //! The ways in which a GEMM can multiply. Each has a folder here, and one in templates/gemm/.
 
+mod cdna;
 mod tcgen05;
 mod tma;
 mod warp;
@@ -12,7 +13,7 @@ use std::{
 };
 
 use super::{
-    cost::{Constants, KBlock, Spread},
+    cost::{Constants, FITTED, KBlock, Spread},
     problem::Problem,
     shape::Shape,
     tiling::Tiling,
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     DType, Result, Target,
     jit::Variant,
-    ops::{Work, work::Trial},
+    ops::Work,
     runtime::{Launch, Named},
     template::{Template, Value},
 };
@@ -29,10 +30,11 @@ pub(crate) type Loop = &'static dyn MainLoop;
 
 pub(crate) const WGMMA: Loop = &wgmma::Wgmma;
 pub(crate) const TCGEN05: Loop = &tcgen05::Tcgen05;
+pub(crate) const CDNA: Loop = &cdna::Cdna;
 /// The fallback of the others.
 pub(crate) const WARP: Loop = &warp::Warp;
 /// From the fastest to the slowest.
-const ALL: [Loop; 3] = [WGMMA, TCGEN05, WARP];
+const ALL: [Loop; 4] = [WGMMA, TCGEN05, CDNA, WARP];
 
 /// What a launch takes from its main loop.
 pub(super) struct Block {
@@ -61,14 +63,24 @@ pub(crate) trait MainLoop: Debug + Sync {
         true
     }
 
+    /// The same for an operand whose rows lie so far apart.
+    fn takes_pitch(&self, _shape: &Shape, _bytes: usize) -> bool {
+        true
+    }
+
     /// Up to how many rows of a group a layer's first GEMM should read its tokens where they lie,
     /// if it can. `channels` are the gate's and up's together. See [`Links`](super::Links).
     fn most_gathered_rows(&self, _dtype: DType, _is_packed: bool, _channels: usize) -> Option<f32> {
         None
     }
 
-    /// For a loop that has not met hardware. A device that fails it gets the warp-level loop.
-    fn trial(&self) -> Option<&'static Trial> {
+    /// Whether it can split K if it is given [room](super::Links::partials).
+    fn splits_through_memory(&self) -> bool {
+        false
+    }
+
+    /// For what has not met hardware: the tiling that stands for this one in a [trial](super::trial).
+    fn kind_of(&self, _shape: &Shape, _tiling: &Tiling) -> Option<Tiling> {
         None
     }
 
@@ -77,6 +89,10 @@ pub(crate) trait MainLoop: Debug + Sync {
     fn tilings(&self, shape: &Shape) -> Vec<Tiling>;
 
     fn variant(&self, shape: &Shape, tiling: &Tiling) -> Variant;
+
+    fn constants(&self, _target: Target) -> &'static Constants {
+        &FITTED
+    }
 
     fn k_block(
         &self,
@@ -127,7 +143,6 @@ pub(crate) fn named(forced: Option<&str>) -> Option<Loop> {
     ALL.into_iter().find(|it| Some(it.name()) == forced)
 }
 
-pub(crate) fn choose(work: &mut Work) -> Loop {
-    let wanted = named(work.forced).unwrap_or_else(|| preferred(work.target));
-    if wanted.trial().is_none_or(|trial| work.passes(trial)) { wanted } else { WARP }
+pub(crate) fn choose(work: &Work) -> Loop {
+    named(work.forced).unwrap_or_else(|| preferred(work.target))
 }

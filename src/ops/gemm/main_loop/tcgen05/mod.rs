@@ -1,7 +1,5 @@
 //! Blackwell's main loop, which multiplies into tensor memory: templates/gemm/sm_100a/.
 
-mod trial;
-
 use super::{Block, Fused, MainLoop, tma};
 use crate::{
     Result, Target,
@@ -14,7 +12,6 @@ use crate::{
             shape::Shape,
             tiling::Tiling,
         },
-        work::Trial,
     },
     runtime::Launch,
 };
@@ -41,8 +38,8 @@ impl MainLoop for Tcgen05 {
         !shape.format.is_packed() || shape.needs_scaled_mma()
     }
 
-    fn trial(&self) -> Option<&'static Trial> {
-        Some(&trial::TRIAL)
+    fn kind_of(&self, _: &Shape, _: &Tiling) -> Option<Tiling> {
+        Some(Tiling::plain(128, 128))
     }
 
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {

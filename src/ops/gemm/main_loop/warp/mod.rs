@@ -19,7 +19,7 @@ use crate::{
         },
         operand::Matrix,
     },
-    runtime::{Launch, arguments},
+    runtime::{Launch, Named, arguments},
     template::{Value, builtin},
 };
 
@@ -41,6 +41,14 @@ impl MainLoop for Warp {
 
     fn has_scaled_mma(&self, target: Target) -> bool {
         target == Target::Gfx950
+    }
+
+    fn splits_through_memory(&self) -> bool {
+        true
+    }
+
+    fn kind_of(&self, shape: &Shape, _: &Tiling) -> Option<Tiling> {
+        shape.needs_scaled_mma().then_some(Tiling::plain(64, 64))
     }
 
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {
@@ -66,34 +74,17 @@ impl MainLoop for Warp {
                 ("SHARED_BYTES", geometry.shared_bytes.into()),
             ]
         });
-        tiling.variant_of(&builtin::GEMM_WARP, shape, own.into_iter().flatten())
+        variant(shape, tiling, own.into_iter().flatten())
     }
 
     fn k_block(&self, _: &Constants, shape: &Shape, tiling: &Tiling, _: &Spread) -> KBlock {
         KBlock::rough(shape, tiling, 0.028)
     }
 
-    fn block(
-        &self,
-        Problem { shape, a, b, up, .. }: &Problem<'_>,
-        tiling: &Tiling,
-    ) -> Result<Block> {
-        let Geometry { threads, per_sm, .. } = Geometry::of(shape, tiling)
+    fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block> {
+        let Geometry { threads, per_sm, .. } = Geometry::of(&problem.shape, tiling)
             .ok_or_else(|| Error::argument("tiling", "is not offered"))?;
-        let weights = |matrix: &Matrix<'_>| {
-            let mut view = RawView::from(matrix.values.view);
-            if shape.format.is_interleaved() {
-                // The last run lies further on than the strides say.
-                view.span += (shape.n - INTERLEAVE) as u64 * view.strides[1];
-            }
-            view
-        };
-        let up = up.as_ref().map(weights).unwrap_or_default();
-        Ok(Block {
-            threads,
-            per_sm,
-            arguments: arguments![a: a.values.view, b: weights(b), up].into(),
-        })
+        Ok(Block { threads, per_sm, arguments: arguments(problem, tiling)? })
     }
 
     /// The parts use the same shared memory, one after another.
@@ -105,4 +96,35 @@ impl MainLoop for Warp {
         let most = gemms.map(bytes).into_iter().fold(dispatch_bytes, usize::max);
         (&builtin::FUSED_WARP, vec![("SHARED_BYTES", most.into())])
     }
+}
+
+pub(super) fn variant(
+    shape: &Shape,
+    tiling: &Tiling,
+    own: impl Iterator<Item = (&'static str, Value)>,
+) -> Variant {
+    let split = tiling.may_have_parts(shape).then(|| ("MAY_SPLIT", true.into()));
+    tiling.variant_of(&builtin::GEMM_WARP, shape, own.chain(split))
+}
+
+pub(super) fn arguments(problem: &Problem<'_>, tiling: &Tiling) -> Result<Vec<Named>> {
+    let Problem { shape, m, a, b, up, links, .. } = problem;
+    let weights = |matrix: &Matrix<'_>| {
+        let mut view = RawView::from(matrix.values.view);
+        if shape.format.is_interleaved() {
+            // The last run lies further on than the strides say.
+            view.span += (shape.n - INTERLEAVE) as u64 * view.strides[1];
+        }
+        view
+    };
+    let room = links.partials.filter(|_| tiling.parts > 1);
+    let own = arguments![
+        a: a.values.view,
+        b: weights(b),
+        up: up.as_ref().map(weights).unwrap_or_default(),
+        partials: room.map(|room| tiling.partials(shape, *m, room)).transpose()?,
+        parts: tiling.parts,
+        adds_parts: false,
+    ];
+    Ok(own.into())
 }
