@@ -47,9 +47,15 @@ impl Target {
         }
     }
 
-    /// What a compiler calls it. Bundles hold the name `sm_103`, which leaves out tcgen05.
+    /// What a compiler calls it. Bundles hold names without the `a`, which leave out tcgen05 and
+    /// the block-scaled instruction.
     pub const fn architecture(self) -> &'static str {
-        if matches!(self, Self::Sm103) { "sm_103a" } else { self.name() }
+        match self {
+            Self::Sm103 => "sm_103a",
+            Self::Sm120 => "sm_120a",
+            Self::Sm121 => "sm_121a",
+            _ => self.name(),
+        }
     }
 
     pub const fn has_tcgen05(self) -> bool {

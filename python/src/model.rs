@@ -11,14 +11,15 @@ use crate::{
 };
 
 /// The family to read a model as, its redundant experts, and whether activations are FP8.
-type Reading = (Option<String>, Vec<usize>, Option<bool>);
+type Reading = (Option<String>, Vec<usize>, Option<bool>, bool);
 
-fn open(config: &Path, (family, redundant, fp8): &Reading) -> warpsmith::Result<Model> {
+fn open(config: &Path, (family, redundant, fp8, fp4): &Reading) -> warpsmith::Result<Model> {
     let model = match family {
         Some(family) => Model::open_as(config, family)?,
         None => Model::open(config)?,
     };
-    fp8.iter().try_fold(model.redundant(redundant)?, |model, &is_on| model.fp8_activations(is_on))
+    let model = model.redundant(redundant)?.fp4_activations(*fp4)?;
+    fp8.iter().try_fold(model, |model, &is_on| model.fp8_activations(is_on))
 }
 
 /// On the device of the tensor `like`. `ranks` is ep and tp.

@@ -189,6 +189,30 @@ def test_a_checkpoint_takes_fp8_activations_on_request(torch, write, device, tmp
 
 
 @pytest.mark.parametrize(
+    ("name", "asked", "format", "error"),
+    [
+        ("modelopt_nvfp4", "fp4_activations", "nvfp4_fp4", 0.3),
+        ("modelopt_mxfp8", "fp8_activations", "mxfp8_fp8", 0.08),
+    ],
+)
+def test_blackwell_alone_takes_narrow_activations_for_nvfp4_and_mxfp8(
+    torch, cpu, write, tmp_path, name, asked, format, error
+):
+    block, config, tensors = checkpoint(write, name)
+    blocks.save(tmp_path, config, tensors)
+    x = torch.randn(9, 128).bfloat16()
+    warpsmith.emulate("sm_100a")
+    layer = moe.Layer.load(tmp_path, 0, device="cpu", **{asked: True})
+    assert layer.experts.up.format == format
+    expected = block(x)
+    assert ((layer(x) - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < error
+
+    warpsmith.emulate("sm_90a")
+    with pytest.raises(ValueError, match="take no FP[48] activations on sm_90a"):
+        moe.Layer.load(tmp_path, 0, device="cpu", **{asked: True})
+
+
+@pytest.mark.parametrize(
     ("name", "fp8"), [("ct_int4_g32", None), ("modelopt_nvfp4", None), ("ct_mxfp4", True)]
 )
 def test_a_checkpoint_runs_over_ranks(torch, write, device, on_ranks, tmp_path, name, fp8):

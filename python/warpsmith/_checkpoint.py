@@ -29,11 +29,13 @@ _TYPES = {
 }
 
 
-def reading(family: str | None, redundant: Sequence[int], fp8: bool | None) -> _native._Reading:
+def reading(
+    family: str | None, redundant: Sequence[int], fp8: bool | None, fp4: bool
+) -> _native._Reading:
     """What a caller may add to a model's config."""
     for expert in redundant:
         require_counts(0, redundant_experts=expert)
-    return family, list(redundant), fp8
+    return family, list(redundant), fp8, fp4
 
 
 class Share:

@@ -16,7 +16,7 @@ _Options: TypeAlias = tuple[int | None, bool]
 _Spread: TypeAlias = tuple[Exchange | None, tuple[Tensor | None, Tensor | None, Tensor | None]]
 _Steps: TypeAlias = tuple[Tensor | None, Latent | None, bool]
 _Parts: TypeAlias = tuple[Mlp, Mlp | None, tuple[int, int] | None, _Steps | None, _Spread]
-_Reading: TypeAlias = tuple[str | None, list[int], bool | None]
+_Reading: TypeAlias = tuple[str | None, list[int], bool | None, bool]
 _Pair: TypeAlias = tuple[Tensor, Tensor | None]
 _Gate: TypeAlias = tuple[
     Literal["gate"],

@@ -53,6 +53,7 @@ def preload(
     family: str | None = None,
     redundant_experts: Sequence[int] = (),
     fp8_activations: bool | None = None,
+    fp4_activations: bool = False,
 ) -> int:
     """Loads every kernel that a model's MoE layers can need, and returns their number.
 
@@ -64,13 +65,13 @@ def preload(
         ep: Ranks that share out the experts.
         tp: Ranks that share out each expert's channels.
 
-    The last three arguments are those of `moe.Layer.load`.
+    The last four arguments are those of `moe.Layer.load`.
     """
     import torch
 
     require_counts(1, max_tokens=max_tokens, ep=ep, tp=tp)
     like = torch.empty(0, device=device)
-    how = reading(family, redundant_experts, fp8_activations)
+    how = reading(family, redundant_experts, fp8_activations, fp4_activations)
     return _native.preload(os.fspath(config), how, (ep, tp), max_tokens, batch_invariant, like)
 
 

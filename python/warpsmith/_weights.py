@@ -54,7 +54,7 @@ class Packed(NamedTuple):
         return self._replace(data=self.data[index])
 
     def for_fp8(self) -> Packed | Quantized:
-        """For FP8 activations: the same memory on sm_100a, sm_103 and gfx950, a copy on Hopper.
+        """For FP8 activations: the same memory on Blackwell and gfx950, a copy on Hopper.
 
         The copy is exact unless a block's scale is under 2^-11 of its row's largest, and then a
         warning says how many rows were rounded. Other GPUs cannot multiply the result.

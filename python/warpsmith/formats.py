@@ -71,6 +71,7 @@ def pack_nvfp4(
     global_scale: Tensor,
     *,
     dtype: dtype | None = None,
+    for_fp4: bool = False,
     out: Quantized | None = None,
 ) -> Quantized:
     """A weight is its e2m1 code times its block's scale times its matrix's.
@@ -80,6 +81,8 @@ def pack_nvfp4(
         scales: float8_e4m3fn [.., N, K/16], by rows and not swizzled.
         global_scale: One for each matrix: ModelOpt's `weight_scale_2`, or the reciprocal of
             compressed-tensors' `weight_global_scale`.
+        for_fp4: Packs for an MLP or a layer that rounds its activations to NVFP4, which only
+            sm_100a and sm_103 multiply.
     """
     lead, _, half = sides("codes", codes)
     if values_of("global_scale", global_scale).numel() != (lead[0] if lead else 1):
@@ -87,18 +90,28 @@ def pack_nvfp4(
         raise ValueError(
             f"global_scale: must have one value for each matrix, not the shape {shape}"
         )
-    out = _pack(room_for(codes, 2 * half, "nvfp4", _half(dtype), True, out), codes, scales)
+    format = "nvfp4_fp4" if for_fp4 else "nvfp4"
+    out = _pack(room_for(codes, 2 * half, format, _half(dtype), True, out), codes, scales)
     rows = values_of("scales of out", out.scales)
     rows.copy_(global_scale.detach().reshape(*lead, *[1] * (rows.dim() - len(lead))))
     return out
 
 
 def pack_mxfp8(
-    values: Tensor, scales: Tensor, *, dtype: dtype | None = None, out: Quantized | None = None
+    values: Tensor,
+    scales: Tensor,
+    *,
+    dtype: dtype | None = None,
+    for_fp8: bool = False,
+    out: Quantized | None = None,
 ) -> Quantized:
-    """float8_e4m3fn [.., N, K], with uint8 or e8m0 `scales` of [.., N, K/32]."""
+    """float8_e4m3fn [.., N, K], with uint8 or e8m0 `scales` of [.., N, K/32].
+
+    With `for_fp8` it packs for FP8 activations instead, which only sm_100a and sm_103 take.
+    """
+    format, activations = ("mxfp8_fp8", FP8) if for_fp8 else ("mxfp8", _half(dtype))
     k = sides("values", values)[2]
-    return _pack(room_for(values, k, "mxfp8", _half(dtype), False, out), values, scales)
+    return _pack(room_for(values, k, format, activations, False, out), values, scales)
 
 
 def pack_fp8(

@@ -132,6 +132,7 @@ class Layer:
         family: str | None = None,
         redundant_experts: Sequence[int] = (),
         fp8_activations: bool | None = None,
+        fp4_activations: bool = False,
     ) -> Layer:
         """The MoE layer with the index `layer`, from a folder with a config.json and safetensors.
 
@@ -144,12 +145,14 @@ class Layer:
             redundant_experts: Experts of which the ranks hold one more copy for each mention.
             fp8_activations: Whether quantised weights are multiplied by FP8 activations, or by
                 16-bit ones. By default only FP8 weights take FP8.
+            fp4_activations: Whether NVFP4 weights are multiplied by NVFP4 activations, which only
+                sm_100a and sm_103 can.
         """
         if exchange is not None:
             group, tp = exchange.group, exchange.tp
             ep, rank, device = group.size // tp, group.rank, group.device
         share = Share(
-            reading(family, redundant_experts, fp8_activations),
+            reading(family, redundant_experts, fp8_activations, fp4_activations),
             ep,
             tp,
             rank,

@@ -69,7 +69,9 @@ impl Coding {
         let global = self.global_scales.as_ref().map_or(1.0, |it| it.at(batch, 0, 0));
         // Where a product may not be exact in 16 bits, the format is defined as the rounded one.
         let dtype = self.packed.activations();
-        let is_rounded = !dtype.is_fp8() && (dtype == Fp16 || !matches!(scale, Uint8 | E4m3fn));
+        let is_rounded = !dtype.is_fp8()
+            && !self.packed.format().takes_fp4()
+            && (dtype == Fp16 || !matches!(scale, Uint8 | E4m3fn));
         for (index, codes) in codes.chunks_mut(block[1]).enumerate() {
             let of_block = |host: &Host| host.at(batch, row / block[0], index);
             let (scale, zero) = (of_block(&self.scales), self.zero_points.as_ref().map(of_block));

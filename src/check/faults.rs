@@ -12,7 +12,7 @@ use crate::{
     ops::gemm::{
         main_loop::{self, CDNA, Loop, TCGEN05, WARP, WGMMA},
         shape::Grouping,
-        tiling::Tiling,
+        tiling::{Pair, Tiling},
         trial,
     },
     runtime::Step,
@@ -52,7 +52,21 @@ fn launch(
 
 /// Whether a GEMM is still right after `from` has become `to` in one of its headers.
 fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) -> Result<bool> {
-    let [m, n, k] = [150, 200, 1200];
+    survives_in((target, main_loop, None), header, from, to)
+}
+
+/// Without a tiling, the planner chooses one.
+type Setting = (Target, Loop, Option<Tiling>);
+
+fn survives_in(
+    (target, main_loop, tiling): Setting,
+    header: &str,
+    from: &str,
+    to: &str,
+) -> Result<bool> {
+    // With two k-blocks to a tile, the warps that feed a cluster run several tiles ahead.
+    let is_cluster = tiling.is_some_and(|it| it.cluster() > 1);
+    let [m, n, k] = if is_cluster { [700, 200, 128] } else { [150, 200, 1200] };
     let stream = stream_on(target);
     let numbers =
         |count: usize| -> Vec<f64> { (0..count).map(|i| (i * i / 7 % 5) as f64 - 2.0).collect() };
@@ -66,7 +80,7 @@ fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str)
     work.forced = Some(main_loop.name());
     // Without a split of K, its 19 k-blocks go round every pipeline.
     work.is_batch_invariant = true;
-    Gemm::new(&a, &b, &out).plan(&mut work)?;
+    Gemm::new(&a, &b, &out).tiled(tiling).plan(&mut work)?;
     let [Step::Launch(planned)] = &work.steps[..] else { panic!("a product is one launch") };
 
     let read = |name: &str| {
@@ -93,8 +107,14 @@ fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str)
 
 #[track_caller]
 fn assert_caught(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) {
-    assert!(survives(target, main_loop, header, from, from).unwrap(), "the sound kernel fails");
-    match survives(target, main_loop, header, from, to) {
+    assert_caught_in((target, main_loop, None), header, from, to);
+}
+
+#[track_caller]
+fn assert_caught_in(setting: Setting, header: &str, from: &str, to: &str) {
+    let (target, ..) = setting;
+    assert!(survives_in(setting, header, from, from).unwrap(), "the sound kernel fails");
+    match survives_in(setting, header, from, to) {
         Ok(is_right) => assert!(!is_right, "the fault in {from:?} went unseen on {target}"),
         Err(error) => {
             assert!(error.to_string().starts_with("the emulator failed: kernel gemm"), "{error}")
@@ -114,13 +134,21 @@ fn a_removed_barrier_is_caught() {
 
 #[test]
 fn a_removed_wait_or_barrier_of_the_cdna_loop_is_caught() {
-    let caught =
-        |target, from, to| assert_caught(target, CDNA, "gemm/cdna/main_loop.cuh", from, to);
-    caught(Target::Gfx950, "(AHEAD - 1) * InFlight::LOADS>", "(AHEAD - 1) * InFlight::LOADS + 1>");
-    caught(Target::Gfx950, "if constexpr (LOADS_TO_LDS) buffer::await_loads<0>();", "");
-    caught(Target::Gfx942, "if constexpr (STAGES == 1) buffer::sync_lds();", "");
+    let caught = |target, tiling, from, to| {
+        assert_caught_in((target, CDNA, Some(tiling)), "gemm/cdna/main_loop.cuh", from, to)
+    };
+    // On gfx942 the first has two stages and the second one.
+    let (low, high) = (Tiling::plain(16, 64), Tiling::plain(128, 256));
+    caught(
+        Target::Gfx950,
+        low,
+        "(AHEAD - 1) * InFlight::LOADS>",
+        "(AHEAD - 1) * InFlight::LOADS + 1>",
+    );
+    caught(Target::Gfx950, low, "if constexpr (LOADS_TO_LDS) buffer::await_loads<0>();", "");
+    caught(Target::Gfx942, high, "if constexpr (STAGES == 1) buffer::sync_lds();", "");
     for target in [Target::Gfx942, Target::Gfx950] {
-        caught(target, "    buffer::sync_lds();\n    const BlockScales", "const BlockScales");
+        caught(target, low, "    buffer::sync_lds();\n    const BlockScales", "const BlockScales");
     }
     let (past_k, header) = ("is_past_k ? buffer::OUTSIDE : 0", "gemm/cdna/loader.cuh");
     assert_caught(Target::Gfx950, CDNA, header, past_k, "0");
@@ -137,8 +165,29 @@ fn a_removed_mbarrier_wait_is_caught() {
         "shared.empty[own.stage].wait(own.phase ^ 1);",
         "",
     );
-    let full = "shared.full[pipeline.stage].wait(pipeline.phase);\n      widen(";
-    assert_caught(Target::Sm100a, TCGEN05, "gemm/sm_100a/consumer.cuh", full, "widen(");
+}
+
+#[test]
+fn a_removed_wait_of_the_tcgen05_loop_is_caught() {
+    let pair = Tiling { pair: Pair::ShareB, ..Tiling::plain(128, 128) };
+    let split = Tiling { swapped: true, split: 2, ..Tiling::plain(16, 128) };
+    for (tiling, file, wait) in [
+        (
+            Tiling::plain(128, 128),
+            "issuer",
+            "Stage& stage = shared.stages[pipeline.stage];\n      shared.full[pipeline.stage].wait(pipeline.phase);",
+        ),
+        (pair, "issuer", "loop.forwarded[pipeline.stage].wait(pipeline.phase);"),
+        (pair, "issuer", "loop.drained[buffers.stage].wait(buffers.phase ^ 1);"),
+        (pair, "consumer", "shared.loop.peer_ended.wait(0);"),
+        (split, "split_k", "loop.inbox_read.wait(phase ^ 1);"),
+        (split, "split_k", "loop.received.wait(phase);"),
+    ] {
+        // All but the last line stays.
+        let kept = format!("{};", wait.rsplit_once('\n').map_or("", |it| it.0));
+        let header = format!("gemm/sm_100a/{file}.cuh");
+        assert_caught_in((Target::Sm100a, TCGEN05, Some(tiling)), &header, wait, &kept);
+    }
 }
 
 /// The emulator marks registers that a GEMM will write, and an old mark may lie in new ones.

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::{
     Case, Machine, Outcome, ensure,
-    gemm_inputs::{Inputs, Layout, Operands},
+    gemm_inputs::{Inputs, Layout, Operands, partials},
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference::{Expected, compare_row, expect_untouched},
@@ -21,7 +21,6 @@ use crate::{
             Links,
             epilogue::Epilogue,
             main_loop,
-            partials::partial_sums,
             shape::{Grouping, Role, Shape},
             tiling::{Pair, Tiling},
         },
@@ -106,7 +105,13 @@ pub(super) fn shapes(machine: Machine) -> Vec<Shape> {
         ((E4m3fn, Block, ROW_BLOCK, Bf16, Dense, true), [Fp32, Fp32]),
         ((E4m3fn, Row, ROW, Bf16, Ends, false), [Bf16, Fp16]),
     ];
-    let stored = stored.map(|(types, [a_scale, scale])| {
+    // An instruction applies all of these scales.
+    let powers_of_two = [
+        ((E4m3fn, Block, BLOCK, E4m3fn, Ends, true), [Int32, Uint8]),
+        ((E4m3fn, Block, MXFP4, Bf16, Dense, true), [Uint8, Uint8]),
+    ];
+    let powers_of_two = powers_of_two.into_iter().filter(|_| machine.has_scaled_mma());
+    let stored = stored.into_iter().chain(powers_of_two).map(|(types, [a_scale, scale])| {
         let shape: Shape = shape(types);
         Shape { a_scale, format: Format { scale, ..shape.format }, ..shape }
     });
@@ -128,6 +133,10 @@ pub(super) fn shapes(machine: Machine) -> Vec<Shape> {
         ((E4m3fn, Block, named("mxfp4_fp8"), Bf16, Ends, false), Option::None, false),
         ((E4m3fn, Row, named("int4_g32_fp8"), Bf16, Dense, false), Option::None, false),
         ((E4m3fn, Block, named("int4_g128_fp8"), E4m3fn, Masked, true), Some("silu"), false),
+        ((E4m3fn, Block, named("mxfp8_fp8"), E4m3fn, Ends, true), Some("silu"), false),
+        ((E4m3fn, Row, named("mxfp8_fp8"), Bf16, Dense, false), Option::None, false),
+        ((Bf16, None, named("nvfp4_fp4"), Bf16, Ends, true), Some("silu"), false),
+        ((Fp16, None, named("nvfp4_fp4"), Fp32, Masked, false), Option::None, false),
     ];
     let all = all.chain(packed.map(biased));
     let mut all = Vec::from_iter(all.map(Shape::settled).filter(Shape::has_instruction));
@@ -152,7 +161,7 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
     // Every tiling meets a shape of each type of operands that it suits, the shapes taking turns.
     // Few SMs make every block take several tiles.
     let shapes = shapes(machine);
-    let mut trials: IndexMap<(Tiling, [bool; 4]), Vec<Shape>> = IndexMap::new();
+    let mut trials: IndexMap<(Tiling, [bool; 5]), Vec<Shape>> = IndexMap::new();
     for shape in &shapes {
         for tiling in Tiling::all(shape) {
             trials
@@ -163,6 +172,8 @@ pub(super) fn cases(machine: Machine) -> Vec<Case> {
                         shape.format.is_packed(),
                         shape.writes_scales(),
                         shape.is_gathered,
+                        shape.main_loop == main_loop::TCGEN05
+                            && matches!(shape.a_scale, Uint8 | Int32),
                     ],
                 ))
                 .or_default()
@@ -341,8 +352,7 @@ impl GemmCase {
         if shape.is_gathered {
             operands.shuffle_rows(stream, rng, &inputs.a)?;
         }
-        let partials = || Placed::poisoned(stream, Fp32, &[partial_sums(self.m)], Placement::Dense);
-        let partials = shape.has_partials.then(partials).transpose()?;
+        let partials = shape.has_partials.then(|| partials(stream, self.m)).transpose()?;
         let links = Links { partials: partials.as_ref().map(Placed::view), ..operands.links() };
         let (gemm, out) = (operands.gemm(0).tiled(self.tiling).linked(links), &operands.out);
         gemm.run(stream)?;

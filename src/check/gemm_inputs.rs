@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::{
+    coded::FP4_VALUES,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference::Expected,
@@ -16,6 +17,8 @@ use crate::{
         gemm::{
             Links,
             epilogue::FUNCTIONS,
+            fp4::quantized_bytes,
+            partials::partial_sums,
             shape::{Grouping, Shape},
         },
     },
@@ -102,6 +105,11 @@ impl Inputs {
             1.0,
         )
         .with_scales_in(shape.a_scale);
+        let a = if shape.format.takes_fp4() {
+            exact_in_nvfp4(rng, dtype, &a.values.shape).into()
+        } else {
+            a
+        };
         let b_shape = &[groups, n, k][usize::from(shape.grouping == Grouping::Dense)..];
         let deviation = (k.max(1) as f64).sqrt().recip();
         let matrix = |_| {
@@ -149,6 +157,28 @@ impl Inputs {
     }
 }
 
+/// Rows that rounding to NVFP4 leaves as they are. Each block has the largest code, and each row's
+/// first block the largest scale.
+fn exact_in_nvfp4(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Host {
+    let (k, mut index, mut scales) = (shape[shape.len() - 1], 0, [1.0; 2]);
+    let draw = |_| {
+        let column = index % k;
+        index += 1;
+        if column == 0 {
+            scales = [0.5f64.powi(rng.i32(8..11)), 448.0];
+        } else if column % 16 == 0 {
+            scales[1] = DType::E4m3fn.decode(&[rng.u8(0x68..0x7f)]);
+        }
+        scales[0] * scales[1] * if column % 16 == 3 { -6.0 } else { FP4_VALUES[rng.usize(..16)] }
+    };
+    Host::new(dtype, shape, Vec::from_iter((0..shape.iter().product::<usize>()).map(draw)))
+}
+
+/// The room to split K that a layer gives its dense GEMMs.
+pub(crate) fn partials(stream: &Stream, rows: usize) -> Result<Placed> {
+    Placed::poisoned(stream, Fp32, &[partial_sums(rows)], Placement::Dense)
+}
+
 /// A GEMM's tensors on the device.
 pub(crate) struct Operands {
     pub a: PlacedOperand,
@@ -159,6 +189,8 @@ pub(crate) struct Operands {
     groups: Placed,
     /// Where each row lies in `a`, if they are shuffled.
     sources: Option<Placed>,
+    /// Room for `a` in NVFP4, if the weights take that.
+    quantized: Option<Placed>,
     pub out: PlacedOperand,
     grouping: Grouping,
     activation: Option<Activation>,
@@ -190,6 +222,8 @@ impl Operands {
             let shape = [&bias.shape[..], &[inputs.bias_stride]].concat();
             Placed::new(stream, &Host::new(bias.dtype, &shape, spaced), Placement::Dense)
         });
+        let bytes = quantized_bytes(layout.owners.len(), shape.k);
+        let room = || Placed::poisoned(stream, DType::Uint8, &[bytes], Placement::Dense);
         let a = place(&inputs.a)?;
         let weights = match &inputs.weights[..] {
             [gate, up] if shape.format.is_interleaved() => {
@@ -205,6 +239,7 @@ impl Operands {
             biases: biases.collect::<Result<_>>()?,
             groups: Placed::new(stream, &layout.described, Placement::Unaligned)?,
             sources: None,
+            quantized: shape.format.takes_fp4().then(room).transpose()?,
             out: if shape.out_scaling == Scaling::Tensor {
                 out.with_scale(stream, OUT_SCALE)?
             } else {
@@ -240,7 +275,9 @@ impl Operands {
     }
 
     pub fn links(&self) -> Links<'_> {
-        Links { sources: self.sources.as_ref().map(Placed::view), ..Links::default() }
+        let [sources, quantized] =
+            [&self.sources, &self.quantized].map(|it| it.as_ref().map(Placed::view));
+        Links { sources, quantized, ..Links::default() }
     }
 
     /// The copies of the weights take turns.

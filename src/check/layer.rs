@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::{
     Case, Machine, Outcome, ensure,
+    gemm_inputs::partials,
     host::{Host, HostOperand},
     mlp::{Recipe, Weights},
     placed::{Placed, PlacedOperand, Placement},
@@ -17,7 +18,7 @@ use crate::{
     Gemm, Result, Stream, Tensor, TensorView,
     moe::{self, Layer, Routing, Scoring},
     mxfp4,
-    ops::Format,
+    ops::{Format, gemm::Links},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -215,7 +216,9 @@ impl Fixture {
         let logits = poisoned(Fp32, &[tokens, rule.experts])?;
         if self.spec.gated {
             let gemm = Gemm::new(self.x.operand(), self.gate.view(), logits.operand());
-            self.gate_bias().map_or(gemm, |bias| gemm.bias(bias)).run(stream)?;
+            let partials = partials(stream, tokens)?;
+            let links = Links { partials: Some(partials.view()), ..Links::default() };
+            self.gate_bias().map_or(gemm, |bias| gemm.bias(bias)).linked(links).run(stream)?;
             moe::route(
                 stream,
                 &rule.router(self.bias.view()),

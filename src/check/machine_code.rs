@@ -72,7 +72,7 @@ fn instructions(machine: Machine, is_fp8: bool) -> Vec<&'static str> {
         ("wgmma", _, true) => vec!["QGMMA", "UTMALDG"],
         ("wgmma", _, false) => vec!["HGMMA", "UTMALDG"],
         ("tcgen05", _, true) => vec!["UTCQMMA", "LDTM", "UTMALDG"],
-        ("tcgen05", _, false) => vec!["UTCHMMA", "LDTM", "UTMALDG"],
+        ("tcgen05", _, false) => vec!["MMA", "UTCBAR", "LDTM", "UTMALDG"],
         ("cdna", ..) => vec!["v_mfma_", "buffer_load_dwordx4"],
         (_, Target::Gfx942, true) => vec!["v_mfma_f32_16x16x32_fp8_fp8", "global_load_dwordx4"],
         (_, Target::Gfx942, false) => vec!["v_mfma_f32_16x16x16_", "global_load_dwordx4"],
@@ -80,7 +80,8 @@ fn instructions(machine: Machine, is_fp8: bool) -> Vec<&'static str> {
             vec!["v_mfma_scale_f32_16x16x128_f8f6f4", "global_load_dwordx4"]
         }
         (_, Target::Gfx950, false) => vec!["v_mfma_f32_16x16x32_", "global_load_dwordx4"],
-        (_, Target::Sm89 | Target::Sm120, true) => vec!["QMMA", "LDGSTS"],
+        (_, Target::Sm89, true) => vec!["QMMA", "LDGSTS"],
+        (_, Target::Sm120, true) => vec!["QMMA.SF", "LDGSTS"],
         _ => vec!["HMMA", "LDGSTS"],
     }
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use fastrand::Rng;
 
 use super::{
+    gemm_inputs::partials,
     host::{Host, HostOperand},
     placed::{Placed, PlacedOperand, Placement},
     reference::{Expected, through_fp8},
@@ -12,7 +13,7 @@ use super::{
 use crate::{
     Activation, DType, Error, Gemm, Groups, Operand, Result, Stream, TensorView,
     moe::Mlp,
-    ops::{Format, SCALE_BLOCK},
+    ops::{Format, SCALE_BLOCK, gemm::Links},
 };
 
 /// Of FP8 tensors with one scale. Values of about 1 then stay far from both ends of the recipe.
@@ -156,7 +157,9 @@ impl Weights {
             first = if is_gated { first.bias(gate).up_bias(up) } else { first.bias(up) };
             second = second.bias(down);
         }
-        for gemm in [first, second] {
+        let partials = partials(stream, rows)?;
+        let links = Links { partials: Some(partials.view()), ..Links::default() };
+        for gemm in [first, second].map(|it| it.linked(links)) {
             ends.map_or(gemm, |ends| gemm.grouped(Groups::Ends(ends))).run(stream)?;
         }
         stream.synchronize()?;

@@ -62,6 +62,9 @@ pub(super) struct Arguments {
     /// Whether quantised weights take FP8 activations [default: only FP8 weights do].
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     fp8_activations: Option<bool>,
+    /// NVFP4 weights take NVFP4 activations.
+    #[arg(long)]
+    fp4_activations: bool,
     /// Build for batch-invariant calls.
     #[arg(long)]
     batch_invariant: bool,
@@ -163,6 +166,7 @@ fn list(arguments: &Arguments) -> Result<List> {
         is_batch_invariant: arguments.batch_invariant,
         redundant_experts: arguments.redundant_experts.map(usize::from),
         fp8_activations: arguments.fp8_activations,
+        fp4_activations: arguments.fp4_activations,
     };
     let mut list = List::default();
     for path in &arguments.model {

@@ -118,6 +118,8 @@ pub(crate) struct TensorMap {
     pub box_batches: usize,
     /// In shared memory, by a pattern as wide as a box row, which is then 32, 64 or 128 bytes.
     pub is_swizzled: bool,
+    /// Whether the bytes are four-bit codes, of which each 8 bytes get 16 in shared memory.
+    pub pads_codes: bool,
 }
 
 impl TensorMap {
@@ -137,6 +139,7 @@ impl TensorMap {
             box_rows,
             box_batches: 1,
             is_swizzled: true,
+            pads_codes: false,
         }
     }
 }

@@ -105,6 +105,7 @@ impl<'a> Strided<'a> {
             box_rows: BOX_ROWS,
             box_batches: 1,
             is_swizzled: true,
+            pads_codes: false,
         };
         suits.then_some((map, steps.map(|it| it as i32)))
     }

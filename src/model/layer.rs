@@ -103,11 +103,12 @@ impl Sizes {
         }
     }
 
-    /// With FP8 activations or 16-bit ones, in each part whose format has that form.
-    pub fn taking_fp8(self, is_wanted: bool) -> Self {
-        let experts = |it: Experts| Experts { scheme: it.scheme.taking_fp8(is_wanted), ..it };
+    /// With each part's scheme as `change` makes it.
+    pub fn with_schemes(self, change: impl Fn(Scheme) -> Scheme) -> Self {
+        let experts = |it: Experts| Experts { scheme: change(it.scheme), ..it };
+        // No room is kept to round the rows of a latent projection to FP4.
         let latent =
-            self.latent.map(|it| LatentSpace { scheme: it.scheme.taking_fp8(is_wanted), ..it });
+            self.latent.map(|it| LatentSpace { scheme: change(it.scheme).taking_fp4(false), ..it });
         Self { routed: experts(self.routed), shared: self.shared.map(experts), latent, ..self }
     }
 

@@ -43,6 +43,7 @@ pub(crate) struct Options {
     pub is_batch_invariant: bool,
     pub redundant_experts: Option<usize>,
     pub fp8_activations: Option<bool>,
+    pub fp4_activations: bool,
 }
 
 /// Variants to build, each once, in the order in which they were named.
@@ -98,6 +99,7 @@ impl List {
         if let Some(is_on) = options.fp8_activations {
             model = model.fp8_activations(is_on)?;
         }
+        let model = model.fp4_activations(options.fp4_activations)?;
         for (&ep, &tp) in ep.iter().flat_map(|ep| tp.iter().map(move |tp| (ep, tp))) {
             let shard = model.sharded(ep, tp)?.batch_invariant(options.is_batch_invariant);
             let shard = Model { node_size: options.node_size, ..shard };
@@ -155,6 +157,7 @@ impl List {
                 "family",
                 "redundant_experts",
                 "fp8_activations",
+                "fp4_activations",
             ])?;
             let family = table.word(&["family"])?;
             let model = match table.get("config") {
@@ -355,6 +358,7 @@ impl Options {
             is_batch_invariant: table.flag("batch_invariant")? == Some(true),
             redundant_experts: table.count_in(&["redundant_experts"], 0..=MAX_EXPERTS)?,
             fp8_activations: table.flag("fp8_activations")?,
+            fp4_activations: table.flag("fp4_activations")? == Some(true),
         })
     }
 
@@ -370,6 +374,7 @@ impl Options {
             is_batch_invariant: self.is_batch_invariant || top.is_batch_invariant,
             redundant_experts: self.redundant_experts.or(own.redundant_experts),
             fp8_activations: self.fp8_activations.or(own.fp8_activations),
+            fp4_activations: self.fp4_activations || own.fp4_activations,
         })
     }
 

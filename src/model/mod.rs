@@ -30,6 +30,7 @@ mod weights;
 
 use std::path::Path;
 
+use self::quantization::Scheme;
 pub use self::weights::Weights;
 use self::{description::Description, layer::Sizes, listing::Call, placement::Placement};
 use crate::{
@@ -70,6 +71,7 @@ pub struct Model {
     redundant: Vec<usize>,
     /// Whether its activations are FP8, if the caller has chosen.
     takes_fp8: Option<bool>,
+    takes_fp4: bool,
 }
 
 impl Model {
@@ -107,6 +109,7 @@ impl Model {
             family: family.map(String::from),
             redundant: Vec::new(),
             takes_fp8: None,
+            takes_fp4: false,
         })
     }
 
@@ -151,16 +154,30 @@ impl Model {
     }
 
     /// Whether quantised weights are multiplied by FP8 activations, or by 16-bit ones. By default
-    /// only FP8 weights take FP8. MXFP4 can on Hopper, sm_100a, sm_103 and gfx950, and int4 on Hopper.
+    /// only FP8 weights take FP8. MXFP4 can on Hopper, Blackwell and gfx950, MXFP8 on sm_100a and
+    /// sm_103, and int4 on Hopper.
     pub fn fp8_activations(self, is_on: bool) -> Result<Self> {
         let usual = self.description.layers[0].routed.scheme;
         require!(
             usual.taking_fp8(is_on).takes_fp8 == is_on,
             "fp8_activations",
-            "need FP8, MXFP4 or int4 weights, and the model's are {}",
+            "need FP8, MXFP8, MXFP4 or int4 weights, and the model's are {}",
             usual.stored.packing().map_or("not quantised", |it| it.title)
         );
         Ok(Self { takes_fp8: Some(is_on), ..self })
+    }
+
+    /// Whether experts with NVFP4 weights round their activations to NVFP4 too, which sm_100a and
+    /// sm_103 can multiply. By default they do not.
+    pub fn fp4_activations(self, is_on: bool) -> Result<Self> {
+        let usual = self.description.layers[0].routed.scheme;
+        require!(
+            usual.taking_fp4(is_on).takes_fp4 == is_on,
+            "fp4_activations",
+            "need NVFP4 weights, and the model's are {}",
+            usual.stored.packing().map_or("not of four bits", |it| it.title)
+        );
+        Ok(Self { takes_fp4: is_on, ..self })
     }
 
     /// Without redundant copies.
@@ -173,7 +190,11 @@ impl Model {
     }
 
     fn with_chosen_activations(&self, layer: Sizes) -> Sizes {
-        self.takes_fp8.map_or(layer, |is_wanted| layer.taking_fp8(is_wanted))
+        layer.with_schemes(|scheme| self.as_chosen(scheme))
+    }
+
+    fn as_chosen(&self, scheme: Scheme) -> Scheme {
+        self.takes_fp8.map_or(scheme, |it| scheme.taking_fp8(it)).taking_fp4(self.takes_fp4)
     }
 
     fn placement(&self, is_for_exchange: bool) -> Placement {

@@ -25,6 +25,8 @@ pub(super) const MODELOPT_FILE: &str = "hf_quant_config.json";
 pub(super) struct Scheme {
     pub stored: Format,
     pub takes_fp8: bool,
+    /// Whether 16-bit activations are rounded to NVFP4.
+    pub takes_fp4: bool,
 }
 
 impl Scheme {
@@ -32,18 +34,28 @@ impl Scheme {
 
     /// FP8 weights take FP8 activations, and all others 16-bit ones.
     pub const fn of(stored: Format) -> Self {
-        Self { stored, takes_fp8: matches!(stored.element, Element::Fp8) }
+        Self { stored, takes_fp8: matches!(stored.element, Element::Fp8), takes_fp4: false }
     }
 
     /// With FP8 activations or 16-bit ones, if some target has that form.
     pub fn taking_fp8(self, is_wanted: bool) -> Self {
-        Self { takes_fp8: is_wanted && self.stored.for_fp8(Target::Sm90a).is_some(), ..self }
+        let has_form = Target::ALL.into_iter().any(|target| self.stored.for_fp8(target).is_some());
+        Self { takes_fp8: is_wanted && has_form, ..self }
+    }
+
+    /// The same for NVFP4 activations.
+    pub fn taking_fp4(self, is_wanted: bool) -> Self {
+        Self { takes_fp4: is_wanted && self.stored == nvfp4::FORMAT, ..self }
     }
 
     /// The format that the GEMMs read, or why there is none.
     pub fn on(self, target: Target) -> Result<Format, String> {
-        let Self { stored, takes_fp8 } = self;
+        let Self { stored, takes_fp8, takes_fp4 } = self;
         match stored.element {
+            _ if takes_fp4 && target.has_tcgen05() => Ok(nvfp4::FOR_FP4),
+            _ if takes_fp4 => {
+                Err(format!("has nvfp4 weights, which take no FP4 activations on {target}"))
+            }
             _ if takes_fp8 => stored.for_fp8(target).ok_or_else(|| {
                 format!("has {} weights, which take no FP8 activations on {target}", stored.name)
             }),
@@ -365,5 +377,8 @@ fn compressed_group(group: &Config) -> Result<Scheme> {
         }
     };
     let scheme = Scheme::of(stored);
-    Ok(Scheme { takes_fp8: scheme.takes_fp8 && group.get("input_activations").is_some(), stored })
+    Ok(Scheme {
+        takes_fp8: scheme.takes_fp8 && group.get("input_activations").is_some(),
+        ..Scheme::of(stored)
+    })
 }

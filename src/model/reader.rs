@@ -92,7 +92,7 @@ impl<'c> Reader<'c> {
         let mut latent = Vec::new();
         if let Some(space) = self.sizes.latent {
             let sites = finder.latent(space.width, hidden);
-            let scheme = self.scheme(&sites, 2)?;
+            let scheme = self.scheme(&sites, 2)?.taking_fp4(false);
             self.sizes.latent = Some(LatentSpace { scheme, ..space });
             for (name, site) in ["latent.down", "latent.up"].into_iter().zip(&sites) {
                 let shares = site.sides.map(|side| Axis::whole(0..side).share);
@@ -235,7 +235,7 @@ impl<'c> Reader<'c> {
                 self.used.extend(site.stems.iter().map(|stem| format!("{stem}{end}")));
             }
         }
-        Ok(self.model.takes_fp8.map_or(scheme, |is_wanted| scheme.taking_fp8(is_wanted)))
+        Ok(self.model.as_chosen(scheme))
     }
 
     /// `held` are the experts to take, if they are routed ones.

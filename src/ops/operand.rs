@@ -122,7 +122,12 @@ pub(super) struct Scales<'a> {
     indexed: Option<TensorView<'a>>,
 }
 
-impl Scales<'_> {
+impl<'a> Scales<'a> {
+    /// fp32 `[batches, rows, 1]` in memory of the op's own.
+    pub fn by_row(scales: TensorView<'a>) -> Self {
+        Self { scaling: Scaling::Row, given: None, indexed: Some(scales) }
+    }
+
     pub const NONE: Self = Self { scaling: Scaling::None, given: None, indexed: None };
 
     /// Their type as a kernel's parameter names it.

@@ -25,6 +25,7 @@ templates! {
     GEMM = "gemm/gemm.cu";
     GEMM_WARP = "gemm/gemm_warp.cu";
     GEMM_FP32 = "gemm/gemm_fp32.cu";
+    QUANTIZE_NVFP4 = "gemm/quantize_nvfp4.cu";
     PACK = "gemm/pack.cu";
     ROUTE = "moe/route.cu";
     SORT = "moe/sort.cu";

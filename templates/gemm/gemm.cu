@@ -26,7 +26,7 @@ MMA_N = { type = "int", min = 8, max = 256, multiple_of = 8, default = 128, abou
 SWAPPED = { type = "bool", default = false, about = "for few tokens: they lie along the instruction's width" }
 ROW_STEPS = { type = "int", min = 1, max = 16, default = 1, about = "heights in which a swapped tile comes; each takes the least that covers its rows" }
 GATHERED = { type = "bool", default = false, about = "`sources` names the row of a that each row of the GEMM reads" }
-PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together" }
+PAIR = { type = "choice", one_of = ["none", "share_a", "share_b"], default = "none", about = "two blocks load one operand's tile together; with tcgen05 they also multiply together" }
 SPLIT_K = { type = "int", min = 1, max = 8, default = 1, about = "blocks that share one swapped tile's K" }
 STORE_PASSES = { type = "int", min = 1, max = 5, default = 1, about = "passes in which a tile leaves; more leave room for more stages" }
 BLOCKS_PER_SM = { type = "int", min = 1, max = 2, default = 1, about = "blocks that must fit an SM's registers" }
@@ -39,6 +39,9 @@ up = "TensorMap"
 a_scales_map = "TensorMap"
 out_map = "TensorMap"
 #include "gemm/arguments.toml"
+b_atoms = "View<const uint8>"
+up_atoms = "View<const uint8>"
+a_code_scales = "View<const uint8>"
 tile_counter = "View<int32>"
 tokens = "View<const DTYPE>"
 token_count = "int32"

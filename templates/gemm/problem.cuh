@@ -34,7 +34,9 @@ constexpr int MATRICES = GATED ? 2 : 1;
 
 // A stage holds one k-block, which is one swizzled row of each operand.
 constexpr int ROW_BYTES = 128;
-constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
+// Whether the rows of type `In` have been rounded to NVFP4, as `a` then holds them.
+constexpr bool TAKES_FP4 = WeightFormat::TAKES_FP4;
+constexpr int BLOCK_K = TAKES_FP4 ? 2 * ROW_BYTES : ROW_BYTES / sizeof(In);
 constexpr int K_BLOCKS = ceil_div(K, BLOCK_K);
 
 // Rows of b that share a scale in each stage, or 0 if its scales do not change along K.
@@ -55,16 +57,18 @@ constexpr bool WRITES_SCALES = is_fp8<Out> && OUT_SCALES == Scales::block;
 
 constexpr bool IS_PACKED = WeightFormat::IS_PACKED;
 constexpr int TILE_ATOMS = TILE_N / packed::ATOM_ROWS;
-// FP8 times packed weights, whose scales the matrix instruction applies.
-constexpr bool USES_SCALED_MMA = IS_PACKED && is_fp8<In> && !is_fp8<WeightFormat::Decoded>;
-// With FP8 rows a stage holds two.
+// FP8 or FP4 times packed weights, whose scales the matrix instruction applies.
+constexpr bool USES_SCALED_MMA =
+    TAKES_FP4 || (IS_PACKED && is_fp8<In> && !is_fp8<WeightFormat::Decoded>);
+// With FP8 rows a stage holds two, and with FP4 four.
 constexpr int STAGE_SLICES = BLOCK_K / packed::ATOM_K;
 constexpr int PACKED_SLICES = ceil_div(K, packed::ATOM_K);
 // Of one matrix in a stage.
 constexpr int WEIGHT_BYTES =
     IS_PACKED ? STAGE_SLICES * TILE_ATOMS * WeightFormat::ATOM_BYTES : TILE_N * ROW_BYTES;
 
-struct alignas(1024) Stage {
+// That of all main loops but tcgen05.
+struct alignas(1024) PlainStage {
   uint8 a[TILE_M][ROW_BYTES];
   uint8 b[MATRICES][ceil_div(WEIGHT_BYTES, ROW_BYTES)][ROW_BYTES];
 
@@ -83,6 +87,7 @@ static_assert(!IS_PACKED || is_same<In, WeightFormat::Decoded> ||
 static_assert(!USES_SCALED_MMA || TILE_N % 64 == 0,
               "a block-scaled instruction takes tiles of 64 channels or more");
 static_assert(!is_fp8<In> || is_same<In, NativeFp8>, "this target has the other FP8 format");
-static_assert(is_fp8<In> == (A_SCALES != Scales::none), "FP8 needs A_SCALES; others take none");
+static_assert((is_fp8<In> || TAKES_FP4) == (A_SCALES != Scales::none),
+              "FP8 and FP4 need A_SCALES; others take none");
 static_assert(is_fp8<In> == WeightFormat::HAS_SCALES || IS_PACKED,
               "FP8 needs B_SCALES; others take none");

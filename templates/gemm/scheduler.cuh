@@ -17,7 +17,9 @@ WS_INLINE int block_number(int blocks) {
 template <class Hooks>
 struct StaticSchedule {
   const Hooks& hooks;
-  int tile_index = (Hooks::IS_FIRST ? block_number(hooks.blocks()) : hooks.blocks() - 1 - block_number(hooks.blocks())) / CLUSTER;
+  int tile_index = (Hooks::IS_FIRST ? block_number(hooks.blocks())
+                                    : hooks.blocks() - 1 - block_number(hooks.blocks())) /
+                   CLUSTER;
 
   WS_INLINE int next() {
     const int own = tile_index;

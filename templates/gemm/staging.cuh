@@ -24,10 +24,12 @@ struct Staging {
   // `first_column`.
   template <int THREADS>
   WS_INLINE void copy_out(const View<Out>& out, bool is_aligned, int batch, int first_row,
-                          int first_column, int from, int rows, uint32 thread = thread_index()) const {
+                          int first_column, int from, int rows,
+                          uint32 thread = thread_index()) const {
     Out* const origin = out.row(batch, first_row) + first_column;
     if (is_aligned)
-      copy_vectors<THREADS, Vector<uint32, 4>>(origin, out.stride[1], from, rows, N - first_column, thread);
+      copy_vectors<THREADS, Vector<uint32, 4>>(origin, out.stride[1], from, rows, N - first_column,
+                                               thread);
     else
       copy_vectors<THREADS, Out>(origin, out.stride[1], from, rows, N - first_column, thread);
   }
@@ -59,7 +61,8 @@ struct Staging {
 
  private:
   template <int THREADS, class Vec>
-  WS_INLINE void copy_vectors(Out* origin, int64 pitch, int from, int rows, int columns, uint32 thread) const {
+  WS_INLINE void copy_vectors(Out* origin, int64 pitch, int from, int rows, int columns,
+                              uint32 thread) const {
     constexpr int WIDTH = sizeof(Vec) / sizeof(Out);
     constexpr uint32 PER_ROW = COLUMNS / WIDTH;
 #pragma unroll 1

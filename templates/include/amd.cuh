@@ -155,6 +155,12 @@ WS_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c);
 
 }  // namespace ws
 
+WS_INLINE uint32 pick_bytes(uint32 low, uint32 high, uint32 choice) {
+  uint32 picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= ((uint64{high} << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
 WS_INLINE uint32 byte_of(uint32 word, int index) { return word >> 8 * index & 0xff; }
 WS_INLINE uint32 and_or(uint32 a, uint32 b, uint32 c) { return (a & b) | c; }
 WS_INLINE uint32 half_twice(uint32 word, int index) {
@@ -195,7 +201,8 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
     return bit_cast<Vector<T, 2>>(static_cast<uint16>(bits));
   } else if constexpr (is_same<T, bf16>) {
 #ifdef __gfx950__
-    return {bit_cast<bf16>(static_cast<__bf16>(first)), bit_cast<bf16>(static_cast<__bf16>(second))};
+    return {bit_cast<bf16>(static_cast<__bf16>(first)),
+            bit_cast<bf16>(static_cast<__bf16>(second))};
 #else
     return {round_to_bf16(first), round_to_bf16(second)};
 #endif
@@ -206,7 +213,8 @@ WS_INLINE Vector<T, 2> narrow(float first, float second) {
 }
 
 #ifdef __gfx950__
-// The two e2m1 codes in a byte of `word`, as bf16, times the power of two in the exponent of `scale`.
+// The two e2m1 codes in a byte of `word`, as bf16, times the power of two in the exponent of
+// `scale`.
 template <int BYTE>
 WS_INLINE uint32 widen_e2m1(uint32 word, float scale) {
   return bit_cast<uint32>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, BYTE));

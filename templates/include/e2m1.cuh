@@ -5,8 +5,12 @@
 namespace e2m1 {
 
 // clang-format off
-// Whether the target has an instruction for such codes. It takes the checkpoint's own bytes.
-constexpr bool IS_NATIVE = {{#if (or (eq target "sm_100a") (eq target "sm_103") (eq target "gfx950"))}}true{{else}}false{{/if}};
+// Whether tcgen05 reads MXFP4 as it lies.
+constexpr bool LIES_IN_CORES = {{#if (or (eq target "sm_100a") (eq target "sm_103"))}}true{{else}}false{{/if}};
+// Whether a word has the checkpoint's own bytes, which an instruction takes as they are.
+constexpr bool IS_NATIVE = LIES_IN_CORES{{#if (eq target "gfx950")}} || true{{/if}};
+// sm_120 has one too, which takes a code in each byte.
+constexpr bool HAS_INSTRUCTION = IS_NATIVE{{#if (or (eq target "sm_120") (eq target "sm_121"))}} || true{{/if}};
 // clang-format on
 
 // A code's sign and three other bits, in these places of a bf16, are its value times 2^-126.

@@ -15,7 +15,7 @@ struct HalfWeights {
   static constexpr float SCALE_FACTOR = 1.0f;
 
   // See PackedWeights.
-  static constexpr bool IS_PACKED = false, SUITS_SCALED_MMA = false;
+  static constexpr bool IS_PACKED = false, SUITS_SCALED_MMA = false, TAKES_FP4 = false;
   static constexpr int ATOM_BYTES = 0;
   using Decoded = void;
 };
@@ -105,7 +105,8 @@ WS_INLINE uint32 scaled_pair(uint32 pair, float scale) {
 //   SCALE_K               columns that share one
 //   scale(step, half)     that of the lane's row r or r + 8
 //
-// SCALED_MMA says that this target's block-scaled instruction can take the atoms, with FP8 rows.
+// SCALED_MMA says that this target's block-scaled instruction can take the atoms, with FP8 rows,
+// or with NVFP4 ones if the format TAKES_FP4.
 template <class AtomType, class CodesType, class DecodedType, bool SCALED_MMA = false>
 struct PackedWeights : HalfWeights {
   using Atom = AtomType;

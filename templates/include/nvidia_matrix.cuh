@@ -52,15 +52,39 @@ WS_INLINE Operand<T> of_pairs(const uint32 (&pairs)[4]) {
   return {pairs[0], pairs[2], pairs[1], pairs[3]};
 }
 
+// clang-format off
+constexpr bool HAS_BLOCK_SCALES = {{#if (or (eq target "sm_120") (eq target "sm_121"))}}true{{else}}false{{/if}};
+// clang-format on
+constexpr uint32 SCALE_OF_ONE = 127;
+
+// One instruction of eight columns. With selectors of zero, the first lane of a quad gives its
+// column's scale.
+template <bool B_IS_FP4>
+WS_INLINE void multiply_scaled(float* four, const uint32* a, const uint32* b, uint32 b_scale) {
+  // clang-format off
+  {{#each [["!B_IS_FP4", "e4m3"], ["B_IS_FP4", "e2m1"]]}}
+  if constexpr ({{this.[0]}})
+    asm volatile(
+        "mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32.e4m3.{{this.[1]}}.f32.ue8m0"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %11, {0, 0};"
+        : {{operands "+f" "four" 4}}
+        : {{operands "r" "a" 4}}, "r"(b[0]), "r"(b[1]), "r"(SCALE_OF_ONE), "r"(b_scale));
+  {{/each}}
+  // clang-format on
+}
+
 // d += a times b transposed, as two instructions of eight columns.
 template <class T>
 WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float* const four = d + 4 * half;
+    // Where there is a block-scaled instruction, the plain one for FP8 runs at half its rate.
+    if constexpr (HAS_BLOCK_SCALES && is_fp8<T>)
+      multiply_scaled<false>(four, a.words, b.words + 2 * half, SCALE_OF_ONE);
     // clang-format off
     {{#each [["e4m3fn", "k32.row.col.f32.e4m3.e4m3"], ["bf16", "k16.row.col.f32.bf16.bf16"], ["fp16", "k16.row.col.f32.f16.f16"]]}}
-    if constexpr (is_same<T, {{this.[0]}}>)
+    if constexpr (is_same<T, {{this.[0]}}> && !(HAS_BLOCK_SCALES && is_fp8<T>))
       asm volatile(
           "mma.sync.aligned.m16n8{{this.[1]}}"
           ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -71,14 +95,40 @@ WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Operand<T>& 
   }
 }
 
-// Four-bit codes with their scale, for an instruction that applies it.
+// The weights of one block-scaled instruction: e2m1 codes in bits 2 to 5 of each byte, and the e8m0
+// scale of the lane's row in each half.
 struct Block {
+  uint32 words[4], scales[2];
+
+  // Which of a stage's two packed atoms has a slice.
   static WS_INLINE int half_for(int slice) { return slice / 2; }
 
+  // A lane needs four neighbouring codes, which lie in two lanes' pairs.
   template <class Atom>
-  static WS_INLINE Block of(const Atom& codes, int slice);
+  static WS_INLINE Block of(const Atom& codes, int slice) {
+    const int lane = lane_index(), first = lane - lane % 4 + lane % 2 * 2, block = slice % 2;
+    Block own;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto two_codes = [&](int owner) {
+        const uint32 word = codes.lanes[owner].at[2 * block + i % 2];
+        const uint32 bits =
+            lane % 4 < 2 ? Atom::spread_pair(word, i / 2) : Atom::spread_pair(word, 2 + i / 2);
+        return (bits >> 4 & 0x1c001c) | (bits >> 10 & 0x200020);
+      };
+      own.words[i] = pick_bytes(two_codes(first), two_codes(first + 1), 0x6420);
+      own.scales[i / 2] = codes.scale(lane / 4 + i / 2 * 8, block);
+    }
+    return own;
+  }
 };
-constexpr bool HAS_BLOCK_SCALES = false;
+
+template <class T>
+WS_INLINE void multiply(Accumulators& d, const Operand<T>& a, const Block& b) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    multiply_scaled<true>(d + 4 * half, a.words, b.words + 2 * half, b.scales[half]);
+}
 
 }  // namespace atom
 

@@ -36,12 +36,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) mxfp4_unpack({{arguments}}
     const int slice = i % slices, index = i / slices % atoms, matrix = i / slices / atoms;
     const int top = index * ATOM_ROWS, left = slice * ATOM_K;
     const Atom& atom = reinterpret_cast<const Atom*>(packed.row(matrix, slice))[index];
-#pragma unroll 1
+    const auto words = atom.words_of(lane);
+#pragma unroll
     for (int word = 0; word < LANE_WORDS; ++word) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const int row = top + row_of(lane, pair), column = left + column_of(lane, word, pair);
-        const uint32 bits = spread_pair(atom.lanes[lane].at[word], pair);
+        const uint32 bits = spread_pair(words.at[word], pair);
         if (row < rows && column < columns)
           codes(matrix, row, column / 2) = code_of(bits) | code_of(bits >> 16) << 4;
       }

@@ -193,7 +193,15 @@ impl TensorBox {
         .all(|bytes| bytes.is_multiple_of(16));
         let fits = [map.box_rows, map.box_batches].iter().all(|extent| (1..=256).contains(extent))
             && map.box_row_bytes <= 256 * map.element_bytes;
-        if !is_aligned || !fits || !shared.offset.is_multiple_of(128) {
+        let suits_padding =
+            [map.address, map.pitches[0], map.pitches[1]].iter().all(|it| it.is_multiple_of(32))
+                && map.extents[0].is_multiple_of(64)
+                && (map.box_row_bytes, corner[0], map.is_swizzled) == (64, 0, false);
+        if !is_aligned
+            || !fits
+            || (map.pads_codes && !suits_padding)
+            || !shared.offset.is_multiple_of(128)
+        {
             return Err(
                 "gives a tensor copy an unset map, too large a box, or a misaligned address".into(),
             );
@@ -205,12 +213,18 @@ impl TensorBox {
         (self.map.box_batches * self.map.box_rows * self.map.box_row_bytes) as usize
     }
 
-    /// For each 16 bytes of the box: its shared offset, its global address, and how many of its
+    /// What it takes of shared memory.
+    fn room(&self) -> usize {
+        self.bytes() << usize::from(self.map.pads_codes)
+    }
+
+    /// For each 16 bytes of that: its shared offset, its global address, and how many of its
     /// bytes lie inside the tensor.
     fn pieces(&self) -> impl Iterator<Item = (usize, u64, usize)> {
         let (Self { map, corner: [column, row, batch], shared }, width) =
             (*self, self.map.box_row_bytes as usize);
-        (0..self.bytes()).step_by(16).map(move |at| {
+        let piece = if map.pads_codes { 8 } else { 16 };
+        (0..self.bytes()).step_by(piece).map(move |at| {
             let (batch, row, byte) = (
                 batch + (at / width / map.box_rows as usize) as i64,
                 row + (at / width % map.box_rows as usize) as i64,
@@ -219,7 +233,7 @@ impl TensorBox {
             let is_inside =
                 (row as u64) < map.extents[1] && (batch as u64) < map.extents[2] && byte >= 0;
             let inside = if is_inside {
-                (map.extents[0] * map.element_bytes).saturating_sub(byte as u64).min(16)
+                (map.extents[0] * map.element_bytes).saturating_sub(byte as u64).min(piece as u64)
             } else {
                 0
             };
@@ -228,7 +242,7 @@ impl TensorBox {
             let offset = if map.is_swizzled {
                 swizzled(shared.offset + at, width)
             } else {
-                shared.offset + at
+                shared.offset + at * 16 / piece
             };
             (offset, map.address.wrapping_add(address), inside as usize)
         })
@@ -247,13 +261,12 @@ fn load_box(machine: &mut Machine<'_>, frame: Frame, multicast: Option<u32>) -> 
             .collect::<Result<_>>()?,
     };
     for block in blocks {
-        machine
-            .shared(SharedPlace { block, ..tensor_box.shared }, tensor_box.bytes())?
-            .fill(POISON);
+        machine.shared(SharedPlace { block, ..tensor_box.shared }, tensor_box.room())?.fill(POISON);
         let land = move |machine: &mut Machine<'_>| {
             for (offset, address, inside) in tensor_box.pieces() {
                 let to = machine.shared(SharedPlace { block, offset }, 16)?;
-                to.fill(0);
+                // What pads codes is left undefined, and the barrier does not count it.
+                to[..if tensor_box.map.pads_codes { 8 } else { 16 }].fill(0);
                 // SAFETY: the bytes lie inside the tensor that the map describes, which the
                 // library made from a live view.
                 unsafe { to.as_mut_ptr().copy_from(address as *const u8, inside) };

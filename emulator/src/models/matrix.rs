@@ -19,6 +19,10 @@ pub enum Format {
     E4m3fnuz,
     /// e2m1 as tcgen05 reads it beside FP8: 16 codes in the first half of each 16 bytes.
     PaddedE2m1,
+    /// As it reads it beside the same: two codes in each byte.
+    E2m1,
+    /// As mma.sync reads it beside FP8: in bits 2 to 5 of a byte.
+    E2m1InByte,
 }
 
 impl Format {
@@ -32,6 +36,10 @@ impl Format {
 
     pub fn size(self) -> usize {
         if matches!(self, Self::Bf16 | Self::Fp16) { 2 } else { 1 }
+    }
+
+    pub fn count_in(self, bytes: usize) -> usize {
+        if self == Self::E2m1 { 2 * bytes } else { bytes / self.size() }
     }
 
     /// Gives `put` the index and value of each element of `bytes`.
@@ -49,6 +57,10 @@ impl Format {
             }
             Self::Fp16 => halves.for_each(|(i, bits)| put(i, f16::from_bits(bits).to_f32_const())),
             Self::PaddedE2m1 => decode_fp4(&bytes[..8], put),
+            Self::E2m1 => decode_fp4(bytes, put),
+            Self::E2m1InByte => bytes.iter().enumerate().for_each(|(i, byte)| {
+                put(i, if byte & 0xc3 == 0 { fp4(byte >> 2) } else { f32::NAN });
+            }),
             _ => {
                 let table = &FP8[usize::from(self == Self::E4m3fnuz)];
                 bytes.iter().enumerate().for_each(|(i, &code)| put(i, table[usize::from(code)]));
@@ -60,9 +72,13 @@ impl Format {
 /// Gives `put` the index and value of each e2m1 code, the low half of a byte first.
 pub fn decode_fp4(bytes: &[u8], mut put: impl FnMut(usize, f32)) {
     for (i, code) in bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).enumerate() {
-        let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
-        put(i, if code < 8 { size } else { -size });
+        put(i, fp4(code));
     }
+}
+
+fn fp4(code: u8) -> f32 {
+    let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
+    if code < 8 { size } else { -size }
 }
 
 /// The value of an e8m0 scale.
@@ -99,11 +115,16 @@ pub fn shared_operand(
 ) -> Result<Vec<f32>> {
     let field = |bit: u32| ((descriptor >> bit & 0x3fff) << 4) as usize;
     let (start, eight_rows) = (field(0), field(32));
-    let per_piece = 16 / format.size();
-    let mut values = vec![0.0; count * DEPTH_BYTES / format.size()];
+    let per_piece = format.count_in(16);
+    let mut values = vec![0.0; count * format.count_in(DEPTH_BYTES)];
     for (place, row) in (first..first + count).enumerate() {
         for piece in 0..DEPTH_BYTES / 16 {
-            let offset = swizzled(start + row / 8 * eight_rows + row % 8 * 128 + 16 * piece, 128);
+            let group = start + row / 8 * eight_rows;
+            // Without a swizzle, the leading offset leads from one core matrix to the next along K.
+            let offset = match descriptor >> 61 {
+                0 => group + row % 8 * 16 + piece * field(16),
+                _ => swizzled(group + row % 8 * 128 + 16 * piece, 128),
+            };
             let bytes = machine.shared(SharedPlace { block, offset }, 16)?;
             format
                 .decode(bytes, |k, value| values[(piece * per_piece + k) * count + place] = value);

@@ -39,6 +39,7 @@ pub enum Model {
 pub enum Architecture {
     Hopper,
     Blackwell,
+    RtxBlackwell,
     OtherNvidia,
     Cdna3,
     Cdna4,
@@ -49,6 +50,7 @@ impl Architecture {
         match target {
             "sm_90a" => Self::Hopper,
             "sm_100a" | "sm_103" => Self::Blackwell,
+            "sm_120" | "sm_121" => Self::RtxBlackwell,
             "gfx942" => Self::Cdna3,
             "gfx950" => Self::Cdna4,
             _ => Self::OtherNvidia,
@@ -80,6 +82,7 @@ pub fn find(opcode: &str, architecture: Architecture) -> Option<Model> {
     match architecture {
         Architecture::Hopper => common().or_else(|| wgmma::find(opcode)),
         Architecture::Blackwell => common().or_else(|| tcgen05::find(opcode)),
+        Architecture::RtxBlackwell => common().or_else(|| nvidia::find_block_scaled(opcode)),
         Architecture::OtherNvidia => common(),
         Architecture::Cdna3 | Architecture::Cdna4 => amd::find(opcode, architecture),
     }

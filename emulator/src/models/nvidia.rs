@@ -129,13 +129,13 @@ pub fn find(opcode: &str) -> Option<Model> {
         "stmatrix.sync.aligned.m8n8.x4.shared.b16" => Warp(store_matrices),
         "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => Warp(store_transposed_matrices),
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" => {
-            Warp(|_, lanes| mma(lanes, Format::Bf16))
+            Warp(|_, lanes| mma(lanes, [Format::Bf16; 2], false))
         }
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32" => {
-            Warp(|_, lanes| mma(lanes, Format::Fp16))
+            Warp(|_, lanes| mma(lanes, [Format::Fp16; 2], false))
         }
         "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" => {
-            Warp(|_, lanes| mma(lanes, Format::E4m3fn))
+            Warp(|_, lanes| mma(lanes, [Format::E4m3fn; 2], false))
         }
 
         "bar.warp.sync" | "setmaxnreg.dec.sync.aligned.u32" | "setmaxnreg.inc.sync.aligned.u32" => {
@@ -250,8 +250,20 @@ fn store_transposed_matrices(machine: &mut Machine<'_>, lanes: &[Frame]) -> Resu
     Ok(Flow::Continue)
 }
 
-/// "Matrix Fragments for mma.m16n8k16" and "m16n8k32". The operands are d, a, b and c.
-fn mma(lanes: &[Frame], format: Format) -> Result<Flow> {
+/// The forms that only sm_120 has.
+pub fn find_block_scaled(opcode: &str) -> Option<Model> {
+    const STEM: &str =
+        "mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32.e4m3.";
+    Some(Model::Warp(match opcode.strip_prefix(STEM)? {
+        "e4m3.f32.ue8m0" => |_, lanes| mma(lanes, [Format::E4m3fn; 2], true),
+        "e2m1.f32.ue8m0" => |_, lanes| mma(lanes, [Format::E4m3fn, Format::E2m1InByte], true),
+        _ => return None,
+    }))
+}
+
+/// "Matrix Fragments for mma.m16n8k16" and "m16n8k32". The operands are d, a, b and c, and then a
+/// word of scales with its two selectors for each of a and b.
+fn mma(lanes: &[Frame], [format, b_format]: [Format; 2], is_scaled: bool) -> Result<Flow> {
     let (per_word, depth) = (4 / format.size(), 32 / format.size());
     let (mut a, mut b, mut d) = ([0.0; 32 * 16], [0.0; 32 * 8], [0.0; 16 * 8]);
     let sum_at = |lane: usize, i: usize| (lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2;
@@ -264,10 +276,19 @@ fn mma(lanes: &[Frame], format: Format) -> Result<Flow> {
             d[sum_at(lane, i)] = frame.f32(10 + i);
         }
         for i in 0..2 {
-            format.decode(&frame.u32(8 + i).to_le_bytes(), |j, value| {
+            b_format.decode(&frame.u32(8 + i).to_le_bytes(), |j, value| {
                 b[(first + i * depth / 2 + j) * 8 + group] = value
             });
         }
+    }
+    if is_scaled {
+        if [15, 16, 18, 19].iter().any(|&selector| lanes[0].u32(selector) != 0) {
+            return Err("selects other scales than the first, which has no model".into());
+        }
+        // "Block Scaling": a quad's first two lanes have those of its rows, and the first that of its column.
+        let scale = |lane: usize, operand| matrix::block_scale(lanes[lane].u32(operand) as u8);
+        a.iter_mut().enumerate().for_each(|(i, it)| *it *= scale(i % 8 * 4 + i % 16 / 8, 14));
+        b.iter_mut().enumerate().for_each(|(i, it)| *it *= scale(i % 8 * 4, 17));
     }
     matrix::multiply(&mut d, 8, &a[..depth * 16], &b[..depth * 8], depth);
     for (lane, frame) in lanes.iter().enumerate() {

@@ -148,6 +148,7 @@ impl<'a> Fixture<'a> {
         };
         let links = Links {
             partials: None,
+            quantized: None,
             tile_counter: Some(self.counters.view().slice(0, call..call + 1)?),
             sources: shape.is_gathered.then(|| routed.sources.view()),
             group_ids: Some(routed.group_ids.view()),

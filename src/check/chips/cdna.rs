@@ -71,7 +71,9 @@ impl<'c> MainLoop<'c> {
 fn flaws(built: &Built, target: Target) -> Vec<String> {
     let (main_loop, mut found) = (MainLoop::of(built, target), Vec::new());
     let mut require = |holds: bool, what: String| found.extend((!holds).then_some(what));
-    let is_large = built.number("WARPS_M") * built.number("WARPS_N") == 8;
+    // Smaller tiles are for GEMMs that memory bounds.
+    let is_largest =
+        built.number("TILE_M") * built.number("TILE_N") * built.matrices() == 256 * 256;
     let (mfmas, is_packed) = (main_loop.count(is_mfma), built.word("B_SCALES") == "mxfp4");
 
     let registers = built.entry.description.resources.registers;
@@ -87,7 +89,10 @@ fn flaws(built: &Built, target: Target) -> Vec<String> {
         require(main_loop.count(|it| it.is("ds_write")) == 0, "writes to LDS".into());
         let others = (main_loop.body.len() - mfmas) as f32 / mfmas as f32;
         let is_plain = built.word("DTYPE") == "bf16" && !is_packed;
-        require(!is_large || !is_plain || others <= 1.5, format!("{others} others for each MFMA"));
+        require(
+            !is_largest || !is_plain || others <= 1.5,
+            format!("{others} others for each MFMA"),
+        );
         if is_packed && built.word("DTYPE") == "bf16" {
             // An MFMA takes four pairs from a lane, and each atom of rows takes the same ones.
             let pairs = 4 * mfmas / (built.number("TILE_M") / 16 / built.number("WARPS_M"));

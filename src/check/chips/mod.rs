@@ -12,8 +12,8 @@ use serde_json::{Value as Json, json};
 
 use super::{Machine, compile_tests::builder, machine_code::flaw_of};
 use crate::{
-    Device, Target, cache::Entry, compiler::disassemble, jit::Variant, model::Model, parallel,
-    template::Value,
+    Device, Target, cache::Entry, compiler::disassemble, jit::Variant, model::Model,
+    ops::gemm::trial, parallel, template::Value,
 };
 
 fn open(config: &Json) -> Model {
@@ -75,7 +75,10 @@ fn hold(
     flaws: impl Fn(&Built) -> Vec<String> + Sync,
 ) {
     let listed = models(target).into_iter().flat_map(|it| it.variants(target, 65_536).unwrap());
-    let variants = Vec::from_iter(IndexSet::<_>::from_iter(listed.filter(is_kept)));
+    let is_of_trial = |it: &Variant| it.setting("N") == Some(&trial::N.into());
+    let variants = Vec::from_iter(IndexSet::<_>::from_iter(
+        listed.filter(is_kept).filter(|it| !is_of_trial(it)),
+    ));
     assert!(variants.len() >= 10, "only {} variants", variants.len());
     let found = parallel::map(&variants, crate::resources::cores(), |variant| {
         let built = build(variant, target);

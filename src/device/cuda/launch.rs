@@ -103,6 +103,7 @@ fn encoded(map: &TensorMap) -> Result<CUtensorMap> {
 fn encode(map: &TensorMap) -> Result<CUtensorMap> {
     // Copies only move bits, so the element's size is all that matters.
     let element = match map.element_bytes {
+        _ if map.pads_codes => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B,
         1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
@@ -114,8 +115,11 @@ fn encode(map: &TensorMap) -> Result<CUtensorMap> {
         64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
         _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
-    let box_extents =
-        [map.box_row_bytes / map.element_bytes, map.box_rows, map.box_batches].map(|it| it as u32);
+    // Such a map counts codes.
+    let (widening, mut extents) = (1 + usize::from(map.pads_codes), map.extents);
+    extents[0] *= widening as u64;
+    let box_columns = widening * map.box_row_bytes / map.element_bytes;
+    let box_extents = [box_columns, map.box_rows, map.box_batches].map(|it| it as u32);
     let mut encoded = UNUSED_MAP;
     // SAFETY: the arrays have the lengths that a rank of 3 asks for. The tensor is not touched.
     unsafe {
@@ -124,7 +128,7 @@ fn encode(map: &TensorMap) -> Result<CUtensorMap> {
             element,
             3,
             map.address as *mut c_void,
-            map.extents.as_ptr(),
+            extents.as_ptr(),
             map.pitches.as_ptr(),
             box_extents.as_ptr(),
             [1u32; 3].as_ptr(),

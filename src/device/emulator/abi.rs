@@ -52,6 +52,7 @@ pub struct TensorMap {
     pub box_rows: u64,
     pub box_batches: u64,
     pub is_swizzled: bool,
+    pub pads_codes: bool,
 }
 
 #[derive(Debug)]

@@ -118,5 +118,6 @@ fn encode(map: &TensorMap) -> abi::TensorMap {
         box_rows: map.box_rows as u64,
         box_batches: map.box_batches as u64,
         is_swizzled: map.is_swizzled,
+        pads_codes: map.pads_codes,
     }
 }

@@ -1,4 +1,4 @@
-//! FP8 weights that are decoded for 16-bit activations.
+//! FP8 weights that are packed with their scales, mostly to be decoded for 16-bit activations.
 
 use super::{Element, Format, Layout, Packing, RowScales, WHOLE, packing::DecodeCost};
 use crate::{
@@ -10,14 +10,29 @@ pub(crate) const MXFP8: Format = Format {
     name: "mxfp8",
     scale: DType::Uint8,
     block: [1, 32],
-    layout: Layout::Packed(&Packing {
-        title: "MXFP8",
-        header: "mxfp8",
-        scale_types: &[DType::Uint8, DType::E8m0],
-        cost: DecodeCost { time: 1.5, ..PACKING.cost },
-        ..PACKING
-    }),
+    layout: Layout::Packed(&OF_MXFP8),
     ..ROW
+};
+
+const OF_MXFP8: Packing = Packing {
+    title: "MXFP8",
+    header: "mxfp8",
+    scale_types: &[DType::Uint8, DType::E8m0],
+    cost: DecodeCost { time: 1.5, ..PACKING.cost },
+    ..PACKING
+};
+
+/// For Blackwell, whose instruction applies the scales.
+const MXFP8_FOR_FP8: Format = Format {
+    name: "mxfp8_fp8",
+    layout: Layout::Packed(&Packing {
+        header: "mxfp8_fp8",
+        atom_bytes: 1056,
+        decoded: &[],
+        suits_scaled_mma: true,
+        ..OF_MXFP8
+    }),
+    ..MXFP8
 };
 
 /// With a scale for each row, which may be the same for all.
@@ -30,7 +45,7 @@ pub(crate) const ROW: Format = Format {
 };
 pub(crate) const BLOCK: Format = Format { name: "w8a16_block", block: [SCALE_BLOCK; 2], ..ROW };
 
-pub(super) const ALL: &[Format] = &[MXFP8, ROW, BLOCK];
+pub(super) const ALL: &[Format] = &[MXFP8, MXFP8_FOR_FP8, ROW, BLOCK];
 
 const PACKING: Packing = Packing {
     title: "weight-only FP8",

@@ -101,13 +101,31 @@ impl Format {
         let is_sibling = |it: &&Self| {
             it.block == self.block && it.packing().is_some_and(|it| it.title == packing.title)
         };
+        let suits = |it: &Self| it.packing().is_some_and(|it| it.suits_scaled_mma);
+        let mut siblings = all().filter(is_sibling).copied();
         match target {
-            Target::Sm90a => all().filter(is_sibling).find(|it| it.decodes_to_fp8()).copied(),
-            Target::Sm100a | Target::Sm103 | Target::Gfx950 if packing.suits_scaled_mma => {
-                Some(*self)
+            Target::Sm90a => siblings.find(Self::decodes_to_fp8),
+            Target::Sm100a | Target::Sm103 => siblings.find(suits),
+            Target::Gfx950 | Target::Sm120 | Target::Sm121 => {
+                siblings.find(|it| suits(it) && !it.is_for_tcgen05())
             }
-            _ => None,
+            Target::Gfx942 | Target::Sm89 => None,
         }
+    }
+
+    /// Whether it has no decoder, as only tcgen05 reads it.
+    pub fn is_for_tcgen05(&self) -> bool {
+        self.packing().is_some_and(|packing| packing.decoded.is_empty())
+    }
+
+    /// Whether its 16-bit activations are rounded to NVFP4 on their way.
+    pub fn takes_fp4(&self) -> bool {
+        self.packing().is_some_and(|it| it.decoded.is_empty() && !it.suits_scaled_mma)
+    }
+
+    /// Whether the copy engine gives each of its codes a byte's room, beside FP8 activations.
+    pub fn is_padded_on(&self, target: Target) -> bool {
+        target.has_tcgen05() && self.element == (Element::Code { bits: 4 }) && !self.takes_fp4()
     }
 
     /// Those of formats/parameters.toml.
@@ -131,23 +149,38 @@ impl Format {
         [n.div_ceil(self.block[0]), k.div_ceil(self.block[1])]
     }
 
-    /// What one row takes of a pipeline stage, beside `activations`.
+    /// The columns of a pipeline stage, beside `activations`.
+    pub fn block_k(&self, activations: DType) -> usize {
+        if self.takes_fp4() { 2 * STAGE_ROW_BYTES } else { STAGE_ROW_BYTES / activations.size() }
+    }
+
+    /// What one row takes of such a stage.
     pub fn stage_row_bytes(&self, activations: DType) -> usize {
-        let block_k = STAGE_ROW_BYTES / activations.size();
+        let block_k = self.block_k(activations);
         self.packing().map_or(STAGE_ROW_BYTES, |packing| packing.row_bytes(block_k))
     }
 
     /// The pieces in which a stage holds a matrix: its slices of packed weights, or else one.
     pub fn stage_slices(&self, activations: DType) -> usize {
-        if self.is_packed() { STAGE_ROW_BYTES / activations.size() / packing::ATOM_K } else { 1 }
+        if self.is_packed() { self.block_k(activations) / packing::ATOM_K } else { 1 }
     }
 
     /// For copying `rows` of `stored` into a stage.
-    pub fn tensor_map(&self, stored: &TensorView<'_>, rows: usize) -> TensorMap {
+    pub fn tensor_map(&self, stored: &TensorView<'_>, rows: usize, target: Target) -> TensorMap {
         match self.layout {
             Layout::Rows => TensorMap::new(stored, rows, STAGE_ROW_BYTES),
             Layout::Interleaved => unpacked::interleaved_map(stored, rows),
-            Layout::Packed(packing) => packing.tensor_map(stored, rows),
+            Layout::Packed(packing) if self.is_padded_on(target) => {
+                packing.padding_map(stored, rows)
+            }
+            Layout::Packed(packing) => {
+                // tcgen05 takes the codes alone, which come first.
+                let copied = match self.element {
+                    Element::Code { bits } if target.has_tcgen05() => packing::code_bytes(bits),
+                    _ => packing.atom_bytes,
+                };
+                packing.tensor_map(stored, rows, copied)
+            }
         }
     }
 

@@ -169,7 +169,7 @@ pub fn weights<'a>(packed: impl Into<TensorView<'a>>, n: usize, k: usize) -> Res
     PACKED.weights(packed, [n, k], None)
 }
 
-/// The same weights, for e4m3fn activations on sm_100a, sm_103 and gfx950. Hopper needs them
+/// The same weights, for e4m3fn activations on Blackwell and gfx950. Hopper needs them
 /// [packed](crate::packed) as `mxfp4_fp8` instead.
 pub fn weights_for_fp8<'a>(
     packed: impl Into<TensorView<'a>>,

@@ -9,9 +9,11 @@
 //! | The same with `_zp` appended, for zero points | The same | The same | bf16, fp16 |
 //! | The same with `_fp8` appended, with or without them | The same | bf16, fp16 | e4m3fn on Hopper |
 //! | `nvfp4` | 16 columns | e4m3fn | bf16, fp16 |
-//! | [`mxfp4`](crate::mxfp4) | 32 columns | e8m0 | bf16; e4m3fn on sm_100a, sm_103 and gfx950 |
+//! | `nvfp4_fp4` | The same | The same | bf16 or fp16, which an MLP rounds to NVFP4, on sm_100a and sm_103 |
+//! | [`mxfp4`](crate::mxfp4) | 32 columns | e8m0 | bf16; e4m3fn on Blackwell and gfx950 |
 //! | `mxfp4_fp8` | 32 columns | e8m0 | e4m3fn on Hopper |
 //! | `mxfp8` | 32 columns | e8m0 | bf16, fp16 |
+//! | `mxfp8_fp8` | 32 columns | e8m0 | e4m3fn on sm_100a and sm_103 |
 //! | `w8a16` | Row, or matrix | A float | bf16, fp16 |
 //! | `w8a16_block` | 128x128 block | A float | bf16, fp16 |
 //!
@@ -94,12 +96,13 @@ impl Packed {
             Error::argument("format", format!("must be {known}, not {name:?}"))
         })?;
         let packed = Self { format, activations };
-        let Packing { decoded, suits_scaled_mma, .. } = *packed.packing();
+        let taken = packed.packing().activations();
         require!(
-            decoded.contains(&activations) || suits_scaled_mma && activations.is_fp8(),
+            taken.contains(&activations)
+                || packed.packing().suits_scaled_mma && activations.is_fp8(),
             "format",
             "{name} takes {} activations, not {activations}",
-            one_of(decoded)
+            one_of(taken)
         );
         Ok(packed)
     }
@@ -178,6 +181,11 @@ impl Packed {
             !self.format.decodes_to_fp8() || self.format.for_fp8(work.target) == Some(*self.format),
             "format",
             "{name} is for sm_90a alone"
+        );
+        require!(
+            !self.format.is_for_tcgen05() || work.target.has_tcgen05(),
+            "format",
+            "{name} is for sm_100a and sm_103 alone"
         );
         let ([codes, scales, packed], extents) = self.check_both_forms(work, source, packed)?;
         let tensors = arguments![codes: codes.view, scales: scales.view, packed: packed.view];

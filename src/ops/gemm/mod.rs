@@ -3,6 +3,7 @@
 pub(crate) mod cost;
 pub(crate) mod epilogue;
 mod fp32;
+pub(crate) mod fp4;
 pub(crate) mod main_loop;
 mod menu;
 pub(crate) mod partials;
@@ -82,7 +83,8 @@ pub struct Gemm<'a> {
     links: Links<'a>,
 }
 
-/// What ties a GEMM to the other kernels of its layer. The tensors are contiguous int32.
+/// What ties a GEMM to the other kernels of its layer. The tensors are contiguous, and int32 unless
+/// they are room.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Links<'a> {
     /// One element, which is zero.
@@ -94,8 +96,10 @@ pub(crate) struct Links<'a> {
     pub group_ids: Option<TensorView<'a>>,
     /// Whether it follows a GEMM that gathers, which admits it only once the groups are written.
     pub groups_are_ready: bool,
-    /// Not int32, but room for a dense GEMM's [`partial_sums`](partials::partial_sums).
+    /// Room for a dense GEMM's fp32 [`partial_sums`](partials::partial_sums).
     pub partials: Option<TensorView<'a>>,
+    /// Room for [`quantized_bytes`](fp4::quantized_bytes) of `a`, if the weights take FP4.
+    pub quantized: Option<TensorView<'a>>,
 }
 
 impl<'a> Gemm<'a> {
@@ -195,7 +199,8 @@ impl<'a> Gemm<'a> {
             role,
             links,
         } = self;
-        let Links { tile_counter, sources, group_ids, groups_are_ready, partials } = links;
+        let Links { tile_counter, sources, group_ids, groups_are_ready, partials, quantized } =
+            links;
         let (grouping, groups) = match groups {
             None => (Grouping::Dense, None),
             Some(Groups::Ends(ends)) => (Grouping::Ends, Some(ends)),
@@ -213,8 +218,9 @@ impl<'a> Gemm<'a> {
         key.value((activation.map(Activation::identity), epilogue.is_some()));
         epilogue.iter().for_each(|it| it.describe(key));
         [Some(a), Some(b), up.as_ref(), Some(out)].into_iter().for_each(|it| key.operand(it));
-        let tensors = [&biases[0], &biases[1], tile_counter, sources, group_ids, partials]
-            .map(Option::as_ref);
+        let tensors =
+            [&biases[0], &biases[1], tile_counter, sources, group_ids, partials, quantized]
+                .map(Option::as_ref);
         tensors.into_iter().chain([groups]).for_each(|it| key.tensor(it));
     }
 
@@ -240,7 +246,10 @@ impl<'a> Gemm<'a> {
             require!(self.epilogue.is_none(), "epilogue", "does not apply to fp32 weights");
             return fp32::plan(self, work);
         }
-        let problem = self.check(work, main_loop::choose(work))?;
+        let mut problem = self.check(work, main_loop::choose(work))?;
+        if problem.shape.format.takes_fp4() {
+            fp4::plan(work, &mut problem)?;
+        }
         if self.tiling.is_none()
             && self.epilogue.is_none()
             && fp32::plan_for_few_rows(work, &problem)
@@ -256,7 +265,7 @@ impl<'a> Gemm<'a> {
             "weights",
             "are {} for {} activations, which gave wrong results in a trial on this device; use bf16 ones",
             problem.shape.format.packing().map_or("", |it| it.title),
-            problem.shape.dtype
+            if problem.shape.format.takes_fp4() { "FP4" } else { "FP8" }
         );
         Ok(())
     }

@@ -29,6 +29,8 @@ pub(super) struct Problem<'a> {
     pub epilogue: Epilogue,
     pub user_epilogue: Option<kernel::epilogue::Checked<'a>>,
     pub links: Links<'a>,
+    /// The block scales of `a`, once it has been rounded to NVFP4.
+    pub code_scales: Option<TensorView<'a>>,
 }
 
 impl Problem<'_> {
@@ -171,14 +173,24 @@ impl<'a> Gemm<'a> {
         };
         if let Some(packing) = format.packing().filter(|_| !shape.has_instruction()) {
             let lack = match packing.suits_scaled_mma {
+                _ if format.is_for_tcgen05() => "sm_100a or sm_103 with the tcgen05 loop",
                 true => {
-                    "gfx950, or sm_100a or sm_103 with the tcgen05 loop, unless it is packed as mxfp4_fp8 on sm_90a"
+                    "gfx950, sm_120, or sm_100a or sm_103 with the tcgen05 loop, unless it is packed as mxfp4_fp8 on sm_90a"
                 }
                 false => "sm_90a with its WGMMA loop",
             };
-            let title = packing.title;
-            let rule = format!("is {title} for FP8 activations, which needs {lack}; use bf16 ones");
+            let (title, narrow) = (packing.title, if format.takes_fp4() { "FP4" } else { "FP8" });
+            let rule =
+                format!("is {title} for {narrow} activations, which needs {lack}; use bf16 ones");
             return Err(Error::argument(b_name, rule));
+        }
+        let is_padded = shape.needs_scaled_mma() && format.is_padded_on(work.target);
+        for matrix in [Some(&b), up.as_ref()].into_iter().flatten().filter(|_| is_padded) {
+            require!(
+                matrix.values.address.is_multiple_of(32),
+                matrix.values.name,
+                "must start at a multiple of 32 bytes, for the copy engine to pad its codes"
+            );
         }
         let rows_per_group = hint.map_or(capacity, |rows| capacity.min(rows));
         let in_rows = [
@@ -206,6 +218,7 @@ impl<'a> Gemm<'a> {
             epilogue,
             user_epilogue,
             links,
+            code_scales: None,
         })
     }
 }

@@ -4,11 +4,11 @@ use std::fmt;
 
 use super::{
     epilogue::Epilogue,
-    main_loop::{Loop, WARP, WGMMA},
+    main_loop::{Loop, TCGEN05, WARP, WGMMA},
 };
 use crate::{
     DType, Target,
-    ops::{Format, Scaling, format::STAGE_ROW_BYTES},
+    ops::{Format, Scaling},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,14 +107,16 @@ impl Shape {
         self.role == Role::Part
     }
 
-    /// FP8 times packed weights, whose scales the matrix instruction applies.
+    /// FP8 or FP4 times packed weights, whose scales the matrix instruction applies.
     pub fn needs_scaled_mma(&self) -> bool {
-        self.format.is_packed() && self.dtype.is_fp8() && !self.format.decodes_to_fp8()
+        self.format.takes_fp4()
+            || (self.format.is_packed() && self.dtype.is_fp8() && !self.format.decodes_to_fp8())
     }
 
     pub fn has_instruction(&self) -> bool {
         match self.format.decodes_to_fp8() {
             true => self.main_loop == WGMMA,
+            false if self.format.is_for_tcgen05() => self.main_loop == TCGEN05,
             false => !self.needs_scaled_mma() || self.main_loop.has_scaled_mma(self.target),
         }
     }
@@ -131,12 +133,13 @@ impl Shape {
 
     /// Bytes of weights for each byte of activations over the same K.
     pub fn weight_ratio(&self) -> f32 {
-        self.format.stage_row_bytes(self.dtype) as f32 / STAGE_ROW_BYTES as f32
+        self.format.stage_row_bytes(self.dtype) as f32
+            / (self.format.block_k(self.dtype) * self.dtype.size()) as f32
     }
 
     /// The pipeline stages that a tile takes along K.
     pub fn k_blocks(&self) -> usize {
-        (self.k * self.dtype.size()).div_ceil(STAGE_ROW_BYTES)
+        self.k.div_ceil(self.format.block_k(self.dtype))
     }
 
     /// Matrices of weights that one output needs.

@@ -240,6 +240,7 @@ fn any_shape() -> impl Strategy<Value = Shape> {
                     Shape::plain(target, main_loop::fastest(target), native(dtype), n, 8 * eights);
                 let suits = |it: &Format| match dtype.is_fp8() {
                     true => it.for_fp8(target) == Some(*it),
+                    false if it.is_for_tcgen05() => it.takes_fp4() && target.has_tcgen05(),
                     false => !it.decodes_to_fp8(),
                 };
                 let formats =

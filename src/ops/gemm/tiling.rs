@@ -165,7 +165,10 @@ impl Tiling {
             ("K", shape.k.into()),
             ("DTYPE", shape.dtype.into()),
             ("OUT", shape.out.into()),
-            ("A_SCALES", shape.a_scaling.name().into()),
+            (
+                "A_SCALES",
+                if shape.format.takes_fp4() { "row" } else { shape.a_scaling.name() }.into(),
+            ),
             ("A_SCALE", shape.a_scale.into()),
             ("B_SCALE", shape.format.scale_argument().into()),
             ("INTERLEAVED", shape.format.is_interleaved().into()),

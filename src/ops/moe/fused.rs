@@ -10,10 +10,13 @@ use crate::{
     ep::plan::Planner,
     error::require,
     jit::Variant,
-    ops::{Work, gemm::main_loop},
+    ops::{
+        Work,
+        gemm::main_loop::{self, WARP},
+    },
     runtime::{Launch, Step},
+    template::builtin,
 };
-use crate::{ops::gemm::main_loop::WARP, template::builtin};
 
 /// Of `Waves` in fused.cuh: two stages of four, with a cache line each.
 const PROGRESS_WORDS: usize = 2 * 4 * 32;

@@ -341,10 +341,11 @@ impl<'a> Layer<'a> {
             arena.skip_past(normalized);
             Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?, arena.partials(tokens)?))
         })?;
-        let routed = (
-            Path { input, hidden: activations, partials: None },
-            arena.matrix(results, slots, width)?,
-        );
+        let sorted_results = arena.matrix(results, slots, width)?;
+        arena.skip_past(input.values);
+        let fp4 = self.experts.allocate_fp4(arena, slots)?;
+        let routed =
+            (Path { input, hidden: activations, partials: None, quantized: fp4 }, sorted_results);
         Ok(Intermediates {
             chosen: Chosen { normalized, logits, partials, ids, weights },
             rows,

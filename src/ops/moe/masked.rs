@@ -60,7 +60,8 @@ impl<'a> Mlp<'a> {
                 .map(|it| if it.shape().len() == 2 { it.in_batches(experts) } else { it }),
             ..flat
         };
-        let mut path: Path<'_> = Path { input: x, hidden: in_batches(flat.hidden), partials: None };
+        let mut path: Path<'_> =
+            Path { input: x, hidden: in_batches(flat.hidden), partials: None, ..flat };
         if self.dtype().is_fp8() && !x.values.dtype().is_fp8() {
             let all = x.values.flattened().ok_or_else(|| {
                 Error::argument("x", "must have evenly spaced rows, to be quantised")

@@ -6,7 +6,7 @@ use crate::{
     error::require,
     ops::{
         MAX_EXTENT, SCALE_BLOCK, Work,
-        gemm::{Links, epilogue::Epilogue, main_loop, shape::Role},
+        gemm::{Links, epilogue::Epilogue, fp4::quantized_bytes, main_loop, shape::Role},
         operand::Scaling,
         recent::Key,
         rules::{Checked, HALVES},
@@ -44,6 +44,8 @@ pub(super) struct Path<'a> {
     pub hidden: Operand<'a>,
     /// For dense GEMMs.
     pub partials: Option<TensorView<'a>>,
+    /// For weights that take FP4: each GEMM's rows in turn.
+    pub quantized: Option<TensorView<'a>>,
 }
 
 /// What the routed experts' GEMMs are told of their rows.
@@ -270,11 +272,31 @@ impl<'a> Mlp<'a> {
         Ok(Operand::scaled(values, scales.slice(1, 0..blocks)?))
     }
 
+    pub(super) fn allocate_fp4(
+        &self,
+        arena: &mut Arena,
+        rows: usize,
+    ) -> Result<Option<TensorView<'a>>> {
+        let takes_fp4 = |it: &Operand<'_>| it.packed.is_some_and(|it| it.0.format().takes_fp4());
+        let [_, intermediate, hidden] = self.first().values.extents();
+        let bytes = quantized_bytes(rows, hidden.max(intermediate));
+        [self.up, self.down]
+            .iter()
+            .any(takes_fp4)
+            .then(|| arena.dense(DType::Uint8, &[bytes]))
+            .transpose()
+    }
+
     /// The tokens need room only to be quantised.
     pub(super) fn allocate_dense(&self, arena: &mut Arena, tokens: usize) -> Result<Path<'a>> {
         let input = self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
         let hidden = self.allocate(arena, 1, tokens)?;
-        Ok(Path { input, hidden, partials: Some(arena.partials(tokens)?) })
+        Ok(Path {
+            input,
+            hidden,
+            partials: Some(arena.partials(tokens)?),
+            quantized: self.allocate_fp4(arena, tokens)?,
+        })
     }
 
     /// Where the rows of `x` are copied to. With static scales FP8 ones keep their own.
@@ -316,6 +338,7 @@ impl<'a> Mlp<'a> {
                 group_ids: gathered.map(|it| it.group_ids),
                 groups_are_ready: gathered.is_some() && index == 1,
                 partials: None,
+                quantized: path.quantized,
             };
             it.grouped(Groups::Ends(ends)).in_layer(role, rows, links)
         })
@@ -325,7 +348,7 @@ impl<'a> Mlp<'a> {
         &self,
         work: &mut Work,
         names: Names,
-        Path { input, hidden, partials }: Path<'b>,
+        Path { input, hidden, partials, quantized }: Path<'b>,
         out: Operand<'b>,
         finish: impl Fn(Gemm<'b>, usize) -> Gemm<'b>,
     ) -> Result<()>
@@ -348,7 +371,7 @@ impl<'a> Mlp<'a> {
             first = gate_bias.map_or(first.bias(up_bias), |bias| first.bias(bias).up_bias(up_bias));
             second = second.bias(down_bias);
         }
-        let links = Links { partials, ..Links::default() };
+        let links = Links { partials, quantized, ..Links::default() };
         finish(first.linked(links), 0).plan(work)?;
         finish(second.linked(links), 1).plan(work)
     }

@@ -236,6 +236,7 @@ impl<'a> Layer<'a> {
             input: self.experts.allocate(arena, 0, rows)?,
             hidden: self.experts.allocate(arena, 1, rows)?,
             partials: None,
+            quantized: self.experts.allocate_fp4(arena, rows)?,
         };
         Ok(Intermediates {
             chosen: Chosen { normalized, logits, partials, ids, weights },

@@ -5,12 +5,12 @@ use super::{
     scale_rows::{self, RowStep},
     slots_of,
 };
-use crate::ops::gemm::Links;
 use crate::{
     DType, Gemm, Operand, Result, TensorView,
     error::require,
     ops::{
         Work,
+        gemm::Links,
         recent::Key,
         rules::{Checked, check_slots},
     },

@@ -70,7 +70,8 @@ class RowSource {
     const uint32 row = place / ROW_BYTES, byte = (lane_index() % 8 ^ lane_index() / 8) * 16;
     const bool is_past_k = K_BYTES % ROW_BYTES != 0 && k_block * ROW_BYTES + byte >= K_BYTES;
     // The masks change nothing, but allow a multiplication of 24 bits, which needs fewer registers.
-    return ((stored_row<SPREAD>(row) & 0x3ff) * (pitch & 0x3fffffu) + byte) | (is_past_k ? buffer::OUTSIDE : 0);
+    return ((stored_row<SPREAD>(row) & 0x3ff) * (pitch & 0x3fffffu) + byte) |
+           (is_past_k ? buffer::OUTSIDE : 0);
   }
 
  private:

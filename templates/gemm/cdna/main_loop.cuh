@@ -93,7 +93,10 @@ class Pipeline {
 
   WS_INLINE void start(int slot, Stage& stage, int k_block) {
     scales.start(fetched[slot], k_block);
-    operands.start(loads[slot], stage, k_block, k_block < end);
+    // With one k-block in flight no wait counts loads, and a branch is cheaper than empty ranges.
+    constexpr bool MAY_SKIP = LOADS_TO_LDS && AHEAD == 1 && !LOADS_SCALES;
+    if (!MAY_SKIP || k_block < end)
+      operands.start(loads[slot], stage, k_block, MAY_SKIP || k_block < end);
   }
 
   WS_INLINE void step(int slot, Stage& reading, Stage& filling, int k_block, Fragment& acc) {
@@ -127,7 +130,8 @@ class Pipeline {
 // Adds the tile's GEMM to `acc`. The stages are free again when this returns.
 WS_INLINE void multiply_tile(Stage* stages, const Operands& from, Tile& tile, KRange range,
                              Fragment& acc) {
-  tile = {uniform(tile.group), uniform(tile.first_row), uniform(tile.first_column), uniform(tile.rows)};
+  tile = {uniform(tile.group), uniform(tile.first_row), uniform(tile.first_column),
+          uniform(tile.rows)};
   const KRange k_blocks = MAY_SPLIT ? KRange{uniform(range.first), uniform(range.end)} : range;
   Pipeline pipeline(from, tile, k_blocks.end);
 #pragma unroll

@@ -14,8 +14,8 @@ constexpr int COLUMN_SCALES = ATOMS_N / SHARING;
 // As memory has them. Widening one would wait for it.
 struct FetchedScales {
   AScale rows[ROW_SCALES];
-  // Lane l has that of matrix l % MATRICES, for the (l / MATRICES)-th run of atoms.
-  BScale columns;
+  // Lane l has those of the l-th run of atoms.
+  BScale columns[MATRICES];
 };
 
 // They leave the registers that they were fetched into, which the next fetch needs.
@@ -26,12 +26,15 @@ struct BlockScales {
   WS_INLINE BlockScales(const FetchedScales& fetched, int k_block) {
 #pragma unroll
     for (int i = 0; i < ATOMS_M; ++i)
-      rows[i] = A_SCALES != Scales::block ? 1.0f : pinned(ws::shuffle(scale_in(fetched.rows[i / 4], k_block), i % 4 * 16 + atom::row(0)));
-    if constexpr (B_BLOCK_ROWS > 0) {
-      const int own = bit_cast<int>(scale_in(fetched.columns, k_block / STAGES_PER_B_SCALE));
+      rows[i] = A_SCALES != Scales::block
+                    ? 1.0f
+                    : pinned(ws::shuffle(scale_in(fetched.rows[i / 4], k_block),
+                                         i % 4 * 16 + atom::row(0)));
 #pragma unroll
-      for (int i = 0; i < MATRICES * COLUMN_SCALES; ++i)
-        columns[i % MATRICES][i / MATRICES] = pinned(bit_cast<float>(__builtin_amdgcn_readlane(own, i)));
+    for (int i = 0; i < MATRICES * COLUMN_SCALES && B_BLOCK_ROWS > 0; ++i) {
+      const float own = scale_in(fetched.columns[i % MATRICES], k_block / STAGES_PER_B_SCALE);
+      columns[i % MATRICES][i / MATRICES] =
+          pinned(bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(own), i / MATRICES)));
     }
   }
 
@@ -42,22 +45,24 @@ struct BlockScales {
 
 class ScaleLoader {
  public:
-  WS_INLINE ScaleLoader(const Operands& from, const Tile& tile) : row_step(from.a_scales.stride[2]) {
+  WS_INLINE ScaleLoader(const Operands& from, const Tile& tile)
+      : row_step(from.a_scales.stride[2]) {
 #pragma unroll
     for (int i = 0; i < ROW_SCALES; ++i) {
       const int row = Fragment::first_row() + i * WARP_SIZE + lane_index();
       rows[i] = from.a_scales.row(tile.batch(), tile.first_row + ws::min(row, tile.rows - 1));
     }
-    // If all lanes were known to agree, the scale would stay in the register that it is fetched into.
-    const int run = pinned(lane_index() / MATRICES % COLUMN_SCALES);
+    // If all lanes were known to agree, the scale would stay in the register that it is fetched
+    // into.
+    const int run = pinned(lane_index() % COLUMN_SCALES);
     const int column = tile.first_column + Fragment::first_column() + run * SHARING * 16;
     const int block = ws::min(column, N - 1) / SCALE_BLOCK;
-    const bool is_up = lane_index() % MATRICES == 1;
-    const BScale *const of_b = from.b_scales.row(tile.group, block),
-                        *const of_up = from.up_scales.row(tile.group, block);
-    const int64 b_step = from.b_scales.stride[2], up_step = from.up_scales.stride[2];
-    columns = is_up ? of_up : of_b;
-    column_step = is_up ? up_step : b_step;
+#pragma unroll
+    for (int matrix = 0; matrix < MATRICES; ++matrix) {
+      const View<const BScale>& scales = matrix == 0 ? from.b_scales : from.up_scales;
+      columns[matrix] = scales.row(tile.group, block);
+      column_steps[matrix] = scales.stride[2];
+    }
   }
 
   // Past the last k-block it reads that one's again.
@@ -66,12 +71,14 @@ class ScaleLoader {
 #pragma unroll
     for (int i = 0; i < ROW_SCALES && A_SCALES == Scales::block; ++i)
       fetched.rows[i] = rows[i][block / BLOCKS_IN<AScale> * row_step];
-    if constexpr (B_BLOCK_ROWS > 0)
-      fetched.columns = columns[block / STAGES_PER_B_SCALE / BLOCKS_IN<BScale> * column_step];
+#pragma unroll
+    for (int i = 0; i < MATRICES && B_BLOCK_ROWS > 0; ++i)
+      fetched.columns[i] =
+          columns[i][block / STAGES_PER_B_SCALE / BLOCKS_IN<BScale> * column_steps[i]];
   }
 
  private:
   const AScale* rows[ROW_SCALES];
-  const BScale* columns;
-  int64 row_step, column_step;
+  const BScale* columns[MATRICES];
+  int64 row_step, column_steps[MATRICES];
 };

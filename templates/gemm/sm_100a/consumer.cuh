@@ -1,86 +1,23 @@
-// The tcgen05 main loop. One thread issues the MMAs into tensor memory; the consumer warps read
-// them from there, finish them and store them.
+// The tcgen05 main loop:
 //
-// A round fills one buffer. For 16-bit operands it is a whole tile. For FP8 it is one stage, so
-// that each 128 terms are scaled and added in FP32, as on every other target.
+//   the issuing warp     multiplies into tensor memory            issuer.cuh, stage.cuh
+//                        with the scales that it lays out         code_scales.cuh
+//   the consumer warps   read the sums from there                 fragment.cuh
+//                        add up a split K, finish and store them  split_k.cuh
 #pragma once
 #include "gemm/epilogue.cuh"
+#include "gemm/sm_100a/issuer.cuh"
+#include "gemm/sm_100a/split_k.cuh"
 #include "gemm/tma/store.cuh"
-
-constexpr int ROUND_K_BLOCKS = is_fp8<In> ? 1 : K_BLOCKS;
-constexpr int MEMORY_COLUMNS = tcgen05::COLUMNS > 128 || USES_SCALED_MMA ? 512 : 256;
-using Buffers = PipelineStateOf<BUFFERS>;
 
 // The warp after the producers issues the MMAs.
 constexpr bool HAS_ISSUING_WARP = true;
 
 // Called by the first consumer warp, before the block synchronises.
 WS_INLINE void prepare_consumers(Shared& shared, bool is_last_gemm) {
-  tcgen05::allocate<MEMORY_COLUMNS>(shared.loop.memory);
+  tcgen05::allocate(shared.loop.memory);
   if (is_last_gemm) tcgen05::stop_allocating();
   tcgen05::before_sync();
-}
-
-WS_INLINE void stay_out_of_exchange() {}
-
-// Starts a k-block's MMAs in one buffer, and hands the stage back when it is done.
-template <class Weights>
-WS_INLINE void start_stage(Shared& shared, const PipelineState& pipeline, const Weights& weights,
-                           int buffer, bool starts_round) {
-  const Stage& stage = shared.stages[pipeline.stage];
-  const uint32 acc = tcgen05::address(shared.loop.memory, 0, buffer * tcgen05::COLUMNS);
-  tcgen05::after_sync();
-  if constexpr (is_same<Weights, Widened>) {
-    const int room = BUFFERS * tcgen05::COLUMNS + buffer * Widened::SCALE_COLUMNS;
-    weights.multiply(stage, acc, tcgen05::address(shared.loop.memory, 0, room));
-  } else {
-#pragma unroll
-    for (int k_byte = 0; k_byte < ROW_BYTES; k_byte += tcgen05::MMA_K_BYTES)
-      tcgen05::multiply(acc, tcgen05::operand(&stage.a[0][k_byte]),
-                        tcgen05::operand(&stage.b[0][0][k_byte]), !starts_round || k_byte > 0);
-  }
-  tcgen05::commit(shared.empty[pipeline.stage]);
-}
-
-template <class Format = WeightFormat>
-WS_INLINE void widen(Widened& weights, const Stage& stage) {
-  weights.fill<Format>(stage);
-}
-WS_INLINE void widen(uint8, const Stage&) {}
-
-// One thread issues. The rest of its warp stays only to widen MXFP4.
-WS_INLINE void issue_mmas(Shared& shared) {
-  const bool issues = elected();
-  if (!issues && !USES_SCALED_MMA) return;
-  LoopState& loop = shared.loop;
-  PipelineState pipeline;
-  Buffers buffers;
-  for (;;) {
-    shared.full[pipeline.stage].wait(pipeline.phase);
-    loop.drained[buffers.stage].wait(buffers.phase ^ 1);
-    const Tile tile = shared.metadata[pipeline.stage].tile;
-    if (issues) loop.tiles[buffers.stage] = tile;
-    if (tile.rows < 0) break;
-
-#pragma unroll 1
-    for (int k_block = 0; k_block < K_BLOCKS; ++k_block, pipeline.advance()) {
-      const bool starts_round = k_block % ROUND_K_BLOCKS == 0;
-      if (starts_round) loop.drained[buffers.stage].wait(buffers.phase ^ 1);
-      shared.full[pipeline.stage].wait(pipeline.phase);
-      widen(loop.weights[buffers.stage], shared.stages[pipeline.stage]);
-      if (issues)
-        start_stage(shared, pipeline, loop.weights[buffers.stage], buffers.stage, starts_round);
-      if ((k_block + 1) % ROUND_K_BLOCKS != 0) continue;
-      if (issues) {
-        tcgen05::commit(loop.filled[buffers.stage]);
-        loop.filled[buffers.stage].arrive();
-      }
-      buffers.advance();
-    }
-  }
-  if (!issues) return;
-  loop.filled[buffers.stage].arrive();
-  loop.filled[buffers.stage].arrive();
 }
 
 WS_INLINE void release(Barrier& barrier) {
@@ -88,42 +25,48 @@ WS_INLINE void release(Barrier& barrier) {
   if (lane_index() == 0) barrier.arrive();
 }
 
-// Adds one buffer to `acc`, by the scales of the stage that it came from.
+// Reads one buffer into `acc`, or adds it by the scales of the stage that it came from.
 WS_INLINE void drain_round(Shared& shared, const PipelineState& pipeline, const Buffers& buffers,
                            const Tile& tile, Finished& acc) {
+  constexpr int BATCH = ws::min(Finished::PER_PASS % 16 == 0 ? 16 : 8, Finished::COUNT);
   const StageMetadata& metadata = shared.metadata[pipeline.stage];
-  if constexpr (LOADS_SCALES) shared.full[pipeline.stage].wait(pipeline.phase);
-  const float row_scale =
-      A_SCALES == Scales::block ? metadata.a_scales[scales_before(tile) + acc.row(0)] : 1.0f;
+  if constexpr (PROMOTES) shared.full[pipeline.stage].wait(pipeline.phase);
+  const float* const row_scales = metadata.a_scales + scales_before(tile) + acc.row(0);
   shared.loop.filled[buffers.stage].wait(buffers.phase);
   tcgen05::after_sync();
 
-  const uint32 first = tcgen05::address(shared.loop.memory, acc.row(0) - lane_index(),
-                                        buffers.stage * tcgen05::COLUMNS);
+  const uint32 first = tcgen05::address(shared.loop.memory, acc.lane() - lane_index(),
+                                        buffers.stage * BUFFER_COLUMNS);
 #pragma unroll
-  for (int i = 0; i < MATRICES * Finished::COLUMNS; i += tcgen05::LOAD_COLUMNS) {
-    const int matrix = i / Finished::COLUMNS, c = i % Finished::COLUMNS;
-    float partial[tcgen05::LOAD_COLUMNS];
-    tcgen05::load(partial, first + matrix * TILE_N + acc.column(c));
-    const float* const b_scales = metadata.b_scales + matrix * RUNS + acc.column(c) / RUN;
-    const float scale = row_scale * (B_BLOCK_ROWS > 1 ? *b_scales : 1.0f);
+  for (int i = 0; i < MATRICES * Finished::COUNT; i += BATCH) {
+    const int matrix = i / Finished::COUNT, start = i % Finished::COUNT;
+    float partial[BATCH], scales[BATCH];
+    tcgen05::load(partial, first + matrix * SIDE + acc.along_side(start));
+    const float* const column_scales = metadata.b_scales + matrix * RUNS + acc.column(start) / RUN;
+#pragma unroll
+    for (int j = 0; PROMOTES && j < BATCH; ++j)
+      scales[j] = (A_SCALES == Scales::block ? row_scales[acc.row_offset(start + j)] : 1.0f) *
+                  (B_BLOCK_ROWS > 0 ? column_scales[RUN == 1 && !SWAPPED ? j : 0] : 1.0f);
     tcgen05::await_loads(partial);
 #pragma unroll
-    for (int j = 0; j < tcgen05::LOAD_COLUMNS; ++j)
-      acc.at(matrix, 0, c + j) += (RUN == 1 ? scale * b_scales[j] : scale) * partial[j];
+    for (int j = 0; j < BATCH; ++j) {
+      float& sum = acc.values[matrix][start + j];
+      sum = PROMOTES ? ws::fma(scales[j], partial[j], sum) : partial[j];
+    }
   }
   tcgen05::before_sync();
   release(shared.loop.drained[buffers.stage]);
-  if constexpr (LOADS_SCALES) release(shared.empty[pipeline.stage]);
+  if constexpr (PROMOTES) release(shared.empty[pipeline.stage]);
 }
 
 template <class Hooks>
 WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Store& store,
                              Hooks& hooks, bool) {
   const int warpgroup = ws::shuffle(thread_index() / WARPGROUP_SIZE, 0);
+  const KBlocks k_blocks;
   PipelineState pipeline;
   Buffers buffers;
-  for (;;) {
+  for (int phase = 0;; phase ^= 1) {
     shared.loop.filled[buffers.stage].wait(buffers.phase);
     const Tile tile = shared.loop.tiles[buffers.stage];
     if (tile.rows < 0) break;
@@ -131,11 +74,16 @@ WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Sto
     epilogue.prepare(Finished{warpgroup}, tile, hooks);
     Finished acc{warpgroup};
 #pragma unroll 1
-    for (int round = 0; round < K_BLOCKS / ROUND_K_BLOCKS; ++round) {
+    for (int round = 0; round < (PROMOTES ? k_blocks.end - k_blocks.first : 1); ++round) {
       drain_round(shared, pipeline, buffers, tile, acc);
-      pipeline.advance_by(ROUND_K_BLOCKS);
+      pipeline.advance();
       buffers.advance();
     }
+    sync_warp();
+    // The second block of a pair can lie past the last row.
+    if (SPLIT_K > 1 ? !gather_split(shared.loop, acc, phase) : tile.rows == 0) continue;
+    // Addresses that were worked out before the first tile would spill.
+    acc.warpgroup = fresh(warpgroup);
     epilogue.apply(acc, tile, shared.row_maxima, hooks);
     store.write(acc, tile, shared.staging, hooks);
     sync_warp();
@@ -143,6 +91,12 @@ WS_INLINE void consume_tiles(Shared& shared, const Epilogue& epilogue, const Sto
   store.drain();
 
   sync_threads<CONSUMER_THREADS>(1);
+  if (thread_index() >= WARP_SIZE) return;
+  if constexpr (tcgen05::BLOCKS == 2) {
+    if (lane_index() == 0) shared.loop.peer_ended.arrive_in_block(1 - rank_in_cluster());
+    shared.loop.peer_ended.wait(0);
+    sync_warp();
+  }
   tcgen05::after_sync();
-  if (thread_index() < WARP_SIZE) tcgen05::release<MEMORY_COLUMNS>(shared.loop.memory);
+  tcgen05::release(shared.loop.memory);
 }

@@ -3,7 +3,7 @@
 // The matrix instruction has M = 64, and an N from 8 to 256. Normally tokens lie along M and
 // weights along N. With few tokens the operands are swapped, so that the tokens get the small N.
 #pragma once
-#include "gemm/tile.cuh"
+#include "gemm/sm_90a/stage.cuh"
 #include "include/tma.cuh"
 #include "include/wgmma.cuh"
 
@@ -193,7 +193,11 @@ constexpr int FINISHERS = count_finishers();
 using Finished = Fragment<TILE_M / FINISHERS>;
 
 constexpr int ROW_MAXIMA = SWAPPED && WRITES_SCALES ? CONSUMER_WARPS * TILE_M / FINISHERS : 4;
-constexpr int STAGE_READERS = CONSUMER_WARPS;
+// The consumer warps of every block that a stage is copied to.
+constexpr int STAGE_READERS = CONSUMER_WARPS * (PAIR == Pair::none ? 1 : 2);
+// Whether its blocks signal each other's barriers from their start to their end.
+constexpr bool SIGNALS_CLUSTER = PAIR != Pair::none;
+constexpr int CODE_SCALE_WARPS = 0;
 
 struct LoopState {
   // Counts the accumulators that arrive from a split.

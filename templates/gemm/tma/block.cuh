@@ -68,6 +68,11 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
 
   if (warp == CONSUMER_WARPS) operands.prefetch_maps();
   if (warp == CONSUMER_WARPS + 1) scales.prefetch_maps();
+  // A pair allocates its tensor memory together, so both blocks must have started.
+  if constexpr (HAS_ISSUING_WARP && PAIR != Pair::none) {
+    cluster_arrive();
+    cluster_wait();
+  }
   if (warp == 0) {
     shared.init_barriers();
     sync_warp();
@@ -77,8 +82,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   sync_after_setup();
   if constexpr (!Hooks::IS_PART && !GATHERED) ws::pdl_launch_dependents();
 
-  // Blackwell's producers need more registers in any part, and its consumers can spare them.
-  constexpr int EXTRA = Hooks::IS_PART && HAS_ISSUING_WARP ? 16 : Hooks::SPARE_REGISTERS;
+  // Blackwell's producers need more registers in any part or for many scales, and its consumers
+  // can spare them.
+  constexpr int EXTRA =
+      HAS_ISSUING_WARP && (Hooks::IS_PART || B_BLOCK_ROWS == 1) ? 16 : Hooks::SPARE_REGISTERS;
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<PRODUCER_REGISTERS + EXTRA>();
     if (HAS_ISSUING_WARP && warp == CONSUMER_WARPS + PRODUCER_WARPS) issue_mmas(shared);
@@ -103,8 +110,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
       const auto produce = [&](const auto& producer) {
         produce_tiles(shared, scheduler, schedule, producer, hooks, is_early);
       };
-      if (GATHERED && warp > CONSUMER_WARPS + LOADS_SCALES)
-        produce(GatherProducer{row_sources});
+      if ((GATHERED || CODE_SCALE_WARPS > 0) && warp > CONSUMER_WARPS + LOADS_SCALES)
+        // clang-format off
+        produce({{#if (eq target "sm_90a")}}GatherProducer{row_sources} {{~else}}CodeScaleProducer{b_atoms, up_atoms, a_code_scales} {{~/if}});
+      // clang-format on
       else if (LOADS_SCALES && warp > CONSUMER_WARPS)
         produce(scales);
       else
@@ -131,8 +140,8 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
     }
   }
 
-  // The other block of a pair may still be signalling this one's barriers.
-  if constexpr (PAIR != Pair::none) {
+  // Another block of the cluster may still be signalling this one's barriers.
+  if constexpr (SIGNALS_CLUSTER) {
     cluster_arrive();
     cluster_wait();
   }

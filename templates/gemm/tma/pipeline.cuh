@@ -24,11 +24,12 @@ enum { STAGES_READ = 3, TILES_WRITTEN, ROLES_ENDED, TILE_FETCHED };
 // low tile. Those of a high one take all four.
 constexpr bool ALL_WARPS_GATHER = GATHERED && TILE_M > 64 && TILE_M % 16 == 0;
 constexpr int GATHER_WARPS = ALL_WARPS_GATHER ? 4 : GATHERED ? 2 : 0;
-constexpr int PRODUCER_WARPS = ws::min(1 + LOADS_SCALES + GATHER_WARPS, 4);
+constexpr int PRODUCER_WARPS = ws::min(1 + LOADS_SCALES + GATHER_WARPS + CODE_SCALE_WARPS, 4);
 constexpr bool GATHERS_SCALES = GATHERED && A_SCALES == Scales::block;
 // One lane arrives for the tensor copies, each lane for its own copies, and one for gathered
 // scales.
-constexpr int STAGE_WRITERS = 1 + (LOADS_SCALES + GATHER_WARPS) * WARP_SIZE + GATHERS_SCALES;
+constexpr int STAGE_WRITERS =
+    1 + (LOADS_SCALES + GATHER_WARPS + CODE_SCALE_WARPS) * WARP_SIZE + GATHERS_SCALES;
 
 // A tile need not start on a scale block, so its columns are cut in runs that never cross one.
 constexpr int RUN = power_of_two_factor(TILE_N, B_BLOCK_ROWS == 1 ? 1 : SCALE_BLOCK);
@@ -74,10 +75,9 @@ constexpr int STAGING_BYTES =
     Finished::TEAMS * Finished::TEAM_ROWS * TILE_N / STORE_PASSES * sizeof(Out);
 constexpr int MAX_STAGES = 16;
 constexpr int STAGES = ws::min(
-    MAX_STAGES,
-    (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
-     static_cast<int>(sizeof(TileBroadcast) + sizeof(LoopState)) - (USES_SCALED_MMA ? 1024 : 0)) /
-        static_cast<int>(sizeof(Stage) + sizeof(StageMetadata) + 2 * sizeof(Barrier)));
+    MAX_STAGES, (SHARED_BYTES - STAGING_BYTES - ROW_MAXIMA * 4 -
+                 static_cast<int>(sizeof(TileBroadcast) + sizeof(LoopState))) /
+                    static_cast<int>(sizeof(Stage) + sizeof(StageMetadata) + 2 * sizeof(Barrier)));
 
 static_assert(STAGES >= 2, "SHARED_BYTES is too small for two stages of this tile");
 static_assert(K_BLOCKS >= SPLIT_K, "K is too short to give each block of the split a stage");
@@ -86,9 +86,9 @@ struct Shared {
   Stage stages[STAGES];
   uint8 staging[STAGING_BYTES];
   StageMetadata metadata[STAGES];
-  float row_maxima[ROW_MAXIMA];
+  alignas(16) float row_maxima[ROW_MAXIMA];
   TileBroadcast broadcast;
-  // The producers fill a stage; the consumer warps of every block that it is copied to empty it.
+  // The producers fill a stage; its readers empty it.
   Barrier full[STAGES];
   Barrier empty[STAGES];
   LoopState loop;
@@ -99,7 +99,7 @@ struct Shared {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage) {
       full[stage].init(STAGE_WRITERS);
-      empty[stage].init(STAGE_READERS * (PAIR == Pair::none ? 1 : 2));
+      empty[stage].init(STAGE_READERS);
     }
     broadcast.init();
     loop.init();
@@ -122,9 +122,9 @@ struct Shared {
 };
 
 WS_INLINE void sync_after_setup() {
-  if constexpr (PAIR != Pair::none) cluster_arrive();
+  if constexpr (SIGNALS_CLUSTER) cluster_arrive();
   sync_block();
-  if constexpr (PAIR != Pair::none) cluster_wait();
+  if constexpr (SIGNALS_CLUSTER) cluster_wait();
 }
 
 // A position in a pipeline. Each role keeps its own.

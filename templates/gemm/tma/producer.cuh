@@ -26,7 +26,7 @@ struct OperandProducer {
     if (!IS_PACKED && elected()) {
 #pragma unroll 1
       for (int k_block = 0; k_block < ws::min(K_BLOCKS, 3); ++k_block) {
-        const Coordinates at = weights_at(tile, k_block);
+        const Coordinates at = weights_at(tile.group, tile.first_column, k_block);
         prefetch_box(b, at);
         if constexpr (GATED) prefetch_box(up, at);
       }
@@ -51,17 +51,8 @@ struct OperandProducer {
   }
 
  private:
-  static_assert(PAIR != Pair::share_b || !IS_PACKED, "packed weights are not shared");
   static_assert(PAIR != Pair::share_a || ROW_STEP % 16 == 0,
                 "half a shared tile is 8 rows or more");
-  static_assert(PAIR != Pair::share_b || !INTERLEAVED, "interleaved weights are not shared");
-
-  // The map of interleaved weights has a batch for each run of rows, and a box is several batches.
-  static WS_INLINE Coordinates weights_at(const Tile& tile, int k_block) {
-    if constexpr (INTERLEAVED)
-      return {k_block * BLOCK_K, 0, tile.group * (N / INTERLEAVE) + tile.first_column / INTERLEAVE};
-    return {k_block * BLOCK_K, tile.first_column, tile.group};
-  }
 
   WS_INLINE void load_by_one_lane(Shared& shared, PipelineState& pipeline, const Tile& tile,
                                   bool is_early) const {
@@ -88,7 +79,7 @@ struct OperandProducer {
         }
         if constexpr (!GATHERED)
           load_rows<PAIR == Pair::share_a>(stage.a, rows_of_a(), a,
-                                           {k_block * BLOCK_K, tile.first_row, tile.batch()}, full);
+                                           {k_block * MAP_K, tile.first_row, tile.batch()}, full);
       }
     }
     sync_warp();
@@ -114,50 +105,11 @@ struct OperandProducer {
 
   // Announces all the stage's tensor copies, and starts those of the weights.
   WS_INLINE void start_stage(Stage& stage, const Tile& tile, int k_block, Barrier& full) const {
-    full.arrive_expecting(rows_of_a() * ROW_BYTES + MATRICES * WEIGHT_BYTES);
+    full.arrive_expecting(rows_of_a() * ROW_BYTES + WEIGHT_COPY_BYTES);
     // Even the hint to keep them as usual would slow the reading of weights.
     if (streams_weights)
-      load_matrices(stage, tile, k_block, full, CachePolicy::evict_first());
+      load_weights(stage, b, up, tile, k_block, full, CachePolicy::evict_first());
     else
-      load_matrices(stage, tile, k_block, full);
-  }
-
-  template <class... Policy>
-  WS_INLINE void load_matrices(Stage& stage, const Tile& tile, int k_block, Barrier& full,
-                               Policy... policy) const {
-    load_weights(stage.b[0], b, tile, k_block, full, policy...);
-    if constexpr (GATED) load_weights(stage.b[MATRICES - 1], up, tile, k_block, full, policy...);
-  }
-
-  template <int ROWS, class... Policy>
-  static WS_INLINE void load_weights(uint8 (&rows)[ROWS][ROW_BYTES], const TensorMap& map,
-                                     const Tile& tile, int k_block, Barrier& full,
-                                     Policy... policy) {
-    if constexpr (IS_PACKED) {
-#pragma unroll
-      for (int i = 0; i < STAGE_SLICES; ++i) {
-        // A slice past the last is another matrix's. Atoms past the last come as zeros.
-        const int slice = k_block * STAGE_SLICES + i;
-        const int atom =
-            i == 0 || slice < PACKED_SLICES ? tile.first_column / packed::ATOM_ROWS : N;
-        load_box(rows[i * ROWS / STAGE_SLICES], map, {0, atom, tile.group * PACKED_SLICES + slice},
-                 full, policy...);
-      }
-    } else {
-      load_rows<PAIR == Pair::share_b>(rows, ROWS, map, weights_at(tile, k_block), full, policy...);
-    }
-  }
-
-  // Of a shared operand, each block of the pair loads half for both.
-  template <bool SHARED, class... Policy>
-  static WS_INLINE void load_rows(uint8 (*rows)[ROW_BYTES], int count, const TensorMap& map,
-                                  Coordinates at, Barrier& full, Policy... policy) {
-    if constexpr (SHARED) {
-      const int first = rank_in_cluster() * (count / 2);
-      at.row += first;
-      multicast_box(rows[first], map, at, full, 0b11, policy...);
-    } else {
-      load_box(rows, map, at, full, policy...);
-    }
+      load_weights(stage, b, up, tile, k_block, full);
   }
 };

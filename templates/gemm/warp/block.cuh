@@ -27,7 +27,8 @@ WS_CONSTEXPR int rows_that_fit(int rows) {
   return rows * TILE_N * sizeof(Out) <= SHARED_BYTES ? rows : rows_that_fit(rows / 2);
 }
 constexpr int PASS_ROWS = rows_that_fit(TILE_M);
-static_assert(PASS_ROWS >= 16 && TILE_M % PASS_ROWS == 0, "SHARED_BYTES cannot hold an atom's rows of results");
+static_assert(PASS_ROWS >= 16 && TILE_M % PASS_ROWS == 0,
+              "SHARED_BYTES cannot hold an atom's rows of results");
 
 template <class Hooks>
 WS_INLINE void store_tile(uint8* memory, Fragment& acc, const Tile& tile, const View<Out>& out,
@@ -51,7 +52,8 @@ WS_INLINE void store_tile(uint8* memory, Fragment& acc, const Tile& tile, const 
     if constexpr (Hooks::SCATTERS)
       staging.scatter<THREADS>(hooks, first_row, tile.first_column, rows);
     else
-      staging.copy_out<THREADS>(out, is_aligned, tile.batch(), first_row, tile.first_column, 0, rows, acc.thread);
+      staging.copy_out<THREADS>(out, is_aligned, tile.batch(), first_row, tile.first_column, 0,
+                                rows, acc.thread);
     sync_block();
   }
 }

@@ -24,8 +24,12 @@ struct Fragment {
   uint32 thread = thread_index();
 
   static WS_INLINE int warp_along_n(uint32 thread) { return thread / WARP_SIZE % WARPS_N; }
-  static WS_INLINE int first_row(uint32 thread = thread_index()) { return thread / WARP_SIZE / WARPS_N * ATOMS_M * 16; }
-  static WS_INLINE int first_column(uint32 thread = thread_index()) { return warp_along_n(thread) * ATOMS_N * 16; }
+  static WS_INLINE int first_row(uint32 thread = thread_index()) {
+    return thread / WARP_SIZE / WARPS_N * ATOMS_M * 16;
+  }
+  static WS_INLINE int first_column(uint32 thread = thread_index()) {
+    return warp_along_n(thread) * ATOMS_N * 16;
+  }
 
   WS_INLINE int lane() const { return thread % WARP_SIZE; }
 
@@ -35,7 +39,9 @@ struct Fragment {
   WS_INLINE int row(int r) const {
     return first_row(thread) + r / atom::ROWS * 16 + atom::row(r % atom::ROWS, lane());
   }
-  WS_INLINE int column(int c) const { return first_column(thread) + c / 4 * 16 + atom::column(c % 4, lane()); }
+  WS_INLINE int column(int c) const {
+    return first_column(thread) + c / 4 * 16 + atom::column(c % 4, lane());
+  }
   static WS_INLINE constexpr int row_offset(int r) {
     return r / atom::ROWS * 16 + atom::row_offset(r % atom::ROWS);
   }

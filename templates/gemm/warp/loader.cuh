@@ -8,8 +8,10 @@ template <int ROWS, bool IS_RAGGED, int SPREAD = 1>
 class RowLoader {
  public:
   // Rows from `count` on are filled with zeros.
-  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count, int k_block)
-      : source(reinterpret_cast<const uint8*>(matrix.row(batch, stored_row<SPREAD>(first_row + own_row()))) +
+  WS_INLINE RowLoader(const View<const In>& matrix, int batch, int first_row, int count,
+                      int k_block)
+      : source(reinterpret_cast<const uint8*>(
+                   matrix.row(batch, stored_row<SPREAD>(first_row + own_row()))) +
                int64{k_block} * ROW_BYTES + 16 * own_vector()),
         vectors_per_row(opaque(SPREAD * matrix.stride[1] * sizeof(In) / 16)),
         rows_left(count - own_row()) {}
@@ -60,8 +62,10 @@ template <int ATOM_BYTES>
 class PackedLoader {
  public:
   // The view's strides count bytes.
-  WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count, int k_block)
-      : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] + k_block * STAGE_SLICES * SLICE_BYTES +
+  WS_INLINE PackedLoader(const View<const In>& matrix, int batch, int first_row, int count,
+                         int k_block)
+      : source(reinterpret_cast<const uint8*>(matrix.data) + batch * matrix.stride[0] +
+               k_block * STAGE_SLICES * SLICE_BYTES +
                int64{first_row / packed::ATOM_ROWS} * ATOM_BYTES + own_offset(0)),
         bytes(ws::min(ceil_div(count, packed::ATOM_ROWS), TILE_ATOMS) * ATOM_BYTES) {}
 

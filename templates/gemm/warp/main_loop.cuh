@@ -81,21 +81,23 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
     const int r = i % Fragment::ROWS, c = i / Fragment::ROWS % Fragment::COLUMNS;
     const int matrix = i / Fragment::ROWS / Fragment::COLUMNS;
     // There are too many 1x128 scales to ask for ahead.
-    const float column =
-        B_BLOCK_ROWS == 1 ? b_scale(matrix, ws::min(tile.first_column + acc.column(c), N - 1))
-                          : columns[matrix][c / 4 / SHARING];
+    const float column = B_BLOCK_ROWS == 1
+                             ? b_scale(matrix, ws::min(tile.first_column + acc.column(c), N - 1))
+                             : columns[matrix][c / 4 / SHARING];
     acc.at(matrix, r, c) += rows[r] * column * partial.at(matrix, r, c);
   }
 }
 
 // Adds the tile's GEMM to `acc`. The stages are free again when this returns.
-WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, KRange k_blocks, Fragment& acc) {
+WS_INLINE void multiply_tile(Stage* stages, const Operands& from, const Tile& tile, KRange k_blocks,
+                             Fragment& acc) {
   constexpr int AHEAD = ws::max(STAGES - 1, 1);
   StageLoader loader(from, tile, k_blocks);
 #pragma unroll 1
   for (int i = 0; i < AHEAD; ++i) {
 #pragma unroll
-    for (int part = 0; part < LOADING_SLICES; ++part) loader.start(stages[i], k_blocks.first + i, part);
+    for (int part = 0; part < LOADING_SLICES; ++part)
+      loader.start(stages[i], k_blocks.first + i, part);
     loader.land(stages[i], k_blocks.first + i);
   }
 

@@ -4,6 +4,8 @@
 
 static_assert(!is_fp8<WeightFormat::Decoded>, "only WGMMA takes weights that decode to FP8");
 
+using Stage = PlainStage;
+
 struct Operands {
   const View<const In>& a;
   const View<const In>& b;
@@ -60,8 +62,10 @@ struct PlainWeights {
       if constexpr (Format::IS_PACKED) {
 #pragma unroll
         for (int i = 0; i < ATOMS_N; ++i) {
-          const auto codes = read_apart<typename Format::Codes>(stage.atoms<Format>(matrix) + Fragment::first_column() / 16 + i);
-          atoms[matrix][i] = atom::of_pairs<In>((IS_FAST ? codes.decode_fast(slice) : codes.decode(slice)).pairs);
+          const auto codes = read_apart<typename Format::Codes>(stage.atoms<Format>(matrix) +
+                                                                Fragment::first_column() / 16 + i);
+          atoms[matrix][i] =
+              atom::of_pairs<In>((IS_FAST ? codes.decode_fast(slice) : codes.decode(slice)).pairs);
         }
       } else {
         load_atoms<true>(atoms[matrix], stage.b[matrix], Fragment::first_column(), slice);
@@ -79,7 +83,8 @@ struct ScaledWeights {
 #pragma unroll
     for (int i = 0; i < MATRICES * ATOMS_N; ++i) {
       const int index = Fragment::first_column() / 16 + i % ATOMS_N;
-      atoms[i / ATOMS_N][i % ATOMS_N] = read_apart<atom::Block>(stage.atoms<Format>(i / ATOMS_N, atom::Block::half_for(slice)) + index, slice);
+      atoms[i / ATOMS_N][i % ATOMS_N] = read_apart<atom::Block>(
+          stage.atoms<Format>(i / ATOMS_N, atom::Block::half_for(slice)) + index, slice);
     }
   }
 };

@@ -1,6 +1,6 @@
 //! How the rows of a GEMM fall into tiles.
 
-use super::larger;
+use super::{Constants, larger};
 use crate::ops::gemm::{
     shape::{Grouping, Shape},
     tiling::Tiling,
@@ -22,6 +22,12 @@ pub(crate) struct Spread {
 }
 
 impl Spread {
+    /// One SM's time for so many bytes of weights, on a chip that has not been timed. Half of the SMs
+    /// are taken to saturate the memory, and the tiles of a column to share the reading.
+    pub fn own_read(&self, c: &Constants, shape: &Shape, bytes: usize) -> f32 {
+        c.read * (shape.target.nominal_sms() / 2 * bytes) as f32 / self.row_tiles
+    }
+
     pub fn of(shape: &Shape, tiling: &Tiling, rows_per_group: f32) -> Self {
         let is_routed = shape.grouping == Grouping::Ends;
         let all = shape.groups as f32;

@@ -51,10 +51,15 @@ fn shared_bytes(shape: &Shape, tiling: &Tiling) -> usize {
 pub(super) fn stages(shape: &Shape, tiling: &Tiling, own_bytes: usize) -> usize {
     let Tiling { rows, columns, store_passes, .. } = *tiling;
     let staging = rows / tiling.finishers() * columns / store_passes * shape.out.size();
-    let runs = if shape.format.rows_of_k_scale() == Some(1) { columns } else { scale_runs(tiling) };
-    let metadata = 4 * scale_rows(shape, tiling) + 16 + 4 * runs * shape.matrices();
     shared_bytes(shape, tiling).saturating_sub(staging + own_bytes + 32)
-        / (tiling.stage_bytes(shape) + metadata.next_multiple_of(128) + 16)
+        / (tiling.stage_bytes(shape) + bytes_beside_stage(shape, tiling))
+}
+
+/// Its metadata and its barriers.
+pub(super) fn bytes_beside_stage(shape: &Shape, tiling: &Tiling) -> usize {
+    let runs =
+        if shape.format.rows_of_k_scale() == Some(1) { tiling.columns } else { scale_runs(tiling) };
+    (4 * scale_rows(shape, tiling) + 16 + 4 * runs * shape.matrices()).next_multiple_of(128) + 16
 }
 
 pub(super) fn variant(shape: &Shape, tiling: &Tiling, mma_n: usize) -> Variant {
@@ -74,26 +79,31 @@ pub(super) fn variant(shape: &Shape, tiling: &Tiling, mma_n: usize) -> Variant {
     tiling.variant_of(&builtin::GEMM, shape, own)
 }
 
-/// A tile's rows are stored by so many `teams` of threads.
-pub(super) fn block(
-    problem: &Problem<'_>,
+/// A tile's rows are stored by so many `teams` of threads. Each block of a pair loads half of the
+/// operand that they share.
+pub(super) fn block<'a>(
+    problem: &Problem<'a>,
     tiling: &Tiling,
     teams: usize,
+    weight_box_rows: usize,
     streams_weights: bool,
 ) -> Block {
     let Problem { shape, a, b, up, out, links, .. } = problem;
-    // Each block of a pair loads half of the tile that they share.
-    let share = |rows: usize, shared_in| if tiling.pair == shared_in { rows / 2 } else { rows };
     // TMA is slow over rows outside the tensor. A pair's second half starts on a swizzle pattern.
     let box_rows = tiling.height.min(problem.m.next_multiple_of(if tiling.pair == Pair::ShareA {
         16
     } else {
         1
     }));
-    let a_map = (!shape.is_gathered)
-        .then(|| TensorMap::new(&a.values, share(box_rows, Pair::ShareA), STAGE_ROW_BYTES));
+    let a_map = (!shape.is_gathered).then(|| {
+        TensorMap::new(
+            &a.values,
+            box_rows / if tiling.pair == Pair::ShareA { 2 } else { 1 },
+            STAGE_ROW_BYTES,
+        )
+    });
     let weights = |matrix: &Matrix<'_>| {
-        shape.format.tensor_map(&matrix.values, share(tiling.columns, Pair::ShareB))
+        shape.format.tensor_map(&matrix.values, weight_box_rows, shape.target)
     };
     // As in store.cuh.
     let (pass_rows, pass_columns) = match tiling.swapped {
@@ -109,12 +119,16 @@ pub(super) fn block(
         )
     });
     let scales_map = scales_map(problem, tiling);
+    let atoms = |matrix: &Matrix<'a>| shape.needs_scaled_mma().then_some(matrix.values.view);
     let arguments = arguments![
         a: Argument::TensorMap(a_map),
         b: Argument::TensorMap(Some(weights(b))),
         up: Argument::TensorMap(up.as_ref().map(weights)),
         a_scales_map: Argument::TensorMap(scales_map),
         out_map: Argument::TensorMap(out_map),
+        b_atoms: atoms(b),
+        up_atoms: up.as_ref().and_then(atoms),
+        a_code_scales: problem.code_scales,
         tile_counter: links.tile_counter,
         tokens: shape.is_gathered.then_some(a.values.view),
         token_count: a.values.extents()[1],

@@ -11,16 +11,16 @@ use std::sync::LazyLock;
 use dashmap::DashMap;
 
 use self::operands::{Drawn, Source};
-use super::{Links, main_loop::WARP, partials::partial_sums, shape::Shape, tiling::Tiling};
+use super::{Links, fp4, main_loop::WARP, partials::partial_sums, shape::Shape, tiling::Tiling};
 use crate::{
-    DType, Device, Gemm, Result, interrupt,
+    DType, Device, Gemm, Result, Tensor, interrupt,
     jit::Variant,
     ops::{Format, Work, format::Layout, work::Trial},
     packed::Packed,
 };
 
 /// Ragged, and deep enough to go round every pipeline.
-const N: usize = 200;
+pub(crate) const N: usize = 200;
 const K: usize = 1200;
 
 #[derive(Debug)]
@@ -72,7 +72,8 @@ impl Trial for Kind {
     fn variants(&self) -> Vec<Variant> {
         let packed = Packed::of(self.shape.format, self.shape.dtype).ok().flatten();
         let packer = packed.map(|it| it.packer(self.shape.format.scale));
-        [self.tiling.variant(&self.shape)].into_iter().chain(packer).collect()
+        let quantizer = self.shape.format.takes_fp4().then(|| fp4::variant(self.shape.dtype, K));
+        [self.tiling.variant(&self.shape)].into_iter().chain(packer).chain(quantizer).collect()
     }
 
     /// A kernel that does not compile or load fails it too.
@@ -103,23 +104,28 @@ impl Kind {
         );
         // No sum has a quarter.
         let out = source.tensor(shape.out, &[m, N], &vec![0.125; m * N])?;
-        let partials = shape.has_partials.then(|| {
-            let count = partial_sums(m);
-            source.tensor(DType::Fp32, &[count], &vec![f32::NAN; count]).map(|it| it.view())
-        });
-        let links = Links { partials: partials.transpose()?, ..Links::default() };
+        let room = |is_needed: bool, dtype, count| {
+            is_needed
+                .then(|| source.tensor(dtype, &[count], &vec![255.0; count]).map(Tensor::view))
+                .transpose()
+        };
+        let links = Links {
+            partials: room(shape.has_partials, DType::Fp32, partial_sums(m))?,
+            quantized: room(shape.format.takes_fp4(), DType::Uint8, fp4::quantized_bytes(m, K))?,
+            ..Links::default()
+        };
 
         source.stream.force(shape.main_loop.name());
         Gemm::new(a.operand, b.operand, out)
             .tiled(Some(*tiling))
             .linked(links)
             .run(&source.stream)?;
-        let expected = (0..m * N).map(|i| {
-            let bytes = &mut [0; 2];
-            shape.out.encode(exact_sum(&a, i / N, &b, i % N).into(), bytes);
-            shape.out.decode(bytes)
-        });
-        Ok(out.to_values(&source.stream)?.into_iter().eq(expected))
+        // Only the result is rounded, to 16 bits.
+        let is_right = |(i, got): (usize, f64)| {
+            let sum = f64::from(exact_sum(&a, i / N, &b, i % N));
+            (got - sum).abs() <= sum.abs() / 255.0
+        };
+        Ok(out.to_values(&source.stream)?.into_iter().enumerate().all(is_right))
     }
 }
 

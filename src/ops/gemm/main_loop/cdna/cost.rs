@@ -69,12 +69,12 @@ pub(super) fn k_block(
     let busy = (mfma_cycles * atoms).max(vector) / SIMDS;
     // On CDNA3 the block writes each stage between its barriers.
     let landing = if is_cdna4 { 0.0 } else { (tokens + weights) / lds_bytes };
-    // Half of the CUs saturate the memory, so one reads at twice its share at best.
-    let own_read = c.read * (shape.target.nominal_sms() / 2) as f32 * weights / spread.row_tiles;
     KBlock {
         multiply: c.cycle * busy.max(reads),
         chain: c.cycle * (mfma_cycles * atoms + vector) / (waves_m * waves_n),
-        feed: own_read.max(c.cycle * (tokens + weights) / L1_BYTES),
+        feed: spread
+            .own_read(c, shape, tiling.weight_bytes(shape))
+            .max(c.cycle * (tokens + weights) / L1_BYTES),
         latency: c.load_latency / block.ahead as f32,
         contention: 0.0,
         serial: c.cycle * (BARRIER_CYCLES + landing),

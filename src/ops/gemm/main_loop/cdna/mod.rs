@@ -82,6 +82,8 @@ impl MainLoop for Cdna {
             (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
                 && (!shape.needs_scaled_mma() || tiling.columns.is_multiple_of(64))
                 && tiling.columns * shape.out.size() >= 32
+                // A wider tile loads more than one of the same size that is square.
+                && (shape.format.is_packed() || tiling.columns * shape.matrices() <= 384)
         };
         // Two blocks hide each other's barriers, which is worth it while each stays deep.
         let fitted = |tiling: Tiling| {

@@ -40,7 +40,7 @@ impl MainLoop for Warp {
     }
 
     fn has_scaled_mma(&self, target: Target) -> bool {
-        target == Target::Gfx950
+        matches!(target, Target::Gfx950 | Target::Sm120 | Target::Sm121)
     }
 
     fn splits_through_memory(&self) -> bool {
@@ -48,7 +48,10 @@ impl MainLoop for Warp {
     }
 
     fn kind_of(&self, shape: &Shape, _: &Tiling) -> Option<Tiling> {
-        shape.needs_scaled_mma().then_some(Tiling::plain(64, 64))
+        // sm_120 multiplies all FP8 by that instruction.
+        let is_scaled =
+            shape.dtype.is_fp8() && !shape.target.is_amd() && self.has_scaled_mma(shape.target);
+        (shape.needs_scaled_mma() || is_scaled).then_some(Tiling::plain(32, 64))
     }
 
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {

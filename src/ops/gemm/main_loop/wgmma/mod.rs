@@ -13,7 +13,7 @@ use crate::{
         cost::{Constants, KBlock, Spread},
         problem::Problem,
         shape::{Grouping, Shape},
-        tiling::Tiling,
+        tiling::{Pair, Tiling},
     },
     runtime::Launch,
 };
@@ -63,7 +63,8 @@ impl MainLoop for Wgmma {
 
     fn block(&self, problem: &Problem<'_>, tiling: &Tiling) -> Result<Block> {
         let streams = streams_weights(&problem.shape, tiling, problem.rows_per_group);
-        Ok(tma::block(problem, tiling, tiling.consumer_groups(), streams))
+        let box_rows = tiling.columns / if tiling.pair == Pair::ShareB { 2 } else { 1 };
+        Ok(tma::block(problem, tiling, tiling.consumer_groups(), box_rows, streams))
     }
 
     fn fused(&self, target: Target, _: [&Launch; 2], dispatch_bytes: usize) -> Fused {
