@@ -264,6 +264,7 @@ def workspace_bytes(
     """Bytes of workspace for any `Layer` of these sizes without an exchange, whatever its format.
 
     It is for callers that reserve memory before they have the weights. `experts` are its own.
+    Only weights that are packed for FP4 activations need more.
     """
     require_counts(0, tokens=tokens, shared_intermediate=shared_intermediate)
     require_counts(1, top_k=top_k, experts=experts, hidden=hidden, intermediate=intermediate)

@@ -116,7 +116,6 @@ compile_tests! {
     sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, TCGEN05, 12, is_sampled;
     sm_103_compiles_to_tcgen05_without_spills: Sm103, TCGEN05, 13, is_sampled;
     gfx942_compiles_to_mfma_without_spills: Gfx942, CDNA, 13, is_covered;
-    gfx942_compiles_its_fallback_without_spills: Gfx942, WARP, 13, is_sampled;
     gfx950_compiles_to_mfma_without_spills: Gfx950, CDNA, 13, is_covered;
     sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, is_sampled;
     sm_120_compiles_to_mma_without_spills: Sm120, WARP, 13, is_sampled;

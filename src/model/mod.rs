@@ -30,9 +30,11 @@ mod weights;
 
 use std::path::Path;
 
-use self::quantization::Scheme;
 pub use self::weights::Weights;
-use self::{description::Description, layer::Sizes, listing::Call, placement::Placement};
+use self::{
+    description::Description, layer::Sizes, listing::Call, placement::Placement,
+    quantization::Scheme,
+};
 use crate::{
     Device, Error, Result, Target,
     collective::{self, Accumulation},

@@ -20,7 +20,7 @@ use crate::{
     error::require,
 };
 
-const MAX_ARGUMENTS: usize = 128;
+const MAX_ARGUMENTS: usize = 144;
 const MAX_TENSOR_MAPS: usize = 10;
 const UNUSED_MAP: CUtensorMap = CUtensorMap { opaque: [0; 16] };
 

@@ -364,7 +364,7 @@ impl<'a> Layer<'a> {
 /// Bytes of workspace for any [`Layer`] of these sizes, whatever its weights' format, for callers
 /// that must reserve it before they have the weights. `experts` are the layer's own, and
 /// `intermediate` is the larger of a routed expert's size and the shared experts' together. A layer
-/// with a latent space or the weight on the input needs more.
+/// with a latent space, the weight on the input or FP4 activations needs more.
 pub fn workspace_bytes(
     tokens: usize,
     top_k: usize,
