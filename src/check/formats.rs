@@ -60,7 +60,7 @@ fn multiply(stream: &Stream, a: Operand<'_>, weights: &PlacedCodes) -> Outcome<H
     let room = Placed::poisoned(stream, Uint8, &[quantized_bytes(rows, k)], Placement::Dense)?;
     let links = Links { quantized: Some(room.view()), ..Links::default() };
     Gemm::new(a, weights.operand()?, product.view()).linked(links).run(stream)?;
-    Ok(product.read(stream)?)
+    product.read(stream)
 }
 
 /// Weights of the identity give them back. Each must be the nearest that its block's scale allows.

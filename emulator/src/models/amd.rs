@@ -37,7 +37,7 @@ pub fn find(intrinsic: &str, architecture: Architecture) -> Option<Model> {
             Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(1) as usize / 4 % 64].u32(2)))
         }
         // The optimiser makes V_READLANE_B32 of it when all lanes name the same one.
-        "readlane" | "readlane.i32" => {
+        "readlane" | "readlane.i16" | "readlane.i32" => {
             Warp(|_, lanes| give_all(lanes, |_, f| lanes[f.u32(2) as usize % 64].u32(1)))
         }
         // And two of them, where it has moved a truncation past it.
