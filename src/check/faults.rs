@@ -52,21 +52,22 @@ fn launch(
 
 /// Whether a GEMM is still right after `from` has become `to` in one of its headers.
 fn survives(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) -> Result<bool> {
-    survives_in((target, main_loop, None), header, from, to)
+    survives_in((target, main_loop, None, LONG), header, from, to)
 }
 
-/// Without a tiling, the planner chooses one.
-type Setting = (Target, Loop, Option<Tiling>);
+/// The last is K. Without a tiling, the planner chooses one.
+type Setting = (Target, Loop, Option<Tiling>, usize);
+
+/// Without a split of K, its 19 k-blocks go round every pipeline.
+const LONG: usize = 1200;
 
 fn survives_in(
-    (target, main_loop, tiling): Setting,
+    (target, main_loop, tiling, k): Setting,
     header: &str,
     from: &str,
     to: &str,
 ) -> Result<bool> {
-    // With two k-blocks to a tile, the warps that feed a cluster run several tiles ahead.
-    let is_cluster = tiling.is_some_and(|it| it.cluster() > 1);
-    let [m, n, k] = if is_cluster { [700, 200, 128] } else { [150, 200, 1200] };
+    let (m, n) = (if k == LONG { 150 } else { 700 }, 200);
     let stream = stream_on(target);
     let numbers =
         |count: usize| -> Vec<f64> { (0..count).map(|i| (i * i / 7 % 5) as f64 - 2.0).collect() };
@@ -78,7 +79,6 @@ fn survives_in(
     let out = Tensor::zeros(&stream, DType::Fp32, &[m, n])?;
     let mut work = Work::new(DeviceId::Emulator(target), target, 1);
     work.forced = Some(main_loop.name());
-    // Without a split of K, its 19 k-blocks go round every pipeline.
     work.is_batch_invariant = true;
     Gemm::new(&a, &b, &out).tiled(tiling).plan(&mut work)?;
     let [Step::Launch(planned)] = &work.steps[..] else { panic!("a product is one launch") };
@@ -107,7 +107,7 @@ fn survives_in(
 
 #[track_caller]
 fn assert_caught(target: Target, main_loop: Loop, header: &str, from: &str, to: &str) {
-    assert_caught_in((target, main_loop, None), header, from, to);
+    assert_caught_in((target, main_loop, None, LONG), header, from, to);
 }
 
 #[track_caller]
@@ -135,7 +135,7 @@ fn a_removed_barrier_is_caught() {
 #[test]
 fn a_removed_wait_or_barrier_of_the_cdna_loop_is_caught() {
     let caught = |target, tiling, from, to| {
-        assert_caught_in((target, CDNA, Some(tiling)), "gemm/cdna/main_loop.cuh", from, to)
+        assert_caught_in((target, CDNA, Some(tiling), LONG), "gemm/cdna/main_loop.cuh", from, to)
     };
     // On gfx942 the first has two stages and the second one.
     let (low, high) = (Tiling::plain(16, 64), Tiling::plain(128, 256));
@@ -171,22 +171,25 @@ fn a_removed_mbarrier_wait_is_caught() {
 fn a_removed_wait_of_the_tcgen05_loop_is_caught() {
     let pair = Tiling { pair: Pair::ShareB, ..Tiling::plain(128, 128) };
     let split = Tiling { swapped: true, split: 2, ..Tiling::plain(16, 128) };
-    for (tiling, file, wait) in [
+    // With few k-blocks to a tile, the warps that feed a cluster run several tiles ahead.
+    let short = 128;
+    for (tiling, k, file, wait) in [
         (
             Tiling::plain(128, 128),
+            LONG,
             "issuer",
             "Stage& stage = shared.stages[pipeline.stage];\n      shared.full[pipeline.stage].wait(pipeline.phase);",
         ),
-        (pair, "issuer", "loop.forwarded[pipeline.stage].wait(pipeline.phase);"),
-        (pair, "issuer", "loop.drained[buffers.stage].wait(buffers.phase ^ 1);"),
-        (pair, "consumer", "shared.loop.peer_ended.wait(0);"),
-        (split, "split_k", "loop.inbox_read.wait(phase ^ 1);"),
-        (split, "split_k", "loop.received.wait(phase);"),
+        (pair, LONG, "issuer", "loop.forwarded[pipeline.stage].wait(pipeline.phase);"),
+        (pair, short, "issuer", "loop.drained[buffers.stage].wait(buffers.phase ^ 1);"),
+        (pair, short, "consumer", "shared.loop.peer_ended.wait(0);"),
+        (split, short, "split_k", "loop.inbox_read.wait(phase ^ 1);"),
+        (split, short, "split_k", "loop.received.wait(phase);"),
     ] {
         // All but the last line stays.
         let kept = format!("{};", wait.rsplit_once('\n').map_or("", |it| it.0));
         let header = format!("gemm/sm_100a/{file}.cuh");
-        assert_caught_in((Target::Sm100a, TCGEN05, Some(tiling)), &header, wait, &kept);
+        assert_caught_in((Target::Sm100a, TCGEN05, Some(tiling), k), &header, wait, &kept);
     }
 }
 
