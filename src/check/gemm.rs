@@ -21,6 +21,7 @@ use crate::{
             Links,
             epilogue::Epilogue,
             main_loop,
+            partials::partial_sums,
             shape::{Grouping, Role, Shape},
             tiling::{Pair, Tiling},
         },
@@ -352,7 +353,8 @@ impl GemmCase {
         if shape.is_gathered {
             operands.shuffle_rows(stream, rng, &inputs.a)?;
         }
-        let partials = shape.has_partials.then(|| partials(stream, self.m)).transpose()?;
+        let partials =
+            shape.has_partials.then(|| partials(stream, partial_sums(self.m))).transpose()?;
         let links = Links { partials: partials.as_ref().map(Placed::view), ..operands.links() };
         let (gemm, out) = (operands.gemm(0).tiled(self.tiling).linked(links), &operands.out);
         gemm.run(stream)?;

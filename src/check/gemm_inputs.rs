@@ -18,7 +18,6 @@ use crate::{
             Links,
             epilogue::FUNCTIONS,
             fp4::quantized_bytes,
-            partials::partial_sums,
             shape::{Grouping, Shape},
         },
     },
@@ -175,8 +174,8 @@ fn exact_in_nvfp4(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Host {
 }
 
 /// The room to split K that a layer gives its dense GEMMs.
-pub(crate) fn partials(stream: &Stream, rows: usize) -> Result<Placed> {
-    Placed::poisoned(stream, Fp32, &[partial_sums(rows)], Placement::Dense)
+pub(crate) fn partials(stream: &Stream, sums: usize) -> Result<Placed> {
+    Placed::poisoned(stream, Fp32, &[sums], Placement::Dense)
 }
 
 /// A GEMM's tensors on the device.

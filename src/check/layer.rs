@@ -18,7 +18,10 @@ use crate::{
     Gemm, Result, Stream, Tensor, TensorView,
     moe::{self, Layer, Routing, Scoring},
     mxfp4,
-    ops::{Format, gemm::Links},
+    ops::{
+        Format,
+        gemm::{Links, partials::sums_in_layer},
+    },
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -209,14 +212,16 @@ impl Fixture {
 
     /// The layer as separate calls. With a gate, this leaves its choice in `ids` and `weights`.
     fn staged(&self, stream: &Stream) -> Outcome<Placed> {
-        let Spec { dtype, rule, tokens, hidden, .. } = self.spec;
+        let Spec { dtype, rule, tokens, hidden, intermediate, experts, .. } = self.spec;
+        let [gate_sums, shared_sums] =
+            sums_in_layer([tokens, rule.top_k], [hidden, intermediate], experts.dtype);
         let poisoned = |dtype, shape: &[usize]| {
             PlacedOperand::poisoned(stream, dtype, shape, Placement::Padded)
         };
         let logits = poisoned(Fp32, &[tokens, rule.experts])?;
         if self.spec.gated {
             let gemm = Gemm::new(self.x.operand(), self.gate.view(), logits.operand());
-            let partials = partials(stream, tokens)?;
+            let partials = partials(stream, gate_sums)?;
             let links = Links { partials: Some(partials.view()), ..Links::default() };
             self.gate_bias().map_or(gemm, |bias| gemm.bias(bias)).linked(links).run(stream)?;
             moe::route(
@@ -232,7 +237,7 @@ impl Fixture {
         moe::sort(stream, self.ids.view(), rows.view(), ends.view(), None)?;
         let sorted = self.spec.experts.poisoned(stream, &[tokens * rule.top_k, hidden])?;
         moe::scatter(stream, self.x.operand(), rows.view(), sorted.operand())?;
-        let routed = self.experts.run(stream, &sorted, Some(ends.view()), dtype)?;
+        let routed = self.experts.run(stream, &sorted, Some(ends.view()), dtype, 0)?;
 
         let quantized = poisoned(stream.device().fp8(), &[tokens, hidden])?;
         crate::quantize(stream, self.x.values.view(), quantized.operand())?;
@@ -241,7 +246,7 @@ impl Fixture {
         let shared = self
             .shared
             .as_ref()
-            .map(|shared| shared.run(stream, input(shared), None, dtype))
+            .map(|shared| shared.run(stream, input(shared), None, dtype, shared_sums))
             .transpose()?;
         let out = self.poisoned_out(stream)?;
         let shared_view = shared.as_ref().map(|shared| shared.values.view());

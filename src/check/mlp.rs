@@ -133,13 +133,14 @@ impl Weights {
         Ok(self.recipe.mlp([gate?, up?, down?]))
     }
 
-    /// The two GEMMs as separate calls.
+    /// The two GEMMs as separate calls, with so many fp32 `sums` for a split of K.
     pub fn run(
         &self,
         stream: &Stream,
         x: &PlacedOperand,
         ends: Option<TensorView<'_>>,
         dtype: DType,
+        sums: usize,
     ) -> Result<PlacedOperand> {
         let [_, rows, hidden] = x.values.view().extents();
         let between = self.recipe.poisoned(stream, &[rows, self.host[0].values.extents()[1]])?;
@@ -157,7 +158,7 @@ impl Weights {
             first = if is_gated { first.bias(gate).up_bias(up) } else { first.bias(up) };
             second = second.bias(down);
         }
-        let partials = partials(stream, rows)?;
+        let partials = partials(stream, sums)?;
         let links = Links { partials: Some(partials.view()), ..Links::default() };
         for gemm in [first, second].map(|it| it.linked(links)) {
             ends.map_or(gemm, |ends| gemm.grouped(Groups::Ends(ends))).run(stream)?;

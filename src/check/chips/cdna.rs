@@ -7,7 +7,7 @@ use crate::{
     jit::Variant,
     ops::{
         Scaling,
-        gemm::{epilogue::Epilogue, main_loop::CDNA, plan, shape::Shape},
+        gemm::{epilogue::Epilogue, main_loop::CDNA, partials::sums_in_layer, plan, shape::Shape},
     },
 };
 
@@ -123,17 +123,20 @@ fn dense_gemms_of_16_rows_fill_half_the_chip_in_16_round_trips() {
             ..fp8(2048, 7168)
         };
         // The three gates, DeepSeek-V3's shared expert, and one of its GEMMs outside a layer.
+        let sums = |top_k, sizes| sums_in_layer([16, top_k], sizes, target.fp8());
+        let [deepseek_gate, deepseek_shared] = sums(8, [7168, 2048]);
         let shapes = [
-            gate(256, 7168),
-            gate(128, 4096),
-            gate(128, 2880),
-            in_layer(gated),
-            in_layer(fp8(7168, 2048)),
-            fp8(4608, 7168),
+            (gate(256, 7168), deepseek_gate),
+            (gate(128, 4096), sums(8, [4096, 1536])[0]),
+            (gate(128, 2880), sums(4, [2880, 2880])[0]),
+            (in_layer(gated), deepseek_shared),
+            (in_layer(fp8(7168, 2048)), deepseek_shared),
+            (fp8(4608, 7168), 0),
         ];
-        for shape in shapes {
+        for (shape, room) in shapes {
             let units = target.nominal_sms();
             let plan::Choice { tiling, variant } = plan::choose(&shape, 16.0, units);
+            let tiling = tiling.within(&shape, 16, room);
             let blocks = shape.n.div_ceil(tiling.columns) * tiling.parts;
             let steps = MainLoop::of(&build(variant, target), target).steps_hiding_a_load();
             let trips = (shape.k_blocks().div_ceil(tiling.parts) as f32 / steps).ceil() as usize

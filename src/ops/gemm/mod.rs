@@ -96,7 +96,7 @@ pub(crate) struct Links<'a> {
     pub group_ids: Option<TensorView<'a>>,
     /// Whether it follows a GEMM that gathers, which admits it only once the groups are written.
     pub groups_are_ready: bool,
-    /// Room for a dense GEMM's fp32 [`partial_sums`](partials::partial_sums).
+    /// Room for some or all of a dense GEMM's fp32 [`partial_sums`](partials::partial_sums).
     pub partials: Option<TensorView<'a>>,
     /// Room for [`quantized_bytes`](fp4::quantized_bytes) of `a`, if the weights take FP4.
     pub quantized: Option<TensorView<'a>>,

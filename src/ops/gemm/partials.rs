@@ -7,10 +7,23 @@ use crate::{DType, Result, TensorView};
 const MAX_ROWS: usize = 64;
 const COUNTS: [usize; 13] = [1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 32];
 
-/// The fp32 sums that a dense GEMM of so many rows may need. It is a tile's for each block of a
+/// The fp32 sums that a dense GEMM of so many rows can use. It is a tile's for each block of a
 /// large device.
 pub(crate) fn partial_sums(rows: usize) -> usize {
     rows.min(16) * (80 << 10)
+}
+
+/// Those that a layer gives its gate and its shared experts, for routed experts of these sizes and
+/// this type. They lie where the routed rows will, so that the workspace stays near the size of those.
+pub(crate) fn sums_in_layer(
+    [tokens, top_k]: [usize; 2],
+    [hidden, intermediate]: [usize; 2],
+    dtype: DType,
+) -> [usize; 2] {
+    let (result, operands) = (2 * hidden, (hidden + intermediate) * dtype.size());
+    // The gate's tokens may take one row of results.
+    [top_k.saturating_sub(1) * result, top_k * (operands + result)]
+        .map(|bytes| (tokens.min(16) * bytes / DType::Fp32.size()).min(partial_sums(tokens)))
 }
 
 impl Tiling {
@@ -34,6 +47,12 @@ impl Tiling {
             counts = &COUNTS[too_few.min(end - 1)..end];
         }
         counts.iter().copied()
+    }
+
+    /// With no more parts than `room` sums allow. The variant stays the same.
+    pub(crate) fn within(self, shape: &Shape, rows: usize, room: usize) -> Self {
+        let fitting = room / (rows * self.partials_pitch(shape)).max(1);
+        Self { parts: self.parts.min(fitting).max(1), ..self }
     }
 
     pub(super) fn fills_half(&self, shape: &Shape, rows: usize, parts: usize) -> bool {

@@ -36,7 +36,8 @@ pub(super) fn plan(work: &mut Work, problem: &Problem<'_>, forced: Option<Tiling
         Some(tiling) => (tiling, Cow::Owned(tiling.variant(shape))),
         None => {
             let choice = plan::choose(shape, *rows_per_group, work.sms);
-            (choice.tiling, Cow::Borrowed(choice.variant))
+            let room = problem.links.partials.map_or(0, |it| it.shape()[0]);
+            (choice.tiling.within(shape, *m, room), Cow::Borrowed(choice.variant))
         }
     };
     if !passes_trials(work, shape, &tiling, *rows_per_group) {

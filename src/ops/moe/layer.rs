@@ -17,7 +17,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::shape::Role,
+        gemm::{partials::sums_in_layer, shape::Role},
         recent::Key,
         rules::{Checked, MAX_EXPERTS, check_experts, check_slots},
     },
@@ -316,7 +316,7 @@ impl<'a> Layer<'a> {
         [tokens, top_k, logits]: [usize; 3],
         results: DType,
     ) -> Result<Intermediates<'a>> {
-        let [experts, _, width] = self.experts.first().values.extents();
+        let [experts, intermediate, width] = self.experts.first().values.extents();
         let (slots, hidden) = (tokens * top_k, self.block.hidden(width));
         let ids = arena.dense(DType::Int32, &[tokens, top_k])?;
         let weights = arena.dense(DType::Fp32, &[tokens, top_k])?;
@@ -330,7 +330,11 @@ impl<'a> Layer<'a> {
         let block = self.block.allocate(arena, results, [tokens, width])?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
+        let [gate_sums, shared_sums] =
+            sums_in_layer([tokens, top_k], [width, intermediate], self.experts.dtype());
+        let shared = self
+            .shared
+            .map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens, shared_sums)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let normalized = arena.scoped(|arena| arena.matrix(results, tokens, hidden))?;
         let activations = self.experts.allocate(arena, 1, slots)?;
@@ -339,7 +343,11 @@ impl<'a> Layer<'a> {
         let (quantized, logits, partials) = arena.scoped(|arena| {
             let quantized = self.experts.allocate_tokens(arena, tokens)?;
             arena.skip_past(normalized);
-            Ok((quantized, arena.matrix(DType::Fp32, tokens, logits)?, arena.partials(tokens)?))
+            Ok((
+                quantized,
+                arena.matrix(DType::Fp32, tokens, logits)?,
+                arena.dense(DType::Fp32, &[gate_sums])?,
+            ))
         })?;
         let sorted_results = arena.matrix(results, slots, width)?;
         arena.skip_past(input.values);

@@ -50,7 +50,7 @@ impl<'a> Mlp<'a> {
         used.push(work.check("counts", counts)?);
         require!(experts * rows <= MAX_EXTENT, "x", "may have 2^30 rows, not {experts} x {rows}");
         let mut arena = Arena::of(work, workspace, used)?;
-        let flat = self.allocate_dense(&mut arena, experts * rows)?;
+        let flat = self.allocate_dense(&mut arena, experts * rows, 0)?;
         arena.check_room(format_args!("{rows} rows for each expert"))?;
 
         let in_batches = |flat: Operand<'a>| Operand {

@@ -6,7 +6,10 @@ use crate::{
     error::require,
     ops::{
         MAX_EXTENT, SCALE_BLOCK, Work,
-        gemm::{Links, epilogue::Epilogue, fp4::quantized_bytes, main_loop, shape::Role},
+        gemm::{
+            Links, epilogue::Epilogue, fp4::quantized_bytes, main_loop, partials::partial_sums,
+            shape::Role,
+        },
         operand::Scaling,
         recent::Key,
         rules::{Checked, HALVES},
@@ -131,7 +134,8 @@ impl<'a> Mlp<'a> {
         let tokens = tokens.saturating_mul(experts);
         require!(tokens <= MAX_EXTENT, "tokens", "may be 2^30, not {tokens}");
         let mut arena = Arena::new(DeviceId::Imaginary, 0);
-        self.allocate_dense(&mut arena, tokens).map(|_| arena.bytes())
+        let sums = if rank == 3 { 0 } else { partial_sums(tokens) };
+        self.allocate_dense(&mut arena, tokens, sums).map(|_| arena.bytes())
     }
 
     /// Puts a dense MLP on `stream`, for `x` and `out` of `[tokens, hidden]`. They are as for
@@ -150,7 +154,7 @@ impl<'a> Mlp<'a> {
             self.check(work, NAMES, &[], hidden)?;
             let used = check_tokens(work, &[*self], x, out, hidden)?;
             let mut arena = Arena::of(work, workspace, used)?;
-            let path = self.allocate_dense(&mut arena, tokens)?;
+            let path = self.allocate_dense(&mut arena, tokens, partial_sums(tokens))?;
             arena.check_room(format_args!("{tokens} tokens"))?;
             self.plan_dense(work, NAMES, x, path, out)
         })
@@ -287,14 +291,19 @@ impl<'a> Mlp<'a> {
             .transpose()
     }
 
-    /// The tokens need room only to be quantised.
-    pub(super) fn allocate_dense(&self, arena: &mut Arena, tokens: usize) -> Result<Path<'a>> {
+    /// The tokens need room only to be quantised. A split of K gets so many fp32 `sums`.
+    pub(super) fn allocate_dense(
+        &self,
+        arena: &mut Arena,
+        tokens: usize,
+        sums: usize,
+    ) -> Result<Path<'a>> {
         let input = self.allocate(arena, 0, if self.dtype().is_fp8() { tokens } else { 0 })?;
         let hidden = self.allocate(arena, 1, tokens)?;
         Ok(Path {
             input,
             hidden,
-            partials: Some(arena.partials(tokens)?),
+            partials: Some(arena.dense(DType::Fp32, &[sums])?),
             quantized: self.allocate_fp4(arena, tokens)?,
         })
     }

@@ -15,7 +15,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{plan::buckets_for, shape::Role},
+        gemm::{partials::partial_sums, plan::buckets_for, shape::Role},
         rules::MAX_EXPERTS,
     },
     view::DeviceId,
@@ -223,14 +223,16 @@ impl<'a> Layer<'a> {
         let shared_out = arena.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
+        let sums = partial_sums(tokens);
         let (normalized, logits, partials) = arena.scoped(|arena| {
             Ok((
                 arena.matrix(options.dtype, tokens, hidden)?,
                 arena.matrix(DType::Fp32, tokens, experts)?,
-                arena.partials(tokens)?,
+                arena.dense(DType::Fp32, &[sums])?,
             ))
         })?;
-        let shared = self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens)));
+        let shared =
+            self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens, sums)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let routed = Path {
             input: self.experts.allocate(arena, 0, rows)?,

@@ -5,10 +5,7 @@ use std::fmt;
 use crate::{
     DType, Operand, Result, TensorView,
     error::require,
-    ops::{
-        ROW_ALIGNMENT, SCALE_BLOCK, Work, gemm::partials::partial_sums, padded_pitch,
-        rules::Checked,
-    },
+    ops::{ROW_ALIGNMENT, SCALE_BLOCK, Work, padded_pitch, rules::Checked},
     view::DeviceId,
 };
 
@@ -94,11 +91,6 @@ impl Arena {
         }
         let scales = self.matrix(DType::Fp32, columns.div_ceil(SCALE_BLOCK), rows)?;
         Ok(Operand::scaled(values, scales.transposed()))
-    }
-
-    /// For a dense GEMM of so many rows to split its K.
-    pub fn partials(&mut self, rows: usize) -> Result<TensorView<'static>> {
-        self.dense(DType::Fp32, &[partial_sums(rows)])
     }
 
     fn piece(
