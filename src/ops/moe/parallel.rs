@@ -15,7 +15,7 @@ use crate::{
     error::require,
     ops::{
         Work,
-        gemm::{partials::partial_sums, plan::buckets_for, shape::Role},
+        gemm::{partials::sums_in_layer, plan::buckets_for, shape::Role},
         rules::MAX_EXPERTS,
     },
     view::DeviceId,
@@ -61,7 +61,7 @@ impl<'a> Layer<'a> {
     /// Bytes of workspace for any call over `exchange`.
     pub fn workspace_bytes_over(&self, exchange: &Exchange) -> Result<usize> {
         let (mut arena, planner) = (Arena::new(DeviceId::Imaginary, 0), exchange.planner());
-        self.allocate_over(&mut arena, planner, planner.options.max_tokens, MAX_EXPERTS)
+        self.allocate_over(&mut arena, planner, planner.options.max_tokens, (true, MAX_EXPERTS))
             .map(|_| arena.bytes())
     }
 
@@ -133,7 +133,8 @@ impl<'a> Layer<'a> {
             options.top_k
         );
         let mut arena = Arena::of(work, workspace, used)?;
-        let between = self.allocate_over(&mut arena, planner, tokens, experts)?;
+        let between =
+            self.allocate_over(&mut arena, planner, tokens, (routing.has_gate(), experts))?;
         arena.check_room(format_args!("this exchange"))?;
 
         let (ids, weights, invalid_ids) = routing.plan(work, x, between.chosen)?;
@@ -198,10 +199,10 @@ impl<'a> Layer<'a> {
         arena: &mut Arena,
         planner: &Planner,
         tokens: usize,
-        experts: usize,
+        (has_gate, experts): (bool, usize),
     ) -> Result<Intermediates<'a>> {
         let (options, rows) = (planner.options, planner.contiguous_rows());
-        let [count, _, hidden] = self.experts.first().values.extents();
+        let [count, intermediate, hidden] = self.experts.first().values.extents();
         let wanted = [planner.local_experts(), options.hidden];
         require!(
             [count, hidden] == wanted,
@@ -223,16 +224,18 @@ impl<'a> Layer<'a> {
         let shared_out = arena.matrix(options.dtype, self.shared.map_or(0, |_| tokens), hidden)?;
 
         // The stages run one after another, so each tensor below is dead when the next is written.
-        let sums = partial_sums(tokens);
+        let [gate_sums, shared_sums] =
+            sums_in_layer(slots, [options.hidden, intermediate], self.experts.dtype());
         let (normalized, logits, partials) = arena.scoped(|arena| {
             Ok((
                 arena.matrix(options.dtype, tokens, hidden)?,
                 arena.matrix(DType::Fp32, tokens, experts)?,
-                arena.dense(DType::Fp32, &[sums])?,
+                arena.dense(DType::Fp32, &[if has_gate { gate_sums } else { 0 }])?,
             ))
         })?;
-        let shared =
-            self.shared.map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens, sums)));
+        let shared = self
+            .shared
+            .map(|mlp| arena.scoped(|arena| mlp.allocate_dense(arena, tokens, shared_sums)));
         let shared = shared.transpose()?.map(|path| (path, shared_out));
         let routed = Path {
             input: self.experts.allocate(arena, 0, rows)?,
