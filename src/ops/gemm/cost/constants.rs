@@ -24,7 +24,9 @@ pub(crate) struct Constants {
     pub tile: f32,
     /// Storing each of a thread's results, for each warpgroup.
     pub store: f32,
-    /// Likewise for each accumulator of a gated GEMM.
+    /// A byte that must leave the staging area before the next pass of a store can fill it.
+    pub store_drain: f32,
+    /// For each accumulator of a gated GEMM, as `store` is.
     pub activation: f32,
     /// Likewise where a swapped tile must find the largest value of each row.
     pub swapped_requantize: f32,
@@ -64,6 +66,12 @@ pub(crate) struct Constants {
     pub heat: f32,
     /// Billions of byte products, at which half of that is reached.
     pub half_heat: f32,
+    /// And by this share more for each further byte that a k-block loads for an accumulator.
+    pub heat_feed: f32,
+    /// The same in FP8.
+    pub heat_feed_fp8: f32,
+    /// The same in a dense GEMM.
+    pub heat_feed_dense: f32,
     /// A byte of rows from the L2 cache, when all SMs load.
     pub l2_rows: f32,
     /// What that takes more, over the number of tiles that share it.
@@ -106,6 +114,8 @@ pub(crate) struct Constants {
     pub row_scale: f32,
     /// Choosing the instruction's width in each k-block.
     pub choice: f32,
+    /// What a k-block of a swapped tile takes more with over 192 rows.
+    pub high_swapped: f32,
     /// The share of a tile's time that one warpgroup takes alone.
     pub half_tile: f32,
     /// The share by which a second block on the SM slows the first.
@@ -136,6 +146,7 @@ pub(crate) const FITTED: Constants = Constants {
     cluster_launch: 150.0,
     tile: 349.0,
     store: 4.26,
+    store_drain: 0.01,
     activation: 4.11,
     swapped_requantize: 8.1,
     exchange_sum: 0.143,
@@ -156,6 +167,9 @@ pub(crate) const FITTED: Constants = Constants {
     busy: 0.0276,
     heat: 0.35,
     half_heat: 35.6,
+    heat_feed: 0.2,
+    heat_feed_fp8: 0.42,
+    heat_feed_dense: 0.07,
     l2_rows: 0.00343,
     l2_far_rows: 0.0164,
     l2_weights: 0.00632,
@@ -177,6 +191,7 @@ pub(crate) const FITTED: Constants = Constants {
     run_scale: 3.69,
     row_scale: 0.623,
     choice: 9.46,
+    high_swapped: 8.0,
     half_tile: 0.707,
     second_block: 1.25,
     decode: 103.0,

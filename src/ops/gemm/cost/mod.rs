@@ -113,7 +113,6 @@ impl Estimate {
         let read =
             products * shape.weight_ratio() * (1.0 + weights_again) + rows * row_bytes * rows_read;
         let written = rows * (shape.n * shape.out.size()) as f32;
-        let work = groups * rows * products / 1e9;
 
         let k_block = shape.main_loop.k_block(c, shape, tiling, &spread);
         let k_blocks = shape.k_blocks().div_ceil(tiling.split * tiling.parts);
@@ -127,6 +126,9 @@ impl Estimate {
             (false, false) => c.launch,
         };
         let finish = finish(c, shape, tiling, &spread);
+        // The last tile's stores are awaited in any case.
+        let stored = spread.multiplied * (tiling.columns * shape.out.size()) as f32;
+        let between_passes = c.store_drain * stored * (1.0 - 1.0 / tiling.store_passes as f32);
         let varies = if is_routed { (2.0 * rows_per_group).min(1.0) } else { 0.0 };
         let k_blocks = k_blocks as f32;
         let padded_rows = if is_routed { tiling.rows * tiling.per_sm() } else { 0 };
@@ -135,8 +137,8 @@ impl Estimate {
             crowding: only_if(tiling.is_compact, c.second_block),
             k_block,
             k_blocks,
-            slowing: c.busy + c.heat * work / (work + c.half_heat),
-            full_tile: finish + only_if(tiling.split > 1, c.exchange_restart),
+            slowing: c.busy + c.heat * spread.warmth(c, shape),
+            full_tile: finish + between_passes + only_if(tiling.split > 1, c.exchange_restart),
             tiles: groups * row_tiles * column_tiles * tiling.parts as f32,
             raggedness: c.ragged * varies * groups.sqrt() * column_tiles,
             memory: groups * (c.read * read + c.write * written),

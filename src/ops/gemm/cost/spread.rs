@@ -28,6 +28,13 @@ impl Spread {
         c.read * (shape.target.nominal_sms() / 2 * bytes) as f32 / self.row_tiles
     }
 
+    /// From 0 to 1: how far the GEMM drives the card into its limit of power.
+    pub fn warmth(&self, c: &Constants, shape: &Shape) -> f32 {
+        let matrix = shape.n * shape.matrices() * shape.k * shape.dtype.size();
+        let work = self.groups * self.rows * matrix as f32 / 1e9;
+        work / (work + c.half_heat)
+    }
+
     pub fn of(shape: &Shape, tiling: &Tiling, rows_per_group: f32) -> Self {
         let is_routed = shape.grouping == Grouping::Ends;
         let all = shape.groups as f32;

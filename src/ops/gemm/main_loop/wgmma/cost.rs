@@ -6,7 +6,7 @@ use crate::ops::{
     gemm::{
         cost::{Constants, KBlock, Spread, only_if, overlapped},
         main_loop::tma,
-        shape::Shape,
+        shape::{Grouping, Shape},
         tiling::{Pair, Tiling},
     },
 };
@@ -33,7 +33,7 @@ pub(super) fn k_block(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Sp
     let from_l2 = rows * half_if(Pair::ShareA) * (c.l2_rows + c.l2_far_rows / spread.column_tiles)
         + weights * half_if(Pair::ShareB) * c.l2_weights;
     KBlock {
-        multiply,
+        multiply: multiply * slowed_by_loads(c, shape, tiling, spread),
         chain,
         feed: c.feed * (rows + weights),
         latency: overlapped([issue, latency / loading]),
@@ -42,6 +42,24 @@ pub(super) fn k_block(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Sp
             + only_if(tiling.pair == Pair::ShareA, c.shared_rows),
         stages,
     }
+}
+
+/// Loads cost power even where their time is hidden, so a long GEMM clocks higher in large tiles.
+fn slowed_by_loads(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> f32 {
+    // Those of a 128x256 tile, for which `heat` holds.
+    const USUAL_BYTES: f32 = 1.5;
+    const COMPUTE_BOUND_ROWS: f32 = 256.0;
+    let columns = (tiling.columns * shape.matrices()) as f32;
+    let rows = if tiling.is_flexible() { spread.multiplied } else { tiling.height as f32 };
+    let bytes = STAGE_ROW_BYTES as f32 * (1.0 / rows + 1.0 / columns);
+    let each = match (shape.grouping, shape.dtype.is_fp8()) {
+        (Grouping::Dense, _) => c.heat_feed_dense,
+        (_, true) => c.heat_feed_fp8,
+        (_, false) => c.heat_feed,
+    };
+    let busy = (spread.rows / COMPUTE_BOUND_ROWS).min(1.0);
+    let slowing = each * spread.warmth(c, shape) * busy * busy * (bytes - USUAL_BYTES);
+    1.0 + only_if(!shape.format.is_packed(), slowing)
 }
 
 /// The time of all warpgroups on the tensor cores, and that of one's chain of instructions.
@@ -64,7 +82,9 @@ fn multiply(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> [
     // A narrow instruction waits for shared memory, not for the arithmetic.
     let instructions = 4.0 * parts * (width / 2.0).max((64.0 + width) / 4.0) * c.cycle;
     let (scales, gaps) = match (shape.dtype.is_fp8(), tiling.swapped) {
-        (false, _) => (0.0, c.latency + choices * c.choice),
+        (false, swapped) => {
+            (only_if(swapped && width > 192.0, c.high_swapped), c.latency + choices * c.choice)
+        }
         (true, swapped) => {
             let runs = c.run_scale * tma::scale_runs(tiling) as f32;
             let scales = if swapped { c.row_scale * width } else { runs };
