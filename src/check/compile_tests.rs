@@ -1,13 +1,16 @@
 //! Compiles the conformance cases' kernels to machine code, for each target.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
 use super::{Case, Failure, Machine, cases, machine_code::flaw_of, run};
 use crate::{
-    DType, Target,
+    DType, Device, Model, Target,
     cache::Disk,
     collective::{Accumulation, variants},
-    compiler::{Compiler, found::Kind},
+    compiler::{
+        Compiler,
+        found::{Found, Kind},
+    },
     engram::relay,
     ep::{Options, plan::Planner, throughput},
     group::Topology,
@@ -18,15 +21,23 @@ use crate::{
     testing::recorder,
 };
 
+/// So that only kernels whose source has changed are compiled.
+fn kept_between_runs() -> Disk {
+    let folder = locate::checkout().map_or_else(std::env::temp_dir, |it| it.join("target"));
+    Disk::new(Some(PathBuf::from_iter([folder, "compiled".into()])))
+}
+
+/// Under `make test-full`.
+pub(super) fn is_full() -> bool {
+    std::env::var_os("WARPSMITH_TEST_FULL").is_some()
+}
+
 /// With NVRTC of one major version.
 pub(super) fn builder(nvrtc: u32) -> Builder {
-    // It is kept between runs, so that only kernels whose source has changed are compiled.
-    let folder = locate::checkout().map_or_else(std::env::temp_dir, |it| it.join("target"));
-    let disk = Disk::new(Some(PathBuf::from_iter([folder, "compiled".into()])));
     let is_wanted =
         |compiler: &Compiler| compiler.found.kind != Kind::Nvrtc || compiler.found.major == nvrtc;
     let compilers = Compiler::discover().into_iter().filter(is_wanted).collect();
-    Builder::with_compilers(disk, compilers)
+    Builder::with_compilers(kept_between_runs(), compilers)
 }
 
 /// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.
@@ -80,7 +91,7 @@ fn between_nodes() -> Vec<Variant> {
 
 /// The pairwise cover, or everything under `make test-full`.
 fn is_covered(_: usize, case: &Case) -> bool {
-    case.in_cover || std::env::var_os("WARPSMITH_TEST_FULL").is_some()
+    case.in_cover || is_full()
 }
 
 /// Every template, but only some of its variants.
@@ -119,4 +130,30 @@ compile_tests! {
     gfx950_compiles_to_mfma_without_spills: Gfx950, CDNA, 13, is_covered;
     sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, is_sampled;
     sm_120_compiles_to_mma_without_spills: Sm120, WARP, 13, is_sampled;
+}
+
+/// `pip install` brings this one. Its optimiser needs more registers than that of 13.0.
+#[test]
+fn deepseek_v3_compiles_without_spills_on_the_newest_nvrtc() {
+    let checkout = locate::checkout().unwrap();
+    let path = checkout.join(".toolchain/engines/nvrtc/nvidia/cu13/lib/libnvrtc.so.13");
+    let newest = Compiler::at(Found { kind: Kind::Nvrtc, path, major: 13, origin: "tests" });
+    let newest = newest.expect("`scripts/setup.sh tests` installs it");
+    let builder = Builder::with_compilers(kept_between_runs(), vec![newest]);
+    let model = Model::open(checkout.join("examples/deepseek-v3.json")).unwrap();
+    let model = model.sharded(8, 1).unwrap();
+    for target in [Target::Sm90a, Target::Sm100a] {
+        let platform = Device::imaginary(target.name()).unwrap().facts().platform;
+        let mut variants = model.variants(target, 8192).unwrap();
+        // The last of each template has its largest tiles.
+        let mut seen = HashSet::new();
+        variants.reverse();
+        variants.retain(|it| is_full() || seen.insert(it.template.name()));
+        let spilling = parallel::map(&variants, crate::resources::cores(), |variant| {
+            let bound = variant.bind().unwrap();
+            let used = builder.build(&bound, platform).unwrap().entry.description.resources;
+            (used.spill_bytes > 0).then(|| bound.describe())
+        });
+        assert_eq!(Vec::from_iter(spilling.into_iter().flatten()), [""; 0], "on {target}");
+    }
 }

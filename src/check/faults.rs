@@ -379,7 +379,7 @@ fn every_format_passes_its_trials() {
             let is_new = shape.grouping != Grouping::Ends || shape.format.is_packed();
             let all = Tiling::all(&shape);
             let ends = [Tiling { parts: 2, ..all[0] }, all[all.len() - 1]];
-            let is_full = std::env::var_os("WARPSMITH_TEST_FULL").is_some();
+            let is_full = super::compile_tests::is_full();
             for tiling in if is_full { &all[..] } else { &ends[usize::from(is_new)..][..1] } {
                 let plan = |work: &mut Work| {
                     assert!(trial::passes(work, &shape, tiling), "{main_loop:?} {shape} {tiling}");

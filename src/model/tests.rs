@@ -309,34 +309,6 @@ fn deepseek_v3_on_eight_ranks_has_at_most_96_variants() {
 }
 
 #[test]
-fn hoppers_fused_layers_do_not_spill_with_a_later_nvrtc() {
-    use crate::{
-        cache::Disk,
-        compiler::{
-            Compiler,
-            found::{Found, Kind},
-        },
-        jit::Builder,
-        testing::HOPPER,
-    };
-    let path = crate::locate::checkout()
-        .unwrap()
-        .join(".toolchain/engines/nvrtc/nvidia/cu13/lib/libnvrtc.so.13");
-    let later = Compiler::at(Found { kind: Kind::Nvrtc, path, major: 13, origin: "tests" });
-    let builder = Builder::with_compilers(
-        Disk::new(None),
-        vec![later.expect("`scripts/setup.sh tests` installs it")],
-    );
-    let mut variants =
-        read(CONFIG).unwrap().sharded(8, 1).unwrap().variants(Target::Sm90a, 128).unwrap();
-    variants.retain(|it| it.template.name() == "moe_fused");
-    let spills = |it: &crate::jit::Variant| {
-        builder.build(&it.bind().unwrap(), HOPPER).unwrap().entry.description.resources.spill_bytes
-    };
-    assert_eq!(variants.iter().map(spills).max(), Some(0));
-}
-
-#[test]
 fn a_model_on_several_nodes_lists_what_its_exchange_loads() {
     let options = crate::ep::Options::new(256, 8, 7168, 128);
     for (ep, node_size, nodes) in

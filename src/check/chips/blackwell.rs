@@ -103,7 +103,7 @@ fn other_formats(target: Target) -> Vec<Shape> {
 /// Both targets have the same source, so they take turns unless `make test-full` asks for both.
 fn targets(turn: usize) -> Vec<Target> {
     let both = [Target::Sm100a, Target::Sm103];
-    if std::env::var_os("WARPSMITH_TEST_FULL").is_some() { both.into() } else { vec![both[turn]] }
+    if crate::check::compile_tests::is_full() { both.into() } else { vec![both[turn]] }
 }
 
 #[test]

@@ -82,10 +82,12 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
   sync_after_setup();
   if constexpr (!Hooks::IS_PART && !GATHERED) ws::pdl_launch_dependents();
 
-  // Blackwell's producers need more registers in any part or for many scales, and its consumers
+  // Blackwell's producers need more registers in any part or for block scales, and its consumers
   // can spare them.
-  constexpr int EXTRA =
-      HAS_ISSUING_WARP && (Hooks::IS_PART || B_BLOCK_ROWS == 1) ? 16 : Hooks::SPARE_REGISTERS;
+  constexpr int EXTRA = !HAS_ISSUING_WARP ? Hooks::SPARE_REGISTERS
+                        : Hooks::IS_PART  ? 32
+                        : LOADS_SCALES    ? 16
+                                          : 0;
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<PRODUCER_REGISTERS + EXTRA>();
     if (HAS_ISSUING_WARP && warp == CONSUMER_WARPS + PRODUCER_WARPS) issue_mmas(shared);

@@ -55,8 +55,11 @@ impl MainLoop for Warp {
     }
 
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {
+        // NVRTC 13.5 spills in Blackwell's fused layer with higher tiles of FP8.
+        let is_low = shape.is_part() && shape.dtype.is_fp8() && super::TCGEN05.is_for(shape.target);
         let suits = |tiling: &Tiling| {
             Geometry::of(shape, tiling).is_some()
+                && (!is_low || tiling.rows <= 64)
                 // A scale for each column takes registers too.
                 && (shape.format.rows_of_k_scale() != Some(1) || tiling.rows <= 32)
                 && (!shape.writes_scales() || tiling.columns == SCALE_BLOCK)
