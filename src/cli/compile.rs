@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{Report, note, options::platform};
+use super::{
+    Report, note,
+    options::{SettingsOption, platform},
+};
 use crate::{
     Error, Target,
     check::Outcome,
     compiler::disassemble,
     jit::{Builder, Built, Origin},
-    template::{Template, Value, builtin},
+    template::{Template, builtin},
 };
 
 #[derive(clap::Args)]
@@ -21,9 +24,8 @@ pub(super) struct Arguments {
     /// The architecture to compile for.
     #[arg(long, default_value = "sm_90a")]
     target: Target,
-    /// Parameters; `warpsmith list` shows those of the built-in templates.
-    #[arg(long = "set", value_name = "NAME=VALUE", num_args = 1.., value_parser = setting)]
-    settings: Vec<(String, Value)>,
+    #[command(flatten)]
+    settings: SettingsOption,
     /// Print this instead of the summary.
     #[arg(long, value_enum)]
     emit: Option<Emit>,
@@ -37,11 +39,6 @@ enum Emit {
     Asm,
     /// The cubin or code object; in JSON, as hexadecimal.
     Binary,
-}
-
-fn setting(text: &str) -> Result<(String, Value), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("a setting is NAME=VALUE")?;
-    Ok((name.trim().into(), Value::parse(value.trim())))
 }
 
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
@@ -62,7 +59,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
             &opened
         }
     };
-    let bound = template.bind(&arguments.settings)?;
+    let bound = template.bind(&arguments.settings.values)?;
     if let Some(Emit::Source) = arguments.emit {
         let listing = bound.render(arguments.target)?.listing();
         return Ok(Report::new([listing.clone()], json!({ "source": listing })));

@@ -11,6 +11,7 @@ mod prewarm;
 mod progress;
 #[cfg(feature = "serve")]
 mod serve;
+mod spills;
 
 use std::{
     env,
@@ -48,6 +49,8 @@ enum Command {
     List,
     /// Compile one variant of a template. Needs no GPU.
     Compile(compile::Arguments),
+    /// Compile templates for every target, and fail if any spills registers. Needs no GPU.
+    Spills(spills::Arguments),
     /// Compile every kernel that a model or a manifest can need. Needs no GPU.
     Prewarm(prewarm::Arguments),
     /// Look after the cache, and make or unpack bundles.
@@ -157,6 +160,7 @@ fn run(cli: &Cli) -> Outcome<Report> {
         Command::Doctor => Ok(doctor::run()),
         Command::List => Ok(list::run()),
         Command::Compile(arguments) => compile::run(arguments),
+        Command::Spills(arguments) => spills::run(arguments),
         Command::Prewarm(arguments) => prewarm::run(arguments),
         Command::Cache(action) => cache::run(action),
         Command::Check(arguments) => check::run(arguments),

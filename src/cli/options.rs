@@ -14,6 +14,7 @@ use crate::{
     jit::{Builder, settings},
     ops::gemm::main_loop,
     platform::{Output, Platform},
+    template::Value,
     view::DeviceId,
 };
 
@@ -116,6 +117,18 @@ fn device(text: &str) -> Result<DeviceId, String> {
         }
         _ => Err("a device is named like cuda:0, hip:0 or emulator:gfx942".into()),
     }
+}
+
+#[derive(clap::Args)]
+pub(super) struct SettingsOption {
+    /// Parameters; `warpsmith list` shows those of the built-in templates.
+    #[arg(long = "set", value_name = "NAME=VALUE", num_args = 1.., value_parser = setting)]
+    pub values: Vec<(String, Value)>,
+}
+
+fn setting(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("a setting is NAME=VALUE")?;
+    Ok((name.trim().into(), Value::parse(value.trim())))
 }
 
 #[derive(clap::Args)]

@@ -32,6 +32,7 @@ use std::{
 
 use dashmap::DashMap;
 
+pub(crate) use self::variant::check_block;
 pub use self::{call::Argument, epilogue::Epilogue, variant::Parameters};
 use self::{
     call::{Call, Key},
@@ -162,7 +163,7 @@ impl Kernel {
             Some(loaded) => loaded,
             None if call.key.device == DeviceId::Imaginary => {
                 let bound = call.bind(&self.template)?;
-                return variant::check(&bound, stream.device().target()).map(drop);
+                return check_block(&bound, stream.device().target()).map(drop);
             }
             None if call.key.tuning.is_some() => {
                 // SAFETY: the caller vouches for every configuration.

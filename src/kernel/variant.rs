@@ -41,7 +41,7 @@ pub(super) struct Loaded {
 }
 
 /// The threads of a block, if the target can run such a block.
-pub(super) fn check(bound: &Bound<'_>, target: Target) -> Result<usize> {
+pub(crate) fn check_block(bound: &Bound<'_>, target: Target) -> Result<usize> {
     bound.template.check_target(target)?;
     let (threads, warp, shared) =
         (bound.threads(target) as usize, target.warp_size(), target.shared_bytes());
@@ -66,7 +66,8 @@ impl Loaded {
 
     /// They compile side by side.
     pub fn each(device: &Device, bounds: &[Bound<'_>]) -> Vec<Result<Self>> {
-        let checks: Vec<_> = bounds.iter().map(|bound| check(bound, device.target())).collect();
+        let checks: Vec<_> =
+            bounds.iter().map(|bound| check_block(bound, device.target())).collect();
         let fit: Vec<_> =
             bounds.iter().zip(&checks).filter(|it| it.1.is_ok()).map(|it| it.0.clone()).collect();
         let mut functions = device.kernels().load_each(device.backend(), &fit).into_iter();

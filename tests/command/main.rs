@@ -10,4 +10,5 @@ mod prewarm;
 mod remote;
 mod s3;
 mod serve;
+mod spills;
 mod support;
