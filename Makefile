@@ -9,7 +9,7 @@ TEST_PYTHON ?= .toolchain/torch/bin/python
 # Makes two goals side by side. With `make -j`, cargo would be held to make's count of jobs.
 both = echo $(1) | xargs -n 1 -P 2 $(MAKE) --no-print-directory
 
-.PHONY: build setup wheel demo quick test test-full lint format
+.PHONY: build setup wheel dist docs demo quick test test-full test-dist lint format
 .PHONY: test-tools test-build test-python test-emulated
 
 build: setup
@@ -19,9 +19,22 @@ build: setup
 setup:
 	@scripts/setup.sh
 
-wheel: setup
-	rm -f dist/warpsmith-*.whl
-	$(BIN)/maturin build --release --locked --out dist
+wheel:
+	scripts/wheels.sh x86_64
+
+dist: wheel
+	scripts/wheels.sh aarch64
+	scripts/wheels.sh source
+
+test-dist:
+	PATH=$$PATH:$(CURDIR)/.toolchain/llvm/bin scripts/try-wheels.sh dist
+
+# The pages keep their places, so their links hold both here and on the site.
+docs:
+	@scripts/setup.sh docs
+	rm -rf target/pages && mkdir -p target/pages
+	cp -r README.md CHANGELOG.md LICENSE cache docs examples target/pages
+	.toolchain/docs/bin/mkdocs build
 
 demo: build
 	@scripts/demo.sh
@@ -32,14 +45,15 @@ lint: setup
 	cargo clippy --release --locked --workspace --all-targets --all-features -- -D warnings
 	cargo clippy --release --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --release --locked --all-features --no-deps
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	@$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	.toolchain/lint/bin/actionlint .github/workflows/*.yml examples/ci/workflow.yml
 
 format: setup
 	cargo fmt --all
-	$(BIN)/clang-format -i $(KERNELS)
+	@$(BIN)/clang-format -i $(KERNELS)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
@@ -57,14 +71,17 @@ test: setup
 	cargo test --release --locked --all-features
 	$(call both,test-python test-emulated)
 
-test-tools:
+test-tools: docs
 	@scripts/setup.sh tests
 
-test-build: lint build wheel
+# This wheel is for this machine alone, and so shares the build's work.
+test-build: lint build
+	rm -rf target/wheels
+	$(BIN)/maturin build --release --locked
 
 test-python:
 	rm -rf target/site
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target target/site dist/warpsmith-*.whl
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target target/site target/wheels/*.whl
 	PYTHONPATH=$(CURDIR)/target/site $(BIN)/python -m mypy.stubtest warpsmith._native \
 		--mypy-config-file pyproject.toml --allowlist scripts/stubtest-allowlist.txt
 	PYTHONPATH=$(CURDIR)/target/site WARPSMITH_TEST_COMMAND=$(CURDIR)/target/release/warpsmith $(TEST_PYTHON) -m pytest

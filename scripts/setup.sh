@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs what building and testing need and this machine lacks. Nothing leaves .toolchain/, except
-# rustup's components and, where there is no C++ compiler or venv module, the system's packages.
+# Usage: setup.sh [tests | wheels | arm | docs]
+# Installs what building needs, and what the named job needs besides. Nothing leaves .toolchain/,
+# except rustup's components and, where Python has no venv module, the system's package of that.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,32 +19,39 @@ if ! command -v cargo >/dev/null; then
 fi
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
-command -v c++ >/dev/null || system_install g++
+command -v cc >/dev/null || system_install gcc
 python3 -c 'import ensurepip, venv' 2>/dev/null || system_install python3 python3-venv
 
-venv=.toolchain/venv
-if ! cmp -s scripts/requirements.txt "$venv/requirements.txt"; then
-  python3 -m venv "$venv"
-  "$venv/bin/pip" install --quiet --disable-pip-version-check -r scripts/requirements.txt
-  cp scripts/requirements.txt "$venv/requirements.txt"
-fi
+# python_environment FOLDER REQUIREMENTS: brought up to date whenever the file changes.
+python_environment() {
+  local prefix=.toolchain/$1
+  cmp -s "$2" "$prefix/requirements.txt" && return
+  python3 -m venv "$prefix"
+  "$prefix/bin/pip" install --quiet --disable-pip-version-check -r "$2"
+  cp "$2" "$prefix/requirements.txt"
+}
 
-# conda_environment FOLDER PACKAGE...: made again whenever the list changes.
+# conda_environment FOLDER PACKAGE...: likewise whenever the list changes.
 conda_environment() {
-  local prefix=$PWD/.toolchain/$1 tool
+  local prefix=$PWD/.toolchain/$1
   shift
   [ "$(cat "$prefix/packages.txt" 2>/dev/null)" = "$*" ] && return
-  if ! tool=$(type -P micromamba mamba conda | head -n 1) && [ -z "$tool" ]; then
-    echo "setup: please install micromamba, which brings LLVM and hipRTC from conda-forge" >&2
-    exit 1
-  fi
-  rm -rf "$prefix"
-  "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+  "$venv/bin/python" scripts/conda.py "$prefix" "$@"
   echo "$*" >"$prefix/packages.txt"
 }
 
-# The emulator's LLVM with what it links, and the compilers for AMD.
-conda_environment llvm clang=22 lld=22 llvmdev=22 hip-runtime-amd=6.3.3 zlib libxml2-devel
+venv=.toolchain/venv
+python_environment venv scripts/requirements.txt
+# The emulator's LLVM with what it links, the oldest glibc that it must run on, and the compilers for AMD.
+conda_environment llvm clangxx=22 lld=22 llvmdev=22 zlib zstd-static libxml2-devel sysroot_linux-64=2.28 hip-runtime-amd=6.3.3
+# The linter of the workflows.
+conda_environment lint actionlint=1.7.12
+
+case ${1-} in
+  wheels) python_environment wheels scripts/wheel-requirements.txt ;;
+  arm) conda_environment arm rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94 ;;
+  docs) python_environment docs scripts/docs-requirements.txt ;;
+esac
 
 [ "${1-}" = tests ] || exit 0
 conda_environment torch python=3.12 pytorch-cpu pytest numpy transformers=5.17

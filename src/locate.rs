@@ -119,12 +119,20 @@ pub(crate) fn checkout() -> Option<PathBuf> {
 
 const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
-/// Where NVIDIA's CUDA 13 and CUDA 12 wheels unpack, and those that bring ROCm for PyTorch.
+/// Where NVIDIA's CUDA 13 and CUDA 12 wheels unpack, those that bring ROCm for PyTorch, and the
+/// emulator's.
 fn wheels(packages: &Path) -> impl Iterator<Item = PathBuf> {
-    ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/nccl", "_rocm_sdk_core", "torch"]
-        .into_iter()
-        .map(|wheel| packages.join(wheel))
-        .filter(|wheel| wheel.is_dir())
+    [
+        "nvidia/cu13",
+        "nvidia/cuda_nvrtc",
+        "nvidia/nccl",
+        "_rocm_sdk_core",
+        "torch",
+        "warpsmith_emulator",
+    ]
+    .into_iter()
+    .map(|wheel| packages.join(wheel))
+    .filter(|wheel| wheel.is_dir())
 }
 
 /// The HIP runtime that this process has loaded already, such as PyTorch's.

@@ -1,6 +1,10 @@
 name: test
 
-on: [push, pull_request]
+on:
+  push:
+    branches: ["**"]
+  pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -11,6 +15,13 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
+      # Kernels are found by the hash of their source, so old ones do no harm.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            target/compiled
+            target/kernels
+          key: kernels-${{ github.sha }}
+          restore-keys: kernels-
       - run: .ci/run
       - run: make demo

@@ -25,7 +25,8 @@ print("torch" in sys.modules, "libcuda" in maps, "libnvrtc" in maps, warpsmith.s
 def test_the_wheel_has_the_command_and_extras_for_nvrtc():
     wheel = importlib.metadata.distribution("warpsmith")
     assert [it.name for it in wheel.entry_points.select(group="console_scripts")] == ["warpsmith"]
-    assert wheel.metadata.get_all("Provides-Extra") == ["cuda12", "cuda13"]
+    assert wheel.metadata.get_all("Provides-Extra") == ["cuda12", "cuda13", "emulator"]
+    assert any(it.startswith(f"warpsmith-emulator=={wheel.version} ") for it in wheel.requires)
     command = [sys.executable, "-m", "warpsmith"]
     assert "prewarm" in subprocess.check_output([*command, "completions", "zsh"], text=True)
     assert subprocess.run([*command, "compile", "nothing"], capture_output=True).returncode == 2

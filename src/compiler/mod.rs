@@ -84,7 +84,9 @@ fn advice(kind: Kind) -> &'static str {
         Kind::Hiprtc => {
             "install ROCm (6 for gfx942, 7 for gfx950; conda-forge has hip-runtime-amd), or clang-22 with lld-22"
         }
-        Kind::Clang => "install clang-22, as `make setup` does, or name it in WARPSMITH_CLANG",
+        Kind::Clang => {
+            "`conda install -c conda-forge clang=22 lld=22` or `apt install clang-22 lld-22` brings it, or name one in WARPSMITH_CLANG"
+        }
     }
 }
 

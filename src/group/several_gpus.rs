@@ -26,7 +26,7 @@ static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let folder = env::current_exe().unwrap().with_file_name("cuda-stand-in");
     std::fs::create_dir_all(&folder).unwrap();
-    let mut command = Command::new("c++");
+    let mut command = Command::new(env!("WARPSMITH_TEST_CXX"));
     command.args(["-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-isystem"]);
     command.args([".toolchain/cuda", "tests/data/cuda_stand_in.cpp", "-o"].map(Path::new));
     let done = command.arg(folder.join("libcuda.so")).current_dir(root).output().unwrap();

@@ -101,7 +101,7 @@ fn a_driver_that_lacks_a_function_is_an_error() {
 #[test]
 fn doctor_says_which_gpus_have_peer_access() {
     let machine = Machine::new();
-    let mut compiler = std::process::Command::new("c++");
+    let mut compiler = std::process::Command::new(env!("WARPSMITH_TEST_CXX"));
     compiler.args(["-std=c++17", "-shared", "-fPIC", "-isystem", ".toolchain/cuda"]);
     compiler.args(["tests/data/cuda_stand_in.cpp", "-o"]).arg(machine.path("libcuda.so"));
     assert!(compiler.status().unwrap().success());

@@ -19,7 +19,10 @@ static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let name = format!("file_faults_{}.so", std::process::id());
     let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/file_faults.cpp");
-    let built = Command::new("c++").args(["-shared", "-fPIC", source, "-o"]).arg(&library).status();
+    let built = Command::new(env!("WARPSMITH_TEST_CXX"))
+        .args(["-shared", "-fPIC", source, "-o"])
+        .arg(&library)
+        .status();
     assert!(built.unwrap().success());
     library
 });

@@ -32,6 +32,7 @@ use crate::{
 };
 
 const FILE: &str = "libwarpsmith_emulator.so";
+const ADVICE: &str = "`pip install 'warpsmith[emulator]'` brings it, `make build` makes it in a checkout, and WARPSMITH_EMULATOR can name its file";
 /// Few, so that even small problems give every block several tiles.
 const SMS: usize = 4;
 
@@ -60,25 +61,25 @@ pub(crate) struct Emulator {
     state: Mutex<State>,
 }
 
-/// The library: where `WARPSMITH_EMULATOR` says, or where `make build` leaves it.
+/// The library: where `WARPSMITH_EMULATOR` says, where `make build` leaves it, or in its wheel.
 pub(crate) fn locate() -> Result<PathBuf> {
     let beside_program = std::env::current_exe().ok().map(|program| program.with_file_name(FILE));
     let built = locate::checkout().map(|checkout| checkout.join("target/release").join(FILE));
-    let candidates = locate::variable("WARPSMITH_EMULATOR")
-        .map_or([beside_program, built], |named| [Some(named), None]);
-    candidates.into_iter().flatten().find(|path| path.is_file()).ok_or_else(|| {
-        Error::Unavailable(format!("the emulator was not found; `make build` makes {FILE}, and WARPSMITH_EMULATOR can name it"))
-    })
+    let found = match locate::variable("WARPSMITH_EMULATOR") {
+        Some(named) => named.is_file().then_some(named),
+        None => {
+            let near = [beside_program, built].into_iter().flatten().find(|path| path.is_file());
+            near.or_else(|| locate::library(&[FILE]))
+        }
+    };
+    found.ok_or_else(|| Error::Unavailable(format!("the emulator was not found; {ADVICE}")))
 }
 
 impl Emulator {
     pub fn open(target: Target) -> Result<Self> {
         let path = locate()?;
         let unusable = |why: &dyn std::fmt::Display| {
-            Error::Unavailable(format!(
-                "{} cannot be used ({why}); `make build` makes it again",
-                path.display()
-            ))
+            Error::Unavailable(format!("{} cannot be used ({why}); {ADVICE}", path.display()))
         };
         // SAFETY: the file is the emulator, which is never unloaded. Its version is read before
         // any other symbol is trusted to have the type that abi.rs gives it.

@@ -55,7 +55,7 @@ impl<T: CType> CType for *const T {
 /// Compiles C++ against ROCm's headers, which `make setup` installs.
 fn compile(source: &Path, options: &[&str], output: &Path) {
     let headers = Path::new(env!("CARGO_MANIFEST_DIR")).join(".toolchain/rocm/include");
-    let mut command = Command::new("c++");
+    let mut command = Command::new(env!("WARPSMITH_TEST_CXX"));
     command
         .args(["-std=c++17", "-D__HIP_PLATFORM_AMD__", "-isystem"])
         .arg(headers)
