@@ -10,6 +10,10 @@
 // Some internals serve the command alone.
 #![cfg_attr(not(feature = "serve"), allow(dead_code, unused_imports))]
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+mod manual {}
+
 mod cache;
 mod compiler;
 mod config;

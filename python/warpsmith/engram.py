@@ -69,7 +69,7 @@ class Table:
             scales: float32 or int32 [ranks x rows, words], whole on this rank. The result is then
                 a pair, with the same entries of it.
             column_major: Lays those out as `gemm` reads them fastest.
-            invalid_indices: One int32, which gains the number of indices that got zeros because
+            invalid_indices: One int32, increased by the number of indices that got zeros because
                 they lie outside the table.
             sms: The most multiprocessors to use.
         """

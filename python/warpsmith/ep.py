@@ -237,9 +237,9 @@ class Exchange:
             out: Where to write the rows. Allocated if not given. With gaps, it may be made for a
                 lower `max_tokens`, the same on all ranks.
             expert_map: int32 [any]: the expert that serves each id, or -1 for none.
-            invalid_ids: One int32, which gains the number of other ids that name no expert.
-            received: int32 [local experts], which gains each expert's rows.
-            waited: int64 [ranks], which gains the nanoseconds spent waiting for each of this node.
+            invalid_ids: One int32, increased by the number of other ids that name no expert.
+            received: int32 [local experts], to which each expert's rows are added.
+            waited: int64 [ranks], increased by the nanoseconds waited for each rank of the node.
             masked: int32 [ranks]. A rank whose entry is not zero is left out, and one that misses
                 the deadline gets a 1 there instead of failing the group. Only on one node.
             split: Only sends. Other work can run before the rest, but no call of this exchange.

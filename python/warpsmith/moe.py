@@ -58,7 +58,7 @@ class Layer:
         expert_map: int32 [any]: the expert that serves each id, or -1 for none. It is read on the
             device, so a graph follows its contents.
         masked: With an exchange, as for its `dispatch`. All ranks mask, or none.
-        received: With an exchange, int32 [local experts], which gains the slots that name each.
+        received: With an exchange, int32 [local experts], increased by the slots that name each.
     """
 
     def __init__(
@@ -220,7 +220,7 @@ class Layer:
             weights: [tokens, top_k], to go with `ids`.
             out: Where to write; it may be `x`, or FP8 with one scale. Allocated if not given.
             workspace: uint8 of `workspace_bytes`, with any contents. Allocated if not given.
-            invalid_ids: One int32, which gains the number of other `ids` that name no expert.
+            invalid_ids: One int32, increased by the number of other `ids` that name no expert.
             sms: The most multiprocessors to use. An exchange has its own limit.
             token_ids: int32 or int64 [tokens], which a router with a table needs.
             gate_input: Rows like those of `x`, which the gate reads instead, as in Gemma 4.

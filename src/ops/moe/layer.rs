@@ -276,6 +276,7 @@ impl<'a> Layer<'a> {
         }
         let shared = between.shared.map(|(_, output)| output);
         let (sum, addend) = self.block.routed_output(out, shared, between.block);
+        // A launch of its own: in the second GEMM's spare warps it costs that more than it saves.
         combine::plan(work, output, rows, (weights, routing.scale), addend, sum, gathers)?;
         self.block.plan_output(work, out, shared, between.block)
     }

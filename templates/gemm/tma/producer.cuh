@@ -34,6 +34,8 @@ struct OperandProducer {
     sync_warp();
   }
 
+  // Weights are not prefetched into L2 ahead of these loads. On Hopper that slows grouped GEMMs by
+  // a fifth, and most dense ones too if it is done under the previous kernel.
   WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile,
                       bool is_early) const {
     if constexpr (ALL_WARPS_GATHER)

@@ -108,7 +108,7 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
         && (pair != Pair::ShareB || shape.grouping == Grouping::Dense)
         && (pair != Pair::ShareB || matches!(shape.format.layout, Layout::Rows))
         && (pair != Pair::ShareA || shape.n > columns)
-        // The warps that gather hold a token for each eight rows.
+        // The warps that gather hold a token for each eight rows. Pairs gain nothing there either.
         && (!shape.is_gathered || pair == Pair::None && rows <= if shape.dtype.is_fp8() { 128 } else { 192 })
         && (split == 1 || (shape.k_blocks() >= 2 * split && exchange_bytes <= stages * tiling.stage_bytes(shape)))
         && may_pass(store_passes)
