@@ -54,7 +54,7 @@ case ${1-} in
 esac
 
 [ "${1-}" = tests ] || exit 0
-conda_environment torch python=3.12 pytorch-cpu pytest numpy transformers=5.17
+conda_environment torch python=3.12 pip pytorch-cpu pytest numpy transformers=5.17
 conda_environment s3 seaweedfs=4.18
 
 # packages_for_engines FOLDER PIP_ARGUMENT...: installed again whenever the arguments change.

@@ -28,9 +28,12 @@ _Routing: TypeAlias = _Gate | tuple[Literal["given"], Tensor, Tensor, Tensor | N
 
 __version__: str
 
-class Error(RuntimeError): ...
+class Error(RuntimeError):
+    """A compiler, driver, device or kernel is missing, or has failed."""
 
 class RankError(Error):
+    """The rank in the attribute `rank` has died, stalled, failed or disagreed."""
+
     rank: int
 
 @final
