@@ -39,10 +39,11 @@ docs:
 demo: build
 	@scripts/demo.sh
 
-# In the profile of the build, with which it then shares the slow build scripts.
+# In the profile and the groups of the build, with which it then shares the slow build scripts.
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --release --locked --workspace --all-targets --all-features -- -D warnings
+	cargo clippy --release --locked --workspace --exclude warpsmith-emulator --all-targets --all-features -- -D warnings
+	cargo clippy --release --locked --package warpsmith-emulator -- -D warnings
 	cargo clippy --release --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --release --locked --all-features --no-deps
 	@$(BIN)/clang-format --dry-run --Werror $(KERNELS)

@@ -40,17 +40,12 @@ pub(super) fn builder(nvrtc: u32) -> Builder {
     Builder::with_compilers(kept_between_runs(), compilers)
 }
 
-/// Runs the cases that `is_kept` on a device that computes nothing, which compiles their kernels.
+/// Runs the cases that `keep` leaves on a device that computes nothing, which compiles their kernels.
 /// Each must get as far as comparing, and then fail: a case that passed here would prove nothing.
-fn compile_cases(machine: Machine, nvrtc: u32, is_kept: impl Fn(usize, &Case) -> bool) {
+fn compile_cases(machine: Machine, nvrtc: u32, keep: fn(Vec<Case>) -> Vec<Case>) {
     let builder = Arc::new(builder(nvrtc));
     let (device, _) = recorder(builder.clone(), machine.target);
-    let cases: Vec<_> = cases(machine)
-        .into_iter()
-        .enumerate()
-        .filter(|(index, case)| is_kept(*index, case))
-        .map(|(_, case)| case)
-        .collect();
+    let cases = keep(cases(machine));
     let faults = std::sync::Mutex::new(Vec::new());
     run(&device, machine.main_loop, &cases, 0, crate::resources::cores(), |case, outcome| {
         match outcome {
@@ -89,14 +84,18 @@ fn between_nodes() -> Vec<Variant> {
     .concat()
 }
 
-/// The pairwise cover, or everything under `make test-full`.
-fn is_covered(_: usize, case: &Case) -> bool {
-    case.in_cover || is_full()
+/// Everything under `make test-full`. Otherwise the pairwise cover with a third of its GEMMs, since
+/// chips/ compiles those of three models besides.
+fn most(mut cases: Vec<Case>) -> Vec<Case> {
+    let mut gemms = 0..;
+    let mut has_turn = |it: &Case| !it.name.starts_with("gemm") || gemms.next().unwrap() % 3 == 0;
+    cases.retain(|it| is_full() || it.in_cover && has_turn(it));
+    cases
 }
 
 /// Every template, but only some of its variants.
-fn is_sampled(index: usize, case: &Case) -> bool {
-    let stands_for_others = [
+fn few(cases: Vec<Case>) -> Vec<Case> {
+    let mut unseen = vec![
         "layer: bf16",
         "mxfp4",
         "engram",
@@ -106,30 +105,37 @@ fn is_sampled(index: usize, case: &Case) -> bool {
         "collective norm on",
         "throughput on nodes 1 x 3",
     ];
-    is_covered(index, case)
-        && (index.is_multiple_of(9) || stands_for_others.iter().any(|it| case.name.starts_with(it)))
+    let is_kept = |(index, case): &(usize, Case)| {
+        let kind = unseen.iter().position(|it| case.name.starts_with(it));
+        if let Some(kind) = kind.filter(|_| !is_full()) {
+            unseen.swap_remove(kind);
+        }
+        kind.is_some() || index.is_multiple_of(if is_full() { 9 } else { 18 })
+    };
+    let covered = cases.into_iter().filter(|it| it.in_cover || is_full());
+    covered.enumerate().filter(is_kept).map(|it| it.1).collect()
 }
 
 macro_rules! compile_tests {
-    ($($name:ident: $target:ident, $main_loop:ident, $nvrtc:literal, $is_kept:ident;)*) => {$(
+    ($($name:ident: $target:ident, $main_loop:ident, $nvrtc:literal, $keep:ident;)*) => {$(
         #[test]
         fn $name() {
-            compile_cases(Machine { target: Target::$target, main_loop: $main_loop }, $nvrtc, $is_kept);
+            compile_cases(Machine { target: Target::$target, main_loop: $main_loop }, $nvrtc, $keep);
         }
     )*};
 }
 
 compile_tests! {
-    sm_90a_compiles_to_wgmma_without_spills: Sm90a, WGMMA, 13, is_covered;
-    sm_90a_compiles_to_wgmma_without_spills_on_nvrtc_12: Sm90a, WGMMA, 12, is_sampled;
-    sm_90a_compiles_to_mma_without_spills: Sm90a, WARP, 13, is_sampled;
-    sm_100a_compiles_to_tcgen05_without_spills: Sm100a, TCGEN05, 13, is_covered;
-    sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, TCGEN05, 12, is_sampled;
-    sm_103_compiles_to_tcgen05_without_spills: Sm103, TCGEN05, 13, is_sampled;
-    gfx942_compiles_to_mfma_without_spills: Gfx942, CDNA, 13, is_covered;
-    gfx950_compiles_to_mfma_without_spills: Gfx950, CDNA, 13, is_covered;
-    sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, is_sampled;
-    sm_120_compiles_to_mma_without_spills: Sm120, WARP, 13, is_sampled;
+    sm_90a_compiles_to_wgmma_without_spills: Sm90a, WGMMA, 13, most;
+    sm_90a_compiles_to_wgmma_without_spills_on_nvrtc_12: Sm90a, WGMMA, 12, few;
+    sm_90a_compiles_to_mma_without_spills: Sm90a, WARP, 13, few;
+    sm_100a_compiles_to_tcgen05_without_spills: Sm100a, TCGEN05, 13, most;
+    sm_100a_compiles_to_tcgen05_without_spills_on_nvrtc_12: Sm100a, TCGEN05, 12, few;
+    sm_103_compiles_to_tcgen05_without_spills: Sm103, TCGEN05, 13, few;
+    gfx942_compiles_to_mfma_without_spills: Gfx942, CDNA, 13, most;
+    gfx950_compiles_to_mfma_without_spills: Gfx950, CDNA, 13, most;
+    sm_89_compiles_to_mma_without_spills: Sm89, WARP, 12, few;
+    sm_120_compiles_to_mma_without_spills: Sm120, WARP, 13, few;
 }
 
 /// `pip install` brings this one. Its optimiser needs more registers than that of 13.0.
