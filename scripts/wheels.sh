@@ -12,12 +12,16 @@ package() {
   "$bin/maturin" build --release --locked --zig --compatibility manylinux_2_28 --target "$1-unknown-linux-gnu" --out dist
 }
 
-# auditwheel exits with an error if a library needs more than its tag allows.
+# Fails if a library needs more than glibc 2.28.
 audit() {
-  local scratch
-  scratch=$(mktemp -d)
-  auditwheel repair --plat "manylinux_2_28_$1" --only-plat --wheel-dir "$scratch" dist/warpsmith*"$1".whl
-  rm -r "$scratch"
+  local wheel report
+  for wheel in dist/warpsmith*"$1".whl; do
+    report=$(auditwheel show "$wheel" | tr '\n' ' ')
+    if [[ $report != *"consistent with the following platform tag: \"manylinux_2_28_$1\""* ]]; then
+      echo "$report" >&2
+      exit 1
+    fi
+  done
 }
 
 case ${1-} in
