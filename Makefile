@@ -91,4 +91,4 @@ test-emulated:
 	for target in $(TARGETS); do target/release/warpsmith check --device emulator:$$target $(COVER) || exit; done
 
 test-full:
-	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER= TARGETS="$(TARGETS) sm_103 sm_120"
+	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER= TARGETS="$(TARGETS) sm_103 sm_120 sm_121 sm_89"
