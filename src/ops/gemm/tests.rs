@@ -313,3 +313,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_masked_group_of_few_rows_does_not_get_a_tall_tile() {
+    for (dtype, n, k) in [(Bf16, 4096, 7168), (E4m3fn, 4096, 7168), (E4m3fn, 7168, 2048)] {
+        let plain = Shape::plain(Target::Sm90a, WGMMA, dtype, n, k);
+        let shape = Shape { groups: 32, grouping: Grouping::Masked, ..plain };
+        assert!(plan::choose(&shape, 16.0, 132).tiling.rows <= 64, "{shape}");
+    }
+}

@@ -105,13 +105,15 @@ impl Estimate {
             true => c.routed_weights_again * (row_tiles - 1.0).min(1.0),
             false => c.weights_again * (1.0 - 1.0 / row_tiles),
         };
-        let rows_read = match shape.is_gathered {
+        let rows_again = c.rows_again * (1.0 - 1.0 / column_tiles);
+        let rows_read = match shape.grouping {
             // Several experts read each token.
-            true => 0.25,
-            false => c.rows_read + c.rows_again * (1.0 - 1.0 / column_tiles),
+            _ if shape.is_gathered => 0.25 * rows,
+            // The tiles also load the rows past a group's count, which no cache holds.
+            Grouping::Masked => (1.0 + rows_again) * row_tiles * spread.loaded,
+            _ => (c.rows_read + rows_again) * rows,
         };
-        let read =
-            products * shape.weight_ratio() * (1.0 + weights_again) + rows * row_bytes * rows_read;
+        let read = products * shape.weight_ratio() * (1.0 + weights_again) + row_bytes * rows_read;
         let written = rows * (shape.n * shape.out.size()) as f32;
 
         let k_block = shape.main_loop.k_block(c, shape, tiling, &spread);

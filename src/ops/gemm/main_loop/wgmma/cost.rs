@@ -49,7 +49,9 @@ fn slowed_by_loads(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Sprea
     // Those of a 128x256 tile, for which `heat` holds.
     const USUAL_BYTES: f32 = 1.5;
     const COMPUTE_BOUND_ROWS: f32 = 256.0;
-    let columns = (tiling.columns * shape.matrices()) as f32;
+    // FP8 takes two instructions for more, which gains only where they share their block scales.
+    let has_gain = !shape.dtype.is_fp8() || shape.format.rows_of_k_scale().is_some();
+    let columns = (tiling.columns * shape.matrices()).min(if has_gain { 512 } else { 192 }) as f32;
     let rows = if tiling.is_flexible() { spread.multiplied } else { tiling.height as f32 };
     let bytes = STAGE_ROW_BYTES as f32 * (1.0 / rows + 1.0 / columns);
     let each = match (shape.grouping, shape.dtype.is_fp8()) {

@@ -80,6 +80,7 @@ fn streams_weights(shape: &Shape, tiling: &Tiling, rows_per_group: f32) -> bool 
     let read = matrix as f32 * shape.groups as f32 * rows_per_group.min(1.0);
     let has_few_rows = match shape.grouping {
         Grouping::Dense => rows_per_group <= 256.0,
+        Grouping::Masked => rows_per_group <= 16.0,
         _ => tiling.rows <= 16 && rows_per_group <= 16.0,
     };
     has_few_rows && BYTES.contains(&read) && !shape.format.is_packed()
