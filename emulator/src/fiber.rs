@@ -61,10 +61,21 @@ fn pause(running: Running, why: Pause) {
 /// Called by kernel code for each load and store. Gives the host address.
 pub extern "C" fn access(address: u64, bytes: u64, flags: u64) -> u64 {
     let running = RUNNING.get();
+    // SAFETY: the scheduler holds no reference to the machine while a fiber runs.
+    let usual =
+        || unsafe { (*running.machine).translate_usual(running.thread, address, bytes, flags) };
+    (flags & POLLS == 0)
+        .then(usual)
+        .flatten()
+        .unwrap_or_else(|| access_slowly(running, address, bytes, flags))
+}
+
+#[inline(never)]
+fn access_slowly(running: Running, address: u64, bytes: u64, flags: u64) -> u64 {
     if flags & POLLS != 0 {
         pause(running, Ok(Flow::Poll));
     }
-    // SAFETY: the scheduler holds no reference to the machine while a fiber runs.
+    // SAFETY: as for `access`.
     unsafe { (*running.machine).translate(running.thread, address, bytes, flags) }.unwrap_or_else(
         |fault| {
             pause(running, Err(fault));

@@ -13,8 +13,10 @@ use crate::{
     site::{Frame, Site},
 };
 
-/// What a thread does after an instruction.
+/// What a thread does after an instruction. It fills a word, as a `Result` is read in words, and a
+/// read that is wider than the write before it stalls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub enum Flow {
     Continue,
     /// Until another thread wakes it.
@@ -77,6 +79,9 @@ pub struct Machine<'a> {
     pub tensors: &'a [Tensor],
     /// The arguments, the kernel's constants, and the tables from which AMD kernels read the grid.
     pub constants: Vec<Region>,
+    /// Those of `regions` and `constants` that were found last, and so are tried first.
+    pub latest_region: Region,
+    pub latest_constant: Region,
     pub grid_tables: Box<amd::GridTables>,
     pub blocks: Vec<Block>,
     pub clusters: Vec<barrier::ClusterState>,
@@ -143,6 +148,8 @@ impl<'a> Machine<'a> {
             teams,
             tensors,
             constants: [arguments, &kernel.constants, &[grid_tables.region()]].concat(),
+            latest_region: Region { address: 0, bytes: 0 },
+            latest_constant: grid_tables.region(),
             grid_tables,
             blocks: (0..slots).map(block).collect::<Result<_>>()?,
             clusters: (0..slots / launch.cluster as usize).map(|_| Default::default()).collect(),
@@ -188,6 +195,7 @@ impl<'a> Machine<'a> {
         range
     }
 
+    #[inline]
     pub fn execute(&mut self, frame: Frame) -> Result<Flow> {
         self.judge_overwrites()?;
         let thread = &mut self.threads[frame.thread];

@@ -38,7 +38,42 @@ pub struct SharedPlace {
     pub offset: usize,
 }
 
+fn alignment_in(flags: u64) -> u64 {
+    u64::from(flags as u32 >> ALIGNMENT_SHIFT).max(1)
+}
+
 impl Machine<'_> {
+    /// What `translate` gives, for the accesses that need neither a search nor a record. A GEMM makes
+    /// hardly any others.
+    #[inline]
+    pub fn translate_usual(
+        &mut self,
+        thread: usize,
+        address: u64,
+        bytes: u64,
+        flags: u64,
+    ) -> Option<u64> {
+        if self.kernel.is_traced || address & (alignment_in(flags) - 1) != 0 {
+            return None;
+        }
+        let (own, writes) = (&self.threads[thread], flags & WRITES != 0);
+        let block = &mut self.blocks[own.block];
+        let shared = Region { address: SHARED_BASE, bytes: block.shared_bytes as u64 };
+        let holds = |region: &Region| region.holds(address, bytes);
+        let host = if holds(&shared) {
+            block.shared.as_mut_ptr() as u64 + (address - SHARED_BASE)
+        } else if holds(&own.stack)
+            || holds(&self.latest_region)
+            || (!writes && holds(&self.latest_constant))
+        {
+            address
+        } else {
+            return None;
+        };
+        self.progress += u64::from(writes);
+        Some(host)
+    }
+
     /// The host address of a load or store by `thread`.
     pub fn translate(
         &mut self,
@@ -47,8 +82,7 @@ impl Machine<'_> {
         bytes: u64,
         flags: u64,
     ) -> Result<u64> {
-        let (alignment, writes) =
-            (u64::from(flags as u32 >> ALIGNMENT_SHIFT).max(1), flags & WRITES != 0);
+        let (alignment, writes) = (alignment_in(flags), flags & WRITES != 0);
         let deed = if writes { "writes" } else { "reads" };
         let (mut address, mut origin) = (address, None);
         if self.kernel.is_traced {
@@ -83,15 +117,18 @@ impl Machine<'_> {
             let name = &self.kernel.parameters[tensor.argument];
             return Err(format!("{deed} out of bounds, at {}", tensor.outside_at(name, address)));
         }
-        let holds = |region: &Region| region.holds(address, bytes);
-        if bytes == 0
-            || self.regions.iter().any(holds)
-            || holds(&self.threads[thread].stack)
-            || (!writes && self.constants.iter().any(holds))
-        {
+        let holds = |region: &&Region| region.holds(address, bytes);
+        if bytes == 0 || holds(&&self.latest_region) || holds(&&self.threads[thread].stack) {
             return Ok(address);
         }
-        Err(format!("{deed} {bytes} bytes out of bounds, at {address:#x}"))
+        if let Some(&region) = self.regions.iter().find(holds) {
+            self.latest_region = region;
+        } else if let Some(&constant) = self.constants.iter().find(holds).filter(|_| !writes) {
+            self.latest_constant = constant;
+        } else {
+            return Err(format!("{deed} {bytes} bytes out of bounds, at {address:#x}"));
+        }
+        Ok(address)
     }
 
     /// The block and offset of a 32-bit shared address, which may be another block's.

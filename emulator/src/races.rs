@@ -48,10 +48,13 @@ impl Machine<'_> {
     }
 
     /// Judges the last write, if it may have been a race.
+    #[inline]
     pub fn judge_overwrites(&mut self) -> Result<()> {
-        if self.overwrites.is_empty() {
-            return Ok(());
-        }
+        if self.overwrites.is_empty() { Ok(()) } else { self.find_changed_overwrite() }
+    }
+
+    #[cold]
+    fn find_changed_overwrite(&mut self) -> Result<()> {
         let has_changed =
             |it: &Overwrite| self.blocks[it.place.block].shared[it.place.offset] != it.before;
         std::mem::take(&mut self.overwrites)

@@ -12,7 +12,7 @@ use std::{
 
 use inkwell::{
     GlobalVisibility, OptimizationLevel,
-    attributes::AttributeLoc,
+    attributes::{Attribute, AttributeLoc},
     context::Context,
     llvm_sys::{
         execution_engine::{LLVMExecutionEngineGetErrMsg, LLVMGetGlobalValueAddress},
@@ -105,6 +105,9 @@ pub fn compile(bitcode: &[u8], name: &str, target: &str) -> Result<Kernel> {
     parameters.resize(kernel.count_params() as usize, String::new());
     keep_only(&module, name, &machine)?;
     let is_traced = kernel.get_subprogram().is_some();
+    if !is_traced {
+        inline_all(&module, &machine)?;
+    }
     let (shared_arrays, lines) =
         rewrite::for_host(&module, kernel, ENTRY, architecture, is_traced)?;
     module.strip_debug_info();
@@ -217,5 +220,17 @@ fn keep_only(module: &Module<'_>, kernel: &str, machine: &TargetMachine) -> Resu
     }
     module
         .run_passes("globaldce", machine, PassBuilderOptions::create())
+        .map_err(|error| error.to_string())
+}
+
+/// A lambda that is left as a call takes the accumulators by address, and then each use is checked.
+fn inline_all(module: &Module<'_>, machine: &TargetMachine) -> Result<()> {
+    let always = Attribute::get_named_enum_kind_id("alwaysinline");
+    let always = module.get_context().create_enum_attribute(always, 0);
+    for function in module.get_functions().filter(|it| it.get_linkage() == Linkage::Internal) {
+        function.add_attribute(AttributeLoc::Function, always);
+    }
+    module
+        .run_passes("always-inline,function(sroa)", machine, PassBuilderOptions::create())
         .map_err(|error| error.to_string())
 }

@@ -1,7 +1,7 @@
 //! The arithmetic that all matrix instructions share. Sums are plain fp32: how the hardware rounds
 //! inside an instruction is not modelled.
 
-use std::sync::LazyLock;
+use std::{array, sync::LazyLock};
 
 use half::f16;
 
@@ -88,15 +88,20 @@ pub fn block_scale(byte: u8) -> f32 {
 
 /// d += a × b, for `a` as [depth, rows] and `b` as [depth, columns]. `d` has `pitch` between rows.
 pub fn multiply(d: &mut [f32], pitch: usize, a: &[f32], b: &[f32], depth: usize) {
+    // Sums of several rows at once do not wait for each other. Every instruction has whole sets.
+    const ROWS: usize = 4;
     let (rows, columns) = (a.len() / depth, b.len() / depth);
-    for (row, sums) in d.chunks_mut(pitch).take(rows).enumerate() {
-        for (piece, sums) in sums[..columns].as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let mut held = *sums;
-            for (a, b) in a.chunks_exact(rows).zip(b.chunks_exact(columns)) {
-                held.iter_mut().zip(&b[8 * piece..][..8]).for_each(|(sum, b)| *sum += a[row] * b);
+    for (row, column) in
+        (0..rows).step_by(ROWS).flat_map(|row| (0..columns).step_by(8).map(move |it| (row, it)))
+    {
+        let place = |i: usize| (row + i) * pitch + column;
+        let mut sums: [[f32; 8]; ROWS] = array::from_fn(|i| array::from_fn(|j| d[place(i) + j]));
+        for (a, b) in a.chunks_exact(rows).zip(b.chunks_exact(columns)) {
+            for (sums, a) in sums.iter_mut().zip(&a[row..][..ROWS]) {
+                sums.iter_mut().zip(&b[column..][..8]).for_each(|(sum, b)| *sum += a * b);
             }
-            *sums = held;
         }
+        sums.iter().enumerate().for_each(|(i, sums)| d[place(i)..][..8].copy_from_slice(sums));
     }
 }
 
