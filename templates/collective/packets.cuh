@@ -34,9 +34,10 @@ class Packets {
   }
 
   WS_INLINE void send_to_others(int slot, const Payload& payload) const {
+    // Or all peers' addresses would hold registers throughout the caller's loop.
+    const int rank = fresh(call.rank);
 #pragma unroll
-    for (int steps = 1; steps < RANKS; ++steps)
-      send(peer_after<RANKS>(call.rank, steps), slot, payload);
+    for (int steps = 1; steps < RANKS; ++steps) send(peer_after<RANKS>(rank, steps), slot, payload);
   }
 
   WS_INLINE void send_to_all(int slot, const Payload& payload) const {

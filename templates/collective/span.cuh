@@ -75,7 +75,7 @@ constexpr int UNROLLED_RANKS = RANKS <= 8 ? RANKS : 2;
 // in flight.
 template <int RANKS, int FIRST = 0, class Read, class Write>
 WS_INLINE void move_for_each_rank(int rank, Read read, Write write) {
-  constexpr int AT_ONCE = ws::min(RANKS, RANKS <= 8 ? 4 : 3);
+  constexpr int AT_ONCE = ws::min(RANKS, RANKS <= 8 ? 4 : 2);
 #pragma unroll 1
   for (int first = FIRST; first < RANKS; first += AT_ONCE) {
     Span<4>::Vec vectors[AT_ONCE];

@@ -100,6 +100,8 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
+      // Blackwell's threads hold a long row. Its loads would all start at once, and spill.
+      if (Fragment::ROWS == 1 && MATRICES * Fragment::COLUMNS > 64 && i % 32 == 0) sync_warp();
       const float scale = column_scale(matrix, tile, ws::min(first + offset, N - 1));
       const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
       // With a step that is not constant, a guard on each load would spill, so columns past the

@@ -84,10 +84,10 @@ WS_INLINE void run_gemm(uint8* memory, Hooks& hooks, {{references}}) {
 
   // Blackwell's producers need more registers in any part or for block scales, and its consumers
   // can spare them.
-  constexpr int EXTRA = !HAS_ISSUING_WARP ? Hooks::SPARE_REGISTERS
-                        : Hooks::IS_PART  ? 32
-                        : LOADS_SCALES    ? 16
-                                          : 0;
+  constexpr int EXTRA = !HAS_ISSUING_WARP           ? Hooks::SPARE_REGISTERS
+                        : Hooks::IS_PART            ? 32
+                        : LOADS_SCALES || IS_PACKED ? 16
+                                                    : 0;
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers_to<PRODUCER_REGISTERS + EXTRA>();
     if (HAS_ISSUING_WARP && warp == CONSUMER_WARPS + PRODUCER_WARPS) issue_mmas(shared);
