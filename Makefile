@@ -65,7 +65,7 @@ quick:
 	@TEST_PYTHON=$(TEST_PYTHON) scripts/quick.sh $(TARGET) "$(FILTER)"
 
 # Tests keep their kernels apart from the user's.
-test: export WARPSMITH_CACHE_DIR := $(CURDIR)/target/kernels
+test test-emulated: export WARPSMITH_CACHE_DIR := $(CURDIR)/target/kernels
 # Downloads and pytest would each leave a core idle.
 test: setup
 	$(call both,test-tools test-build)
@@ -90,5 +90,7 @@ test-python:
 test-emulated:
 	for target in $(TARGETS); do target/release/warpsmith check --device emulator:$$target $(COVER) || exit; done
 
+# The lesser targets run the main loops of the others, so the cover is enough for them.
 test-full:
-	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER= TARGETS="$(TARGETS) sm_103 sm_120 sm_121 sm_89"
+	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER=
+	$(MAKE) test-emulated TARGETS="sm_103 sm_120 sm_121 sm_89"
