@@ -96,12 +96,13 @@ struct Epilogue {
     const uint32 step = IS_CONTIGUOUS_FP32 ? sizeof(float) : b_bias.stride[2];
     const uint8* const biases[2] = {opaque(b_bias.row(tile.group) + int64{first} * step),
                                     opaque(up_bias.row(tile.group) + int64{first} * step)};
+    // Blackwell's threads hold a long row, whose biases would all be loaded at once, and spill.
+    constexpr bool IS_BATCHED = BIASED && Fragment::ROWS == 1 && MATRICES * Fragment::COLUMNS > 64;
     const int type = IS_CONTIGUOUS_FP32 ? BIAS_CONTIGUOUS_FP32 : bias_type;
 #pragma unroll
     for (int i = 0; i < MATRICES * Fragment::COLUMNS; ++i) {
       const int matrix = i % MATRICES, c = i / MATRICES, offset = Fragment::column_offset(c);
-      // Blackwell's threads hold a long row. Its loads would all start at once, and spill.
-      if (Fragment::ROWS == 1 && MATRICES * Fragment::COLUMNS > 64 && i % 32 == 0) sync_warp();
+      if (IS_BATCHED && i % 32 == 0) sync_warp();
       const float scale = column_scale(matrix, tile, ws::min(first + offset, N - 1));
       const bool has_bias = BIASED && (N % TILE_N == 0 || first < N - offset);
       // With a step that is not constant, a guard on each load would spill, so columns past the

@@ -52,9 +52,11 @@ WS_INLINE void multiply_and_promote(Stage& stage, const Operands& from, const Ti
                     k_block / STAGES_PER_B_SCALE);
   };
   float rows[Fragment::ROWS], columns[MATRICES][ATOMS_N / SHARING];
+  // Two sets of sums leave no registers to keep each row's address in.
+  const int last_row = fresh(tile.rows) - 1;
 #pragma unroll
   for (int r = 0; r < Fragment::ROWS; ++r) {
-    const int row = tile.first_row + ws::min(acc.row(r), tile.rows - 1);
+    const int row = tile.first_row + ws::min(acc.row(r), last_row);
     rows[r] =
         A_SCALES == Scales::block ? scale_at(from.a_scales, tile.batch(), row, k_block) : 1.0f;
   }

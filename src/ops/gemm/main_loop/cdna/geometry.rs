@@ -48,7 +48,8 @@ impl Geometry {
         let is_crowded = shape.has_block_scales() || shape.is_part();
         let is_tight = is_crowded && shape.target == Target::Gfx942;
         // So do a scale and a bias for each column, and what a user's epilogue loads.
-        let has_wide_epilogue = (shape.dtype.is_fp8() && shape.biased) || shape.loads_in_epilogue;
+        let has_scales = shape.dtype.is_fp8() || shape.format.has_channel_scales();
+        let has_wide_epilogue = (has_scales && shape.biased) || shape.loads_in_epilogue;
         let most_accumulators =
             if is_tight || has_wide_epilogue || shape.is_part() { 96 } else { 128 };
         let stage = tiling.stage_bytes(shape);

@@ -55,8 +55,9 @@ impl MainLoop for Warp {
     }
 
     fn tilings(&self, shape: &Shape) -> Vec<Tiling> {
-        // NVRTC 13.5 spills in Blackwell's fused layer with higher tiles of FP8.
-        let is_low = shape.is_part() && shape.dtype.is_fp8() && super::TCGEN05.is_for(shape.target);
+        // Hopper's and Blackwell's fused layers spill with higher tiles of FP8.
+        let has_tma = [super::WGMMA, super::TCGEN05].iter().any(|it| it.is_for(shape.target));
+        let is_low = shape.is_part() && shape.dtype.is_fp8() && has_tma;
         let suits = |tiling: &Tiling| {
             Geometry::of(shape, tiling).is_some()
                 && (!is_low || tiling.rows <= 64)

@@ -90,8 +90,19 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
         (true, 1) => 88,
         (true, _) => 48,
     };
+    // That count misses the scales of int4's groups, and the biases of a gathered tile.
+    let scales_groups = shape.format.decodes_to_fp8() && !shape.format.has_channel_scales();
+    let spills = match (columns * shape.matrices() > 128, swapped) {
+        (true, true) => scales_groups && rows > if split > 1 { 32 } else { 80 },
+        (true, false) => {
+            let is_full = tiling.accumulators_per_thread(shape) >= 128;
+            is_full && shape.is_gathered && shape.biased && !shape.dtype.is_fp8()
+        }
+        (false, _) => false,
+    };
     tma::n_side(shape, tiling) <= 256
         && registers(shape, tiling) <= most_registers
+        && !spills
         && stages >= 3
         // Four tiles of decoded weights are slower than twice two.
         && (!shape.format.is_packed() || columns * shape.matrices() <= 256)
