@@ -15,8 +15,9 @@ use crate::jit::Variant;
 const TOLERANCE: f32 = 1.042;
 /// A tiling is also worth a compile if it gains so much on a whole device, over a doubling of the rows.
 const WORTH_A_COMPILE: f32 = 1.02;
-/// The fused layer's fewest rows stand for fewer still, where a high tile loses several times as much.
-const WORTH_A_FIRST_BUCKET: f32 = 1.005;
+/// With the fewest rows of a fused layer or a masked group, a high tile loses several times what the
+/// model says.
+const WORTH_A_LOW_TILE: f32 = 1.005;
 
 /// Each pair of the fused layer's tilings is a kernel, so they are chosen only at these rows.
 pub(super) const BUCKETS: [f32; 12] =
@@ -205,8 +206,10 @@ fn extend(shape: &Shape, before: &[Entry], start: f32, end: f32) -> Vec<Entry> {
     }));
     let mut menu = cover(&mut table, &offered, all.len());
     menu.extend(improve(&mut table, all.len(), WORTH_A_COMPILE));
-    if shape.is_part() && before.is_empty() {
-        menu.extend(improve(&mut table[..1], all.len(), WORTH_A_FIRST_BUCKET));
+    if before.is_empty() && (shape.is_part() || shape.grouping == Grouping::Masked) {
+        // A masked group's count is a guess, so its lowest tile leaves room.
+        let low = table.partition_point(|row| !shape.is_part() && row.rows < 16.0);
+        menu.extend(improve(&mut table[low..=low], all.len(), WORTH_A_LOW_TILE));
     }
 
     let (mut entries, mut above_rows) = (before.to_vec(), start);

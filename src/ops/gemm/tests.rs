@@ -5,7 +5,7 @@ use super::{
     epilogue::Epilogue,
     menu, plan,
     shape::{Grouping, Shape},
-    tiling::Tiling,
+    tiling::{Pair, Tiling},
 };
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64},
@@ -319,6 +319,16 @@ fn a_masked_group_of_few_rows_does_not_get_a_tall_tile() {
     for (dtype, n, k) in [(Bf16, 4096, 7168), (E4m3fn, 4096, 7168), (E4m3fn, 7168, 2048)] {
         let plain = Shape::plain(Target::Sm90a, WGMMA, dtype, n, k);
         let shape = Shape { groups: 32, grouping: Grouping::Masked, ..plain };
-        assert!(plan::choose(&shape, 16.0, 132).tiling.rows <= 64, "{shape}");
+        assert_eq!(plan::choose(&shape, 16.0, 132).tiling.rows, 16, "{shape}");
+    }
+}
+
+#[test]
+fn long_routed_fp8_without_block_scales_runs_in_pairs() {
+    let plain = Shape::plain(Target::Sm90a, WGMMA, E4m3fn, 5760, 2880);
+    let routed = Shape { groups: 128, grouping: Grouping::Ends, ..plain };
+    for (format, rows) in [(Format::TENSOR, 256.0), (Format::ROW, 1024.0)] {
+        let shape = Shape { a_scaling: Scaling::Row, format, ..routed };
+        assert_eq!(plan::choose(&shape, rows, 132).tiling.pair, Pair::ShareA, "{shape}");
     }
 }

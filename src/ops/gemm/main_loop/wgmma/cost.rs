@@ -53,7 +53,10 @@ fn slowed_by_loads(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Sprea
     let has_gain = !shape.dtype.is_fp8() || shape.format.rows_of_k_scale().is_some();
     let columns = (tiling.columns * shape.matrices()).min(if has_gain { 512 } else { 192 }) as f32;
     let rows = if tiling.is_flexible() { spread.multiplied } else { tiling.height as f32 };
-    let bytes = STAGE_ROW_BYTES as f32 * (1.0 / rows + 1.0 / columns);
+    // Such tiles load the most rows for a product, and a pair reads those from the L2 cache once.
+    let shares_rows = !has_gain && shape.grouping != Grouping::Dense && tiling.pair == Pair::ShareA;
+    let row_share = if shares_rows { 0.75 } else { 1.0 };
+    let bytes = STAGE_ROW_BYTES as f32 * (1.0 / rows + row_share / columns);
     let each = match (shape.grouping, shape.dtype.is_fp8()) {
         (Grouping::Dense, _) => c.heat_feed_dense,
         (_, true) => c.heat_feed_fp8,
