@@ -1,7 +1,8 @@
 VENV := .toolchain/venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find templates examples python -name '*.cu' -o -name '*.cuh') $(wildcard tests/data/*.cpp tests/data/*.cu)
-TARGETS := sm_90a sm_100a gfx942 gfx950
+# One for each of WGMMA, tcgen05 and the CDNA loop.
+TARGETS := sm_90a sm_100a gfx950
 COVER := --pairwise
 # Name a Python whose PyTorch sees a GPU to run the GPU tests too.
 TEST_PYTHON ?= .toolchain/torch/bin/python
@@ -92,5 +93,5 @@ test-emulated:
 
 # The lesser targets run the main loops of the others, so the cover is enough for them.
 test-full:
-	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER=
+	WARPSMITH_TEST_FULL=1 $(MAKE) test COVER= TARGETS="$(TARGETS) gfx942"
 	$(MAKE) test-emulated TARGETS="sm_103 sm_120 sm_121 sm_89"

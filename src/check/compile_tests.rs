@@ -84,11 +84,11 @@ fn between_nodes() -> Vec<Variant> {
     .concat()
 }
 
-/// Everything under `make test-full`. Otherwise the pairwise cover with a third of its GEMMs, since
+/// Everything under `make test-full`. Otherwise the pairwise cover with a fifth of its GEMMs, since
 /// chips/ compiles those of three models besides.
 fn most(mut cases: Vec<Case>) -> Vec<Case> {
     let mut gemms = 0..;
-    let mut has_turn = |it: &Case| !it.name.starts_with("gemm") || gemms.next().unwrap() % 3 == 0;
+    let mut has_turn = |it: &Case| !it.name.starts_with("gemm") || gemms.next().unwrap() % 5 == 0;
     cases.retain(|it| is_full() || it.in_cover && has_turn(it));
     cases
 }
