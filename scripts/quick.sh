@@ -21,7 +21,8 @@ python_tests() { "$TEST_PYTHON" -m pytest --quiet -r fE "$@"; }
 cases() { "$out/warpsmith" check --device "emulator:$target" "$@"; }
 
 if [ -z "$filter" ]; then
-  unit_tests --skip compile_tests --skip system_scope --skip without_spills
+  # These compile many kernels, or run those of other targets.
+  unit_tests --skip compile_tests --skip chips:: --skip faults:: --skip system_scope --skip without_spills
   python_tests -m "not slow"
   cases --sample
 else

@@ -101,6 +101,7 @@ def assert_near(layer, device, x, expected, context=None):
     assert error.max() < 0.02, context
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_layer_is_transformers_own_or_is_refused(torch, transformers, device, tmp_path, family):
     rng, loaded = random.Random(family), 0
