@@ -55,6 +55,21 @@ def test_one_variant_copies_any_strides_and_edges(torch, vendor, dtype, out_dtyp
     assert len(set(variants)) == 1
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(3, 520), (16, 512)])
+def test_a_range_of_two_dimensions_is_cut_at_the_ends_of_a_vector(torch, vendor, rows, columns):
+    copy = kernel(
+        "x: const bf16[N]; out: bf16[N]; start: int32",
+        f"const auto at = arange<{rows}, {columns}>(start); store(out(at), load(x(at)));",
+    )
+    size = rows * columns
+    for start, length in [(0, size), (3, 2 * size), (-columns - 5, size), (1, size - columns - 9)]:
+        x, out = torch.randn(length).bfloat16(), torch.full((3 * size,), 9).bfloat16()
+        expected, inside = out.clone(), np.s_[max(start, 0) : min(start + size, length)]
+        expected[inside] = x[inside]
+        copy[1](x, out[:length], start)
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "columns", "warps"), [(5, 37, 4), (64, 8, 2), (3, 2600, 8), (2, 8200, 16)]
 )

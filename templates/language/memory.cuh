@@ -191,6 +191,8 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
                 UNROLLED = Values::COUNT <= MOST_UNROLLED ? RUN : 1;
   const auto own =
       reinterpret_cast<Bits<T, 1>*>(runs_of_threads<RUN * sizeof(T)>()) + thread_index() * RUN;
+  // A lane's first element lies so far before its own run.
+  const int back = lane_index() * (RUN - 1);
 #pragma unroll
   for (int i = 0; i < tile.COUNT; i += RUN) {
     const int r = i / Columns::COUNT, c = i % Columns::COUNT;
@@ -198,12 +200,18 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
     for (int j = 0; j < RUN; j += V)
       *reinterpret_cast<Bits<T, V>*>(own + j) = tile.held.template bits<V>(i + j);
     sync_warp();
+    // Positions count from the first that is stored, so that one comparison checks both ends.
+    const int start = window.last.start;
+    const int row_end = window.last.offset(r, 0) + Columns::SIZE - Columns::first();
+    const int length = ws::max(ws::min(window.last.end, row_end) - start, 0);
+    const uint32 stored = window.has_row(r, c) & mask.get(r, 0) ? length : 0;
+    uint32 position = window.last.offset(r, c) - back - start;
+    auto element = window.template at<1>(r, c, -back);
 #pragma unroll UNROLLED
     for (int j = 0; j < RUN; ++j) {
-      const int further = j * WARP_SIZE - lane_index() * (RUN - 1);
-      const bool holds = Columns::first() + Columns::offset(c) + further < Columns::SIZE;
-      vendor::store_if(holds & window.covers(r, c, further) & mask.get(r, 0),
-                       window.template at<1>(r, c, further), own[further]);
+      vendor::store_if(position < stored, element, own[j * WARP_SIZE - back]);
+      position += WARP_SIZE;
+      element += WARP_SIZE * window.place.last.stride;
     }
     sync_warp();
   }

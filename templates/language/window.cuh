@@ -102,10 +102,12 @@ struct Window {
            ((extent % WIDE == 0) | (start + LENGTH <= extent));
   }
 
+  WS_INLINE bool has_row(int r, int c) const {
+    return place.base.is_inside & Rows::holds(r) & first.covers(first.offset(r, c));
+  }
   // Of the thread's element (r, c), or of the one that lies `further` along the last index.
   WS_INLINE bool covers(int r, int c, int further = 0) const {
-    return place.base.is_inside & Rows::holds(r) & first.covers(first.offset(r, c)) &
-           last.covers(last.offset(r, c) + further);
+    return has_row(r, c) & last.covers(last.offset(r, c) + further);
   }
   WS_INLINE bool has(int r, int c) const { return Columns::holds(c) & covers(r, c); }
 
