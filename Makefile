@@ -25,7 +25,7 @@ wheel:
 
 dist: wheel
 	scripts/wheels.sh aarch64
-	scripts/wheels.sh source
+	scripts/sdist.sh dist
 
 test-dist:
 	PATH=$$PATH:$(CURDIR)/.toolchain/llvm/bin scripts/try-wheels.sh dist
@@ -80,6 +80,7 @@ test-tools: docs
 test-build: lint build
 	rm -rf target/wheels
 	$(BIN)/maturin build --release --locked
+	scripts/sdist.sh target/sdist
 
 test-python:
 	rm -rf target/site

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: wheels.sh x86_64 | aarch64 | source
-# Builds that kind of package into dist/, on an x86-64 machine. Zig links against glibc 2.28.
+# Usage: wheels.sh x86_64 | aarch64
+# Builds that kind of wheel into dist/, on an x86-64 machine. Zig links against glibc 2.28.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh wheels
@@ -37,9 +37,8 @@ case ${1-} in
     PATH=$PWD/.toolchain/arm/bin:$PATH CARGO_TARGET_DIR=target/arm package aarch64
     audit aarch64
     ;;
-  source) "$bin/maturin" sdist --out dist ;;
   *)
-    echo "usage: wheels.sh x86_64 | aarch64 | source" >&2
+    echo "usage: wheels.sh x86_64 | aarch64" >&2
     exit 2
     ;;
 esac
