@@ -204,7 +204,7 @@ WS_INLINE void write_dealt(const W& window, const Values& tile, const Mask& mask
     const int start = window.last.start;
     const int row_end = window.last.offset(r, 0) + Columns::SIZE - Columns::first();
     const int length = ws::max(ws::min(window.last.end, row_end) - start, 0);
-    const uint32 stored = window.has_row(r, c) & mask.get(r, 0) ? length : 0;
+    const uint32 stored = (window.has_row(r, c) & mask.get(r, 0)) ? length : 0;
     uint32 position = window.last.offset(r, c) - back - start;
     auto element = window.template at<1>(r, c, -back);
 #pragma unroll UNROLLED
