@@ -277,7 +277,7 @@ impl<'a> Dispatch<'a> {
 }
 
 /// A launch that only tells the other ranks that this one has too many tokens.
-pub(super) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> Result<()> {
+pub(crate) fn plan_refusal(work: &mut Work, planner: &Planner, is_fp8: bool) -> Result<()> {
     use crate::template::{ArgumentType, builtin::EP_DISPATCH};
     if let Some(call) = Call::new(planner, Watch::default())? {
         call.refuse(work, is_fp8);

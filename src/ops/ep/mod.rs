@@ -23,6 +23,7 @@ use std::{
     },
 };
 
+pub(crate) use self::dispatch::plan_refusal;
 pub use self::{combine::Combine, dispatch::Dispatch, options::Options, plan::Handle};
 use self::{
     layout::NodeLayout,
@@ -213,7 +214,7 @@ impl Exchange {
         if tokens <= most {
             return Ok(());
         }
-        Work::run_once(stream, |work| dispatch::plan_refusal(work, self.planner(), is_fp8))?;
+        Work::run_once(stream, |work| plan_refusal(work, self.planner(), is_fp8))?;
         let limit =
             if most < self.planner().options.max_tokens { "the bound" } else { "max_tokens" };
         Err(Error::rank(group.rank(), format!("brought {tokens} tokens, but {limit} is {most}")))

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     DType, Operand, Result, Stream, TensorView,
-    ep::{Combine, Dispatch, Exchange, Handle, plan::Planner},
+    ep::{Combine, Dispatch, Exchange, Handle, plan::Planner, plan_refusal},
     error::require,
     ops::{
         Work,
@@ -82,7 +82,7 @@ impl<'a> Layer<'a> {
         group.together("preparing a layer", load())
     }
 
-    /// For listing: the largest call, with each type of token.
+    /// For listing: the largest call with each type of token, and the refusal of a larger one.
     pub(crate) fn plan_every_call(
         &self,
         work: &mut Work,
@@ -109,7 +109,8 @@ impl<'a> Layer<'a> {
                 self.plan_over(work, planner, quantized, &given, x.into(), workspace)?;
             }
         }
-        Ok(())
+        // An exchange for the fused layer has not loaded this kernel itself.
+        plan_refusal(work, planner, false)
     }
 
     pub(crate) fn plan_over(

@@ -4,6 +4,8 @@ use super::{Layer, Mlp, Router, Routing, Scoring};
 use crate::{
     DType::{self, Bf16, E4m3fn, Fp16, Fp32, Int32, Int64, Uint8},
     Operand, Result, Target, TensorView,
+    ep::{self, plan::Planner},
+    group::Topology,
     ops::Work,
     padded_pitch,
     runtime::Step,
@@ -136,6 +138,16 @@ fn a_call_is_its_stages_in_order_and_zero_tokens_launch_nothing() {
     assert_eq!(kernels(17)[2..6], ["gemm", "route", "sort_quantize", "gemm"]);
     assert_eq!(kernels(2049)[3..7], ["route", "sort_quantize", "sort_quantize", "gemm"]);
     assert!(kernels(0).is_empty());
+}
+
+#[test]
+fn a_prepared_fused_layer_refuses_too_many_tokens_without_loading_a_kernel() {
+    let layer = Layer::new(mlp(E4m3fn, &[4], 256, 128), None).unwrap();
+    let options = ep::Options::new(8, 2, 256, 16).fused(true);
+    let planner = Planner::imaginary(Target::Sm90a, Topology::one_node(2), options).unwrap();
+    let loaded = Work::list(Target::Sm90a, |work| layer.plan_every_call(work, &planner, None));
+    let refusal = Work::list(Target::Sm90a, |work| ep::plan_refusal(work, &planner, true));
+    assert!(matches!(&refusal.unwrap()[..], [kernel] if loaded.unwrap().contains(kernel)));
 }
 
 #[test]
