@@ -106,12 +106,15 @@ pub(crate) struct Case {
     alone_on_gpu: bool,
     /// Whether it is in the shorter list, which has each pair of features but not each tiling.
     pub in_cover: bool,
+    /// Why it cannot run here.
+    pub obstacle: Option<&'static str>,
     body: Box<Body>,
 }
 
 impl Case {
     fn new(name: String, body: impl Fn(&mut Stream, &mut Rng) -> Outcome + Sync + 'static) -> Self {
-        Self { name, alone: false, alone_on_gpu: false, in_cover: true, body: Box::new(body) }
+        let body = Box::new(body);
+        Self { name, alone: false, alone_on_gpu: false, in_cover: true, obstacle: None, body }
     }
 
     fn alone(self) -> Self {

@@ -28,6 +28,18 @@ pub(crate) fn deadlines(device: &Device) -> Deadlines {
     Deadlines::default().call(Duration::from_secs(if is_emulated(device) { 120 } else { 10 }))
 }
 
+/// Under compute-sanitizer, a wait for one stream is a wait for every kernel on the GPU.
+pub(crate) fn is_sanitized() -> bool {
+    std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some()
+}
+
+/// Waits for a rank's calls. It may then run ahead of the others, except under the sanitizer: there
+/// its next kernel would wait for a rank that is waiting for that kernel.
+pub(crate) fn finish(group: &Group, stream: &Stream) -> Result<()> {
+    let done = stream.synchronize().and(group.check());
+    if is_sanitized() { group.together("finishing", done) } else { done }
+}
+
 /// `device`, and then the other GPUs that can be in a group with it and with each other.
 fn gpus_with(device: &Device) -> Vec<Device> {
     static KNOWN: Mutex<Vec<(DeviceId, Vec<Device>)>> = Mutex::new(Vec::new());

@@ -69,7 +69,12 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     }
 
     let device = arguments.device.open()?;
+    let skipped = Vec::from_iter(
+        cases.iter().filter_map(|case| Some(format!("SKIPPED {}: {}", case.name, case.obstacle?))),
+    );
+    cases.retain(|case| case.obstacle.is_none());
     let bar = progress(cases.len());
+    skipped.iter().for_each(|line| bar.note(line.clone()));
     let failures = Mutex::new(Vec::new());
     check::run(
         &device,
@@ -91,7 +96,7 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
     let (passed, failed) = (cases.len() - failures.len(), failures.len());
     let links = check::ranks::crossed_links();
-    let json = json!({ "device": device.to_string(), "links": links, "passed": passed, "failed": failed, "failures": failures });
+    let json = json!({ "device": device.to_string(), "links": links, "passed": passed, "failed": failed, "skipped": skipped.len(), "failures": failures });
     let mut lines = vec![format!("on {device}, main loop {main_loop:?}")];
     if !is_emulated {
         let links = Vec::from_iter(links.iter().map(|pair| pair.join(" to ")));
@@ -100,6 +105,9 @@ pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
             false => format!("links crossed: {}", links.join(", ")),
         });
     }
-    lines.push(format!("{passed} passed, {failed} failed"));
+    lines.push(match skipped.len() {
+        0 => format!("{passed} passed, {failed} failed"),
+        skipped => format!("{passed} passed, {failed} failed, {skipped} skipped"),
+    });
     Ok(Report::new(lines, json).succeeded_if(failed == 0))
 }

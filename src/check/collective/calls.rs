@@ -233,8 +233,7 @@ impl Rank<'_> {
             Op::AllGather => collectives.all_gather_by(stream, Some(geometry), source, out),
             Op::ReduceScatter => collectives.reduce_scatter(stream, source, out),
         }?;
-        stream.synchronize()?;
-        self.group.check()?;
+        ranks::finish(self.group, stream)?;
 
         let [ordinary, symmetric] = self.arenas.each_ref().map(|it| it.read_rows(stream, rows(it)));
         let after = [ordinary?, symmetric?];

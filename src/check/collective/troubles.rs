@@ -79,8 +79,7 @@ fn replays(device: &Device, seed: u64) -> Outcome {
                 thread::sleep(Duration::from_micros(own.u64(..200)));
             }
             graph.replay(stream)?;
-            stream.synchronize()?;
-            group.check()?;
+            ranks::finish(group, stream)?;
             let factor = ranks.pow(*calls as u32 - 1) as f64;
             for (index, got) in x.to_values(stream)?.into_iter().enumerate() {
                 let expected =

@@ -30,9 +30,11 @@ pub(crate) fn gpu_cases() -> Vec<Case> {
         let name = format!("contention: {ranks} ranks beside a kernel of {blocks} blocks");
         // Large enough for every kernel to want all multiprocessors.
         let spec = Spec::plain(ranks, Options::new(8, 4, 1024, 300), 256);
-        Case::new(name, move |stream, rng| {
+        let case = Case::new(name, move |stream, rng| {
             fused::run(stream, rng, spec, |rank| beside_a_holder(rank, blocks))
-        })
+        });
+        let why = "compute-sanitizer would wait for the other kernel, which waits for the case";
+        Case { obstacle: ranks::is_sanitized().then_some(why), ..case }
     };
     let crossed = Case::new("contention: streams that start in opposite orders".into(), |it, _| {
         opposite_orders(it.device())
