@@ -33,11 +33,17 @@ pub(crate) fn is_sanitized() -> bool {
     std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some()
 }
 
-/// Waits for a rank's calls. It may then run ahead of the others, except under the sanitizer: there
-/// its next kernel would wait for a rank that is waiting for that kernel.
-pub(crate) fn finish(group: &Group, stream: &Stream) -> Result<()> {
-    let done = stream.synchronize().and(group.check());
-    if is_sanitized() { group.together("finishing", done) } else { done }
+/// Makes calls and waits for them. A rank may run ahead of the others, except under the sanitizer:
+/// there its next kernel would wait for a rank that is waiting for that kernel.
+pub(crate) fn complete(
+    group: &Group,
+    stream: &Stream,
+    launch: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let in_step = |done| if is_sanitized() { group.together("keeping step", done) } else { done };
+    in_step(Ok(()))?;
+    in_step(launch())?;
+    in_step(stream.synchronize().and(group.check()))
 }
 
 /// `device`, and then the other GPUs that can be in a group with it and with each other.

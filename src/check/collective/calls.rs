@@ -226,14 +226,13 @@ impl Rank<'_> {
         let (source, out) =
             (view(from, input_at, input.len())?, view(to, result_at, result_bytes)?);
         let (collectives, stream, geometry) = (self.collectives, self.stream, call.geometry);
-        match call.op {
+        ranks::complete(self.group, stream, || match call.op {
             Op::AllReduce(algorithm) => {
                 collectives.all_reduce_by(stream, Some(Choice { algorithm, geometry }), source, out)
             }
             Op::AllGather => collectives.all_gather_by(stream, Some(geometry), source, out),
             Op::ReduceScatter => collectives.reduce_scatter(stream, source, out),
-        }?;
-        ranks::finish(self.group, stream)?;
+        })?;
 
         let [ordinary, symmetric] = self.arenas.each_ref().map(|it| it.read_rows(stream, rows(it)));
         let after = [ordinary?, symmetric?];

@@ -43,7 +43,8 @@ fn choice(index: usize) -> Option<Choice> {
 /// wrap on the way.
 fn replays(device: &Device, seed: u64) -> Outcome {
     const COUNT: usize = 333;
-    let (ranks, rounds) = if ranks::is_emulated(device) { (3, 24) } else { (8, 10_000) };
+    let on_gpu = (8, if ranks::is_sanitized() { 200 } else { 10_000 });
+    let (ranks, rounds) = if ranks::is_emulated(device) { (3, 24) } else { on_gpu };
     // Such sums are exact, and so is multiplying them by the number of ranks twice.
     let term = |round: usize, rank: usize, index: usize| ((round + index * (rank + 1)) % 7) as f64;
     let options = small_options(device, &[DTYPE])?.0;
@@ -72,14 +73,15 @@ fn replays(device: &Device, seed: u64) -> Outcome {
                 DTYPE.encode(term(round, group.rank(), index), element);
             }
             x.write_bytes(stream, &bytes)?;
-            if shared.u8(..4) == 0 {
-                collectives.barrier(stream)?;
-            }
-            if own.u8(..8) == 0 {
-                thread::sleep(Duration::from_micros(own.u64(..200)));
-            }
-            graph.replay(stream)?;
-            ranks::finish(group, stream)?;
+            ranks::complete(group, stream, || {
+                if shared.u8(..4) == 0 {
+                    collectives.barrier(stream)?;
+                }
+                if own.u8(..8) == 0 {
+                    thread::sleep(Duration::from_micros(own.u64(..200)));
+                }
+                graph.replay(stream)
+            })?;
             let factor = ranks.pow(*calls as u32 - 1) as f64;
             for (index, got) in x.to_values(stream)?.into_iter().enumerate() {
                 let expected =
