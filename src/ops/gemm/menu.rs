@@ -5,6 +5,7 @@ use std::{ops::RangeInclusive, sync::OnceLock};
 
 use super::{
     cost::{Estimate, smaller},
+    main_loop::WARP,
     shape::{Grouping, Shape},
     tiling::Tiling,
 };
@@ -206,7 +207,9 @@ fn extend(shape: &Shape, before: &[Entry], start: f32, end: f32) -> Vec<Entry> {
     }));
     let mut menu = cover(&mut table, &offered, all.len());
     menu.extend(improve(&mut table, all.len(), WORTH_A_COMPILE));
-    if before.is_empty() && (shape.is_part() || shape.grouping == Grouping::Masked) {
+    // The warp-level loop reads a masked group's weights more slowly with a low tile.
+    let is_masked = shape.grouping == Grouping::Masked && shape.main_loop != WARP;
+    if before.is_empty() && (shape.is_part() || is_masked) {
         // A masked group's count is a guess, so its lowest tile leaves room.
         let low = table.partition_point(|row| !shape.is_part() && row.rows < 16.0);
         menu.extend(improve(&mut table[low..=low], all.len(), WORTH_A_LOW_TILE));

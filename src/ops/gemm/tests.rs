@@ -324,6 +324,15 @@ fn a_masked_group_of_few_rows_does_not_get_a_tall_tile() {
 }
 
 #[test]
+fn the_warp_level_loop_keeps_its_higher_tile_for_a_masked_group() {
+    for (n, k) in [(4096, 7168), (7168, 2048)] {
+        let plain = Shape::plain(Target::Sm90a, WARP, Bf16, n, k);
+        let shape = Shape { groups: 32, grouping: Grouping::Masked, ..plain };
+        assert_eq!(plan::choose(&shape, 16.0, 132).tiling.rows, 32, "{shape}");
+    }
+}
+
+#[test]
 fn long_routed_fp8_without_block_scales_runs_in_pairs() {
     let plain = Shape::plain(Target::Sm90a, WGMMA, E4m3fn, 5760, 2880);
     let routed = Shape { groups: 128, grouping: Grouping::Ends, ..plain };
