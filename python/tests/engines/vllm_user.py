@@ -394,6 +394,10 @@ def case_compiled_graphs_are_cached_apart():
         )
 
 
+def case_a_cached_graph_finds_its_ops_before_any_trace():
+    assert hasattr(torch.ops.warpsmith, "gemm") and hasattr(torch.ops.warpsmith, "quantize")
+
+
 def start():
     """By the flag where vLLM has one for us, and else by the variable."""
     has_flag = hasattr(config.kernel, "validate_moe_backend")

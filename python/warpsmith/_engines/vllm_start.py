@@ -45,6 +45,8 @@ def _admit_flag() -> None:
 def _hook_layers() -> None:
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+    # A graph from vLLM's cache names our ops, and is loaded before anything has been traced.
+    from .. import _ops  # noqa: F401
     from .vllm_layers import take_over
     from .vllm_linear import hook_kernels
 
