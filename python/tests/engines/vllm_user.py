@@ -389,9 +389,13 @@ def case_dense_layers_that_stay_with_vllm():
 
 def case_compiled_graphs_are_cached_apart():
     with engine() as settings:
-        assert (
-            "warpsmith" in (getattr(settings, "compile_factors", None) or settings.compute_hash)()
-        )
+        key = getattr(settings, "compile_factors", None) or settings.compute_hash
+        whole = key()
+        dense_layer()
+        assert "warpsmith" in whole and key() == whole
+        with patch.object(warpsmith._native, "gemm", side_effect=warpsmith.Error("not bundled")):
+            dense_layer(rows=512)
+        assert "not bundled" in log.take()[0] and key() != whole
 
 
 def case_a_cached_graph_finds_its_ops_before_any_trace():

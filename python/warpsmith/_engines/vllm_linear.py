@@ -25,6 +25,9 @@ from . import NAME, logger
 
 Multiply = Callable[..., Tensor]
 
+# The shapes of the weights whose kernels could not be loaded.
+declined: set[tuple[int, ...]] = set()
+
 
 def hook_kernels() -> None:
     # Release 0.36 renamed it.
@@ -83,6 +86,7 @@ def _load(
         with preloading(weight.device):
             multiply(x, weight, x, scales)
     except (ValueError, _native.Error) as reason:
+        declined.add(tuple(weight.shape))
         _report(f"leaves dense FP8 layers of {list(weight.shape)} to vllm: {reason}", True)
         return False
     _report("runs the dense layers in block FP8", False)

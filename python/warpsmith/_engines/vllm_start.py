@@ -64,13 +64,19 @@ def _hook_layers() -> None:
 
 
 def _cache_graphs_apart() -> None:
-    """A graph that vLLM compiled and cached without us holds the padding of a stock back end."""
+    """A graph that vLLM compiled and cached without us holds the padding of a stock back end.
+
+    A graph also fixes who runs each dense layer, which depends on the kernels found at that start.
+    """
+    from .vllm_linear import declined
+
     name = "compile_factors" if hasattr(VllmConfig, "compile_factors") else "compute_hash"
     stock_key = getattr(VllmConfig, name)
 
     @wraps(stock_key)
     def our_key(config: Any, *arguments: Any, **named: Any) -> Any:
         key = stock_key(config, *arguments, **named)
-        return f"{key}-{NAME}-{__version__}" if isinstance(key, str) else key | {NAME: __version__}
+        ours = f"{__version__}-{sorted(declined)}"
+        return f"{key}-{NAME}-{ours}" if isinstance(key, str) else key | {NAME: ours}
 
     setattr(VllmConfig, name, our_key)
