@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+from engines.offline import OFFLINE
 from warpsmith import _engines
 
 pytestmark = pytest.mark.slow
@@ -17,14 +18,6 @@ pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).with_name("engines")
 TOOLCHAIN = Path(__file__).parents[2] / ".toolchain"
 RELEASES = ["vllm-0.26", "vllm-0.36", "sglang-0.5", "sglang-1.0"]
-OFFLINE = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
-}
 
 
 def program_of(release):
