@@ -4,6 +4,7 @@ Makes FOLDER hold those packages of conda-forge and what they need, and no other
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -17,3 +18,5 @@ async def install(folder: str, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(sys.argv[1], sys.argv[2:]))
+    # Rattler cannot join its threads, and one still inside Python at shutdown aborts the process.
+    os._exit(0)
