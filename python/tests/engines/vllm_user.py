@@ -68,6 +68,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.warmup import deep_gemm_warmup
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -385,6 +386,20 @@ def case_dense_layers_that_stay_with_vllm():
         assert not is_ours() and log.take() == []
     with patch.object(warpsmith._native, "gemm", side_effect=warpsmith.Error("no such kernel")):
         assert not is_ours() and "no such kernel" in log.take()[0]
+
+
+def case_deep_gemm_warms_up_only_the_dense_layers_that_stay():
+    def is_warmed_up(layer):
+        with patch.object(deep_gemm_warmup, "fp8_gemm_nt") as multiply:
+            deep_gemm_warmup._deepgemm_fp8_gemm_nt_warmup(layer.weight, layer.weight_scale_inv, 8)
+        return multiply.called
+
+    with patch.object(envs, "VLLM_DISABLED_KERNELS", ["warpsmith"]):
+        left = dense_layer(rows=768)[0]
+    with patch.object(
+        deep_gemm_warmup, "get_mk_alignment_for_contiguous_layout", lambda: [128] * 2
+    ):
+        assert is_warmed_up(left) and not is_warmed_up(dense_layer()[0])
 
 
 def case_compiled_graphs_are_cached_apart():

@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.warmup import deep_gemm_warmup
 
 from .. import _native
 from .._allocate import is_fp8
@@ -63,6 +64,8 @@ def _take_over(kernel: Any) -> None:
         if is_ours and _load(multiply, tokens, kernel.config.input_dtype, weight, scales):
             kernel.apply_block_scaled_mm = multiply
             kernel.apply_input_quant = kernel.apply_input_quant and is_fused
+            # Or vLLM spends minutes at start-up on DeepGEMM's kernels for it, which nothing calls.
+            deep_gemm_warmup.FP8_GEMM_NT_WARMUP_CACHE.add(weight.shape)
 
     kernel.process_weights_after_loading = finish_loading
 
