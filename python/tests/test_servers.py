@@ -62,10 +62,12 @@ def write_model(torch, fp8, folder):
         real[name] = fp8.dequantize(pair)
     save_file(stored, file)
     settings = json.loads((folder / "config.json").read_text())
+    gates = [name.removesuffix(".weight") for name in stored if name.endswith(".gate.weight")]
     settings["quantization_config"] = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", *gates],
     }
     (folder / "config.json").write_text(json.dumps(settings))
     return kind.from_pretrained(None, config=config, state_dict=real, dtype=torch.float32)
@@ -120,5 +122,6 @@ def test_the_readmes_command_serves_and_restarts(engine, gpu, torch, fp8, tmp_pa
     for _ in range(2):
         completions, log = serve(engine, command, request | {"ignore_eos": True}, tmp_path)
         assert "Warpsmith runs the block fp8 experts" in log and "Warpsmith leaves" not in log
+        assert "DeepGEMM warmup:" not in log
         for prompt, completion in zip(prompts, completions, strict=True):
             assert errors_of(torch, model, prompt, completion).median() < TOLERANCE
