@@ -263,7 +263,8 @@ fn adds_a_pair(seen: &mut HashSet<[(usize, usize); 2]>, shape: &Shape, tiling: &
         + usize::from(tiling.swapped)
         + 8 * tiling.split.min(3)
         + 32 * tiling.store_passes.min(2)
-        + 128 * usize::from(tiling.is_compact);
+        + 128 * usize::from(tiling.is_compact)
+        + 256 * usize::from(tiling.swapped && tiling.consumer_groups() == 3);
     let types = if shape.format.is_packed() {
         shape.dtype.size()
     } else {

@@ -163,6 +163,7 @@ impl<'a> Gemm<'a> {
             epilogue: epilogue.compiled(),
             biased: biases[0].is_some(),
             loads_in_epilogue: self.epilogue.is_some_and(|it| it.has_matrices()),
+            has_user_epilogue: self.epilogue.is_some(),
             is_gathered: links.sources.is_some(),
             is_batch_invariant: work.is_batch_invariant,
             has_partials: links.partials.is_some()

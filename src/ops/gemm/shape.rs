@@ -62,6 +62,8 @@ pub(crate) struct Shape {
     pub biased: bool,
     /// Whether a user's epilogue loads an element for each result.
     pub loads_in_epilogue: bool,
+    /// Whether there is one at all. The registers that it needs are unknown.
+    pub has_user_epilogue: bool,
     /// Whether it reads each row of `a` from where an index says.
     pub is_gathered: bool,
     /// Whether every tiling must add in the same order.
@@ -91,6 +93,7 @@ impl Shape {
             epilogue: Epilogue::default(),
             biased: false,
             loads_in_epilogue: false,
+            has_user_epilogue: false,
             is_gathered: false,
             is_batch_invariant: false,
             has_partials: false,

@@ -341,3 +341,17 @@ fn long_routed_fp8_without_block_scales_runs_in_pairs() {
         assert_eq!(plan::choose(&shape, rows, 132).tiling.pair, Pair::ShareA, "{shape}");
     }
 }
+
+#[test]
+fn a_dense_gemm_that_fills_one_wave_of_192_channels_takes_them() {
+    for (rows, n, k) in [(1853, 2112, 7168), (2074, 2048, 4096)] {
+        let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+        let tiling = plan::choose(&shape, rows as f32, 132).tiling;
+        let tiles = usize::div_ceil(rows, tiling.height) * n.div_ceil(tiling.columns);
+        assert_eq!((tiling.consumer_groups(), tiles), (3, 132), "{shape} {tiling}");
+        // Their registers are too few for these.
+        for other in [Shape { out: Fp32, ..shape }, Shape { has_user_epilogue: true, ..shape }] {
+            assert!(Tiling::all(&other).iter().all(|it| it.consumer_groups() < 3), "{other}");
+        }
+    }
+}

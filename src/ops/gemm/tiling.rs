@@ -139,9 +139,12 @@ impl Tiling {
     }
 
     /// The warpgroups that share a tile's accumulators.
-    pub(super) fn consumer_groups(&self) -> usize {
-        let m_side = if self.swapped { self.columns } else { self.rows };
-        if m_side > 64 { 2 } else { 1 }
+    pub fn consumer_groups(&self) -> usize {
+        match if self.swapped { self.columns } else { self.rows } {
+            ..=64 => 1,
+            192 => 3,
+            _ => 2,
+        }
     }
 
     pub(super) fn accumulators_per_thread(&self, shape: &Shape) -> usize {

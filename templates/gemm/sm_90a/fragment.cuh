@@ -8,7 +8,7 @@
 #include "include/wgmma.cuh"
 
 constexpr int M_SIDE = SWAPPED ? TILE_N : TILE_M;
-constexpr int CONSUMER_GROUPS = M_SIDE > wgmma::ROWS ? 2 : 1;
+constexpr int CONSUMER_GROUPS = M_SIDE == 3 * wgmma::ROWS ? 3 : M_SIDE > wgmma::ROWS ? 2 : 1;
 constexpr int CONSUMER_THREADS = CONSUMER_GROUPS * WARPGROUP_SIZE;
 constexpr int CONSUMER_WARPS = CONSUMER_THREADS / WARP_SIZE;
 // Rows of the M-side operand that one warpgroup takes from each matrix.
@@ -18,7 +18,8 @@ constexpr int GROUP_M = M_SIDE / CONSUMER_GROUPS;
 constexpr bool SHARES_MMA_TILE = IS_PACKED && GATED && M_SIDE == wgmma::ROWS / 2;
 
 static_assert(GROUP_M % wgmma::ROWS == 0 || SHARES_MMA_TILE,
-              "the M side of a tile is 64, 128 or 256");
+              "the M side of a tile is 64, 128, 192 or 256");
+static_assert(CONSUMER_GROUPS < 3 || SWAPPED, "there are barriers for two teams");
 
 static_assert(
     !IS_FLEXIBLE || (SWAPPED && wgmma::COLUMNS == TILE_M && (IS_PACKED || !is_fp8<In>)),

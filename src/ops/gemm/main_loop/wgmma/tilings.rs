@@ -24,6 +24,7 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
             }
         }
     }
+    all.extend(between(shape));
     all.retain(|tiling| suits(shape, tiling));
     all
 }
@@ -62,17 +63,37 @@ fn swapped(shape: &Shape) -> Vec<Tiling> {
                 all.extend((is_packed && rows <= 16 && split <= 2).then_some(compact));
             }
             if rows >= 96 && tiling.is_flexible() {
-                for pair in [Pair::None, Pair::ShareA, Pair::ShareB]
-                    .into_iter()
-                    .take(if is_packed { 1 } else { 3 })
-                {
-                    let passes = usize::from(pair == Pair::None) + 1..=5;
-                    all.extend(passes.map(|store_passes| Tiling { pair, store_passes, ..tiling }));
-                }
+                let forms = pairs_and_passes(tiling).skip(1);
+                all.extend(forms.filter(|it| !is_packed || it.pair == Pair::None));
             }
         }
     }
     all
+}
+
+/// A dense GEMM of few waves needs a tile that fills them evenly. So it also gets those of 192
+/// channels, and the highest of 256 channels that leaves room for four stages.
+fn between(shape: &Shape) -> impl Iterator<Item = Tiling> + use<> {
+    let applies = is_plain_dense(shape);
+    let sides =
+        [(128, 192), (160, 192), (192, 192), (144, 256)].into_iter().filter(move |_| applies);
+    sides.flat_map(|(rows, columns)| {
+        pairs_and_passes(Tiling { swapped: true, row_step: 16, ..Tiling::plain(rows, columns) })
+    })
+}
+
+/// Three warpgroups have too few registers to finish any other kind.
+fn is_plain_dense(shape: &Shape) -> bool {
+    let has_epilogue = shape.epilogue.is_gated || shape.has_user_epilogue;
+    let is_16_bit = !shape.dtype.is_fp8() && !shape.format.is_packed() && shape.out.size() == 2;
+    shape.grouping == Grouping::Dense && is_16_bit && !has_epilogue
+}
+
+/// The tiling itself comes first.
+fn pairs_and_passes(tiling: Tiling) -> impl Iterator<Item = Tiling> {
+    [Pair::None, Pair::ShareA, Pair::ShareB].into_iter().flat_map(move |pair| {
+        (1..=5).map(move |store_passes| Tiling { pair, store_passes, ..tiling })
+    })
 }
 
 fn suits(shape: &Shape, tiling: &Tiling) -> bool {
@@ -86,6 +107,7 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
     };
     // The rest go to addresses and counters.
     let most_registers = match (is_compact, tiling.consumer_groups()) {
+        (false, 3) => 96,
         (false, _) => 200,
         (true, 1) => 88,
         (true, _) => 48,
@@ -128,7 +150,9 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
 }
 
 pub(super) fn stages(shape: &Shape, tiling: &Tiling) -> usize {
-    let row_maxima_bytes = if tiling.swapped { 32 * tiling.rows + 8 } else { 24 };
+    // Only block scales of the result need them, but the other GEMMs' costs are fitted to this count.
+    let has_maxima = tiling.swapped && !is_plain_dense(shape);
+    let row_maxima_bytes = if has_maxima { 32 * tiling.rows + 8 } else { 24 };
     tma::stages(shape, tiling, row_maxima_bytes)
 }
 
