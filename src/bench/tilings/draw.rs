@@ -38,7 +38,8 @@ fn log_uniform(rng: &mut Rng, low: usize, high: usize) -> usize {
     (low as f64 * (high as f64 / low as f64).powf(rng.f64())).round() as usize
 }
 
-/// The kinds of GEMM take turns by `index`, so that a few shapes have them all.
+/// The kinds of GEMM take turns by `index`, so that a few shapes have them all. The first is plain
+/// and dense.
 pub(crate) fn family(machine: Machine, rng: &mut Rng, index: usize) -> Family {
     let (format, place) = (index % 3, index / 3 % 6);
     let (is_routed, is_gated) = (matches!(place, 1 | 2), matches!(place, 1 | 4));

@@ -35,6 +35,15 @@ pub(crate) fn samples(families: &[Family], timings: &[Timing], sms: usize) -> Ve
 }
 
 impl Sample {
+    pub fn is_plain_dense(&self) -> bool {
+        self.shape.is_plain_dense()
+    }
+
+    /// Those that the planner uses for it.
+    fn constants(&self) -> &'static Constants {
+        self.shape.main_loop.constants(&self.shape)
+    }
+
     fn fastest(&self) -> f32 {
         self.times.iter().map(|it| it.1).fold(f32::INFINITY, f32::min)
     }
@@ -48,13 +57,18 @@ impl Sample {
         })
     }
 
-    /// The order matters most, and only among the fast tilings. A card's clock moves all times alike.
+    /// The order matters most, and only among the tilings that are fast or are thought to be. A card's
+    /// clock moves all times alike.
     fn misfit(&self, constants: &Constants) -> f64 {
         const COMMON_SHARE: f32 = 0.75;
         const NOISE: f32 = 0.03;
         let (errors, fastest) = (Vec::from_iter(self.errors(constants)), self.fastest());
-        let weighted =
-            || errors.iter().zip(&self.times).map(|(error, it)| (error, (fastest / it.1).powi(5)));
+        let timed = || errors.iter().zip(self.times.iter().map(|it| it.1));
+        let least = timed().map(|(error, time)| time * error.exp()).fold(f32::INFINITY, f32::min);
+        let weights =
+            timed().map(|(error, time)| (fastest.max(least / error.exp()) / time).powi(5));
+        let weights = Vec::from_iter(weights);
+        let weighted = || errors.iter().zip(weights.iter().copied());
         let mean = weighted().map(|(error, weight)| error * weight).sum::<f32>()
             / weighted().map(|it| it.1).sum::<f32>();
         weighted()
@@ -64,9 +78,11 @@ impl Sample {
 }
 
 /// Sorted: how far each estimate is off, and how much slower each of the planner's choices is than
-/// the fastest that was timed beside it. Both are shares.
-pub(crate) fn errors_and_losses(samples: &[Sample], constants: &Constants) -> [Vec<f32>; 2] {
-    let errors = samples.iter().flat_map(|it| it.errors(constants)).map(|it| it.abs().exp_m1());
+/// the fastest that was timed beside it. Both are shares. Estimates are by the planner's own
+/// constants, unless `others` are given.
+pub(crate) fn errors_and_losses(samples: &[Sample], others: Option<&Constants>) -> [Vec<f32>; 2] {
+    let errors = samples.iter().flat_map(|it| it.errors(others.unwrap_or(it.constants())));
+    let errors = errors.map(|it| it.abs().exp_m1());
     let losses = samples.iter().map(|it| it.times[0].1 / it.fastest() - 1.0);
     [Vec::from_iter(errors), Vec::from_iter(losses)].map(|mut shares| {
         shares.sort_by(f32::total_cmp);
@@ -115,7 +131,8 @@ fn the_fit_finds_the_constant_that_made_the_times() {
         let times = plan::ranked(&shape, rows, 132).into_iter().take(20).map(time).collect();
         Sample { shape, rows, sms: 132, times }
     });
-    let worst = |constants| errors_and_losses(&samples, constants)[0].last().copied().unwrap();
+    let worst =
+        |constants| errors_and_losses(&samples, Some(constants))[0].last().copied().unwrap();
     let fitted = fit(&samples, &FITTED);
     assert!(worst(&FITTED) > 0.15 && worst(&fitted) < 0.06, "{}", worst(&fitted));
 }

@@ -20,7 +20,7 @@ use crate::{
         progress,
     },
     error::require,
-    ops::gemm::cost::{Constants, FITTED},
+    ops::gemm::cost::{Constants, FITTED, PLAIN_DENSE},
 };
 
 const MAX_SHAPES: u64 = 1000;
@@ -38,8 +38,11 @@ pub(in crate::cli) struct Arguments {
     /// How many tilings to time beside the planner's.
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = from_one_to(1000))]
     alternatives: usize,
+    /// For contributors: draw only plain dense GEMMs in bf16, which have constants of their own.
+    #[arg(long, hide = true)]
+    dense: bool,
     /// Time nothing, and fit the cost model to what runs on Hopper have printed with --json.
-    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seed", "shapes", "alternatives"])]
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seed", "shapes", "alternatives", "dense"])]
     fit: Vec<PathBuf>,
 }
 
@@ -50,12 +53,14 @@ struct Run {
     sms: usize,
     seed: u32,
     shapes: usize,
+    #[serde(default)]
+    dense: bool,
     timings: Vec<Timing>,
 }
 
-fn families(machine: Machine, seed: u32, shapes: usize) -> Vec<Family> {
+fn families(machine: Machine, seed: u32, shapes: usize, dense: bool) -> Vec<Family> {
     let rng = &mut Rng::with_seed(seed.into());
-    (0..shapes).map(|index| draw::family(machine, rng, index)).collect()
+    (0..shapes).map(|index| draw::family(machine, rng, if dense { 0 } else { index })).collect()
 }
 
 fn time(stream: &Stream, family: &Family, alternatives: usize) -> Outcome<Vec<Timing>> {
@@ -73,8 +78,8 @@ fn time(stream: &Stream, family: &Family, alternatives: usize) -> Outcome<Vec<Ti
     Ok(timings)
 }
 
-fn judge(samples: &[fit::Sample], constants: &Constants) -> [String; 2] {
-    let [errors, losses] = fit::errors_and_losses(samples, constants).map(|shares| {
+fn judge(samples: &[fit::Sample], others: Option<&Constants>) -> [String; 2] {
+    let [errors, losses] = fit::errors_and_losses(samples, others).map(|shares| {
         let at = |share: f32| {
             100.0 * shares.get((share * (shares.len() as f32 - 1.0)) as usize).unwrap_or(&0.0)
         };
@@ -96,32 +101,49 @@ fn read(path: &Path) -> crate::Result<Vec<fit::Sample>> {
     let refuse = |why: String| Error::argument("--fit", format!("{}: {why}", path.display()));
     let bytes = std::fs::read(path).map_err(|error| refuse(error.to_string()))?;
     let run: Run = serde_json::from_slice(&bytes).map_err(|error| refuse(error.to_string()))?;
-    let families =
-        families(Machine::new(Target::Sm90a), run.seed, run.shapes.min(MAX_SHAPES as usize));
+    let families = families(
+        Machine::new(Target::Sm90a),
+        run.seed,
+        run.shapes.min(MAX_SHAPES as usize),
+        run.dense,
+    );
     let samples = fit::samples(&families, &run.timings, run.sms.clamp(1, 1024));
     require!(!samples.is_empty(), "--fit", "{}: has no timing of Hopper's tilings", path.display());
     Ok(samples)
 }
 
+/// Each set of constants that the files have timings for.
+fn refit(paths: &[PathBuf]) -> Outcome<Report> {
+    let samples = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
+    let (dense, others): (Vec<_>, Vec<_>) =
+        samples.into_iter().flatten().partition(fit::Sample::is_plain_dense);
+    let sets = [("FITTED", &FITTED, others), ("PLAIN_DENSE", &PLAIN_DENSE, dense)];
+    let (mut lines, mut constants) = (Vec::new(), Vec::new());
+    for (name, start, samples) in sets.into_iter().filter(|set| !set.2.is_empty()) {
+        let fitted = fit::fit(&samples, start);
+        let [[before, _], [after, _]] = [start, &fitted].map(|it| judge(&samples, Some(it)));
+        lines.extend([format!("{name} before, {before}"), format!("{name} after, {after}")]);
+        constants.push(format!("{name} = {fitted:#?}"));
+    }
+    let constants = constants.join("\n");
+    lines.push(constants.clone());
+    Ok(Report::new(lines, json!({ "constants": constants })))
+}
+
 pub(super) fn run(arguments: &Arguments) -> Outcome<Report> {
     if !arguments.fit.is_empty() {
-        let samples = arguments.fit.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
-        let samples = Vec::from_iter(samples.into_iter().flatten());
-        let fitted = fit::fit(&samples, &FITTED);
-        let [[before, _], [after, _]] = [&FITTED, &fitted].map(|it| judge(&samples, it));
-        let constants = format!("{fitted:#?}");
-        let lines = [format!("before, {before}"), format!("after, {after}"), constants.clone()];
-        return Ok(Report::new(lines, json!({ "constants": constants })));
+        return refit(&arguments.fit);
     }
     let (stream, seed) =
         (arguments.device.stream()?, arguments.seed.unwrap_or_else(|| fastrand::u32(..)));
-    let families = families(Machine::of(&stream), seed, arguments.shapes);
+    let Arguments { shapes, dense, .. } = *arguments;
+    let families = families(Machine::of(&stream), seed, shapes, dense);
     let mut timings = Vec::new();
     for family in progress(families.len()).bar.wrap_iter(families.iter()) {
         timings.extend(time(&stream, family, arguments.alternatives)?);
     }
     let (device, sms) = (stream.device().to_string(), stream.sms());
     let lines = [format!("on {device}, with the seed {seed}")].into_iter();
-    let lines = lines.chain(judge(&fit::samples(&families, &timings, sms), &FITTED));
-    Ok(Report::new(lines, json!(Run { device, sms, seed, shapes: arguments.shapes, timings })))
+    let lines = lines.chain(judge(&fit::samples(&families, &timings, sms), None));
+    Ok(Report::new(lines, json!(Run { device, sms, seed, shapes, dense, timings })))
 }

@@ -133,7 +133,7 @@ impl Row {
             floors[index] = f32::INFINITY;
             for launch in tiling.launches(shape, rows) {
                 let estimate =
-                    Estimate::new(shape.main_loop.constants(shape.target), shape, &launch, rows);
+                    Estimate::new(shape.main_loop.constants(shape), shape, &launch, rows);
                 let bound = estimate.lower_bound(clusters[clusters.len() - 1]);
                 floors[index] = smaller(bound, floors[index]);
                 if bound <= bar {

@@ -110,6 +110,13 @@ impl Shape {
         self.role == Role::Part
     }
 
+    /// Dense, with 16-bit operands and result, and with neither a gate nor a user's epilogue.
+    pub fn is_plain_dense(&self) -> bool {
+        let has_epilogue = self.epilogue.is_gated || self.has_user_epilogue;
+        let is_16_bit = !self.dtype.is_fp8() && !self.format.is_packed() && self.out.size() == 2;
+        self.grouping == Grouping::Dense && is_16_bit && !has_epilogue
+    }
+
     /// FP8 or FP4 times packed weights, whose scales the matrix instruction applies.
     pub fn needs_scaled_mma(&self) -> bool {
         self.format.takes_fp4()

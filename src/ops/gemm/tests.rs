@@ -355,3 +355,14 @@ fn a_dense_gemm_that_fills_one_wave_of_192_channels_takes_them() {
         }
     }
 }
+
+#[test]
+fn a_plain_dense_gemm_has_three_stages_only_if_it_is_shallow() {
+    let takes_largest = |rows, n, k| {
+        let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+        let tiling = plan::choose(&shape, rows, 132).tiling;
+        (tiling.rows, tiling.columns) == (192, 256)
+    };
+    assert!(takes_largest(2750.0, 2048, 512));
+    assert!(!takes_largest(280.0, 14336, 5120) && !takes_largest(806.0, 5120, 12288));
+}

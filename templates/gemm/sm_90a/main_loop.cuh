@@ -222,8 +222,11 @@ WS_INLINE void multiply_tile(Shared& shared, PipelineState& pipeline, const Tile
       multiply_in_place<Choice>(shared, pipeline, first, tile.rows, acc);
   };
   // A loop for each width makes the assembler copy accumulators, for which a high tile has no
-  // registers. Its k-blocks are long enough to hide a choice in each. FP8's are no operands.
-  if constexpr (TILE_M <= 64 || is_fp8<In>)
+  // registers. Its k-blocks are long enough to hide a choice in each, unless a warpgroup is alone
+  // and does not wait for memory. FP8's accumulators are no operands.
+  constexpr bool IS_ALONE = GROUPING == Grouping::dense && CONSUMER_GROUPS == 1 &&
+                            !Format::IS_PACKED && Accumulator::SIZE <= 64;
+  if constexpr (TILE_M <= 64 || is_fp8<In> || IS_ALONE)
     Widths<>::choose(tile.rows, multiply);
   else
     multiply(Widths<>());

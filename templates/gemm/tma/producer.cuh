@@ -35,7 +35,7 @@ struct OperandProducer {
   }
 
   // Weights are not prefetched into L2 ahead of these loads. On Hopper that slows grouped GEMMs by
-  // a fifth, and most dense ones too if it is done under the previous kernel.
+  // a fifth. It slows most dense ones too, even if the tiles of a column take turns at it.
   WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile,
                       bool is_early) const {
     if constexpr (ALL_WARPS_GATHER)

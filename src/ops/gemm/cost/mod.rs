@@ -5,7 +5,7 @@ mod constants;
 mod spread;
 
 pub(crate) use self::{
-    constants::{Constants, FITTED},
+    constants::{Constants, FITTED, PLAIN_DENSE},
     spread::Spread,
 };
 use super::{
@@ -218,6 +218,6 @@ fn finish(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> f32
 }
 
 pub(crate) fn nanoseconds(shape: &Shape, tiling: &Tiling, rows_per_group: f32, sms: usize) -> f32 {
-    Estimate::new(shape.main_loop.constants(shape.target), shape, tiling, rows_per_group)
+    Estimate::new(shape.main_loop.constants(shape), shape, tiling, rows_per_group)
         .nanoseconds(tiling.resident_clusters(sms, tiling.per_sm()) as f32)
 }

@@ -90,7 +90,7 @@ pub(crate) trait MainLoop: Debug + Sync {
 
     fn variant(&self, shape: &Shape, tiling: &Tiling) -> Variant;
 
-    fn constants(&self, _target: Target) -> &'static Constants {
+    fn constants(&self, _shape: &Shape) -> &'static Constants {
         &FITTED
     }
 

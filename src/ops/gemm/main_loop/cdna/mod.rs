@@ -120,8 +120,8 @@ impl MainLoop for Cdna {
         warp::variant(shape, tiling, own.into_iter().flatten().chain([("LOOP", "cdna".into())]))
     }
 
-    fn constants(&self, target: Target) -> &'static Constants {
-        cost::constants(target)
+    fn constants(&self, shape: &Shape) -> &'static Constants {
+        cost::constants(shape.target)
     }
 
     fn k_block(

@@ -87,7 +87,7 @@ impl MainLoop for Tcgen05 {
         tma::variant(shape, tiling, tma::n_side(shape, tiling))
     }
 
-    fn constants(&self, _: Target) -> &'static Constants {
+    fn constants(&self, _: &Shape) -> &'static Constants {
         &cost::BLACKWELL
     }
 

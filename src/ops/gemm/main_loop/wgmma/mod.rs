@@ -10,7 +10,7 @@ use crate::{
     DType, Result, Target,
     jit::Variant,
     ops::gemm::{
-        cost::{Constants, KBlock, Spread},
+        cost::{Constants, FITTED, KBlock, PLAIN_DENSE, Spread},
         problem::Problem,
         shape::{Grouping, Shape},
         tiling::{Pair, Tiling},
@@ -51,6 +51,10 @@ impl MainLoop for Wgmma {
         tma::variant(shape, tiling, tilings::mma_n(shape, tiling))
     }
 
+    fn constants(&self, shape: &Shape) -> &'static Constants {
+        if shape.is_plain_dense() { &PLAIN_DENSE } else { &FITTED }
+    }
+
     fn k_block(
         &self,
         constants: &Constants,
@@ -78,8 +82,11 @@ fn streams_weights(shape: &Shape, tiling: &Tiling, rows_per_group: f32) -> bool 
     const BYTES: Range<f32> = 8e6..1e9;
     let matrix = shape.n * shape.matrices() * shape.k * shape.dtype.size();
     let read = matrix as f32 * shape.groups as f32 * rows_per_group.min(1.0);
+    // The scheduler's first band of rows, if it also leaves over half of the cache free.
+    let row_bytes = rows_per_group * (shape.k * shape.dtype.size()) as f32;
+    let rows_stay = rows_per_group <= 2048.0 && row_bytes <= 20e6;
     let has_few_rows = match shape.grouping {
-        Grouping::Dense => rows_per_group <= 256.0,
+        Grouping::Dense => rows_per_group <= 256.0 || shape.is_plain_dense() && rows_stay,
         Grouping::Masked => rows_per_group <= 16.0,
         _ => tiling.rows <= 16 && rows_per_group <= 16.0,
     };
@@ -99,6 +106,9 @@ mod tests {
             |shape, rows| streams_weights(&shape, &plan::choose(&shape, rows, 132).tiling, rows);
         assert!(streams(dense(4096, 7168), 64.0) && streams(experts, 4.0));
         assert!(!streams(dense(4096, 7168), 4096.0) && !streams(experts, 128.0));
+        let plain = |n, k| Shape::plain(Target::Sm90a, &Wgmma, crate::DType::Bf16, n, k);
+        assert!(streams(plain(14336, 5120), 280.0) && !streams(dense(14336, 5120), 280.0));
+        assert!(!streams(plain(7168, 16384), 1000.0) && !streams(plain(5120, 1536), 3000.0));
         // A gate is small, and every block reads all of it.
         assert!(!streams(dense(256, 7168), 64.0));
     }

@@ -17,14 +17,12 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
         (128, &[32, 64, 96, 112, 128, 160, 176, 192, 224, 256]),
     ];
     for (rows, widths) in widths {
-        for &columns in widths {
-            for pair in [Pair::None, Pair::ShareA, Pair::ShareB] {
-                let plain = Tiling::plain(rows, columns);
-                all.extend([1, 2].map(|store_passes| Tiling { pair, store_passes, ..plain }));
-            }
-        }
+        all.extend(widths.iter().flat_map(|&columns| unswapped(rows, columns)));
     }
-    all.extend(between(shape));
+    if shape.is_plain_dense() {
+        all.extend(between());
+        all.retain(|tiling| !is_erratic(shape, tiling));
+    }
     all.retain(|tiling| suits(shape, tiling));
     all
 }
@@ -71,22 +69,29 @@ fn swapped(shape: &Shape) -> Vec<Tiling> {
     all
 }
 
-/// A dense GEMM of few waves needs a tile that fills them evenly. So it also gets those of 192
-/// channels, and the highest of 256 channels that leaves room for four stages.
-fn between(shape: &Shape) -> impl Iterator<Item = Tiling> + use<> {
-    let applies = is_plain_dense(shape);
-    let sides =
-        [(128, 192), (160, 192), (192, 192), (144, 256)].into_iter().filter(move |_| applies);
-    sides.flat_map(|(rows, columns)| {
-        pairs_and_passes(Tiling { swapped: true, row_step: 16, ..Tiling::plain(rows, columns) })
-    })
+fn unswapped(rows: usize, columns: usize) -> impl Iterator<Item = Tiling> {
+    pairs_and_passes(Tiling::plain(rows, columns)).filter(|it| it.store_passes <= 2)
 }
 
-/// Three warpgroups have too few registers to finish any other kind.
-fn is_plain_dense(shape: &Shape) -> bool {
-    let has_epilogue = shape.epilogue.is_gated || shape.has_user_epilogue;
-    let is_16_bit = !shape.dtype.is_fp8() && !shape.format.is_packed() && shape.out.size() == 2;
-    shape.grouping == Grouping::Dense && is_16_bit && !has_epilogue
+/// A dense GEMM of few waves needs a tile that fills them evenly, so it has more sizes to choose
+/// from. 192 channels take three warpgroups, which have too few registers to finish any other kind.
+fn between() -> impl Iterator<Item = Tiling> {
+    let swapped = [128, 160, 192].into_iter().flat_map(|rows| {
+        pairs_and_passes(Tiling { swapped: true, row_step: 16, ..Tiling::plain(rows, 192) })
+    });
+    swapped.chain([144, 208].into_iter().flat_map(|columns| unswapped(128, columns)))
+}
+
+/// Whether a plain dense GEMM is better off without it. These forms gain under 3% at their best,
+/// and at their worst take a quarter longer than the cost model says.
+fn is_erratic(shape: &Shape, tiling: &Tiling) -> bool {
+    let is_erratic_pair = match tiling.pair {
+        Pair::None => false,
+        Pair::ShareA => true,
+        Pair::ShareB => tiling.rows <= 96 && tiling.columns > 96,
+    };
+    // Three stages cannot keep up with memory for long.
+    is_erratic_pair || tiling.split == 1 && stages(shape, tiling) < 4 && shape.k_blocks() > 16
 }
 
 /// The tiling itself comes first.
@@ -151,7 +156,7 @@ fn suits(shape: &Shape, tiling: &Tiling) -> bool {
 
 pub(super) fn stages(shape: &Shape, tiling: &Tiling) -> usize {
     // Only block scales of the result need them, but the other GEMMs' costs are fitted to this count.
-    let has_maxima = tiling.swapped && !is_plain_dense(shape);
+    let has_maxima = tiling.swapped && !shape.is_plain_dense();
     let row_maxima_bytes = if has_maxima { 32 * tiling.rows + 8 } else { 24 };
     tma::stages(shape, tiling, row_maxima_bytes)
 }
