@@ -38,8 +38,8 @@ pub(in crate::cli) struct Arguments {
     /// How many tilings to time beside the planner's.
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = from_one_to(1000))]
     alternatives: usize,
-    /// For contributors: draw only plain dense GEMMs in bf16, which have constants of their own.
-    #[arg(long, hide = true)]
+    /// Draw only plain dense GEMMs in bf16, which have constants of their own.
+    #[arg(long)]
     dense: bool,
     /// Time nothing, and fit the cost model to what runs on Hopper have printed with --json.
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seed", "shapes", "alternatives", "dense"])]
