@@ -366,3 +366,13 @@ fn a_plain_dense_gemm_has_three_stages_only_if_it_is_shallow() {
     assert!(takes_largest(2750.0, 2048, 512));
     assert!(!takes_largest(280.0, 14336, 5120) && !takes_largest(806.0, 5120, 12288));
 }
+
+#[test]
+fn a_dense_gemm_of_many_waves_loads_little_for_its_products() {
+    for (rows, n, k) in [(7338.0, 24576, 1536), (2184.0, 24576, 1536), (6836.0, 15872, 3840)] {
+        let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+        let tiling = plan::choose(&shape, rows, 132).tiling;
+        let (rows, columns) = tiling.cluster_tile();
+        assert!(rows * columns >= 128 * 256, "{shape} {tiling}");
+    }
+}

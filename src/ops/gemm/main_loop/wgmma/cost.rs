@@ -30,14 +30,18 @@ pub(super) fn k_block(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Sp
         + only_if(shape.is_gathered, c.gather_latency);
     let k_blocks = shape.k_blocks().div_ceil(tiling.split) as f32;
     let half_if = |pair| if tiling.pair == pair { 0.5 } else { 1.0 };
-    let from_l2 = rows * half_if(Pair::ShareA) * (c.l2_rows + c.l2_far_rows / spread.column_tiles)
-        + weights * half_if(Pair::ShareB) * c.l2_weights;
+    let (own_rows, own_weights) = (rows * half_if(Pair::ShareA), weights * half_if(Pair::ShareB));
+    let from_l2 =
+        own_rows * (c.l2_rows + c.l2_far_rows / spread.column_tiles) + own_weights * c.l2_weights;
+    let blocks = spread.row_tiles * spread.column_tiles * tiling.cluster() as f32;
+    let waves = blocks / shape.target.nominal_sms() as f32;
+    let apart = (own_rows + own_weights) * c.l2_apart * waves / (waves + c.half_apart);
     KBlock {
         multiply: multiply * slowed_by_loads(c, shape, tiling, spread),
         chain,
         feed: c.feed * (rows + weights),
         latency: overlapped([issue, latency / loading]),
-        contention: from_l2 * (1.0 + c.drift * k_blocks / (k_blocks + 64.0)),
+        contention: from_l2 * (1.0 + c.drift * k_blocks / (k_blocks + 64.0)) + apart,
         serial: only_if(shape.is_gathered, c.gathered_row * spread.loaded)
             + only_if(tiling.pair == Pair::ShareA, c.shared_rows),
         stages,
