@@ -134,14 +134,9 @@ def test_a_launchers_processes_form_groups_with_expandable_segments(torch, launc
         pytest.importorskip("mpi4py")
         if not shutil.which("mpirun"):
             pytest.skip("needs mpirun")
-        start = [
-            "mpirun",
-            "--allow-run-as-root",
-            "--oversubscribe",
-            "-n",
-            str(ranks),
-            sys.executable,
-        ]
+        start = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
+        # This runner ends all ranks if one raises. They would otherwise wait for it.
+        start += [sys.executable, "-m", "mpi4py"]
     else:
         start = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
