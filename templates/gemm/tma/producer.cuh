@@ -35,7 +35,8 @@ struct OperandProducer {
   }
 
   // Weights are not prefetched into L2 ahead of these loads. On Hopper that slows grouped GEMMs by
-  // a fifth. It slows most dense ones too, even if the tiles of a column take turns at it.
+  // a fifth. It slows most dense ones too, whether it is done under the previous kernel or by the
+  // tiles of a column in turn.
   WS_INLINE void load(Shared& shared, PipelineState& pipeline, const Tile& tile,
                       bool is_early) const {
     if constexpr (ALL_WARPS_GATHER)
