@@ -16,6 +16,8 @@ use crate::jit::Variant;
 const TOLERANCE: f32 = 1.042;
 /// A tiling is also worth a compile if it gains so much on a whole device, over a doubling of the rows.
 const WORTH_A_COMPILE: f32 = 1.02;
+/// The same for a plain dense GEMM. With wide weights, what the model counts as 3% can be 8%.
+const WORTH_A_DENSE_COMPILE: f32 = 1.01;
 /// With the fewest rows of a fused layer or a masked group, a high tile loses several times what the
 /// model says.
 const WORTH_A_LOW_TILE: f32 = 1.005;
@@ -206,7 +208,8 @@ fn extend(shape: &Shape, before: &[Entry], start: f32, end: f32) -> Vec<Entry> {
         row
     }));
     let mut menu = cover(&mut table, &offered, all.len());
-    menu.extend(improve(&mut table, all.len(), WORTH_A_COMPILE));
+    let worth = if shape.is_plain_dense() { WORTH_A_DENSE_COMPILE } else { WORTH_A_COMPILE };
+    menu.extend(improve(&mut table, all.len(), worth));
     // The warp-level loop reads a masked group's weights more slowly with a low tile.
     let is_masked = shape.grouping == Grouping::Masked && shape.main_loop != WARP;
     if before.is_empty() && (shape.is_part() || is_masked) {

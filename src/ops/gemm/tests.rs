@@ -358,13 +358,12 @@ fn a_dense_gemm_that_fills_one_wave_of_192_channels_takes_them() {
 
 #[test]
 fn a_plain_dense_gemm_has_three_stages_only_if_it_is_shallow() {
-    let takes_largest = |rows, n, k| {
-        let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
-        let tiling = plan::choose(&shape, rows, 132).tiling;
-        (tiling.rows, tiling.columns) == (192, 256)
-    };
-    assert!(takes_largest(2750.0, 2048, 512));
-    assert!(!takes_largest(280.0, 14336, 5120) && !takes_largest(806.0, 5120, 12288));
+    let is_largest = |tiling: &Tiling| (tiling.rows, tiling.columns) == (192, 256);
+    let shape = |n, k| Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+    assert!(is_largest(&plan::ranked(&shape(2048, 512), 2750.0, 132)[0]));
+    for deep in [shape(14336, 5120), shape(5120, 12288)] {
+        assert!(!Tiling::all(&deep).iter().any(is_largest), "{deep}");
+    }
 }
 
 #[test]
@@ -375,4 +374,19 @@ fn a_dense_gemm_of_many_waves_loads_little_for_its_products() {
         let (rows, columns) = tiling.cluster_tile();
         assert!(rows * columns >= 128 * 256, "{shape} {tiling}");
     }
+}
+
+#[test]
+fn a_dense_gemm_with_a_short_k_stores_wide_pieces() {
+    for (rows, n, k) in [(2184.0, 24576, 1536), (3676.0, 24576, 1536), (4096.0, 24576, 1536)] {
+        let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+        let tiling = plan::choose(&shape, rows, 132).tiling;
+        assert!((tiling.columns / tiling.store_passes).is_multiple_of(32), "{shape} {tiling}");
+    }
+}
+
+#[test]
+fn wide_dense_weights_get_a_low_tile_for_few_rows() {
+    let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, 24576, 1536);
+    assert_eq!(plan::choose(&shape, 64.0, 132).tiling.rows, 64);
 }

@@ -24,6 +24,10 @@ pub(crate) struct Constants {
     pub tile: f32,
     /// Storing each of a thread's results, for each warpgroup.
     pub store: f32,
+    /// What that takes more in a swapped tile, which is transposed.
+    pub swapped_store: f32,
+    /// The same in an unswapped tile whose rows leave in pieces of only 32 bytes.
+    pub narrow_store: f32,
     /// A byte that must leave the staging area before the next pass of a store can fill it.
     pub store_drain: f32,
     /// For each accumulator of a gated GEMM, as `store` is.
@@ -150,6 +154,8 @@ pub(crate) const FITTED: Constants = Constants {
     cluster_launch: 150.0,
     tile: 349.0,
     store: 4.26,
+    swapped_store: 0.0,
+    narrow_store: 0.0,
     store_drain: 0.01,
     activation: 4.11,
     swapped_requantize: 8.1,
@@ -214,7 +220,9 @@ pub(crate) const PLAIN_DENSE: Constants = Constants {
     launch: 1520.0,
     cluster_launch: 112.0,
     tile: 439.0,
-    store: 6.43,
+    store: 5.4,
+    swapped_store: 1.04,
+    narrow_store: 3.0,
     store_drain: 0.0358,
     exchange_sum: 0.175,
     exchange_block: 34.7,

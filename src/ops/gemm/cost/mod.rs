@@ -208,8 +208,11 @@ fn finish(c: &Constants, shape: &Shape, tiling: &Tiling, spread: &Spread) -> f32
     let per_thread = (tiling.accumulators(shape) / tiling.finishers()) as f32 / 128.0;
     // A swapped tile's threads load single elements. It is measured, and not fitted with the rest.
     const SCATTERED_LOAD: f32 = 60.0;
+    let pass_bytes = tiling.columns / tiling.store_passes * shape.out.size();
     let each = only_if(shape.loads_in_epilogue && tiling.swapped, SCATTERED_LOAD)
         + c.store / shape.matrices() as f32
+        + only_if(tiling.swapped, c.swapped_store)
+        + only_if(!tiling.swapped && !pass_bytes.is_multiple_of(64), c.narrow_store)
         + only_if(shape.epilogue.is_gated, c.activation)
         + only_if(tiling.swapped && shape.out.is_fp8(), c.swapped_requantize);
     let exchanged = spread.multiplied * (tiling.columns * shape.matrices()) as f32;
