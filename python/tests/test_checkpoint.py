@@ -233,7 +233,9 @@ def test_a_faulty_checkpoint_is_refused_by_tensor_and_changes_nothing(torch, her
         save(tmp_path / "narrow", GPT_OSS, narrow), rf"{last} must have the shape \[6, 160, 3\]"
     )
     floats = other | {last: other[last].float()}
-    refused(save(tmp_path / "floats", GPT_OSS, floats), f"{last} must be uint8 or e8m0, not F32")
+    refused(
+        save(tmp_path / "floats", GPT_OSS, floats), f"{last} must be uint8, not F32; e8m0 is taken"
+    )
 
     file = save(tmp_path / "cut", GPT_OSS, other) / "model-1.safetensors"
     whole = file.read_bytes()

@@ -205,7 +205,10 @@ impl Checkpoint {
         let ((shard, info), (dtype, shape)) =
             self.find(name).zip(self.describe(name)).ok_or_else(lack)?;
         let dtype = dtype.filter(|dtype| types.contains(dtype)).ok_or_else(|| {
-            self.refuse(name, &format!("must be {}, not {}", one_of(types), info.dtype))
+            // Callers of the first release match on the words before the semicolon.
+            let wanted = one_of(types.iter().filter(|&&it| it != DType::E8m0));
+            let also = if types.contains(&DType::E8m0) { "; e8m0 is taken too" } else { "" };
+            self.refuse(name, &format!("must be {wanted}, not {}{also}", info.dtype))
         })?;
         let squeezed =
             |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&it| it != 1));
