@@ -367,6 +367,16 @@ fn a_plain_dense_gemm_has_three_stages_only_if_it_is_shallow() {
 }
 
 #[test]
+fn the_second_gemm_of_16_bit_experts_stores_in_passes_for_a_fourth_stage() {
+    for (n, k, rows) in [(2048, 768, 250.0), (4096, 1408, 240.0), (7168, 2048, 190.0)] {
+        let dense = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);
+        let down = Shape { groups: 128, grouping: Grouping::Ends, ..dense };
+        let Tiling { rows, columns, store_passes, .. } = plan::choose(&down, rows, 132).tiling;
+        assert_eq!((rows, columns, store_passes), (256, 128, 4), "{down}");
+    }
+}
+
+#[test]
 fn a_dense_gemm_of_many_waves_loads_little_for_its_products() {
     for (rows, n, k) in [(7338.0, 24576, 1536), (2184.0, 24576, 1536), (6836.0, 15872, 3840)] {
         let shape = Shape::plain(Target::Sm90a, WGMMA, Bf16, n, k);

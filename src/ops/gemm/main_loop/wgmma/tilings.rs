@@ -24,6 +24,9 @@ pub(super) fn all(shape: &Shape) -> Vec<Tiling> {
         all.retain(|tiling| !is_erratic(shape, tiling));
     }
     all.retain(|tiling| suits(shape, tiling));
+    if is_second_of_16_bit_experts(shape) {
+        prefer_four_stages(shape, &mut all);
+    }
     all
 }
 
@@ -92,6 +95,21 @@ fn is_erratic(shape: &Shape, tiling: &Tiling) -> bool {
     };
     // Three stages cannot keep up with memory for long.
     is_erratic_pair || tiling.split == 1 && stages(shape, tiling) < 4 && shape.k_blocks() > 16
+}
+
+fn is_second_of_16_bit_experts(shape: &Shape) -> bool {
+    let is_16_bit = !shape.dtype.is_fp8() && !shape.format.is_packed();
+    let is_first = shape.is_gathered || shape.epilogue.is_gated;
+    is_16_bit && shape.grouping == Grouping::Ends && !is_first && !shape.is_part()
+}
+
+/// Drops a tile of three stages if storing it in more passes makes room for a fourth. The cost model
+/// rates the two alike, but with its weights coming from memory the deeper one is faster.
+fn prefer_four_stages(shape: &Shape, all: &mut Vec<Tiling>) {
+    let is_deep = |tiling: &Tiling| stages(shape, tiling) >= 4;
+    let tile = |tiling: &Tiling| Tiling { store_passes: 1, ..*tiling };
+    let deep = Vec::from_iter(all.iter().filter(|it| is_deep(it)).map(tile));
+    all.retain(|it| is_deep(it) || !deep.contains(&tile(it)));
 }
 
 /// The tiling itself comes first.
