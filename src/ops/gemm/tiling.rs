@@ -40,7 +40,8 @@ pub(crate) struct Tiling {
     pub store_passes: usize,
     /// Below `rows` for a flexible tiling, whose tiles are only as high as they need to be.
     pub row_step: usize,
-    /// Whether a block takes half an SM. Two decode packed weights faster than one.
+    /// Whether a block takes half an SM. Two decode packed weights faster than one. Other weights
+    /// gain nothing: two blocks hide each other's epilogues, but their smaller tiles cost more than that.
     pub is_compact: bool,
     /// The rows of a dense GEMM's flexible tiles. This makes no variant.
     pub height: usize,

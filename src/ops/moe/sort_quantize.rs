@@ -43,6 +43,7 @@ pub(super) fn plan(
     let ids_are_wide = sort.ids.dtype() == DType::Int64;
     let ids = Argument::units_of(sort.ids, 4);
     let own = arguments![rows: sort.rows, ids, ids_are_wide, sources, group_ids];
+    // The gate stays apart. One cluster reads it too slowly, which costs more than the launch saves.
     let joins = follows_route && tokens <= MAX_ROUTED_TOKENS;
     let route = match work.steps.last() {
         Some(Step::Launch(route)) if follows_route && (joins || work.is_listing()) => {
