@@ -1,5 +1,6 @@
-//! What a forked child must not inherit: a build that is under way, whose locks no thread of the
-//! child would ever release, and the sockets whose closing tells other ranks of its parent's death.
+//! What a forked child must not inherit: a plan or a build that is under way, whose locks no thread
+//! of the child would ever release, and the sockets whose closing tells other ranks of its parent's
+//! death. A plan has locks too, as the first one parses its templates.
 
 use std::{
     ops::Deref,
@@ -12,15 +13,18 @@ use std::{
     time::Duration,
 };
 
-/// The builds that are under way, or `FORKING`. It is no lock, so that a child can reset it.
+/// The plans and builds that are under way, or `FORKING`. It is no lock, so that a child can reset it.
 static BUILDS: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = usize::MAX;
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// While one lives, [`prepare`] waits. Take it before any lock that is held during a build.
-pub(crate) struct HeldOff(());
+/// While one lives, [`prepare`] waits. Take it before any such lock, and never wait for another
+/// rank with it.
+#[derive(Debug)]
+pub struct HeldOff(());
 
-pub(crate) fn hold_off() -> HeldOff {
+/// Waits while a fork is under way.
+pub fn hold_off() -> HeldOff {
     while BUILDS.fetch_update(SeqCst, SeqCst, |builds| builds.checked_add(1)).is_err() {
         thread::sleep(PAUSE);
     }
@@ -33,7 +37,7 @@ impl Drop for HeldOff {
     }
 }
 
-/// Waits until no kernel is being built, and keeps it so until [`resume`].
+/// Waits until nothing is being planned or built, and keeps it so until [`resume`].
 pub fn prepare() {
     // A signal handler that forks inside a call would wait for itself.
     if crate::interrupt::is_possible() {

@@ -3,12 +3,14 @@
 use std::sync::OnceLock;
 
 use pyo3::{
-    intern,
     prelude::*,
     types::{PyDict, PyTuple},
 };
 
-use crate::Object;
+use crate::{
+    Object,
+    calls::{intern, without_forks},
+};
 
 /// The names of `_autograd.py`.
 #[derive(FromPyObject)]
@@ -31,7 +33,8 @@ impl Torch {
                 .get_item(intern!(py, "torch"))?
                 .is_some_and(|it| !it.is_none())
             {
-                let _ = FOUND.set(py.import("warpsmith._autograd")?.extract()?);
+                let _ =
+                    FOUND.set(without_forks(py, || py.import("warpsmith._autograd")?.extract())?);
             }
         }
         Ok(FOUND.get())

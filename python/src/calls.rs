@@ -31,6 +31,21 @@ pub fn launch<T: Send>(
     interruptibly(py, op)?.map_err(to_python)
 }
 
+/// For what a first call sets up. A child would wait for ever for a thread that was halfway through.
+pub fn without_forks<T>(py: Python<'_>, set_up: impl FnOnce() -> T) -> T {
+    let _no_fork = py.detach(warpsmith::fork::hold_off);
+    set_up()
+}
+
+/// As PyO3's, but that lets other threads run while it makes the string, and one of them may fork.
+macro_rules! intern {
+    ($py:expr, $text:literal) => {{
+        static MADE: std::sync::OnceLock<Py<pyo3::types::PyString>> = std::sync::OnceLock::new();
+        MADE.get_or_init(|| pyo3::types::PyString::intern($py, $text).unbind()).bind($py)
+    }};
+}
+pub(crate) use intern;
+
 #[pyfunction]
 pub fn before_fork(py: Python<'_>) {
     py.detach(warpsmith::fork::prepare);

@@ -9,10 +9,13 @@ use std::{
     sync::OnceLock,
 };
 
-use pyo3::{exceptions::PyValueError, ffi, intern, prelude::*, types::PyType};
+use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyType};
 use warpsmith::DType;
 
-use crate::devices::{CPU, CUDA, ROCM};
+use crate::{
+    calls::intern,
+    devices::{CPU, CUDA, ROCM},
+};
 
 /// `DLTensor` of dlpack.h.
 #[repr(C)]

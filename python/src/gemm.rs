@@ -2,7 +2,6 @@
 
 use pyo3::{
     exceptions::PyValueError,
-    intern,
     prelude::*,
     pybacked::PyBackedStr,
     types::{PyString, PyTuple},
@@ -11,6 +10,7 @@ use warpsmith::{Activation, Gemm, Groups};
 
 use crate::{
     Count, Object,
+    calls::intern,
     kernel::{Epilogue, Given, Keywords, argument},
     launch, record,
     tensor::{Options, leading_operand, operand, stream, view},

@@ -1,6 +1,11 @@
 //! The MoE layer and its stages.
 
-use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+    pybacked::PyBackedStr,
+    types::PyString,
+};
 use warpsmith::{
     TensorView, ep,
     moe::{self, Latent, Layer, LayerParts, Mlp, Router, Routing, Scoring},
@@ -8,6 +13,7 @@ use warpsmith::{
 
 use crate::{
     Count, Object,
+    calls::intern,
     ep::Exchange,
     gemm::activation,
     launch, record,
@@ -26,7 +32,6 @@ fn with<'py, T>(
 }
 
 /// The fields of `warpsmith.moe.Router`.
-#[derive(FromPyObject)]
 pub struct RouterFields<'py> {
     scoring: String,
     top_k: usize,
@@ -37,6 +42,34 @@ pub struct RouterFields<'py> {
     scale: f32,
     expert_scales: Option<Object<'py>>,
     table: Option<Object<'py>>,
+}
+
+/// Not derived, as that would make the names with PyO3's `intern`.
+impl<'py> FromPyObject<'_, 'py> for RouterFields<'py> {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let py = given.py();
+        Ok(Self {
+            scoring: field(&given, intern!(py, "scoring"))?,
+            top_k: field(&given, intern!(py, "top_k"))?,
+            bias: field(&given, intern!(py, "bias"))?,
+            groups: field(&given, intern!(py, "groups"))?,
+            top_groups: field(&given, intern!(py, "top_groups"))?,
+            renormalize: field(&given, intern!(py, "renormalize"))?,
+            scale: field(&given, intern!(py, "scale"))?,
+            expert_scales: field(&given, intern!(py, "expert_scales"))?,
+            table: field(&given, intern!(py, "table"))?,
+        })
+    }
+}
+
+fn field<'py, T: FromPyObjectOwned<'py>>(
+    of: &Object<'py>,
+    name: &Bound<'py, PyString>,
+) -> PyResult<T> {
+    let named = |error: PyErr| PyTypeError::new_err(format!("{name}: {}", error.value(of.py())));
+    of.getattr(name)?.extract::<T>().map_err(|error| named(error.into()))
 }
 
 impl<'py> RouterFields<'py> {

@@ -2,7 +2,6 @@
 
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
-    intern,
     prelude::*,
     pybacked::PyBackedStr,
     types::PyTuple,
@@ -10,7 +9,9 @@ use pyo3::{
 use warpsmith::{DType, Device, Operand, Stream, TensorView, kernel::Argument, packed::Packed};
 
 use crate::{
-    Count, Object, devices,
+    Count, Object,
+    calls::intern,
+    devices,
     dlpack::{Layout, current_stream, with_layout},
     to_python,
 };

@@ -95,6 +95,30 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert python(START + program, cold) == "64"
 
 
+def test_a_child_forked_while_a_first_call_sets_up_can_call_too(python):
+    program = """
+importing = threading.Event()
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "warpsmith._autograd":
+            spec = importlib.machinery.PathFinder.find_spec(name, warpsmith.__path__)
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda it: (importing.set(), time.sleep(1), run(it))
+            return spec
+
+sys.meta_path.insert(0, Slow())
+a = torch.ones(8, 64).bfloat16()
+threading.Thread(target=warpsmith.gemm, args=(a, a)).start()
+importing.wait()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(warpsmith.gemm(a, a)[0, 0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python("import importlib.machinery" + START + program) == "64"
+
+
 def test_a_forked_child_does_not_hide_its_parents_death(python, tmp_path):
     program = f"""
 lifeline, holder = os.pipe()

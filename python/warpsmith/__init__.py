@@ -7,7 +7,8 @@ pass that reaches a result raises NotImplementedError.
 
 import os
 
-from . import _activations, _native, engram, ep, formats, moe, mxfp4
+# The native calls need `_dlpack`. If one imported it, a fork could leave it half imported.
+from . import _activations, _dlpack, _native, engram, ep, formats, moe, mxfp4  # noqa: F401
 from ._activations import *  # noqa: F403
 from ._collectives import Collectives
 from ._gemm import gemm, pack, quantize, to_fnuz

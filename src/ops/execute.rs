@@ -28,8 +28,9 @@ impl Work {
 
     /// As `run`, for a plan that needs no trial, and so is made only once.
     pub fn run_once(stream: &Stream, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let mut work = Self::on(stream);
+        let (mut work, no_fork) = (Self::on(stream), fork::hold_off());
         plan(&mut work)?;
+        drop(no_fork);
         // SAFETY: plans take their memory from views, which were borrowed for this call and checked
         // to be on this device and of the shapes that the kernels assume. Kernels clamp every index
         // that they read from device memory.
@@ -47,6 +48,7 @@ impl Work {
     /// Every variant that `plan` can choose on `target`, for its token count or any lower one,
     /// whichever trials a device passes.
     pub fn list(target: Target, plan: impl Fn(&mut Self) -> Result<()>) -> Result<Vec<Variant>> {
+        let _no_fork = fork::hold_off();
         let planned = |verdicts| {
             let mut work = Self::listing(target, verdicts);
             plan(&mut work).map(|()| work)
@@ -86,7 +88,7 @@ impl Work {
         empty: impl Fn() -> Self,
         plan: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<Self> {
-        let device = stream.device();
+        let (device, _no_fork) = (stream.device(), fork::hold_off());
         loop {
             let mut work = empty();
             (work.verdicts, work.forced) = (device.verdicts(), stream.forced());
@@ -110,7 +112,7 @@ impl Work {
 #[cold]
 fn run_trial(device: &Device, trial: &'static dyn Trial) -> Result<()> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let (_no_fork, _lock) = (fork::hold_off(), interrupt::lock(&ONE_AT_A_TIME)?);
+    let _lock = interrupt::lock(&ONE_AT_A_TIME)?;
     if device.verdicts().iter().all(|(name, _)| *name != trial.name()) {
         let mut has_passed = Ok(false);
         device.backend().beside_capture(&mut || has_passed = trial.run(device));
